@@ -1,0 +1,1 @@
+"""Which names code needs, and what they are now. Knows nothing of workers."""

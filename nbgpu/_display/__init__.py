@@ -1,0 +1,1 @@
+"""Progress, output and tables. Knows nothing of how events were made."""

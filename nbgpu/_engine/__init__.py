@@ -1,0 +1,1 @@
+"""Joins scheduler, workers and transfer into running calls."""

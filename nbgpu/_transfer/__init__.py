@@ -1,0 +1,1 @@
+"""Objects to bytes and buffers and back. Knows nothing of scheduling."""
