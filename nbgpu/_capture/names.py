@@ -1,0 +1,135 @@
+"""Which global names a piece of compiled code uses, read from its bytecode."""
+
+import dis
+import functools
+import inspect
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import CodeType
+
+from nbgpu._capture.write_backs import changed_by_code
+
+_IDENTIFIER = re.compile(r"[^\W\d]\w*")
+_QUERY_VARIABLE = re.compile(r"@([^\W\d]\w*)")
+
+_GLOBAL_READS = {"LOAD_GLOBAL", "DELETE_GLOBAL", "LOAD_FROM_DICT_OR_GLOBALS"}
+_ATTRIBUTE_READS = {"LOAD_ATTR", "LOAD_METHOD"}
+_CALLS = {"CALL", "PRECALL", "CALL_FUNCTION", "CALL_METHOD"}
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What a code object, and the code nested in it, does with global names."""
+
+    reads: frozenset[str]
+    """Globals that it may read or delete."""
+    stores: frozenset[str]
+    """Globals that it may assign."""
+    words: frozenset[str]
+    """Attribute names, and the parts of strings that look like (dotted) names."""
+    hinted: frozenset[str]
+    """Names that it may read through a string: `eval("x")`, `!echo {x}`, `frame.query("a > @x")`."""
+    dynamic: bool
+    """Whether it may look up names that are only known when it runs."""
+    write_backs: frozenset[str]
+    """Globals that it plainly changes: `out[i] = v`, `out.append(v)`, `total += v`."""
+
+
+@functools.lru_cache(maxsize=4096)
+def code_facts(code: CodeType) -> Facts:
+    """Analyse the code of a function or of a cell."""
+    scan = _Scan()
+    scan.add(code, is_nested=False)
+    dynamic = bool(scan.reads & {"eval", "exec", "globals"}) or "vars" in scan.called_bare
+    return Facts(
+        # The names that nbgpu compiles into a cell body are not identifiers.
+        reads=frozenset(filter(str.isidentifier, scan.reads)),
+        stores=frozenset(filter(str.isidentifier, scan.stores)),
+        words=frozenset(scan.attributes | _dotted_parts(scan.strings)),
+        hinted=frozenset(_hints(scan, dynamic)),
+        dynamic=dynamic,
+        write_backs=frozenset(scan.write_backs & scan.reads),
+    )
+
+
+class _Scan:
+    """The names and strings met in a tree of code objects."""
+
+    def __init__(self) -> None:
+        self.reads: set[str] = set()
+        self.stores: set[str] = set()
+        self.attributes: set[str] = set()
+        self.strings: set[str] = set()
+        self.write_backs: set[str] = set()
+        # `vars()` and `frame.eval(text)` look up names; `vars(args)` and `model.eval()` do not.
+        self.called_bare: set[str] = set()
+        self.methods_with_arguments: set[str] = set()
+
+    def add(self, code: CodeType, *, is_nested: bool) -> None:
+        instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
+        self._add_globals(instructions, is_nested)
+        self._add_calls(instructions)
+        self.write_backs |= changed_by_code(code)
+        for constant in _flatten(code.co_consts):
+            if isinstance(constant, str):
+                self.strings.add(constant)
+            elif isinstance(constant, CodeType):
+                self.add(constant, is_nested=True)
+        if is_nested and not code.co_flags & inspect.CO_OPTIMIZED:
+            self.reads.update(_class_body_reads(code))
+
+    def _add_globals(self, instructions: list[dis.Instruction], is_nested: bool) -> None:
+        for instruction in instructions:
+            op, name = instruction.opname, instruction.argval
+            if op in _GLOBAL_READS or (op in ("LOAD_NAME", "DELETE_NAME") and not is_nested):
+                self.reads.add(name)
+            elif op == "STORE_GLOBAL" or (op == "STORE_NAME" and not is_nested):
+                self.stores.add(name)
+            elif op in _ATTRIBUTE_READS or op in ("STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM"):
+                self.attributes.add(name)
+
+    def _add_calls(self, instructions: list[dis.Instruction]) -> None:
+        steps = [each for each in instructions if each.opname != "PUSH_NULL"]
+        for load, following in zip(steps, steps[1:], strict=False):
+            is_bare_call = following.opname in _CALLS and following.arg == 0
+            if load.opname in ("LOAD_GLOBAL", "LOAD_NAME") and is_bare_call:
+                self.called_bare.add(load.argval)
+            elif load.opname in _ATTRIBUTE_READS and not is_bare_call:
+                self.methods_with_arguments.add(load.argval)
+
+
+def _class_body_reads(code: CodeType) -> Iterator[str]:
+    """The names that a class body may find among the globals, because it has not just bound them itself."""
+    own: set[str] = set()
+    for instruction in dis.get_instructions(code):
+        op, name = instruction.opname, instruction.argval
+        if instruction.is_jump_target or op in ("PUSH_EXC_INFO", "DELETE_NAME"):
+            own.clear()
+        if op == "STORE_NAME":
+            own.add(name)
+        elif op == "LOAD_NAME" and name not in own and name != "__annotations__":
+            yield name
+
+
+def _flatten(constant: object) -> Iterator[object]:
+    if isinstance(constant, tuple | frozenset):
+        for part in constant:
+            yield from _flatten(part)
+    else:
+        yield constant
+
+
+def _dotted_parts(strings: set[str]) -> set[str]:
+    split = (string.split(".") for string in strings)
+    return {part for parts in split if all(map(str.isidentifier, parts)) for part in parts}
+
+
+def _hints(scan: _Scan, dynamic: bool) -> set[str]:
+    if dynamic or scan.reads & {"locals", "get_ipython"} or "eval" in scan.methods_with_arguments:
+        pattern = _IDENTIFIER
+    elif "query" in scan.methods_with_arguments:
+        pattern = _QUERY_VARIABLE
+    else:
+        return set()
+    return {name for string in scan.strings for name in pattern.findall(string)}
