@@ -1,0 +1,96 @@
+"""The IPython kernel inside a worker."""
+
+import contextlib
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+
+@contextlib.contextmanager
+def _without_debugpy() -> Iterator[None]:
+    """Hide debugpy from ipykernel, which would spend a third of a second on importing it."""
+    hide = "debugpy" not in sys.modules
+    if hide:
+        sys.modules["debugpy"] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        if hide:
+            del sys.modules["debugpy"]
+
+
+with _without_debugpy():
+    import ipykernel.debugger  # noqa: F401
+    import zmq
+    from ipykernel.iostream import IOPubThread
+    from ipykernel.kernelapp import IPKernelApp
+    from IPython.core.interactiveshell import InteractiveShell
+    from traitlets.config import Config
+
+PRELOAD: tuple[str, ...] = (__name__,)
+"""Modules to import before a fork, so that `start_kernel` is quick after it."""
+
+
+class _WorkerApp(IPKernelApp):
+    """A kernel that takes nothing from the user's IPython profile, and leaves the process as it is."""
+
+    def _skip(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    load_config_file = init_extensions = init_code = _skip
+    init_crash_handler = init_path = init_poller = init_signal = _skip
+
+    def init_iopub(self, context: Any) -> None:
+        # The original also opens a TCP port, for the output of forked children. Ours write to the pipes.
+        socket = context.socket(zmq.PUB)
+        self.iopub_port = self._bind_socket(socket, self.iopub_port)  # type: ignore[no-untyped-call]
+        self.iopub_thread = IOPubThread(socket, pipe=False)  # type: ignore[no-untyped-call]
+        self.iopub_thread.start()
+        self.iopub_socket = self.iopub_thread.background_socket
+
+
+def start_kernel(folder: str) -> InteractiveShell:
+    """Make this process a kernel, with its files in `folder`. The caller's loop stands in for the kernel's."""
+    home = os.path.join(folder, str(os.getpid()))
+    os.makedirs(home, mode=0o700, exist_ok=True)
+    config = Config()
+    config.HistoryManager.enabled = False
+    config.HistoryManager.hist_file = ":memory:"
+    on_windows = sys.platform == "win32"
+    path = list(sys.path)
+    with _environment(IPYTHONDIR=home, VIRTUAL_ENV=None):
+        app = _WorkerApp.instance(
+            config=config,
+            transport="tcp" if on_windows else "ipc",
+            ip="127.0.0.1" if on_windows else os.path.join(home, "ipc"),
+            connection_dir=home,
+            connection_file=os.path.join(home, "kernel.json"),
+            outstream_class=None,
+            capture_fd_output=False,
+            log_level=logging.CRITICAL,  # also silences the banner
+        )
+        app.initialize([])
+    sys.path[:] = path
+    assert isinstance(app.shell, InteractiveShell)
+    return app.shell
+
+
+@contextlib.contextmanager
+def _environment(**variables: str | None) -> Iterator[None]:
+    """Set or remove variables for a while. IPython has no other switch for what it does with these."""
+    before = {name: os.environ.get(name) for name in variables}
+    _set_variables(variables)
+    try:
+        yield
+    finally:
+        _set_variables(before)
+
+
+def _set_variables(variables: dict[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value

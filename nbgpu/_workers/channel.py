@@ -1,0 +1,183 @@
+"""Messages over a private stream socket.
+
+On the wire a message is: a header; one byte for each batch of descriptors, which carries that batch;
+the sizes of the buffers; the pickle; the buffers.
+"""
+
+import bisect
+import errno
+import io
+import itertools
+import pickle
+import socket
+import struct
+import sys
+import threading
+import time
+from array import array
+from typing import Any
+
+from nbgpu._descriptor import Descriptor
+
+_HEADER = struct.Struct("QII")  # bytes of pickle, number of buffers, number of descriptors
+_DESCRIPTORS_PER_WRITE = 250  # Linux takes 253
+_PARTS_PER_WRITE = 512  # below IOV_MAX
+_BYTES_PER_CALL = 1 << 30  # macOS and Windows count in 32 bits
+_DESCRIPTOR_PATIENCE = 30.0
+
+
+class OutOfDescriptors(OSError):
+    """The receiver had no room for a message's descriptors. The channel is of no more use."""
+
+    def __init__(self) -> None:
+        super().__init__(errno.EMFILE, "Too many open files to receive a message; raise `ulimit -n`")
+
+
+class _Pickler(pickle.Pickler):
+    """Sets buffers and descriptors aside. Unlike `buffer_callback`, this lets all buffers arrive writable."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=5)
+        self.buffers: list[pickle.PickleBuffer] = []
+        self.descriptors: list[Descriptor] = []
+        self._places: dict[int, tuple[bool, int]] = {}
+
+    def persistent_id(self, obj: Any) -> tuple[bool, int] | None:
+        kind = type(obj)
+        if kind is not pickle.PickleBuffer and kind is not Descriptor:
+            return None
+        if id(obj) not in self._places:
+            aside: list[Any] = self.descriptors if kind is Descriptor else self.buffers
+            self._places[id(obj)] = kind is Descriptor, len(aside)
+            aside.append(obj)
+        return self._places[id(obj)]
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: bytearray, buffers: list[bytearray], descriptors: list[Descriptor]) -> None:
+        super().__init__(io.BytesIO(data))
+        self._buffers = buffers
+        self._descriptors = descriptors
+
+    def persistent_load(self, place: tuple[bool, int]) -> Descriptor | bytearray:
+        is_descriptor, index = place
+        return self._descriptors[index] if is_descriptor else self._buffers[index]
+
+
+class Frame:
+    """One message on its way out. Writing can stop anywhere, also by an interrupt, and go on later."""
+
+    def __init__(self, message: object) -> None:
+        file = io.BytesIO()
+        pickler = _Pickler(file)
+        pickler.dump(message)
+        data = file.getvalue()
+        buffers = [buffer.raw() for buffer in pickler.buffers]
+        self._descriptors = pickler.descriptors
+        self._batches = -(-len(self._descriptors) // _DESCRIPTORS_PER_WRITE)
+        header = _HEADER.pack(len(data), len(buffers), len(self._descriptors))
+        sizes = array("Q", map(len, buffers)).tobytes()
+        self._parts: list[bytes | memoryview] = [header, *[b"\0"] * self._batches, sizes, data, *buffers]
+        self._starts = [0, *itertools.accumulate(map(len, self._parts))]
+        self._written: list[int] = []
+
+    @property
+    def begun(self) -> bool:
+        return bool(self._written)
+
+    def write(self, sock: socket.socket, flags: int = 0) -> None:
+        """Write the rest. With MSG_DONTWAIT, raise BlockingIOError when that would mean waiting."""
+        deadline = time.monotonic() + _DESCRIPTOR_PATIENCE
+        while (position := sum(self._written)) < self._starts[-1]:
+            try:
+                self._write_some(sock, position, flags)
+            except OSError as error:
+                # Linux limits the descriptors in flight. There is room again once the receiver has read.
+                if error.errno != errno.ETOOMANYREFS or time.monotonic() > deadline:
+                    raise
+                if flags:
+                    raise BlockingIOError from error
+                time.sleep(0.005)
+
+    def _write_some(self, sock: socket.socket, position: int, flags: int) -> None:
+        index = bisect.bisect_right(self._starts, position) - 1
+        rest = memoryview(self._parts[index])[position - self._starts[index] :][:_BYTES_PER_CALL]
+        # `extend(map(...))` writes and notes the count in one step, which no signal handler can split.
+        if sys.platform == "win32":
+            self._written.extend(map(sock.send, [rest]))
+        else:
+            parts = [rest, *self._parts_to_join(index, position)]
+            self._written.extend(map(sock.sendmsg, [parts], [self._rights(index)], [flags]))
+
+    def _parts_to_join(self, index: int, position: int) -> list[bytes | memoryview]:
+        if self._batches and index <= self._batches:
+            return []  # descriptors stick to the first byte of a write, so their byte goes alone
+        last = bisect.bisect_right(self._starts, position + _BYTES_PER_CALL) - 1
+        return self._parts[index + 1 : min(last, index + _PARTS_PER_WRITE)]
+
+    def _rights(self, index: int) -> list[tuple[int, int, bytes]]:
+        if not 1 <= index <= self._batches:
+            return []
+        batch = self._descriptors[(index - 1) * _DESCRIPTORS_PER_WRITE : index * _DESCRIPTORS_PER_WRITE]
+        return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [d.number for d in batch]).tobytes())]
+
+
+class Channel:
+    """One end of a connection. Any thread may send; one at a time may receive."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        sock.setblocking(True)  # whatever `socket.setdefaulttimeout` says
+        self.socket = sock
+        self._sending = threading.Lock()
+
+    def send(self, message: object) -> None:
+        """Block until the message is written. An interrupt never leaves half of it on the wire."""
+        frame = Frame(message)
+        with self._sending:
+            self._write_whole(frame)
+
+    def _write_whole(self, frame: Frame) -> None:
+        try:
+            frame.write(self.socket)
+        except BaseException as error:
+            if frame.begun and not (isinstance(error, OSError) and error.errno):  # from a signal handler
+                self._write_whole(frame)
+            raise
+
+    def receive(self) -> object:
+        """Block until a message is here. Raise EOFError when the other side is gone."""
+        try:
+            size, buffer_count, descriptor_count = _HEADER.unpack(self._read(_HEADER.size))
+            descriptors: list[Descriptor] = []
+            while len(descriptors) < descriptor_count:
+                descriptors += self._read_descriptors()
+            sizes = array("Q", self._read(8 * buffer_count))
+            data = self._read(size)
+            buffers = [self._read(size) for size in sizes]
+        except ConnectionError as error:
+            raise EOFError from error
+        return _Unpickler(data, buffers, descriptors).load()
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        rest = memoryview(data)
+        while rest:
+            count = self.socket.recv_into(rest[:_BYTES_PER_CALL])
+            if not count:
+                raise EOFError
+            rest = rest[count:]
+        return data
+
+    def _read_descriptors(self) -> list[Descriptor]:
+        room = socket.CMSG_SPACE(_DESCRIPTORS_PER_WRITE * array("i").itemsize)
+        byte, rights, flags, _ = self.socket.recvmsg(1, room, getattr(socket, "MSG_CMSG_CLOEXEC", 0))
+        descriptors = [Descriptor(number) for _, _, data in rights for number in array("i", data)]
+        if not byte:
+            raise EOFError
+        if flags & socket.MSG_CTRUNC:
+            descriptors.clear()  # handling the error may need some
+            raise OutOfDescriptors
+        return descriptors

@@ -1,0 +1,66 @@
+"""The process that cleans up when the notebook is gone, however it went."""
+
+import os
+import select
+import signal
+import socket
+import traceback
+from typing import NoReturn
+
+from nbgpu._workers.channel import Channel
+from nbgpu._workers.folder import remove_folder
+from nbgpu._workers.posix.processes import Signals, adopt_orphans, die_with, kill_children
+from nbgpu._workers.posix.template import Template
+
+_LIFELINE = 0  # standard input: it becomes readable when the notebook closes it or dies
+_PARENT_CHECK_MS = 1000  # for when a fork of the notebook, made by C code, holds the lifeline open
+
+
+def main(notebook: int, control: int, folder: str, entry: str, preload: list[str]) -> NoReturn:
+    """Exit as a shell would report the template's end: with its code, or with 128 plus its signal."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # workers inherit this, until they set their own handler
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    adopt_orphans()
+    signals = Signals(signal.SIGCHLD, signal.SIGTERM, signal.SIGHUP)
+    guard = os.getpid()
+    template = os.fork()
+    if template == 0:
+        signals.close()
+        die_with(guard)
+        _be_template(control, folder, entry, preload)
+    os.close(control)
+    try:
+        code = _wait(notebook, template, signals)
+    finally:
+        kill_children()
+        remove_folder(folder)
+    os._exit(code if code >= 0 else 128 - code)
+
+
+def _be_template(control: int, folder: str, entry: str, preload: list[str]) -> NoReturn:
+    try:
+        with open(os.devnull, "rb") as nothing:
+            os.dup2(nothing.fileno(), _LIFELINE)
+        os.set_inheritable(control, False)
+        Template(Channel(socket.socket(fileno=control)), folder, entry, preload).serve()
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)
+
+
+def _wait(notebook: int, template: int, signals: Signals) -> int:
+    poller = select.poll()
+    poller.register(_LIFELINE, select.POLLIN)
+    poller.register(signals, select.POLLIN)
+    while os.getppid() == notebook:
+        for descriptor, _ in poller.poll(_PARENT_CHECK_MS):
+            if descriptor == _LIFELINE:
+                return 0
+            if fatal := signals.read() - {signal.SIGCHLD}:
+                return -fatal.pop()
+            pid, status = os.waitpid(template, os.WNOHANG)
+            if pid:
+                return os.waitstatus_to_exitcode(status)
+    return 0
