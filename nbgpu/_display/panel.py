@@ -1,0 +1,117 @@
+"""The panel of a call: its progress while it runs, and its summary afterwards."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nbgpu._display import layout, timeline
+from nbgpu._display.views import Progress, Span
+
+_MOST_WORKERS = 32
+_BAR_PIXELS = 480
+_NUMBERS = ("worker", "memory", "load", "items", "busy")
+
+
+class Panel(NamedTuple):
+    """One drawing, in the forms that the different screens need."""
+
+    html: str = ""
+    text: str = ""
+    lines: Sequence[str] = ()  # the least that is worth redrawing on a terminal, the headline first
+
+
+def running(progress: Progress | None, open_lines: Sequence[str], noun: str) -> Panel:
+    """The call as it is now, above the lines that workers are still drawing, such as tqdm's bars."""
+    bars = layout.code("\n".join(open_lines)) if open_lines else ""
+    if progress is None:
+        return Panel(str(layout.block(bars)), "\n".join(open_lines), open_lines) if open_lines else Panel()
+    title, details = _count(progress, noun), [*_exceptions(progress), *_pace(progress, noun)]
+    header = ("worker", "device", "now", "memory", "load")
+    rows = [
+        [str(w.index), layout.device(w), layout.activity(w, noun), layout.memory(w), layout.load(w)]
+        for w in progress.workers[:_MOST_WORKERS]
+    ]
+    rest = _rest(len(progress.workers))
+    table = layout.html_table(header, rows, _NUMBERS)
+    html = layout.block(_heading(title, details), _bar(progress), table, *map(layout.muted, rest), bars)
+    headline = ", ".join([title, *details])
+    text = [headline, *layout.text_table(header, rows, _NUMBERS), *rest, *open_lines]
+    return Panel(str(html), "\n".join(text), [f"nbgpu: {headline}", *open_lines])
+
+
+def summary(progress: Progress, outcome: str, noun: str) -> Panel:
+    """How the call ended, and what each worker did when."""
+    title = f"{outcome.capitalize()}: {_count(progress, noun)} in {layout.duration(progress.seconds)}"
+    details = _exceptions(progress)
+    lanes: defaultdict[int, list[Span]] = defaultdict(list, {w.index: [] for w in progress.workers})
+    for span in progress.spans:
+        lanes[span.worker].append(span)
+    devices = {worker.index: layout.device(worker) for worker in progress.workers}
+    seconds = max(progress.seconds, 1e-9)
+    header = ("worker", "device", "items", "busy", "timeline")
+    html_rows, text_rows = [], []
+    for index, spans in sorted(lanes.items())[:_MOST_WORKERS]:
+        items = sum(span.items for span in spans)
+        busy = min(sum(span.end - span.start for span in spans) / seconds, 1)
+        cells = [str(index), devices.get(index, ""), f"{items:,}", f"{busy:.0%}"]
+        html_rows.append([*cells, timeline.as_html(spans, seconds, noun)])
+        text_rows.append([*cells, timeline.as_text(spans, seconds)])
+    rest = _rest(len(lanes))
+    table = layout.html_table(header, html_rows, _NUMBERS)
+    html = layout.block(_heading(title, details), table, *map(layout.muted, rest))
+    text = [", ".join([title, *details]), *layout.text_table(header, text_rows, _NUMBERS), *rest]
+    return Panel(str(html), "\n".join(text))
+
+
+def _count(progress: Progress, noun: str) -> str:
+    have = progress.done + progress.reused
+    if progress.total is None:
+        return layout.counted(have, noun)
+    return f"{have:,} of {layout.counted(progress.total, noun)}"
+
+
+def _exceptions(progress: Progress) -> list[str]:
+    counts = {"failed": progress.failed, "reused": progress.reused}
+    return [f"{count:,} {name}" for name, count in counts.items() if count]
+
+
+def _pace(progress: Progress, noun: str) -> list[str]:
+    elapsed = f"{layout.duration(progress.seconds)} elapsed"
+    ended = progress.done + progress.failed
+    if not ended:
+        starting = any(worker.state == "starting" for worker in progress.workers)
+        return [elapsed, "starting workers"] if starting else [elapsed]
+    # The start of the workers is not paid again, and the running items have not been counted yet.
+    first = min((span.start for span in progress.spans), default=0.0)
+    last = max((span.end for span in progress.spans), default=progress.seconds)
+    each = max(last - first, 1e-6) / ended
+    rate = f"{1 / each:,.{0 if each < 0.1 else 1}f} {noun}s/s"
+    pace = [rate if each <= 1 else f"{layout.duration(each)} per {noun}", elapsed]
+    if progress.total is not None:
+        left = (progress.total - progress.reused - ended) * each - (progress.seconds - last)
+        if left > 0:
+            pace.append(f"about {layout.duration(max(left, 1))} left")
+    return pace
+
+
+def _rest(workers: int) -> list[str]:
+    return (
+        [f"and {layout.counted(workers - _MOST_WORKERS, 'more worker')}"] if workers > _MOST_WORKERS else []
+    )
+
+
+def _heading(title: str, details: Sequence[str]) -> layout.Html:
+    return layout.Html(f"<b>{layout.markup(title)}</b>{layout.muted(''.join(f' · {d}' for d in details))}")
+
+
+def _bar(progress: Progress) -> layout.Html:
+    if not progress.total:
+        return layout.Html()
+    shares = {layout.BLUE: progress.done + progress.reused, layout.RED: progress.failed}
+    parts = "".join(
+        f'<div style="float:left;height:6px;width:{count * 1000 // progress.total / 10}%;'
+        f'background-color:{colour}"></div>'
+        for colour, count in shares.items()
+    )
+    style = f"max-width:{_BAR_PIXELS}px;height:6px;border-radius:3px;overflow:hidden"
+    return layout.Html(f'<div style="{style};background-color:{layout.GREY}">{parts}</div>')

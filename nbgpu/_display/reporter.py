@@ -1,0 +1,133 @@
+"""Everything that the user sees of one call while it runs."""
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping
+from time import monotonic
+from typing import Any
+
+from nbgpu._display import failures, panel
+from nbgpu._display.displays import Display
+from nbgpu._display.inbox import Inbox, Text
+from nbgpu._display.screens import current_screen
+from nbgpu._display.views import Progress
+
+_QUICK_SECONDS = 1.0  # a shorter call shows no panel
+_REDRAW_SECONDS = 0.5
+_MOST_STREAM_CHANGES = 10  # in one batch of lines; each change between stdout and stderr costs a message
+
+
+class Reporter:
+    """Shows a call's output and progress under the cell, or on the terminal, where it was made.
+
+    `text`, `rich`, `failure`, `notice` and `summarize_failures` only gather, and suit any thread.
+    `refresh` and `close` show what has gathered.
+    """
+
+    def __init__(
+        self, progress: Callable[[], Progress] | None, *, quiet: bool = False, noun: str = "item"
+    ) -> None:
+        now = monotonic()
+        self._progress = progress
+        self._quiet = quiet
+        self._noun = noun
+        self._screen = current_screen()
+        self._inbox = Inbox(now)
+        self._showing = threading.RLock()
+        self._unsent: deque[Text | Display] = deque()  # outlives an interrupted refresh
+        self._redraw_at = now + _QUICK_SECONDS
+        self._panel: panel.Panel | None = None
+        self._closed = False
+
+    def text(self, worker: int, item: int | None, stream: str, text: str) -> None:
+        """Take any chunk of a worker's "stdout" or "stderr"."""
+        if not self._quiet:
+            self._inbox.text(worker, self._label(worker, item), stream, text)
+
+    def rich(self, worker: int, item: int | None, kind: str, content: dict[str, Any]) -> None:
+        """Take a "display_data", "update_display_data" or "clear_output" message."""
+        if not self._quiet:
+            self._inbox.rich(worker, self._label(worker, item), kind, content)
+
+    def failure(self, item: int, value: object, error: BaseException) -> None:
+        if not self._quiet:
+            self._inbox.say("failure", failures.line(self._noun, item, value, error))
+
+    def notice(self, text: str) -> None:
+        """Take a line from nbgpu itself, which even a quiet call shows."""
+        self._inbox.say("notice", f"nbgpu: {text.removeprefix('nbgpu: ')}")
+
+    def summarize_failures(self, errors: Mapping[int, BaseException], total: int) -> None:
+        """Even a quiet call shows this: with nothing raised, it is the only sign of the failures."""
+        if errors:
+            self._inbox.end_lines()
+            self._inbox.say("notice", failures.summary(self._noun, errors, total))
+
+    def refresh(self) -> None:
+        with self._showing:
+            now = monotonic()
+            wrote = self._show_output(now)
+            if self._quiet or self._closed:
+                return
+            if now >= self._redraw_at:
+                self._redraw_at = now + _REDRAW_SECONDS
+                self._show_changes()
+                progress = self._progress() if self._progress else None
+                self._panel = panel.running(progress, self._inbox.open_lines(), self._noun)
+                self._screen.draw(self._panel, now)
+            elif wrote and self._panel:  # On a terminal, the output has erased it.
+                self._screen.draw(self._panel, now)
+
+    def close(self, outcome: str) -> None:
+        """Show the rest. `outcome` is "done", "failed", "interrupted" or "cancelled"."""
+        with self._showing:
+            self._closed = True
+            self._inbox.end_lines()
+            self._show_output(monotonic())
+            self._show_changes()
+            if self._panel:
+                last = panel.summary(self._progress(), outcome, self._noun) if self._progress else None
+                self._screen.finish(last or panel.Panel())
+            self._panel = self._progress = None
+
+    def _label(self, worker: int, item: int | None) -> str:
+        return f"[worker {worker}]" if item is None or self._noun == "worker" else f"[{self._noun} {item}]"
+
+    def _show_output(self, now: float) -> bool:
+        if taken := self._inbox.take(now, everything=self._closed):
+            self._unsent.extend(_batched(taken))
+        wrote = bool(self._unsent)
+        while self._unsent:
+            output = self._unsent[0]
+            if isinstance(output, Text):
+                self._screen.write(*output)
+            else:
+                output.shown = True  # First, so that a change made meanwhile is not missed.
+                self._screen.show(output)
+            self._unsent.popleft()
+        return wrote
+
+    def _show_changes(self) -> None:
+        for display in self._inbox.take_changed():
+            self._screen.update(display)
+
+
+def _batched(outputs: list[Text | Display]) -> Iterator[Text | Display]:
+    """Join neighbouring lines, so that they take few messages."""
+    lines: list[Text] = []
+    for output in outputs:
+        if isinstance(output, Text):
+            lines.append(output)
+        else:
+            yield from _joined(lines)
+            yield output
+            lines = []
+    yield from _joined(lines)
+
+
+def _joined(lines: list[Text]) -> Iterator[Text]:
+    if sum(one.stream != other.stream for one, other in itertools.pairwise(lines)) > _MOST_STREAM_CHANGES:
+        lines = sorted(lines, key=lambda line: line.stream == "stderr")
+    for stream, run in itertools.groupby(lines, key=lambda line: line.stream):
+        yield Text(stream, "".join(line.text for line in run))
