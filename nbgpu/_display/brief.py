@@ -63,12 +63,20 @@ def _pieces(value: Any, limit: int) -> Iterator[str]:
         yield from _listed(f"{kind.__name__}(", (_named(f"{k}=", v, limit) for k, v in fields), ")")
     elif isinstance(value, dict):
         yield from _listed("{", (_named(f"{brief(k, limit)}: ", v, limit) for k, v in value.items()), "}")
-    elif isinstance(value, tuple(_BRACKETS)) and len(value):
-        opening, closing = next(pair for base, pair in _BRACKETS.items() if isinstance(value, base))
+    elif (brackets := _brackets(value)) and len(value):
+        opening, closing = brackets
         comma = "," if isinstance(value, tuple) and len(value) == 1 else ""
         yield from _listed(opening, (_pieces(element, limit) for element in value), comma + closing)
     else:
-        yield _single(value, limit)
+        try:
+            text = _single(value, limit)
+        except Exception:  # One broken `repr` does not hide the rest of its container.
+            text = f"<{kind.__name__}>"
+        yield text
+
+
+def _brackets(value: object) -> tuple[str, str] | None:
+    return next((pair for base, pair in _BRACKETS.items() if isinstance(value, base)), None)
 
 
 def _listed(opening: str, elements: Iterable[Iterator[str]], closing: str) -> Iterator[str]:

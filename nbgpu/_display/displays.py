@@ -1,4 +1,4 @@
-"""An item's rich output. Each display has an id of its own, so an item can change only what it showed."""
+"""An item's rich output. Each display gets its own id, so items cannot clear or update each other's."""
 
 import uuid
 from collections import deque
@@ -48,12 +48,13 @@ class Displays:
         content = {"data": message.get("data") or {}, "metadata": message.get("metadata") or {}}
         if kind == "display_data" and self._clear_on_next:
             self._clear()
-        if name is not None:
-            for display in self._filled:
-                if display.name == name:
-                    self._fill(display, content)
+        named = [display for display in self._filled if display.name == name] if name else []
+        for display in named:
+            self._fill(display, content)
         if kind == "display_data":
             self._add(content, name)
+        elif name and not named:  # The item has captured the handle of a display in the notebook.
+            self._changed(Display(self._label, content, name, shown=True, id=name))
 
     def _add(self, content: dict[str, Any], name: str | None) -> None:
         if self._cleared:  # A loop that clears and draws again stays in one place.

@@ -14,6 +14,7 @@ PALE_BLUE = "#82b3e8"
 RED = "#e0605a"
 GREY = "rgba(128,128,128,0.2)"
 
+_NO_MATH = "tex2jax_ignore mathjax_ignore"  # or MathJax would typeset what lies between two dollar signs
 _CELL = "padding:2px 16px 2px 0;border:none;background:transparent;vertical-align:middle;white-space:nowrap"
 
 
@@ -37,7 +38,7 @@ def code(text: str, colour: str = "inherit") -> Html:
 def block(*parts: str) -> Html:
     """The parts that are not empty, one under the other."""
     body = "".join(f'<div style="margin:4px 0">{markup(part)}</div>' for part in parts if part)
-    return Html(f'<div style="font-size:13px;line-height:1.5">{body}</div>')
+    return Html(f'<div class="{_NO_MATH}" style="font-size:13px;line-height:1.5">{body}</div>')
 
 
 def html_table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[str] = ()) -> Html:

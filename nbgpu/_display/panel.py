@@ -41,8 +41,12 @@ def running(progress: Progress | None, open_lines: Sequence[str], noun: str) -> 
 
 def summary(progress: Progress, outcome: str, noun: str) -> Panel:
     """How the call ended, and what each worker did when."""
-    title = f"{outcome.capitalize()}: {_count(progress, noun)} in {layout.duration(progress.seconds)}"
-    details = _exceptions(progress)
+    ending = "Done in" if outcome == "done" else f"{outcome.capitalize()} after"
+    title = f"{ending} {layout.duration(progress.seconds)}"
+    details = [_count(progress, noun) + ("" if outcome == "done" else " done"), *_exceptions(progress)]
+    wait = min((span.start for span in progress.spans), default=0.0)
+    if wait > progress.seconds / 10:  # Or the empty start of the timeline would be a riddle.
+        details.append(f"{layout.duration(wait)} before the first began")
     lanes: defaultdict[int, list[Span]] = defaultdict(list, {w.index: [] for w in progress.workers})
     for span in progress.spans:
         lanes[span.worker].append(span)

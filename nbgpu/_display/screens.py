@@ -1,16 +1,21 @@
 """Where a call's output goes: under a notebook's cell, or to a terminal or a log."""
 
 import contextlib
+import json
 import os
 import shutil
 import sys
 import threading
 import time
+from collections.abc import Sequence
 from typing import Any, Protocol, TextIO
 
 from nbgpu._display.brief import shorten
 from nbgpu._display.displays import Display
 from nbgpu._display.panel import Panel
+
+_ERASE_DOWN = "\r\x1b[J"
+_NO_WRAP, _WRAP = "\x1b[?7l", "\x1b[?7h"
 
 
 class Screen(Protocol):
@@ -59,6 +64,7 @@ class _Pace:
 # The server allows 1000 messages and 1 MB of stream text a second, as a mean over three seconds.
 _messages = _Pace(600)
 _stream_bytes = _Pace(600_000)
+_MOST_CHARACTERS = 50_000  # in one message; as JSON, a character takes up to six bytes
 
 
 class Cell:
@@ -68,7 +74,6 @@ class Cell:
         self._publisher = publisher
         self._parent = publisher.parent_header
         self._streams = {"stdout": sys.stdout, "stderr": sys.stderr}
-        self._flushed = False
         self._panel: Display | None = None
 
     def write(self, stream: str, text: str) -> None:
@@ -76,9 +81,11 @@ class Cell:
         if not isinstance(file, sys.modules["ipykernel.iostream"].OutStream):  # The user redirected it.
             _write(file, text)
             return
-        encoded = text.encode(errors="replace")
-        _stream_bytes.spend(len(encoded))
-        self._send("stream", {"name": stream, "text": encoded.decode()})
+        text = text.encode(errors="replace").decode()
+        for start in range(0, len(text), _MOST_CHARACTERS):
+            part = text[start : start + _MOST_CHARACTERS]
+            _stream_bytes.spend(len(json.dumps(part, ensure_ascii=False).encode()))
+            self._send("stream", {"name": stream, "text": part})
 
     def show(self, display: Display) -> None:
         self.write("stdout", display.label + "\n")
@@ -107,10 +114,8 @@ class Cell:
         self._send(kind, {**display.content, "transient": {"display_id": display.id}})
 
     def _send(self, kind: str, content: dict[str, Any]) -> None:
-        if not self._flushed:  # What the cell printed before the call comes first.
-            self._flushed = True
-            for file in self._streams.values():
-                _write(file, "")
+        for file in self._streams.values():  # What the cell itself has printed comes first.
+            _write(file, "")
         _messages.spend(1)
         publisher = self._publisher
         publisher.session.send(publisher.pub_socket, kind, content, parent=self._parent, ident=kind.encode())
@@ -122,7 +127,7 @@ class Terminal:
     def __init__(self, capture: Any = None) -> None:
         self._capture = capture  # the display publisher of `%%capture`
         self._streams = {"stdout": sys.stdout, "stderr": sys.stderr}
-        self._drawn = 0  # lines of the panel above the cursor
+        self._drawn = False
         self._next_line_at = 0.0
         self._pause = 5.0
 
@@ -142,11 +147,8 @@ class Terminal:
 
     def draw(self, panel: Panel, now: float) -> None:
         if self._can_redraw():
-            # A line that wraps or scrolls away could not be erased.
-            columns, rows = shutil.get_terminal_size()
-            lines = [shorten(line, columns - 1) + "\n" for line in panel.lines[: max(rows - 2, 1)]]
-            _write(self._streams["stderr"], f"{self._erase()}\x1b[?7l{''.join(lines)}\x1b[?7h")
-            self._drawn = len(lines)
+            _write(self._streams["stderr"], _drawing(panel.lines) if panel.lines else self._erase())
+            self._drawn = bool(panel.lines)
         elif panel.lines and now >= self._next_line_at:
             self._next_line_at, self._pause = now + self._pause, min(2 * self._pause, 300)
             self.write("stderr", panel.lines[0] + "\n")
@@ -155,8 +157,8 @@ class Terminal:
         self.write("stderr", f"nbgpu: {panel.text}\n" if panel.text else "")
 
     def _erase(self) -> str:
-        drawn, self._drawn = self._drawn, 0
-        return f"\r\x1b[{drawn}A\x1b[J" if drawn and self._can_redraw() else ""
+        drawn, self._drawn = self._drawn, False
+        return _ERASE_DOWN if drawn and self._can_redraw() else ""
 
     def _can_redraw(self) -> bool:
         file = self._streams["stderr"]
@@ -167,6 +169,17 @@ class Terminal:
         with contextlib.suppress(AttributeError, ValueError):
             return file.isatty()
         return False
+
+
+def _drawing(lines: Sequence[str]) -> str:
+    """Draw from the cursor's row down, and return to that row.
+
+    Erasing then never moves up, where it could meet a line that the program has printed meanwhile.
+    """
+    columns, rows = shutil.get_terminal_size()
+    first, *rest = (shorten(line, columns - 2) for line in lines[: max(rows - 2, 1)])
+    below = "".join(f"\n{line}" for line in rest) + f"\x1b[{len(rest)}A\r" if rest else ""
+    return f"{_ERASE_DOWN}{_NO_WRAP}{below}{first} {_WRAP}"
 
 
 def _write(file: TextIO | None, text: str) -> None:

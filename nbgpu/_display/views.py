@@ -22,7 +22,7 @@ class WorkerStatus:
 
 
 class Span(NamedTuple):
-    """A stretch of time, in seconds since the call began, in which a worker ran `count` items."""
+    """A stretch of time, in seconds since the call began, in which a worker ran some items."""
 
     worker: int
     start: float
