@@ -1,0 +1,185 @@
+"""A checkpoint folder, as one call uses it."""
+
+import contextlib
+import dataclasses
+import errno
+import hashlib
+import json
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from nbgpu._checkpoint.files import make_folder
+from nbgpu._checkpoint.keys import keys_of
+from nbgpu._checkpoint.manifest import (
+    NAME,
+    RESULTS_FOLDER,
+    Damaged,
+    Manifest,
+    Seed,
+    read_manifest,
+    write_manifest,
+)
+from nbgpu._checkpoint.pickles import Definitions, read_result, write_result
+from nbgpu._checkpoint.recipes import Recipe, changes, recipe_of_classes
+from nbgpu._errors import Error, warn
+
+_MAX_CHANGES_SHOWN = 6
+_RESUME = "--resume (resume=True)"
+
+
+class Checkpoint:
+    """Opens or creates the folder. Raises `Error` if its results are not this call's, unless `resume`.
+
+    There is no lock. Each recipe writes to a folder of its own, so when two calls race to
+    create the manifest, the loser's results cannot pass for the winner's.
+    """
+
+    def __init__(
+        self, folder: str | os.PathLike[str], recipe: Recipe, seed: Seed, *, seed_given: bool, resume: bool
+    ) -> None:
+        self.path = Path(os.path.abspath(os.path.expanduser(folder)))
+        self._resume = resume
+        self._definitions = Definitions(self.path / "definitions")
+        identity = json.dumps([recipe.code, recipe.values, seed if seed_given else "drawn"], sort_keys=True)
+        results = f"results-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
+        wanted = Manifest(seed, recipe, Recipe({}, {}), [results])
+        with self._explaining("cannot be written"):
+            stored = self._read(wanted)
+            if stored is None:
+                make_folder(self.path)
+                # Syncing takes long enough for another call to get in first.
+                if (stored := self._read(wanted)) is None:
+                    write_manifest(self.path, wanted)
+                    stored = self._read(wanted) or wanted
+            self._manifest = stored
+            self._update(self._reconcile(stored, wanted, seed_given))
+            make_folder(self.path / self._manifest.results[-1])
+
+    @property
+    def seed(self) -> Seed:
+        """The seed to run with: the stored one, unless one was given."""
+        return self._manifest.seed
+
+    def keys(self, items: Iterable[object]) -> list[str]:
+        """A key for each item. Raises `Error` if the notebook class of an item changed, unless `resume`."""
+        keys, classes = keys_of(items)
+        old, new = self._manifest.item_classes, recipe_of_classes(classes)
+        self._refuse(changes(old, new, only_shared=True))
+        merged = Recipe({**old.code, **new.code}, {**old.values, **new.values})
+        with self._explaining("cannot be written"):
+            self._update(dataclasses.replace(self._manifest, item_classes=merged))
+        return keys
+
+    def load(self, keys: Sequence[str], *, device: int | None) -> dict[int, object]:
+        """The saved results, by their position in `keys`. CUDA tensors land on `device`, or on the host."""
+        with self._explaining("cannot be read"):
+            files = self._files()
+        values, problems = {}, []
+        for position, key in enumerate(keys):
+            if (path := files.get(f"{key}.pkl")) is None:
+                continue
+            try:
+                values[position] = read_result(path, self._definitions, device)
+            except Exception as error:
+                if device is not None and _is_out_of_gpu_memory(error):
+                    break
+                problems.append(f"item {position} ({type(error).__name__}: {error})")
+        else:
+            if problems:
+                count = "1 saved result" if len(problems) == 1 else f"{len(problems)} saved results"
+                warn(f"{count} in {self.path} cannot be read, and will run again. The first: {problems[0]}.")
+            return values
+        values.clear()
+        warn(f"The results saved in {self.path} do not fit on GPU {device}, so they are on the host.")
+        return self.load(keys, device=None)
+
+    def save(self, key: str, value: object) -> None:
+        """When this returns, the result is on the disk. Any thread may call it."""
+        path = self.path / self._manifest.results[-1] / f"{key}.pkl"
+        with self._explaining("did not take a result"):
+            try:
+                write_result(path, value, self._definitions)
+            except PermissionError:
+                # Windows does not replace a file that another call is reading.
+                if not (sys.platform == "win32" and path.exists()):
+                    raise
+            except OSError:
+                raise
+            except Exception as error:
+                raise Error(
+                    f"A result (a {type(value).__name__}) cannot be saved in {self.path}: {error}. "
+                    "Return plain data, such as a state_dict() in place of a model."
+                ) from None
+
+    def _read(self, wanted: Manifest) -> Manifest | None:
+        try:
+            return read_manifest(self.path)
+        except Damaged:
+            if not self._resume:
+                raise Error(
+                    f"{self.path / NAME} is damaged, so it is unknown what code made the results there. "
+                    f"Add {_RESUME} to use them all the same, or choose another folder."
+                ) from None
+        found = sorted(filter(RESULTS_FOLDER.fullmatch, os.listdir(self.path)))
+        mended = dataclasses.replace(wanted, results=_then(found, wanted.results[0]))
+        write_manifest(self.path, mended)
+        return mended
+
+    def _reconcile(self, stored: Manifest, wanted: Manifest, seed_given: bool) -> Manifest:
+        found = changes(stored.recipe, wanted.recipe)
+        if seed_given and wanted.seed != stored.seed:
+            found.append("the seed differs (leave it out to go on with the saved one)")
+        self._refuse(found)
+        if not found:
+            return stored
+        seed = wanted.seed if seed_given else stored.seed
+        return Manifest(seed, wanted.recipe, stored.item_classes, _then(stored.results, wanted.results[0]))
+
+    def _refuse(self, found: list[str]) -> None:
+        if not found or self._resume:
+            return
+        if len(found) > _MAX_CHANGES_SHOWN:
+            found = [*found[:_MAX_CHANGES_SHOWN], f"and {len(found) - _MAX_CHANGES_SHOWN} more"]
+        listing = "".join(f"  - {change}\n" for change in found)
+        raise Error(
+            f"The checkpoint in {self.path} was made by a different call:\n{listing}"
+            f"Add {_RESUME} to keep its results and run only the rest, or choose another folder to start anew."
+        )
+
+    def _update(self, manifest: Manifest) -> None:
+        if manifest != self._manifest:
+            write_manifest(self.path, manifest)
+            self._manifest = manifest
+
+    def _files(self) -> dict[str, Path]:
+        """One listing per folder: on a mounted drive, each look at a missing file is a round trip."""
+        files = {}
+        for name in self._manifest.results:
+            with contextlib.suppress(FileNotFoundError):
+                files |= {path.name: path for path in (self.path / name).iterdir()}
+        return files
+
+    @contextlib.contextmanager
+    def _explaining(self, trouble: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, getattr(errno, "EDQUOT", errno.ENOSPC)):
+                cause = "the disk is full. Free some space"
+            elif isinstance(error, FileExistsError | NotADirectoryError):
+                cause = "a file is in its place. Move that file"
+            else:
+                cause = f"{error.strerror or error}. Check that its drive is mounted and writable"
+            message = f"The checkpoint folder {self.path} {trouble}: {cause}, or choose another folder."
+            raise Error(message) from None
+
+
+def _then(names: list[str], last: str) -> list[str]:
+    return [*(name for name in names if name != last), last]
+
+
+def _is_out_of_gpu_memory(error: Exception) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(error, torch.cuda.OutOfMemoryError)

@@ -1,0 +1,92 @@
+"""Tensors in a saved result: each is a call of `torch.load` on what `torch.save` wrote."""
+
+import functools
+import io
+import operator
+import pickle
+from typing import Any
+
+import torch
+
+Reduction = tuple[Any, ...]
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+# `torch.save` and `clone` refuse some of the others, which are therefore saved as integers.
+_CLASSIC = {
+    *_INTEGERS.values(),
+    *(torch.bool, torch.int8, torch.complex64, torch.complex128),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+}
+
+
+class Reducer:
+    """Reduces the tensors of one pickle."""
+
+    def __init__(self) -> None:
+        self._first: dict[object, torch.Tensor] = {}
+
+    def reduce(self, tensor: torch.Tensor) -> Reduction | None:
+        """None leaves it to torch, which then brings the plain tensors inside it here."""
+        cls = type(tensor)
+        if cls.__reduce_ex__ is not torch.Tensor.__reduce_ex__ or _is_wrapper(cls):
+            return None
+        if cls is not torch.Tensor or vars(tensor):
+            plain = torch.Tensor.detach(tensor).as_subclass(torch.Tensor)
+            state = torch._utils._get_obj_state(tensor)  # type: ignore[no-untyped-call]
+            bare = _Call(torch._tensor._rebuild_from_type_v2, _method("detach"), cls, (plain,), state)
+            return _method("requires_grad_", tensor.requires_grad), (bare,)
+        if tensor.requires_grad:
+            return _method("requires_grad_"), (tensor.detach(),)
+        if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
+            return _saved(tensor if tensor.is_meta else tensor.clone())
+        if tensor.is_conj() or tensor.is_neg():
+            return _saved(tensor.resolve_conj().resolve_neg())
+        if tensor.dtype not in _CLASSIC:
+            return _method("view", tensor.dtype), (tensor.view(_INTEGERS[tensor.element_size()]),)
+        # Tied weights in a state dict are two tensors over the same memory.
+        place = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+        if (first := self._first.setdefault(place, tensor)) is not tensor:
+            return _method("detach"), (first,)
+        return _saved(tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor)
+
+
+def load_onto(gpu: int | None, file: io.BytesIO, **_: object) -> Any:
+    """Stands in for `torch.load` while a result is read. What was on a GPU goes to `gpu`."""
+
+    def place(storage: Any, location: str) -> Any:
+        return storage.cuda(gpu) if gpu is not None and location.startswith("cuda") else storage
+
+    return torch.load(file, map_location=place, weights_only=False)
+
+
+def device_onto(gpu: int | None, *arguments: Any) -> torch.device:
+    """Stands in for `torch.device`, so that a model's `self.device` stays where its weights are."""
+    device = torch.device(*arguments)
+    if device.type != "cuda":
+        return device
+    return torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+
+
+def _is_wrapper(cls: Any) -> bool:
+    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _method(name: str, *arguments: object) -> operator.methodcaller:
+    return operator.methodcaller(name, *arguments)
+
+
+def _saved(tensor: torch.Tensor) -> Reduction:
+    file = io.BytesIO()
+    torch.save(tensor, file)
+    load = functools.partial(torch.load, map_location="cpu", weights_only=False)
+    return load, (_Call(io.BytesIO, pickle.PickleBuffer(file.getvalue())),)
+
+
+class _Call:
+    """Pickles as the outcome of a call."""
+
+    def __init__(self, function: object, *arguments: object) -> None:
+        self._reduction = function, arguments
+
+    def __reduce__(self) -> Reduction:
+        return self._reduction
