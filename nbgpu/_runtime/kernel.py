@@ -47,7 +47,7 @@ class _WorkerApp(IPKernelApp):
         socket = context.socket(zmq.PUB)
         self.iopub_port = self._bind_socket(socket, self.iopub_port)  # type: ignore[no-untyped-call]
         self.iopub_thread = IOPubThread(socket, pipe=False)  # type: ignore[no-untyped-call]
-        self.iopub_thread.start()
+        self.iopub_thread.start()  # type: ignore[no-untyped-call]
         self.iopub_socket = self.iopub_thread.background_socket
 
 
@@ -71,7 +71,7 @@ def start_kernel(folder: str) -> InteractiveShell:
             capture_fd_output=False,
             log_level=logging.CRITICAL,  # also silences the banner
         )
-        app.initialize([])
+        app.initialize([])  # type: ignore[no-untyped-call]
     sys.path[:] = path
     assert isinstance(app.shell, InteractiveShell)
     return app.shell

@@ -18,7 +18,7 @@ def _import_path() -> list[str]:
     entries = [entry for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry)]
     with contextlib.suppress(OSError):  # the working directory may have been deleted
         here = os.path.realpath(os.getcwd())
-        entries = [entry for entry in entries if os.path.realpath(entry) != here or _is_library(entry)]
+        entries.sort(key=lambda entry: os.path.realpath(entry) == here and not _is_library(entry))
     return sorted(entries, key=lambda entry: not _is_standard(entry))
 
 

@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 from array import array
-from typing import Any
+from typing import Any, NoReturn
 
 from nbgpu._descriptor import Descriptor
 
@@ -24,6 +24,9 @@ _DESCRIPTORS_PER_WRITE = 250  # Linux takes 253
 _PARTS_PER_WRITE = 512  # below IOV_MAX
 _BYTES_PER_CALL = 1 << 30  # macOS and Windows count in 32 bits
 _DESCRIPTOR_PATIENCE = 30.0
+_SMALL = 1 << 16
+# No room for descriptors in flight, as Linux and macOS say it. There is some again once the receiver has read.
+_CROWDED = (errno.ETOOMANYREFS, errno.EMSGSIZE)
 
 
 class OutOfDescriptors(OSError):
@@ -31,6 +34,21 @@ class OutOfDescriptors(OSError):
 
     def __init__(self) -> None:
         super().__init__(errno.EMFILE, "Too many open files to receive a message; raise `ulimit -n`")
+
+
+class _NotPlain(Exception):
+    """The message holds a buffer or a descriptor."""
+
+
+def _refuse(_: object) -> NoReturn:
+    raise _NotPlain
+
+
+class _PlainPickler(pickle.Pickler):
+    """For most messages. It stays in C for built-in types, where `persistent_id` costs a call per object."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        return _refuse(obj) if type(obj) is Descriptor else NotImplemented
 
 
 class _Pickler(pickle.Pickler):
@@ -68,6 +86,23 @@ class Frame:
     """One message on its way out. Writing can stop anywhere, also by an interrupt, and go on later."""
 
     def __init__(self, message: object) -> None:
+        self._descriptors: list[Descriptor] = []
+        self._batches = 0
+        self._written: list[int] = []
+        try:
+            self._parts = self._plain_parts(message)
+        except _NotPlain:
+            self._parts = self._all_parts(message)
+        self._starts = [0, *itertools.accumulate(map(len, self._parts))]
+
+    def _plain_parts(self, message: object) -> list[bytes | memoryview]:
+        file = io.BytesIO()
+        _PlainPickler(file, 5, buffer_callback=_refuse).dump(message)
+        data = file.getvalue()
+        header = _HEADER.pack(len(data), 0, 0)
+        return [header + data] if len(data) < _SMALL else [header, data]
+
+    def _all_parts(self, message: object) -> list[bytes | memoryview]:
         file = io.BytesIO()
         pickler = _Pickler(file)
         pickler.dump(message)
@@ -77,9 +112,7 @@ class Frame:
         self._batches = -(-len(self._descriptors) // _DESCRIPTORS_PER_WRITE)
         header = _HEADER.pack(len(data), len(buffers), len(self._descriptors))
         sizes = array("Q", map(len, buffers)).tobytes()
-        self._parts: list[bytes | memoryview] = [header, *[b"\0"] * self._batches, sizes, data, *buffers]
-        self._starts = [0, *itertools.accumulate(map(len, self._parts))]
-        self._written: list[int] = []
+        return [header, *[b"\0"] * self._batches, sizes, data, *buffers]
 
     @property
     def begun(self) -> bool:
@@ -87,13 +120,15 @@ class Frame:
 
     def write(self, sock: socket.socket, flags: int = 0) -> None:
         """Write the rest. With MSG_DONTWAIT, raise BlockingIOError when that would mean waiting."""
+        # `extend(map(...))` writes and notes the count in one step, which no signal handler can split.
+        if len(self._parts) == 1 and not self._written:
+            self._written.extend(map(sock.send, self._parts, [flags]))
         deadline = time.monotonic() + _DESCRIPTOR_PATIENCE
         while (position := sum(self._written)) < self._starts[-1]:
             try:
                 self._write_some(sock, position, flags)
             except OSError as error:
-                # Linux limits the descriptors in flight. There is room again once the receiver has read.
-                if error.errno != errno.ETOOMANYREFS or time.monotonic() > deadline:
+                if error.errno not in _CROWDED or time.monotonic() > deadline:
                     raise
                 if flags:
                     raise BlockingIOError from error
@@ -102,7 +137,6 @@ class Frame:
     def _write_some(self, sock: socket.socket, position: int, flags: int) -> None:
         index = bisect.bisect_right(self._starts, position) - 1
         rest = memoryview(self._parts[index])[position - self._starts[index] :][:_BYTES_PER_CALL]
-        # `extend(map(...))` writes and notes the count in one step, which no signal handler can split.
         if sys.platform == "win32":
             self._written.extend(map(sock.send, [rest]))
         else:
@@ -119,6 +153,7 @@ class Frame:
         if not 1 <= index <= self._batches:
             return []
         batch = self._descriptors[(index - 1) * _DESCRIPTORS_PER_WRITE : index * _DESCRIPTORS_PER_WRITE]
+        assert sys.platform != "win32"
         return [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array("i", [d.number for d in batch]).tobytes())]
 
 
@@ -148,6 +183,8 @@ class Channel:
         """Block until a message is here. Raise EOFError when the other side is gone."""
         try:
             size, buffer_count, descriptor_count = _HEADER.unpack(self._read(_HEADER.size))
+            if not buffer_count and not descriptor_count:
+                return pickle.loads(self._read(size))
             descriptors: list[Descriptor] = []
             while len(descriptors) < descriptor_count:
                 descriptors += self._read_descriptors()
@@ -161,6 +198,10 @@ class Channel:
     def close(self) -> None:
         self.socket.close()
 
+    def close_after_fork(self) -> None:
+        self._sending = threading.Lock()  # the thread that held it is not in this process
+        self.close()
+
     def _read(self, size: int) -> bytearray:
         data = bytearray(size)
         rest = memoryview(data)
@@ -172,6 +213,7 @@ class Channel:
         return data
 
     def _read_descriptors(self) -> list[Descriptor]:
+        assert sys.platform != "win32"
         room = socket.CMSG_SPACE(_DESCRIPTORS_PER_WRITE * array("i").itemsize)
         byte, rights, flags, _ = self.socket.recvmsg(1, room, getattr(socket, "MSG_CMSG_CLOEXEC", 0))
         descriptors = [Descriptor(number) for _, _, data in rights for number in array("i", data)]

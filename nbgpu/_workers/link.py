@@ -39,14 +39,18 @@ class Link:
             raise
 
     def send(self, message: object) -> None:
-        """Block until the message is written. Any thread may call this."""
+        """Block until the message is written, behind what was printed so far. Any thread may call this."""
+        self._let_output_pass()
         self._channel.send(message)
 
     def drain_output(self) -> None:
         """Have what was printed so far delivered under the current ticket, and before any later message."""
         stdio.flush()
+        self._let_output_pass()
+
+    def _let_output_pass(self) -> None:
         if self._output_unread() and not self._wait_for_reader():
-            self.send(OutputWaiting())
+            self._channel.send(OutputWaiting())
 
     def _wait_for_reader(self) -> bool:
         # A child that prints without pause never leaves the pipes empty. Then it is enough that the

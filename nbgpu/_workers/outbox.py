@@ -2,13 +2,15 @@
 
 import contextlib
 import socket
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable
 
 from nbgpu._workers.channel import Frame
 
-_DONT_WAIT: int = getattr(socket, "MSG_DONTWAIT", 0)
+# Windows has no such flag, and macOS heeds it only when receiving.
+_DONT_WAIT: int = getattr(socket, "MSG_DONTWAIT", 0) if sys.platform == "linux" else 0
 
 
 class Outbox:

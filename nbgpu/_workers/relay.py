@@ -6,13 +6,17 @@ import threading
 from collections.abc import Callable
 
 from nbgpu._workers.board import Board
+from nbgpu._workers.channel import Channel
 from nbgpu._workers.interface import Exit, Listener, Ticket
-from nbgpu._workers.notices import Failure, describe_error
+from nbgpu._workers.notices import Failure, OutputWaiting, describe_error
 
 TAIL = 4096
 """How much of a process's last output is kept."""
 
 STREAMS = ("stdout", "stderr")
+
+MESSAGES_BEFORE_OUTPUT = 64
+"""Messages go first, as a worker lets its output pass before it sends. But so many end the output's wait."""
 
 
 class Relay:
@@ -27,12 +31,30 @@ class Relay:
         self._kill = kill
         self._decoders = {name: codecs.getincrementaldecoder("utf-8")("replace") for name in STREAMS}
         self._tail = ""
+        self._deaf = False
         self._cause: str | None = None
 
-    def message(self, message: object) -> None:
-        if isinstance(message, Failure):
-            self._cause = self._cause or message.cause
-            return
+    def read_message(self, channel: Channel, read_output: Callable[[], object]) -> bool:
+        """Relay one message, or return False if no more can come."""
+        if self._deaf:
+            return False
+        try:
+            message = channel.receive()
+        except (EOFError, BlockingIOError):
+            self._deaf = True
+        except BaseException as error:
+            self._deaf = True
+            self.fail("read its message", error)
+        else:
+            if isinstance(message, OutputWaiting):
+                read_output()
+            elif isinstance(message, Failure):
+                self._cause = self._cause or message.cause
+            else:
+                self._deliver(message)
+        return not self._deaf
+
+    def _deliver(self, message: object) -> None:
         try:
             self._listener.on_message(message)
         except BaseException as error:
@@ -47,7 +69,8 @@ class Relay:
                 self.fail("handle its output", error)
 
     def fail(self, action: str, error: BaseException) -> None:
-        self._cause = self._cause or f"was stopped, as the notebook could not {action}: {describe_error(error)}"
+        cause = f"was stopped, as the notebook could not {action}: {describe_error(error)}"
+        self._cause = self._cause or cause
         self._kill()
 
     def exit(self, cause: str, more_output: str = "") -> None:

@@ -4,13 +4,13 @@ import fcntl
 import mmap
 import os
 import socket
-import sys
 import termios
 from typing import NoReturn
 
 from nbgpu._workers import board, boot
 from nbgpu._workers.channel import Channel
 from nbgpu._workers.link import Link, run_entry
+from nbgpu._workers.posix import forking
 from nbgpu._workers.posix.request import Request
 
 _ZERO = bytes(4)
@@ -23,14 +23,10 @@ def redirect_output(request: Request) -> None:
 
 def run_forked(request: Request, folder: str, entry: str) -> NoReturn:
     """Go on with the modules that the template has imported."""
-    os.environ.update(request.env)
+    forking.adopt(request.env)
+    forking.seed_anew()
     for spare in (request.status, *request.outputs):
         os.close(spare.number)  # once only: this process never leaves the frame that owns the request
-    # `random` does this by itself after a fork.
-    if "numpy.random" in sys.modules:
-        sys.modules["numpy.random"].seed()
-    if "torch" in sys.modules:
-        sys.modules["torch"].default_generator.seed()
     main(folder, entry, *_numbers(request))
 
 
@@ -53,7 +49,7 @@ def main(folder: str, entry: str, *numbers: int) -> NoReturn:
         os.set_inheritable(number, False)
     connection, memory, stdout, stderr = numbers
     channel = Channel(socket.socket(fileno=connection))
-    os.register_at_fork(after_in_child=channel.close)
+    os.register_at_fork(after_in_child=channel.close_after_fork)
     shared = board.Board(mmap.mmap(memory, board.SIZE))
     os.close(memory)
 

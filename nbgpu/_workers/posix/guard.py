@@ -13,7 +13,7 @@ from nbgpu._workers.posix.processes import Signals, adopt_orphans, die_with, kil
 from nbgpu._workers.posix.template import Template
 
 _LIFELINE = 0  # standard input: it becomes readable when the notebook closes it or dies
-_PARENT_CHECK_MS = 1000  # for when a fork of the notebook, made by C code, holds the lifeline open
+_PARENT_CHECK_MS = 1000
 
 
 def main(notebook: int, control: int, folder: str, entry: str, preload: list[str]) -> NoReturn:
@@ -26,8 +26,7 @@ def main(notebook: int, control: int, folder: str, entry: str, preload: list[str
     template = os.fork()
     if template == 0:
         signals.close()
-        die_with(guard)
-        _be_template(control, folder, entry, preload)
+        _be_template(guard, control, folder, entry, preload)
     os.close(control)
     try:
         code = _wait(notebook, template, signals)
@@ -37,12 +36,13 @@ def main(notebook: int, control: int, folder: str, entry: str, preload: list[str
     os._exit(code if code >= 0 else 128 - code)
 
 
-def _be_template(control: int, folder: str, entry: str, preload: list[str]) -> NoReturn:
+def _be_template(guard: int, control: int, folder: str, entry: str, preload: list[str]) -> NoReturn:
     try:
+        die_with(guard)
         with open(os.devnull, "rb") as nothing:
             os.dup2(nothing.fileno(), _LIFELINE)
         os.set_inheritable(control, False)
-        Template(Channel(socket.socket(fileno=control)), folder, entry, preload).serve()
+        Template(Channel(socket.socket(fileno=control)), folder, entry, preload).serve(guard)
         os._exit(0)
     except BaseException:
         traceback.print_exc()
@@ -54,9 +54,15 @@ def _wait(notebook: int, template: int, signals: Signals) -> int:
     poller = select.poll()
     poller.register(_LIFELINE, select.POLLIN)
     poller.register(signals, select.POLLIN)
+    # A fork of the notebook that C code made can hold the lifeline open, so watch the process as well.
+    timeout = None
+    try:
+        poller.register(os.pidfd_open(notebook), select.POLLIN)
+    except (AttributeError, OSError):  # only newer Linux has it
+        timeout = _PARENT_CHECK_MS
     while os.getppid() == notebook:
-        for descriptor, _ in poller.poll(_PARENT_CHECK_MS):
-            if descriptor == _LIFELINE:
+        for descriptor, _ in poller.poll(timeout):
+            if descriptor != signals.fileno():
                 return 0
             if fatal := signals.read() - {signal.SIGCHLD}:
                 return -fatal.pop()

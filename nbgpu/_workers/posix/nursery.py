@@ -5,14 +5,16 @@ import os
 import socket
 import subprocess
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
+from nbgpu._descriptor import Descriptor
 from nbgpu._workers import boot
 from nbgpu._workers.folder import remove_folder
 from nbgpu._workers.interface import Exit, Listener, Worker
 from nbgpu._workers.notices import describe_error
 from nbgpu._workers.outbox import Outbox
 from nbgpu._workers.posix.private import pipe, socket_pair
+from nbgpu._workers.posix.request import Request
 from nbgpu._workers.posix.worker import LocalWorker
 from nbgpu._workers.relay import TAIL, describe_exit
 
@@ -25,6 +27,7 @@ class Nursery:
         self._output = b""
         self._cause: str | None = None
         self._ended = threading.Event()
+        self._in_flight: dict[object, tuple[Descriptor, ...]] = {}
         with contextlib.ExitStack() as cleanup:
             control, their_control = socket_pair(cleanup)
             self._lifeline, their_lifeline = socket_pair(cleanup)
@@ -48,11 +51,23 @@ class Nursery:
         return self._cause is None
 
     def start(self, listener: Listener, env: Mapping[str, str]) -> Worker:
-        return LocalWorker(listener, env, self._folder, self._outbox.send, self._explain_loss)
+        return LocalWorker(listener, env, self._folder, self._submit, self._explain_loss)
 
     def close(self) -> None:
         self._stop("was stopped")
         self._ended.wait(_PATIENCE)
+
+    def _submit(self, request: Request) -> Callable[[], object]:
+        """Send a request, and return what to call once it has arrived.
+
+        Until then its sockets stay open here, as macOS may discard one that exists only in a message.
+        """
+        key = object()
+        self._in_flight[key] = request.status, request.channel
+        if not self.alive:
+            self._in_flight.clear()
+        self._outbox.send(request)
+        return lambda: self._in_flight.pop(key, None)
 
     def _stop(self, cause: str) -> None:
         self._cause = self._cause or cause
@@ -76,6 +91,7 @@ class Nursery:
         code = self._guard.wait()
         self._stop(f"was lost: its launcher {describe_exit(128 - code if code > 128 else code)}")
         self._outbox.close()
+        self._in_flight.clear()
         self._lifeline.close()
         remove_folder(self._folder)  # in case the guard could not
         self._ended.set()

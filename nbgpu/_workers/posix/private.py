@@ -6,9 +6,7 @@ import os
 import socket
 import weakref
 
-
 from nbgpu._descriptor import Descriptor
-
 
 _ends: "weakref.WeakSet[socket.socket | io.FileIO]" = weakref.WeakSet()
 

@@ -14,15 +14,13 @@ from nbgpu._descriptor import Descriptor
 from nbgpu._workers import board
 from nbgpu._workers.channel import Channel
 from nbgpu._workers.interface import Exit, Listener, Ticket
-from nbgpu._workers.notices import OutputWaiting
 from nbgpu._workers.outbox import Outbox
 from nbgpu._workers.posix.private import pipe, socket_pair
 from nbgpu._workers.posix.processes import signal_group
 from nbgpu._workers.posix.request import Request
-from nbgpu._workers.relay import STREAMS, Relay
+from nbgpu._workers.relay import MESSAGES_BEFORE_OUTPUT, STREAMS, Relay
 
 _PIPE_CAPACITY = 16 * mmap.PAGESIZE
-_MESSAGES_BEFORE_OUTPUT = 64
 
 
 class LocalWorker:
@@ -33,14 +31,13 @@ class LocalWorker:
         listener: Listener,
         env: Mapping[str, str],
         folder: str,
-        submit: Callable[[Request], None],
+        submit: Callable[[Request], Callable[[], object]],
         explain_loss: Callable[[], Exit],
     ) -> None:
         self.pid: int | None = None
         self._explain_loss = explain_loss
         self._killed = False
         self._gone = False
-        self._deaf = False
         self._poller = select.poll()
         with contextlib.ExitStack() as cleanup:
             status, their_status = socket_pair(cleanup)
@@ -57,7 +54,8 @@ class LocalWorker:
             self._channel = Channel(connection)
             self._relay = Relay(listener, self._board, self.kill)
             self._outbox = Outbox(connection, self._on_send_error)
-            submit(Request(dict(env), their_status, their_connection, memory, outputs, gauges))
+            request = Request(dict(env), their_status, their_connection, memory, outputs, gauges)
+            self._release_request = submit(request)
             threading.Thread(target=self._watch, name="nbgpu-worker", daemon=True).start()
             cleanup.pop_all()
 
@@ -107,7 +105,10 @@ class LocalWorker:
 
     def _follow(self) -> Exit:
         """Relay events until the template reports the exit. Raise EOFError if it never will."""
-        report = self._status.receive()
+        try:
+            report = self._status.receive()
+        finally:
+            self._release_request()
         if isinstance(report, int):
             self.pid = report
             if self._killed:
@@ -122,8 +123,7 @@ class LocalWorker:
         self._poller.register(status, select.POLLIN)
         overtaken = 0
         while status not in (ready := dict(self._poller.poll())):
-            # Messages go first. The worker drains its output before it sends, so what is left is newer.
-            if channel in ready and overtaken < _MESSAGES_BEFORE_OUTPUT:
+            if channel in ready and overtaken < MESSAGES_BEFORE_OUTPUT:
                 overtaken += len(ready) > 1
                 if not self._read_message():
                     self._poller.unregister(channel)
@@ -139,22 +139,7 @@ class LocalWorker:
         self._read_output()
 
     def _read_message(self) -> bool:
-        """Relay one message, or return False if no more can come."""
-        if self._deaf:
-            return False
-        try:
-            message = self._channel.receive()
-        except (EOFError, BlockingIOError):
-            self._deaf = True
-        except BaseException as error:
-            self._deaf = True
-            self._relay.fail("read its message", error)
-        else:
-            if isinstance(message, OutputWaiting):
-                self._read_output()
-            else:
-                self._relay.message(message)
-        return not self._deaf
+        return self._relay.read_message(self._channel, self._read_output)
 
     def _read_output(self) -> None:
         for number, _ in self._poller.poll(0):
