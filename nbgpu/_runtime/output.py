@@ -24,6 +24,7 @@ class Output:
 
     def __init__(self, shell: Any, publish: Publish) -> None:
         shell.display_pub = _Publisher(shell, publish)
+        shell._showtraceback = _print_traceback
         os.environ["MPLBACKEND"] = f"module://{_INLINE}"
         when_imported("matplotlib", _draw_inline)
         when_imported("tqdm.notebook", _use_text_bars)
@@ -64,6 +65,11 @@ class _Publisher(DisplayPublisher):
         sys.stderr.flush()
         # What the notebook could not put into a message fails here, in the item that made it.
         self._publish(kind, json.loads(json.dumps(content, default=_as_json)))
+
+
+def _print_traceback(kind: object, error: object, lines: list[str]) -> None:
+    """IPython shows, and does not raise, an error in a figure's drawing or an object's `_repr_html_`."""
+    print("\n".join(lines), file=sys.stderr)
 
 
 def _as_json(value: object) -> object:
