@@ -1,1 +1,16 @@
 """The IPython magics: parse a line, call the Python API."""
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
+
+def register(shell: "InteractiveShell") -> None:
+    """Add the magics and their Tab completion to `shell`. It starts nothing."""
+    # Imported here, so that a script's `import nbgpu` does not pay for IPython.
+    from nbgpu._magics.completion import register_completion
+    from nbgpu._magics.magics import GpuMagics
+
+    shell.register_magics(GpuMagics)
+    register_completion(shell)

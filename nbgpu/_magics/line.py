@@ -1,0 +1,212 @@
+"""Parse the line of each magic. Any text gives a parse, or a `UsageError` that shows the right form."""
+
+import ast
+import builtins
+import difflib
+import re
+import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from IPython.core.error import UsageError
+
+from nbgpu._errors import OptionError
+from nbgpu._magics.options import ENV, GPU_DEBUG, GPU_MAP, GPU_POOL, POOL, Grammar, Option, whole_number
+from nbgpu._magics.words import Field, Word, evaluate, expand, first_word, outline
+
+_LIKE_AN_OPTION = re.compile(r"(?<!\S)--?([A-Za-z]\w*)[\w-]*(?![^\s=])")
+
+
+@dataclass(frozen=True)
+class MapLine:
+    target: str
+    expression: str
+    items: CodeType
+    """`expression`, for `eval`."""
+    options: dict[str, Any]
+
+
+def parse_map(line: str, namespace: dict[str, Any]) -> MapLine:
+    with _usage(GPU_MAP):
+        reader = _Reader(GPU_MAP, line, namespace)
+        reader.read_options()
+        target, expression = reader.read_loop()
+        reader.read_to_end()
+        items = _compile_loop(target, expression, namespace)
+        options = reader.options
+        if "resume" in options and not options.keys() & {"out", "checkpoint"}:
+            raise OptionError(
+                "--resume needs earlier results to go on from: add -o NAME or --checkpoint DIR."
+            )
+        return MapLine(target, expression, items, options)
+
+
+def parse_options(grammar: Grammar, line: str, namespace: dict[str, Any]) -> dict[str, Any]:
+    """The options that a line gives, by their keywords in the Python API."""
+    with _usage(grammar):
+        reader = _Reader(grammar, line, namespace)
+        reader.read_to_end()
+        return reader.options
+
+
+def parse_pool(line: str, namespace: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The action, and the options that the line gives."""
+    with _usage(GPU_POOL):
+        reader = _Reader(GPU_POOL, line, namespace)
+        word, options = reader.read_around_one_word(), reader.options
+        action = word.text if word else "start" if options else "status"
+        if action not in GPU_POOL.actions:
+            hint = f" For {action} workers, write -n {action}." if action.isdecimal() else ""
+            raise OptionError(f"`{action}` is not one of {', '.join(GPU_POOL.actions)}.{hint}")
+        if options and action in ("status", "stop"):
+            raise OptionError(f"`{action}` takes no options.")
+        if isinstance(options.get("gpus"), str):
+            options["gpus"] = None if options["gpus"] == "all" else []
+        return action, options
+
+
+def parse_debug(line: str, namespace: dict[str, Any]) -> int | None:
+    with _usage(GPU_DEBUG):
+        word = _Reader(GPU_DEBUG, line, namespace).read_around_one_word()
+        index = Option(("INDEX",), "index", "the index of a failed item, 0 or more", whole_number)
+        return None if word is None else whole_number(_convert(index, "INDEX", expand(word.parts, namespace)))
+
+
+@contextmanager
+def _usage(grammar: Grammar) -> Iterator[None]:
+    try:
+        yield
+    except OptionError as error:
+        raise UsageError(
+            f"{error}\nForm:    {grammar.magic} {grammar.form}\n"
+            f"Example: {grammar.magic} {grammar.example}\nHelp:    {grammar.magic}?"
+        ) from None
+
+
+class _Reader:
+    """Moves along a line, and gathers its options."""
+
+    def __init__(self, grammar: Grammar, line: str, namespace: dict[str, Any]) -> None:
+        self._grammar = grammar
+        self._rest = line.strip()
+        self._namespace = namespace
+        self.options: dict[str, Any] = {}
+
+    def read_options(self) -> None:
+        while self._rest.startswith("-"):
+            name = re.split(r"[\s=#]", self._rest, maxsplit=1)[0]
+            if (option := self._grammar.by_name.get(name)) is None:
+                raise _unknown_option(self._grammar, name)
+            if option.key in self.options and option is not ENV:
+                raise OptionError(f"{name} is given twice.")
+            self._rest = self._rest[len(name) :]
+            value = self._read_value(option, name)
+            if option is ENV:
+                self.options.setdefault(ENV.key, {}).update([value])
+            else:
+                self.options[option.key] = value
+
+    def read_to_end(self) -> None:
+        self.read_options()
+        if self._rest[:1] not in ("", "#"):
+            below = " Code goes on the lines below." if self._grammar.magic.startswith("%%") else ""
+            raise OptionError(f"`{self._rest}` is not an option.{below}")
+
+    def read_around_one_word(self) -> Word | None:
+        self.read_options()
+        word = self._read_word()
+        self.read_to_end()
+        return word
+
+    def read_loop(self) -> tuple[str, str]:
+        """The text of TARGET and of EXPR."""
+        loop = re.sub(r"^for\b", "", self._rest)
+        shape = outline(loop)
+        names = "|".join(self._grammar.by_name)
+        ending = re.search(rf":|(?<!\S)(?=(?:{names})(?![^\s=]))|\Z", shape)
+        assert ending is not None
+        middle = re.search(r"\bin\b", shape[: ending.start()])
+        if middle is None:
+            raise OptionError("The line needs a loop, `TARGET in EXPR`, with no option inside it.")
+        target, expression = loop[: middle.start()].strip(), loop[middle.end() : ending.start()].strip()
+        if not target:
+            raise OptionError("A name for the item is missing before `in`.")
+        if not expression:
+            raise OptionError("The items are missing after `in`.")
+        self._rest = loop[ending.end() :].lstrip()
+        return target, expression
+
+    def _read_word(self) -> Word | None:
+        word = first_word(self._rest)
+        self._rest = self._rest[len(word.text) :].lstrip() if word else ""
+        return word
+
+    def _read_value(self, option: Option, name: str) -> object:
+        is_joined = self._rest.startswith("=")
+        self._rest = self._rest[1:] if is_joined else self._rest.lstrip()
+        if option.convert is None:
+            if is_joined:
+                raise OptionError(f"{name} takes no value.")
+            return True
+        is_missing = self._rest[:1].isspace() or (not is_joined and _LIKE_AN_OPTION.match(self._rest))
+        if is_missing or (word := self._read_word()) is None:
+            raise OptionError(f"{name} needs a value: {option.wants}.")
+        parts = word.parts
+        if option is ENV:  # The pool fills it in, for each worker.
+            parts = tuple("{worker}" if isinstance(p, Field) and p.code == "worker" else p for p in parts)
+        value = expand(parts, self._namespace)
+        if option is POOL and isinstance(value, str):
+            return evaluate(Field(f"--pool {value}", value), self._namespace)
+        return _convert(option, name, value)
+
+
+def _convert(option: Option, name: str, value: object) -> object:
+    assert option.convert is not None
+    try:
+        return value if isinstance(value, str) and value in option.choices else option.convert(value)
+    except (TypeError, ValueError, OverflowError):
+        raise OptionError(f"{name} must be {option.wants}, not {reprlib.repr(value)}.") from None
+
+
+def _unknown_option(grammar: Grammar, name: str) -> OptionError:
+    names = list(grammar.by_name)
+    longer = [each for each in names if name.strip("-") and each.strip("-").startswith(name.strip("-"))]
+    if close := longer or difflib.get_close_matches(name, names, n=1, cutoff=0.7):
+        advice = f" Did you mean {' or '.join(close)}?"
+    else:
+        advice = f" It has {', '.join(names)}." if names else ""
+    return OptionError(f"{grammar.magic} has no option {name}.{advice}")
+
+
+def _compile_loop(target: str, expression: str, namespace: dict[str, Any]) -> CodeType:
+    # `items --keep` is sound Python, but seldom meant as such.
+    suspects = [match for match in _LIKE_AN_OPTION.finditer(outline(expression)) if match.start()]
+    for suspect in suspects:
+        if suspect[1] not in namespace and not hasattr(builtins, suspect[1]):
+            raise _unknown_option(GPU_MAP, suspect[0])
+    try:
+        _check_loop(target, "()")
+    except OptionError as error:
+        raise OptionError(f"`{target}` cannot be the target of a `for` loop: {error}.") from None
+    try:
+        items = _check_loop("_", expression)
+    except OptionError as error:
+        if suspects:
+            raise _unknown_option(GPU_MAP, suspects[0][0]) from None
+        hint = " It is plain Python, so write a name without `$`." if "$" in outline(expression) else ""
+        raise OptionError(f"`{expression}` is not a Python expression: {error}.{hint}") from None
+    return compile(ast.Expression(items), "<items of %%gpu_map>", "eval", dont_inherit=True)
+
+
+def _check_loop(target: str, expression: str) -> ast.expr:
+    """Have Python itself judge the loop's heading, and give the tree of its items."""
+    try:
+        tree = ast.parse(f"for {target} in {expression}: pass")
+        compile(tree, "<loop>", "exec", dont_inherit=True)
+    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise OptionError(getattr(error, "msg", None) or str(error) or "it is too deeply nested") from None
+    assert isinstance(tree.body[0], ast.For)
+    return tree.body[0].iter

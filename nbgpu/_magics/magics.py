@@ -1,0 +1,257 @@
+"""The five magics. Their docstrings are the help that `%%gpu_map?` shows."""
+
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar
+
+from IPython.core.error import UsageError
+from IPython.core.interactiveshell import InteractiveShell
+from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
+
+from nbgpu._api import cells, default
+from nbgpu._capture.body import Body, compile_body
+from nbgpu._errors import OptionError
+from nbgpu._frames import without_own_frames
+from nbgpu._magics.line import parse_debug, parse_map, parse_options, parse_pool
+from nbgpu._magics.options import GPU_ALL, GPU_POOL, GPU_SETUP
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _as_magic(method: Callable[P, T]) -> Callable[P, T]:
+    """Give `method` its line unexpanded, and its errors the look of a magic's."""
+
+    @functools.wraps(method)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            return method(*args, **kwargs)
+        except OptionError as error:
+            if hasattr(error, "__notes__"):  # An item raised it, so the line is not at fault.
+                raise
+            raise UsageError(str(error)) from None
+
+    magic: Callable[P, T] = no_var_expand(without_own_frames(call))
+    return magic
+
+
+@magics_class
+class GpuMagics(Magics):
+    shell: InteractiveShell
+
+    @cell_magic
+    @_as_magic
+    def gpu_map(self, line: str, cell: str) -> object:
+        """Run the cell once for each item, side by side on all GPUs, and get the values back.
+
+        Form::
+
+            %%gpu_map [options] [for] TARGET in EXPR[:] [options]
+
+        Example::
+
+            %%gpu_map j in range(4) -o results
+            X.to(nbgpu.device()) ** j
+
+        TARGET and EXPR are those of a `for` loop. An item's value is the cell's last
+        expression, or what it returns. The values come back in order, as a list
+        (nbgpu.Results), which is the cell's output unless -o names it.
+
+        Each item runs in a worker that sees one GPU, so "cuda" means that GPU. It gets
+        its own copy of the variables, functions and classes that it uses: no other item
+        sees its changes, and the notebook sees none. When an item raises, no new item
+        starts, finished values are kept, and the error is raised here.
+
+        Options::
+
+            -o, --out NAME    Bind the results to NAME, also after an error.
+            --pool NAME       Use this nbgpu.Pool, not the default one.
+            --keep-going      Run every item and raise nothing; failures are in .errors.
+            --retries N       Run a failed item up to N more times.
+            --timeout S       Allow each item S seconds.
+            --resume          Run only the items that -o NAME, or the checkpoint, lacks.
+            --checkpoint DIR  Save each result in DIR as it comes; a later run reuses it.
+            --to cpu|cuda     Where CUDA results land. Default: the GPU, if they fit.
+            --seed N|off      Derive the items' random streams from N, not from the
+                              notebook's generators; off seeds each worker once.
+            --isolate         Run each item in a process of its own.
+            --background      Give an nbgpu.Job at once; its .result() has the values.
+            -q, --quiet       Show no progress and no output of the workers.
+
+        In an option's value, {expr} and $name are expanded; {{, }} and $$ stand for
+        themselves. EXPR is plain Python. Options are never abbreviated.
+
+        See also %%gpu_setup, %%gpu_all, %gpu_pool, %gpu_debug and nbgpu.map.
+        """
+        namespace = self.shell.user_ns
+        parsed = parse_map(line, namespace)
+        body = self._compile(cell, parsed.target)
+        items = eval(parsed.items, self.shell.user_global_ns, namespace)
+        if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
+            hint = f" Did you mean range({parsed.expression})?" if isinstance(items, int) else ""
+            raise UsageError(f"`{parsed.expression}` has no items: its type is {type(items).__name__}.{hint}")
+        out = parsed.options.pop("out", None)
+        results = cells.map_cell(body, items, namespace, out=out, **parsed.options)
+        return None if out else results
+
+    @cell_magic
+    @_as_magic
+    def gpu_setup(self, line: str, cell: str) -> None:
+        """Run the cell once in every worker, and keep its names there for later cells.
+
+        Form::
+
+            %%gpu_setup [--pool NAME]
+
+        Example::
+
+            %%gpu_setup
+            model = load_model().to(nbgpu.device())
+
+        and then, in another cell::
+
+            %%gpu_map batch in batches -o outputs
+            model(batch.to(nbgpu.device()))
+
+        Items see these very objects, not copies, and such a name hides the notebook's.
+        What the cell only reads is copied from the notebook, as for an item.
+
+        Setup cells add up. A worker that replaces a dead one, a restarted pool and an
+        --isolate process run them again, in order. A cell that you run again takes its
+        old place; one that failed is not kept. `%gpu_pool stop` forgets them all.
+
+        Options::
+
+            --pool NAME  Use this nbgpu.Pool, not the default one.
+        """
+        namespace = self.shell.user_ns
+        options = parse_options(GPU_SETUP, line, namespace)
+        cells.setup_cell(self._compile(cell), namespace, pool=options.get("pool"), cell_id=self._cell_id())
+
+    @cell_magic
+    @_as_magic
+    def gpu_all(self, line: str, cell: str) -> object:
+        """Run the cell in all workers at the same time, and get one value from each.
+
+        Form::
+
+            %%gpu_all [-o NAME] [--on 0,2] [--distributed] [--to cpu|cuda] [--timeout S] [--pool NAME]
+
+        Example::
+
+            %%gpu_all --distributed -o sums
+            total = torch.ones(1, device=nbgpu.device())
+            torch.distributed.all_reduce(total)
+            total.item()
+
+        The names that the cell binds stay in each worker, beside those of %%gpu_setup.
+        Unlike a setup cell it is never run again for you, so a worker that replaces a
+        dead one lacks them. nbgpu.worker().index tells the workers apart.
+
+        Options::
+
+            -o, --out NAME  Bind the values to NAME. Without it they are the cell's output.
+            --on 0,2        Run only in these workers.
+            --distributed   Make torch.distributed ready, with one rank per worker. The
+                            group lasts until a restart. If a rank fails, all are stopped.
+            --to cpu|cuda   Where CUDA results land. Default: the GPU, if they fit.
+            --timeout S     Allow each worker S seconds.
+            --pool NAME     Use this nbgpu.Pool, not the default one.
+        """
+        namespace = self.shell.user_ns
+        unset = {option.key: None if option.wants else False for option in GPU_ALL.options}
+        options: dict[str, Any] = unset | parse_options(GPU_ALL, line, namespace)
+        body = self._compile(cell)
+        results = cells.all_cell(body, namespace, **options)
+        return results if body.has_value and not options["out"] else None
+
+    @line_magic
+    @needs_local_scope
+    @_as_magic
+    def gpu_pool(self, line: str, local_ns: dict[str, Any] | None = None) -> object:
+        """Show, start, restart or stop the default pool of workers.
+
+        Form::
+
+            %gpu_pool [status|start|restart|stop] [options]
+
+        Example::
+
+            %gpu_pool --gpus 0,2 --per-gpu 4 --env CACHE_DIR=cache/{worker}
+
+        You need not call it: the pool starts on first use, with one worker per GPU, or
+        with CPU workers where there is no GPU.
+
+        Actions::
+
+            status   Show the workers. This is what a bare %gpu_pool does.
+            start    Start the pool, and wait for it. Options alone mean start: the same
+                     options change nothing, and others restart the pool.
+            restart  Replace every worker, and run the %%gpu_setup cells again.
+            stop     End the workers, free their GPU memory and forget the setup cells.
+
+        Options::
+
+            -n N                 The number of workers, spread over the GPUs.
+            --gpus 0,2|all|none  The GPUs to use, as the notebook numbers them; none for the CPU.
+            --per-gpu K|auto     Workers on each GPU. Several help when one item does not fill it.
+            --env KEY=VALUE      Set a variable in the workers before they import anything.
+                                 {worker} is the worker's index. May be repeated.
+            --ray ADDRESS        Run the workers on this Ray cluster.
+
+        In an option's value, {expr} and $name are expanded.
+        """
+        action, options = parse_pool(line, self._names(local_ns))
+        if action == "stop":
+            default.stop()
+            return None
+        pool = running = default.current()
+        if action != "status":
+            unset = dict.fromkeys(option.key for option in GPU_POOL.options)
+            pool = default.configure(**unset | options) if options else default.default_pool()
+            if action == "restart" and pool is running:
+                pool.restart()
+            pool.wait_ready()
+        if pool is None:
+            print("No workers are running. They start on first use, or with %gpu_pool start.")
+            return None
+        return pool.status()
+
+    @line_magic
+    @needs_local_scope
+    @_as_magic
+    def gpu_debug(self, line: str, local_ns: dict[str, Any] | None = None) -> None:
+        """Run a failed item of the last map again, and open the debugger where it raises.
+
+        Form::
+
+            %gpu_debug [INDEX]
+
+        Example::
+
+            %gpu_debug 3
+
+        INDEX is the item's place in the results; without it, the first failed item runs.
+        The debugger runs in the worker, with the item's variables and its GPU. Type
+        `p name` to see a value, `u` and `d` to move among the frames, and `q` to leave.
+        """
+        cells.debug_item(parse_debug(line, self._names(local_ns)))
+
+    def _compile(self, cell: str, target: str | None = None) -> Body:
+        if not cell.strip():
+            raise UsageError("The cell is empty. Put the code to run on the lines below the magic.")
+        return compile_body(cell, target, self.shell.transform_cell)
+
+    def _names(self, local_ns: dict[str, Any] | None) -> dict[str, Any]:
+        """What a line magic's options can refer to, inside a function too."""
+        return {**self.shell.user_ns, **(local_ns or {})}
+
+    def _cell_id(self) -> str | None:
+        """The front end's id of the running cell, if that is itself a setup cell."""
+        history = self.shell.history_manager
+        # One cell may run many setup cells, with `%run other.ipynb`; they must not replace each other.
+        if history is None or "%%gpu_setup" not in history.input_hist_raw[-1]:
+            return None
+        metadata = getattr(self.shell, "parent_header", {}).get("metadata") or {}
+        cell_id: str | None = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
+        return cell_id
