@@ -42,6 +42,14 @@ class _WorkerApp(IPKernelApp):
     load_config_file = init_extensions = init_code = _skip
     init_crash_handler = init_path = init_poller = init_signal = _skip
 
+    if sys.platform == "win32":
+        # Any local user could listen to a TCP port, and there are no Unix sockets. So open none at all.
+        init_heartbeat = _skip
+
+        def _bind_socket(self, socket: Any, port: int) -> int:
+            socket.bind(f"inproc://nbgpu-{id(socket)}")
+            return port
+
     def init_iopub(self, context: Any) -> None:
         # The original also opens a TCP port, for the output of forked children. Ours write to the pipes.
         socket = context.socket(zmq.PUB)
@@ -52,7 +60,7 @@ class _WorkerApp(IPKernelApp):
 
 
 def start_kernel(folder: str) -> InteractiveShell:
-    """Make this process a kernel, with its files in `folder`. The caller's loop stands in for the kernel's."""
+    """Make this process a kernel with its files in `folder`. The caller's loop stands in for its own."""
     home = os.path.join(folder, str(os.getpid()))
     os.makedirs(home, mode=0o700, exist_ok=True)
     config = Config()

@@ -25,7 +25,7 @@ _PARTS_PER_WRITE = 512  # below IOV_MAX
 _BYTES_PER_CALL = 1 << 30  # macOS and Windows count in 32 bits
 _DESCRIPTOR_PATIENCE = 30.0
 _SMALL = 1 << 16
-# No room for descriptors in flight, as Linux and macOS say it. There is some again once the receiver has read.
+# No room for descriptors in flight, as Linux and macOS say it. It ends when the receiver reads.
 _CROWDED = (errno.ETOOMANYREFS, errno.EMSGSIZE)
 
 

@@ -2,13 +2,18 @@
 
 import atexit
 import os
+import sys
 from collections.abc import Mapping, Sequence
 
 from nbgpu._workers.folder import make_folder, remove_folder
 from nbgpu._workers.interface import Exit, Listener, Worker
 from nbgpu._workers.notices import could_not_start
-from nbgpu._workers.posix.nursery import Nursery
 from nbgpu._workers.relay import Stillborn
+
+if sys.platform == "win32":
+    from nbgpu._workers.windows.nursery import Nursery
+else:
+    from nbgpu._workers.posix.nursery import Nursery
 
 
 class Launcher:

@@ -4,9 +4,9 @@ import sys
 import pytest
 
 from nbgpu._workers.local import Launcher
-from tests.workers.puppet import ENTRY, Puppet
+from tests.workers.puppet import ENTRY, MODULE, Puppet
 
-WAYS = {"spawned": ()} | ({"forked": ("tests.workers.puppet",)} if sys.platform == "linux" else {})
+WAYS = {"spawned": ()} | ({"forked": (MODULE,)} if sys.platform == "linux" else {})
 
 
 @pytest.fixture(scope="module", params=WAYS)

@@ -7,7 +7,10 @@ import sys
 import threading
 from pathlib import Path
 
-ENTRY = f"{__name__}:main"
+# Workers import this file by its short name: IPython 7 puts a package named `tests` on the path.
+sys.path.append(str(Path(__file__).parent))
+MODULE = "puppet"
+ENTRY = f"{MODULE}:main"
 ROOT = Path(__file__).parent.parent.parent
 PATIENCE = 120
 

@@ -13,12 +13,11 @@ import pytest
 
 from nbgpu._descriptor import Descriptor
 from tests.kernel import is_running, wait_until
-from tests.workers.puppet import Puppet
+from tests.workers.puppet import MODULE, Puppet
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
-PUPPET = "tests.workers.puppet"
-WAS_FORKED = f"send(sys.modules['{PUPPET}'].IMPORTED_BY != os.getpid())"
+WAS_FORKED = f"send(sys.modules['{MODULE}'].IMPORTED_BY != os.getpid())"
 
 
 @pytest.fixture
@@ -46,7 +45,7 @@ def descriptor_limit(limit):
 
 
 def test_forks_have_their_own_random_numbers_and_thread_counts(new_launcher):
-    launcher = new_launcher(PUPPET, "numpy.random", "torch", OMP_NUM_THREADS="2", MKL_NUM_THREADS="2")
+    launcher = new_launcher(MODULE, "numpy.random", "torch", OMP_NUM_THREADS="2", MKL_NUM_THREADS="2")
     names = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
     puppets = [Puppet(launcher, **dict.fromkeys(names, count)) for count in "12"]
     assert [puppet.ask(WAS_FORKED) for puppet in puppets] == [True, True]
@@ -60,14 +59,14 @@ send({torch.get_num_threads(), *(library["num_threads"] for library in threadpoo
 
 
 def test_a_variable_that_a_fork_cannot_heed_gets_a_new_interpreter(new_launcher):
-    launcher = new_launcher(PUPPET, PYTHONHASHSEED="1")
+    launcher = new_launcher(MODULE, PYTHONHASHSEED="1")
     assert Puppet(launcher, PYTHONHASHSEED="1", CUDA_VISIBLE_DEVICES="3", COLOUR="red").ask(WAS_FORKED)
     assert Puppet(launcher, PYTHONHASHSEED="0").ask("send(sys.flags.hash_randomization)") == 0
 
 
 def test_a_template_with_a_thread_is_not_forked(new_launcher, module):
     name = module("import threading; threading.Thread(target=threading.Event().wait).start()")
-    assert not Puppet(new_launcher(PUPPET, name)).ask(WAS_FORKED)
+    assert not Puppet(new_launcher(MODULE, name)).ask(WAS_FORKED)
 
 
 def test_a_crash_while_preloading_gives_its_output(new_launcher, module):
@@ -97,7 +96,7 @@ def test_macos_spawns_and_makes_no_linux_call(new_launcher, module, tmp_path, mo
     )
     monkeypatch.delattr(os, "memfd_create", raising=False)
     monkeypatch.setattr("nbgpu._workers.outbox._DONT_WAIT", 0)
-    puppet = Puppet(new_launcher(PUPPET, PYTHONPATH=str(tmp_path)))
+    puppet = Puppet(new_launcher(MODULE, PYTHONPATH=str(tmp_path)))
     assert not puppet.ask(WAS_FORKED)
     puppet.run("link.board.begin(1, 2); print(sys.platform); os._exit(5)")
     exit = puppet.wait()
@@ -178,7 +177,7 @@ def test_idle_processes_never_wake(puppet):
 def test_too_few_descriptors_fail_the_extra_workers_only(new_launcher):
     gc.collect()
     with descriptor_limit(psutil.Process().num_fds() + 200):
-        launcher = new_launcher(PUPPET)
+        launcher = new_launcher(MODULE)
         puppets = [Puppet(launcher) for _ in range(60)]
     started = [puppet for puppet in puppets if hasattr(puppet.worker, "_outbox")]
     assert len(started) >= 16 and all(puppet.ask("send(1)") for puppet in started)

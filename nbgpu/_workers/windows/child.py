@@ -1,0 +1,63 @@
+"""The first steps of a worker process."""
+
+import sys
+
+assert sys.platform == "win32"
+
+import _winapi
+import ctypes
+import json
+import mmap
+import os
+import signal
+import socket
+import threading
+from typing import NamedTuple, NoReturn
+
+from nbgpu._workers import board
+from nbgpu._workers.channel import Channel
+from nbgpu._workers.link import Link, run_entry
+from nbgpu._workers.windows.system import call, unread
+
+_NO_ERROR_DIALOGS = 0x8003
+
+
+class Welcome(NamedTuple):
+    """What the notebook writes to a worker's standard input, where no other process can see it."""
+
+    connection: str  # from `socket.share`, in hexadecimal
+    board: str  # the name of the shared memory
+    interrupt: int  # an event
+    gauges: list[int]  # the read ends of the output pipes, only to ask how much is unread
+
+
+def main(folder: str, entry: str) -> NoReturn:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    ctypes.WinDLL("kernel32").SetErrorMode(_NO_ERROR_DIALOGS)
+    # This also waits until the process is in its job, and fails if the notebook died before that.
+    welcome = Welcome(*json.loads(sys.stdin.buffer.readline()))
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    connection = socket.fromshare(bytes.fromhex(welcome.connection))
+    connection.set_inheritable(False)
+    shared = board.Board(mmap.mmap(-1, board.SIZE, welcome.board))
+    threading.Thread(target=_pass_on_interrupts, args=(welcome.interrupt,), daemon=True).start()
+    run_entry(entry, Link(Channel(connection), shared, folder, lambda: any(map(_has_data, welcome.gauges))))
+
+
+def _has_data(pipe: int) -> bool:
+    try:
+        return unread(pipe) > 0
+    except BrokenPipeError:  # an item closed the stream
+        return False
+
+
+def _pass_on_interrupts(event: int) -> None:
+    """Press Ctrl-C on the hidden console, which only this worker and its children share."""
+    call("SetConsoleCtrlHandler", None, False)  # Jupyter's processes ignore Ctrl-C, and pass that on
+    while True:
+        _winapi.WaitForSingleObject(event, _winapi.INFINITE)
+        try:
+            call("GenerateConsoleCtrlEvent", signal.CTRL_C_EVENT, 0)
+        except OSError:  # there is no console
+            signal.raise_signal(signal.SIGINT)

@@ -1,0 +1,50 @@
+#!/usr/bin/env bash
+# Runs the Windows tests with a Windows Python under Wine. Arguments, if any, replace pytest's.
+#
+# Needs x86-64 Linux, pip and micromamba. On Debian or Ubuntu, as root, it installs Wine itself.
+# The Windows Python and Wine's drive are kept in $NBGPU_WINE_DIR (default: ~/.cache/nbgpu-wine).
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+home=${NBGPU_WINE_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/nbgpu-wine}
+version=3.11
+# NumPy 2 calls functions that Wine 8's C library lacks. pip reads markers for the machine that it runs on,
+# so what only Windows needs (colorama) is named here.
+packages=(cloudpickle colorama ipykernel "numpy<2" nvidia-ml-py psutil pytest pytest-timeout tblib xxhash)
+
+if ! command -v wine >/dev/null; then
+    if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
+        echo "Wine is missing. Install it, for example with: sudo apt-get install wine wine64" >&2
+        exit 1
+    fi
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends wine wine64 >/dev/null
+fi
+
+if [ "$(cat "$home/installed" 2>/dev/null)" != "$version ${packages[*]}" ]; then
+    if ! command -v micromamba >/dev/null; then
+        echo "micromamba is missing. Install it and put it on PATH: it fetches the Windows Python." >&2
+        exit 1
+    fi
+    rm -rf "$home/python"
+    mkdir -p "$home"
+    micromamba create -q -y -p "$home/python" --platform win-64 -c conda-forge "python=$version"
+    rm -rf "$home/python/lib" # pip, laid out for Linux; to Wine it would hide Lib
+    "${PYTHON:-python3}" -m pip install -q --target "$home/python/Lib/site-packages" \
+        --platform win_amd64 --python-version "$version" --only-binary=:all: "${packages[@]}"
+    echo "$version ${packages[*]}" >"$home/installed"
+fi
+
+export WINEPREFIX=$home/prefix WINEDEBUG=-all WINEDLLOVERRIDES="mscoree=;mshtml=;winedbg.exe="
+unset DISPLAY PYTHONHOME PYTHONPATH
+trap 'wineserver -k || true' EXIT # only this prefix's
+if [ ! -e "$WINEPREFIX/ready" ]; then
+    wine winecfg -v win10 >/dev/null 2>&1
+    touch "$WINEPREFIX/ready"
+fi
+
+if [ $# = 0 ]; then
+    set -- -q tests/windows tests/workers/test_{local,lifetime,kernel}.py
+fi
+# Python under Wine cannot take a file or a socket as a standard stream, so all three are pipes.
+true | wine "$home/python/python.exe" -m pytest -p no:cacheprovider "$@" 2>&1 | cat
