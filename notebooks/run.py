@@ -1,8 +1,10 @@
 """Execute a notebook with this interpreter, and print its outputs. The file is left as it is."""
 
 import argparse
+import os
 import re
 import sys
+import tempfile
 from pathlib import Path
 
 try:
@@ -20,6 +22,9 @@ class ThisPython(AsyncKernelManager):
 
     def __init__(self, **options):
         super().__init__(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]), **options)
+        if os.name == "posix":  # Sockets in a private folder, which no other user can reach.
+            self.folder = tempfile.TemporaryDirectory()
+            self.transport, self.ip = "ipc", os.path.join(self.folder.name, "kernel")
 
 
 def as_text(output):
@@ -46,6 +51,7 @@ def main():
     except (OSError, ValueError, nbformat.ValidationError) as error:
         parser.error(f"{path} cannot be read as a notebook: {error}")
     sys.stdout.reconfigure(errors="replace")  # Not every console has the characters of a progress bar.
+    os.environ.setdefault("PYDEVD_DISABLE_FILE_VALIDATION", "1")  # Or debugpy prints four lines of advice.
     client = NotebookClient(
         notebook,
         kernel_name="python3",

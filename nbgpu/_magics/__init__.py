@@ -12,5 +12,5 @@ def register(shell: "InteractiveShell") -> None:
     from nbgpu._magics.completion import register_completion
     from nbgpu._magics.magics import GpuMagics
 
-    shell.register_magics(GpuMagics)
+    GpuMagics(shell).register()
     register_completion(shell)

@@ -3,6 +3,7 @@
 import ast
 import builtins
 import difflib
+import linecache
 import re
 import reprlib
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from nbgpu._errors import OptionError
 from nbgpu._magics.options import ENV, GPU_DEBUG, GPU_MAP, GPU_POOL, POOL, Grammar, Option, whole_number
 from nbgpu._magics.words import Field, Word, evaluate, expand, first_word, outline
 
+_ITEMS_FILE = "<items of %%gpu_map>"
 _LIKE_AN_OPTION = re.compile(r"(?<!\S)--?([A-Za-z]\w*)[\w-]*(?![^\s=])")
 
 
@@ -192,13 +194,15 @@ def _compile_loop(target: str, expression: str, namespace: dict[str, Any]) -> Co
     except OptionError as error:
         raise OptionError(f"`{target}` cannot be the target of a `for` loop: {error}.") from None
     try:
-        items = _check_loop("_", expression)
+        items = _check_loop(target, expression)
     except OptionError as error:
         if suspects:
             raise _unknown_option(GPU_MAP, suspects[0][0]) from None
         hint = " It is plain Python, so write a name without `$`." if "$" in outline(expression) else ""
         raise OptionError(f"`{expression}` is not a Python expression: {error}.{hint}") from None
-    return compile(ast.Expression(items), "<items of %%gpu_map>", "eval", dont_inherit=True)
+    heading = f"for {target} in {expression}:\n"  # for a traceback to show
+    linecache.cache[_ITEMS_FILE] = (len(heading), None, [heading], _ITEMS_FILE)
+    return compile(ast.Expression(items), _ITEMS_FILE, "eval", dont_inherit=True)
 
 
 def _check_loop(target: str, expression: str) -> ast.expr:

@@ -6,14 +6,14 @@ from typing import Any, ParamSpec, TypeVar
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
-from IPython.core.magic import Magics, cell_magic, line_magic, magics_class, needs_local_scope, no_var_expand
+from IPython.core.magic import needs_local_scope, no_var_expand
 
 from nbgpu._api import cells, default
 from nbgpu._capture.body import Body, compile_body
 from nbgpu._errors import OptionError
 from nbgpu._frames import without_own_frames
 from nbgpu._magics.line import parse_debug, parse_map, parse_options, parse_pool
-from nbgpu._magics.options import GPU_ALL, GPU_POOL, GPU_SETUP
+from nbgpu._magics.options import GPU_ALL, GPU_POOL, GPU_SETUP, GRAMMARS
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -35,11 +35,16 @@ def _as_magic(method: Callable[P, T]) -> Callable[P, T]:
     return magic
 
 
-@magics_class
-class GpuMagics(Magics):
-    shell: InteractiveShell
+class GpuMagics:
+    def __init__(self, shell: InteractiveShell) -> None:
+        self.shell = shell
 
-    @cell_magic
+    def register(self) -> None:
+        # Not with `@cell_magic`, which in IPython 7 adds two frames to every traceback.
+        for grammar in GRAMMARS:
+            name, kind = grammar.magic.lstrip("%"), "cell" if grammar.magic.startswith("%%") else "line"
+            self.shell.register_magic_function(getattr(self, name), kind, name)
+
     @_as_magic
     def gpu_map(self, line: str, cell: str) -> object:
         """Run the cell once for each item, side by side on all GPUs, and get the values back.
@@ -94,7 +99,6 @@ class GpuMagics(Magics):
         results = cells.map_cell(body, items, namespace, out=out, **parsed.options)
         return None if out else results
 
-    @cell_magic
     @_as_magic
     def gpu_setup(self, line: str, cell: str) -> None:
         """Run the cell once in every worker, and keep its names there for later cells.
@@ -128,7 +132,6 @@ class GpuMagics(Magics):
         options = parse_options(GPU_SETUP, line, namespace)
         cells.setup_cell(self._compile(cell), namespace, pool=options.get("pool"), cell_id=self._cell_id())
 
-    @cell_magic
     @_as_magic
     def gpu_all(self, line: str, cell: str) -> object:
         """Run the cell in all workers at the same time, and get one value from each.
@@ -165,7 +168,6 @@ class GpuMagics(Magics):
         results = cells.all_cell(body, namespace, **options)
         return results if body.has_value and not options["out"] else None
 
-    @line_magic
     @needs_local_scope
     @_as_magic
     def gpu_pool(self, line: str, local_ns: dict[str, Any] | None = None) -> object:
@@ -217,7 +219,6 @@ class GpuMagics(Magics):
             return None
         return pool.status()
 
-    @line_magic
     @needs_local_scope
     @_as_magic
     def gpu_debug(self, line: str, local_ns: dict[str, Any] | None = None) -> None:

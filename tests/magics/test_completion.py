@@ -27,12 +27,12 @@ def offered(notebook, code):
 )
 def test_tab_completes(notebook, before, typed, words):
     notebook.run("many_items = []")
-    assert {before + word for word in words} <= offered(notebook, before + typed)
+    assert {before + word for word in words} == offered(notebook, before + typed)
 
 
 def test_tab_offers_only_options_that_can_follow(notebook):
-    last_words = {text.split()[-1] for text in offered(notebook, "%%gpu_all -o r --")}
-    assert "--on" in last_words and last_words.isdisjoint({"--out", "--keep-going"})
+    last_words = {text.split()[-1] for text in offered(notebook, "%%gpu_all -o r --to cpu --")}
+    assert last_words == {"--on", "--distributed", "--timeout", "--pool"}
 
 
 @pytest.mark.parametrize("grammar", GRAMMARS, ids=lambda grammar: grammar.magic)

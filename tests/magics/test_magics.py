@@ -71,7 +71,7 @@ def test_an_error_shows_the_cells_line_and_no_frame_of_nbgpu(notebook):
 @pytest.mark.parametrize(
     ("code", "error", "shown"),
     [
-        ("%%gpu_map i in nowhere\ni", "NameError", "nowhere"),
+        ("%%gpu_map i in nowhere\ni", "NameError", "for i in nowhere:"),
         ("%%gpu_map i in range(2)\nx = 1\nx +* 2", "SyntaxError", "x +* 2"),
         ("%%gpu_setup\nx +* 2", "SyntaxError", "x +* 2"),
         ("%%gpu_all\nint('ten')", "ValueError", "int('ten')"),

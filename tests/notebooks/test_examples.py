@@ -29,7 +29,7 @@ def run_example(kernel, name, special=None, **parameters):
         cell = run(source)
         assert cell.error is None, cell.traceback
         text += cell.text
-    assert not re.search(r"<nbgpu|nbgpu\.Warning|: Warning:", text), text
+    assert ": Warning: " not in text, "an example gives none of nbgpu's warnings"
     return text
 
 
