@@ -41,6 +41,7 @@ class _WorkerApp(IPKernelApp):
 
     load_config_file = init_extensions = init_code = _skip
     init_crash_handler = init_path = init_poller = init_signal = _skip
+    outstream_class = None  # type: ignore[assignment]  # output stays on the descriptors
 
     if sys.platform == "win32":
         # Any local user could listen to a TCP port, and there are no Unix sockets. So open none at all.
@@ -75,7 +76,6 @@ def start_kernel(folder: str) -> InteractiveShell:
             ip="127.0.0.1" if on_windows else os.path.join(home, "ipc"),
             connection_dir=home,
             connection_file=os.path.join(home, "kernel.json"),
-            outstream_class=None,
             capture_fd_output=False,
             log_level=logging.CRITICAL,  # also silences the banner
         )

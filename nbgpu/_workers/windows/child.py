@@ -1,9 +1,5 @@
 """The first steps of a worker process."""
 
-import sys
-
-assert sys.platform == "win32"
-
 import _winapi
 import ctypes
 import json
@@ -11,6 +7,7 @@ import mmap
 import os
 import signal
 import socket
+import sys
 import threading
 from typing import NamedTuple, NoReturn
 
@@ -18,6 +15,8 @@ from nbgpu._workers import board
 from nbgpu._workers.channel import Channel
 from nbgpu._workers.link import Link, run_entry
 from nbgpu._workers.windows.system import call, unread
+
+assert sys.platform == "win32"
 
 _NO_ERROR_DIALOGS = 0x8003
 

@@ -1,11 +1,8 @@
 """The notebook's hold on its workers and on their folder."""
 
-import sys
-
-assert sys.platform == "win32"
-
 import os
 import subprocess
+import sys
 import threading
 import time
 import weakref
@@ -15,6 +12,8 @@ from nbgpu._workers import boot
 from nbgpu._workers.folder import remove_folder
 from nbgpu._workers.interface import Listener, Worker
 from nbgpu._workers.windows.worker import LocalWorker, spawn
+
+assert sys.platform == "win32"
 
 _PATIENCE = 5.0
 

@@ -1,17 +1,16 @@
 """The Windows objects that workers need: jobs, events, pipes and a private connection."""
 
-import sys
-
-assert sys.platform == "win32"
-
 import _winapi
 import ctypes
 import os
 import secrets
 import socket
+import sys
 import weakref
 from ctypes import wintypes
 from typing import Any
+
+assert sys.platform == "win32"
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 _kernel32.CreateJobObjectW.restype = _kernel32.CreateEventW.restype = wintypes.HANDLE

@@ -1,9 +1,5 @@
 """One worker, as the notebook sees it."""
 
-import sys
-
-assert sys.platform == "win32"
-
 import _winapi
 import contextlib
 import json
@@ -13,6 +9,7 @@ import secrets
 import select
 import socket
 import subprocess
+import sys
 import threading
 from collections.abc import Callable, Mapping
 
@@ -23,6 +20,8 @@ from nbgpu._workers.interface import Listener, Ticket
 from nbgpu._workers.outbox import Outbox
 from nbgpu._workers.relay import MESSAGES_BEFORE_OUTPUT, STREAMS, Relay
 from nbgpu._workers.windows import child, system
+
+assert sys.platform == "win32"
 
 _CRASHES = {
     0xC0000005: "an access violation",
