@@ -31,6 +31,11 @@ send(shell.user_ns["kind"])
 def test_the_kernel_leaves_the_process_and_the_users_profile_alone(puppet, tmp_path):
     files = sorted(tmp_path.rglob("*"))
     state = "(list(sys.path), sys.stdout, signal.getsignal(signal.SIGINT), os.environ['IPYTHONDIR'])"
-    code = f"before = {state}\n{START}send((before == {state}, 'mine' in shell.user_ns))"
+    code = f"""
+import nbgpu._runtime.kernel
+before = {state}
+{START}
+send((before == {state}, "mine" in shell.user_ns))
+"""
     assert puppet.ask(code) == (True, False)
     assert sorted(tmp_path.rglob("*")) == files

@@ -168,7 +168,7 @@ def test_idle_processes_never_wake(puppet):
     readings = []
 
     def unchanged_for_long():
-        readings.append([process.num_ctx_switches() for process in family])
+        readings.append([psutil.Process(t.id).num_ctx_switches() for p in family for t in p.threads()])
         return readings[-120:] == readings[-1:] * 120
 
     wait_until(unchanged_for_long)

@@ -14,7 +14,7 @@ from typing import NamedTuple, NoReturn
 from nbgpu._workers import board
 from nbgpu._workers.channel import Channel
 from nbgpu._workers.link import Link, run_entry
-from nbgpu._workers.windows.system import call, unread
+from nbgpu._workers.windows import system
 
 assert sys.platform == "win32"
 
@@ -46,17 +46,17 @@ def main(folder: str, entry: str) -> NoReturn:
 
 def _has_data(pipe: int) -> bool:
     try:
-        return unread(pipe) > 0
+        return system.unread(pipe) > 0
     except BrokenPipeError:  # an item closed the stream
         return False
 
 
 def _pass_on_interrupts(event: int) -> None:
     """Press Ctrl-C on the hidden console, which only this worker and its children share."""
-    call("SetConsoleCtrlHandler", None, False)  # Jupyter's processes ignore Ctrl-C, and pass that on
+    system.call("SetConsoleCtrlHandler", None, False)  # Jupyter's processes ignore Ctrl-C, and pass that on
     while True:
         _winapi.WaitForSingleObject(event, _winapi.INFINITE)
         try:
-            call("GenerateConsoleCtrlEvent", signal.CTRL_C_EVENT, 0)
+            system.call("GenerateConsoleCtrlEvent", signal.CTRL_C_EVENT, 0)
         except OSError:  # there is no console
             signal.raise_signal(signal.SIGINT)

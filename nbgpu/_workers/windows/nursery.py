@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from nbgpu._workers import boot
 from nbgpu._workers.folder import remove_folder
 from nbgpu._workers.interface import Listener, Worker
-from nbgpu._workers.windows.worker import LocalWorker, spawn
+from nbgpu._workers.windows import worker as local
 
 assert sys.platform == "win32"
 
@@ -27,16 +27,16 @@ class Nursery:
         self._folder = folder
         self._lock = threading.Lock()
         self._closed = False
-        self._workers: weakref.WeakSet[LocalWorker] = weakref.WeakSet()
+        self._workers: weakref.WeakSet[local.LocalWorker] = weakref.WeakSet()
         command = boot.command(f"{__name__}:be_janitor", folder)
-        self._janitor = spawn(command, os.environ, subprocess.DEVNULL, subprocess.DEVNULL)
+        self._janitor = local.spawn(command, os.environ, subprocess.DEVNULL, subprocess.DEVNULL)
 
     def start(self, listener: Listener, env: Mapping[str, str]) -> Worker:
         merged = {name.upper(): value for name, value in (*self._env.items(), *env.items())}
         with self._lock:
             if self._closed:
                 raise OSError("its launcher was closed")
-            worker = LocalWorker(listener, merged, self._folder, self._entry)
+            worker = local.LocalWorker(listener, merged, self._folder, self._entry)
             self._workers.add(worker)
         return worker
 
