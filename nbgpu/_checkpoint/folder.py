@@ -145,7 +145,7 @@ class Checkpoint:
         listing = "".join(f"  - {change}\n" for change in found)
         raise Error(
             f"The checkpoint in {self.path} was made by a different call:\n{listing}"
-            f"Add {_RESUME} to keep its results and run only the rest, or choose another folder to start anew."
+            f"Add {_RESUME} to keep its results and run only the rest, or choose another folder."
         )
 
     def _update(self, manifest: Manifest) -> None:
@@ -155,7 +155,7 @@ class Checkpoint:
 
     def _files(self) -> dict[str, Path]:
         """One listing per folder: on a mounted drive, each look at a missing file is a round trip."""
-        files = {}
+        files: dict[str, Path] = {}
         for name in self._manifest.results:
             with contextlib.suppress(FileNotFoundError):
                 files |= {path.name: path for path in (self.path / name).iterdir()}

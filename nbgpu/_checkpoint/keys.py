@@ -13,8 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from nbgpu._checkpoint.recipes import closure_of, is_notebooks
-from nbgpu._checkpoint.sources import is_users, text_of
+from nbgpu._checkpoint.sources import closure_of, is_notebooks, is_users, text_of
 from nbgpu._errors import Error
 
 _WORTH_REMEMBERING = 100  # elements
@@ -154,7 +153,8 @@ class _Hasher:
         reducer = cloudpickle.Pickler.dispatch_table.get(cls)
         reduced = reducer(value) if reducer else value.__reduce_ex__(4)
         if isinstance(reduced, str):
-            return self._parts("global", [cls, reduced, getattr(value, "__wrapped__", None)])
+            home, wrapped = getattr(value, "__module__", None), getattr(value, "__wrapped__", None)
+            return self._parts("global", [cls, home, reduced, wrapped])
         build, arguments, state, elements, pairs = (*reduced, None, None, None)[:5]
         if type(state) is dict:
             state = {name: part for name, part in state.items() if not _is_cached(cls, name)}

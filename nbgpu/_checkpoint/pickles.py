@@ -1,4 +1,4 @@
-"""The file of one result: a pickle, and then a line of JSON with its checksum and the definitions it needs."""
+"""The file of one result: a pickle, then a line of JSON with its checksum and the definitions it needs."""
 
 import contextlib
 import functools
@@ -150,11 +150,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | FunctionType) and str(value.__module__).startswith("nbgpu."):
-            if getattr(sys.modules["nbgpu"], value.__name__, None) is not value:
+            public = f"nbgpu:{value.__qualname__}"
+            if _present(public) is not value:
                 raise TypeError(f"{value.__qualname__} is internal to nbgpu")
-            return pkgutil.resolve_name, (f"nbgpu:{value.__name__}",)
+            return pkgutil.resolve_name, (public,)
         torch = sys.modules.get("torch")
-        if isinstance(value, getattr(torch, "Tensor", ())):
+        if torch and isinstance(value, torch.Tensor):
             from nbgpu._checkpoint.tensors import Reducer
 
             if value.numel() > self._limit:

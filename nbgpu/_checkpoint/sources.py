@@ -24,6 +24,19 @@ def is_users(function: FunctionType) -> bool:
     return not (filename.startswith((_STANDARD_LIBRARY, _INSTALL_FOLDER)) or _INSTALLED.search(filename))
 
 
+def is_notebooks(cls: type) -> bool:
+    """Whether a class cannot be imported from a module."""
+    return cls.__module__ == "__main__" or "<locals>" in cls.__qualname__
+
+
+def closure_of(function: FunctionType) -> Iterator[tuple[str, object]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        try:
+            yield name, cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+
+
 def text_of(function: FunctionType) -> str:
     """Its source or, where Python kept none (`exec`, `%%time`), a digest of its bytecode."""
     if source := source_of(function):
@@ -56,11 +69,12 @@ def same_code(one: str, other: str) -> bool:
 
 def code_lines(source: str) -> list[str]:
     """The source in a standard layout, which may differ between versions of Python."""
+    lines = [line.rstrip() for line in source.splitlines() if line.strip()[:1] not in ("", "#")]
+    is_indented = bool(lines) and lines[0][0] in " \t"
     try:
-        is_indented = source.lstrip("\n").startswith((" ", "\t"))
         tree = ast.parse(f"if 1:\n{source}" if is_indented else source)
     except (SyntaxError, ValueError):  # IPython's own syntax
-        return [line.rstrip() for line in source.splitlines() if line.strip()[:1] not in ("", "#")]
+        return lines
     if is_indented and isinstance(tree.body[0], ast.If):
         tree.body[:1] = tree.body[0].body
     return ast.unparse(tree).splitlines()
@@ -77,7 +91,7 @@ def _definitions(text: str) -> dict[tuple[str, int], list[_Definition]]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Lambda):
             found.setdefault(("<lambda>", node.lineno), []).append(node)
-        elif isinstance(node, _Definition):
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
             line = min(each.lineno for each in [node, *node.decorator_list])
             found.setdefault((node.name, line), []).append(node)
     return found
