@@ -54,7 +54,7 @@ class _WorkerApp(IPKernelApp):
     def init_iopub(self, context: Any) -> None:
         # The original also opens a TCP port, for the output of forked children. Ours write to the pipes.
         socket = context.socket(zmq.PUB)
-        self.iopub_port = self._bind_socket(socket, self.iopub_port)  # type: ignore[no-untyped-call]
+        self.iopub_port = self._bind_socket(socket, self.iopub_port)  # type: ignore[no-untyped-call, unused-ignore]
         self.iopub_thread = IOPubThread(socket, pipe=False)  # type: ignore[no-untyped-call]
         self.iopub_thread.start()  # type: ignore[no-untyped-call]
         self.iopub_socket = self.iopub_thread.background_socket

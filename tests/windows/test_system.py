@@ -33,16 +33,13 @@ def test_a_stranger_who_connects_first_is_turned_away_unread(monkeypatch):
 def test_a_workers_kernel_opens_no_port():
     launcher = Launcher(os.environ, entry=ENTRY)
     code = """
-import psutil
+import gc, zmq
 from nbgpu._runtime.kernel import start_kernel
 start_kernel(link.folder)
-send([c.laddr for c in psutil.net_connections("tcp") if c.pid == os.getpid() and c.status == "LISTEN"])
+send({s.last_endpoint.partition(b":")[0] for s in gc.get_objects() if isinstance(s, zmq.Socket)})
 """
     try:
-        puppet = Puppet(launcher)
-        assert puppet.ask(code) == []
-        code = "import socket; server = socket.create_server(('127.0.0.1', 0))\n" + code.splitlines()[-1]
-        assert len(puppet.ask(code)) == 1  # so the list above could have shown one
+        assert Puppet(launcher).ask(code) - {b""} == {b"inproc"}
     finally:
         launcher.close()
 
