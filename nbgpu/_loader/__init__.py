@@ -1,0 +1,1 @@
+"""The parts of `nbgpu.DataLoader`. They import torch, and know nothing of nbgpu's workers."""
