@@ -43,6 +43,14 @@ def test_sending_never_waits_for_a_worker_that_does_not_read(puppet):
     assert puppet.events == [("message", 1), ("exit",)]
 
 
+def test_a_message_half_sent_does_not_hide_why_the_worker_ended(launcher):
+    for _ in range(3):
+        puppet = Puppet(launcher)
+        puppet.run("os._exit(6)")
+        puppet.run("", bytes(32 << 20))
+        assert puppet.wait().cause == "exited with code 6"
+
+
 def test_threads_of_a_worker_send_while_another_receives(puppet):
     puppet.run("""
 import threading

@@ -84,6 +84,8 @@ class LocalWorker:
             signal_group(self.pid, number)
 
     def _on_send_error(self, error: OSError) -> None:
+        if self._gone:
+            return  # the error follows from the exit, and must not pass for its cause
         with contextlib.suppress(AttributeError):
             self._relay.fail("send it a message", error)
 

@@ -130,6 +130,8 @@ class LocalWorker:
         _winapi.WaitForSingleObject(self._handle.number, int(seconds * 1000))
 
     def _on_send_error(self, error: OSError) -> None:
+        if self._process.returncode is not None:
+            return  # the error follows from the exit, and must not pass for its cause
         with contextlib.suppress(AttributeError):
             self._relay.fail("send it a message", error)
 
