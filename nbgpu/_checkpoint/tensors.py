@@ -1,5 +1,6 @@
 """Tensors in a saved result: each is a call of `torch.load` on what `torch.save` wrote."""
 
+import collections
 import functools
 import io
 import operator
@@ -28,11 +29,15 @@ class Reducer:
     def reduce(self, tensor: torch.Tensor) -> Reduction | None:
         """None leaves it to torch, which then brings the plain tensors inside it here."""
         cls = type(tensor)
-        if cls.__reduce_ex__ is not torch.Tensor.__reduce_ex__ or _is_wrapper(cls):
+        has_own_way = cls.__reduce_ex__ is not torch.Tensor.__reduce_ex__ or _is_wrapper(cls)
+        if has_own_way and cls is not torch.nn.Parameter:
             return None
-        if cls is not torch.Tensor or vars(tensor):
-            plain = torch.Tensor.detach(tensor).as_subclass(torch.Tensor)
-            state = torch._utils._get_obj_state(tensor)  # type: ignore[no-untyped-call]
+        state = _state(tensor)
+        if cls is torch.nn.Parameter:
+            arguments = tensor.detach(), tensor.requires_grad, collections.OrderedDict(), state
+            return torch._utils._rebuild_parameter_with_state, arguments
+        if cls is not torch.Tensor or state:
+            plain = tensor.detach() if cls is torch.Tensor else tensor.as_subclass(torch.Tensor).detach()
             bare = _Call(torch._tensor._rebuild_from_type_v2, _method("detach"), cls, (plain,), state)
             return _method("requires_grad_", tensor.requires_grad), (bare,)
         if tensor.requires_grad:
@@ -65,6 +70,14 @@ def device_onto(gpu: int | None, *arguments: Any) -> torch.device:
     if device.type != "cuda":
         return device
     return torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+
+
+def _state(tensor: torch.Tensor) -> Any:
+    """Its attributes, as torch pickles them, and the gradient that torch leaves out."""
+    state = torch._utils._get_obj_state(tensor) or {}  # type: ignore[no-untyped-call]
+    if isinstance(state, dict) and (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
+        return {**state, "grad": tensor.grad}
+    return state
 
 
 def _is_wrapper(cls: Any) -> bool:

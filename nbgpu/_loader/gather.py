@@ -15,6 +15,8 @@ _DTYPES = {
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64, torch.complex128),
 }
+# torch shares a gather of this size among threads, and on a busy machine each batch then waits for a core.
+_ONE_THREAD_BYTES = range(32 << 10, 4 << 20)
 
 
 class Rows(NamedTuple):
@@ -51,7 +53,7 @@ class Table:
         return map(self._one_batch, batch_sampler)
 
     def gather(self, rows: Rows) -> list[torch.Tensor]:
-        return [tensor.index_select(0, rows.by_device[device]) for tensor, device in self._columns]
+        return [_select(tensor, rows.by_device[device]) for tensor, device in self._columns]
 
     def _covers(self, sampler: Any) -> bool:
         is_shuffle = type(sampler) is RandomSampler and not sampler.replacement
@@ -107,6 +109,17 @@ def draw_seed(generator: torch.Generator | None) -> int:
     """Draw from the generator as torch's loader and sampler do."""
     device = "cpu" if generator is None else generator.device
     return int(torch.empty((), dtype=torch.int64, device=device).random_(generator=generator))
+
+
+def _select(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    if tensor.is_cpu and tensor.is_contiguous() and not (tensor.requires_grad or tensor.is_complex()):
+        width = tensor.nbytes // len(tensor)
+        if width * len(rows) in _ONE_THREAD_BYTES:
+            # Unlike `numpy()`, DLPack leaves the user's tensor resizable.
+            source = np.from_dlpack(tensor.view(-1).view(torch.uint8)).reshape(-1, width)
+            taken = torch.from_numpy(source.take(rows.numpy(), axis=0))
+            return taken.view(tensor.dtype).view(len(rows), *tensor.shape[1:])
+    return tensor.index_select(0, rows)
 
 
 def _permutation(count: int, generator: torch.Generator) -> Indices:

@@ -127,6 +127,18 @@ def test_a_table_is_not_read_row_by_row(device, options, monkeypatch):
     assert len(batches) == 1 + len(list(batches))
 
 
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32, torch.complex64])
+def test_batches_of_wide_rows_are_torchs(dtype):
+    images = torch.randn(10, 3, 64, 64).relu().to(dtype)
+    dataset = data.TensorDataset(images, images.transpose(2, 3), images[:, 1:], images.conj())
+
+    def epoch(kind):
+        return list(kind(dataset, 4, shuffle=True, generator=seeded()))
+
+    torch.testing.assert_close(epoch(DataLoader), epoch(data.DataLoader), rtol=0, atol=0, check_stride=True)
+    assert images.untyped_storage().resizable()
+
+
 def test_a_batch_is_a_copy_through_which_gradients_flow():
     weights = torch.nn.Parameter(torch.ones(4))
     [batch] = next(iter(DataLoader(data.TensorDataset(weights), batch_size=3)))

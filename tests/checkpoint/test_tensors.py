@@ -50,6 +50,12 @@ def test_a_tensor_keeps_its_form(through_disk, make):
     assert (type(loaded), loaded.requires_grad, loaded.is_leaf) == (type(tensor), tensor.requires_grad, True)
 
 
+def test_gradients_are_kept(through_disk):
+    leaf, parameter = torch.ones(2, requires_grad=True), torch.nn.Parameter(torch.full([2], 3.0))
+    (leaf * parameter).sum().backward()
+    assert [each.grad.tolist() for each in through_disk([leaf, parameter])] == [[3, 3], [1, 1]]
+
+
 def test_a_subclass_keeps_its_class_and_attributes(through_disk, session):
     session.run("import torch\nclass Image(torch.Tensor): pass")
     image = torch.ones(2).as_subclass(session.names["Image"]).requires_grad_()
