@@ -38,20 +38,28 @@ def signal_group(leader: int, number: int) -> None:
 def kill_children(spare: Collection[int] = ()) -> None:
     """Kill and reap this process's children and their descendants, also those adopted meanwhile."""
     spared = set(spare)
-    while children := [child for child in psutil.Process().children() if child.pid not in spared]:
-        spared.update(child.pid for child in children if not _kill_tree(child))
-        for child in children:
-            if child.pid not in spared:
-                os.waitpid(child.pid, 0)
+    while children := _children() - spared:
+        spared.update(child for child in children if not _kill_tree(child))
+        for child in children - spared:
+            os.waitpid(child, 0)
 
 
-def _kill_tree(root: psutil.Process) -> bool:
+def _children() -> set[int]:
+    """Linux has a list of them. psutil reads about every process on the machine, which can take long."""
+    try:
+        with open(f"/proc/self/task/{os.getpid()}/children", "rb") as listing:
+            return set(map(int, listing.read().split()))
+    except OSError:
+        return {child.pid for child in psutil.Process().children()}
+
+
+def _kill_tree(root: int) -> bool:
     """Return False if the root may not be killed, as with a child of `sudo`."""
     descendants = []
     with contextlib.suppress(psutil.Error):
-        descendants = root.children(recursive=True)
+        descendants = psutil.Process(root).children(recursive=True)
     try:
-        os.kill(root.pid, signal.SIGKILL)
+        os.kill(root, signal.SIGKILL)
     except PermissionError:
         return False
     finally:
