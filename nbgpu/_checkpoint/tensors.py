@@ -34,7 +34,7 @@ class Reducer:
             return None
         state = _state(tensor)
         if cls is torch.nn.Parameter:
-            arguments = tensor.detach(), tensor.requires_grad, collections.OrderedDict(), state
+            arguments: Reduction = tensor.detach(), tensor.requires_grad, collections.OrderedDict(), state
             return torch._utils._rebuild_parameter_with_state, arguments
         if cls is not torch.Tensor or state:
             plain = tensor.detach() if cls is torch.Tensor else tensor.as_subclass(torch.Tensor).detach()
