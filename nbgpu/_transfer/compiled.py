@@ -1,0 +1,99 @@
+"""What torch.compile, torch.jit and triton.jit return. It is compiled again where it arrives."""
+
+import io
+from types import FunctionType
+from typing import Any
+
+from nbgpu._transfer import arrival
+from nbgpu._transfer.packing import Packer
+
+_TRITON_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+
+
+def reduce_compiled_function(function: FunctionType) -> Any:
+    """None unless torch.compile made this function. A decorator around one copies its attributes."""
+    if not str(function.__globals__.get("__name__")).startswith("torch._dynamo"):
+        return None
+    original = getattr(function, "_torchdynamo_orig_callable", None)
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    if original is None or "self" not in cells:
+        return None
+    return _compile, (original, _compile_options(cells["self"].cell_contents))
+
+
+def reduce_compiled_module(packer: Packer, module: Any) -> Any:
+    return _compile, (module._orig_mod, _compile_options(module.dynamo_ctx))
+
+
+def _compile_options(context: Any) -> dict[str, Any] | None:
+    """torch keeps the arguments of `compile` only in the layers that it built from them."""
+    if not context.callback:
+        return None  # torch.compiler.disable
+    layers = [context.callback]
+    for layer in layers:
+        inner = vars(layer).get("_torchdynamo_orig_backend") or vars(layer).get("_torchdynamo_orig_callable")
+        layers += [inner] if inner else []
+    names = [type(layer).__name__ for layer in layers]
+    fullgraph = getattr(context, "fullgraph", "ConvertFrame" not in names)
+    options = {"fullgraph": fullgraph, "dynamic": getattr(context, "_dynamic", None)}
+    backend = layers[-1]
+    if names[-1] == "_TorchCompileInductorWrapper":
+        return {**options, "options": dict(backend.config) or None}
+    if names[-1] == "_TorchCompileWrapper":
+        is_named = isinstance(backend.compiler_name, str) and backend.compiler_name in _backend_names()
+        return {
+            **options,
+            "backend": backend.compiler_name if is_named else backend.compiler_fn,
+            **backend.kwargs,
+        }
+    return {**options, "backend": backend}
+
+
+def _backend_names() -> list[str]:
+    import torch
+
+    return list(torch.compiler.list_backends(exclude_tags=()))
+
+
+def _compile(original: Any, options: dict[str, Any] | None) -> Any:
+    import torch
+
+    return torch.compiler.disable(original) if options is None else torch.compile(original, **options)  # type: ignore[no-untyped-call]
+
+
+def reduce_script(packer: Packer, script: Any) -> Any:
+    import torch
+
+    is_module = isinstance(script, torch.nn.Module)
+    on_gpu = is_module and any(tensor.is_cuda for tensor in (*script.parameters(), *script.buffers()))
+    packer.cuda |= on_gpu
+    return _load_script, (script.save_to_buffer(), on_gpu, is_module)
+
+
+def _load_script(data: bytes, on_gpu: bool, is_module: bool) -> Any:
+    import warnings
+
+    import torch
+
+    dock = arrival.current().dock
+    if data in dock.kept:
+        return dock.kept[data]
+    where = ("cpu" if dock.device is None else f"cuda:{dock.device}") if on_gpu else None
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The user has already been told that TorchScript is deprecated.
+        script = torch.jit.load(io.BytesIO(data), where)  # type: ignore[no-untyped-call]
+    if not is_module:  # A function has no state, so all items may share what it has optimised.
+        dock.kept[data] = script
+    return script
+
+
+def reduce_triton_kernel(packer: Packer, kernel: Any) -> Any:
+    options = {name: getattr(kernel, name) for name in _TRITON_OPTIONS if hasattr(kernel, name)}
+    return _triton_kernel, (type(kernel), kernel.fn, options)
+
+
+def _triton_kernel(kind: Any, function: FunctionType, options: dict[str, Any]) -> Any:
+    kept = arrival.current().dock.kept
+    if function.__code__ not in kept:  # All items share one, which holds the binaries.
+        kept[function.__code__] = kind(function, **options)
+    return kept[function.__code__]

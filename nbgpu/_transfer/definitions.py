@@ -1,0 +1,178 @@
+"""Functions and classes that cannot be imported. One that returns to its sender is the original again."""
+
+import functools
+import importlib
+import marshal
+import sys
+import uuid
+import weakref
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from nbgpu._capture.names import code_facts
+from nbgpu._installed import is_installed
+from nbgpu._transfer import arrival, compiled
+from nbgpu._transfer.packing import Packer
+
+_FUNCTION_ATTRIBUTES = (
+    *("__name__", "__qualname__", "__module__", "__doc__", "__annotations__"),
+    *("__defaults__", "__kwdefaults__", "__dict__"),
+)
+_MODULE_ATTRIBUTES = ("__name__", "__package__", "__path__", "__file__")
+
+_tokens: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+_originals: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
+_copied_classes: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()
+_born_with: "weakref.WeakKeyDictionary[type, frozenset[str]]" = weakref.WeakKeyDictionary()
+
+
+def _token(definition: object) -> str:
+    token = _tokens.setdefault(definition, uuid.uuid4().hex)
+    if token not in _copied_classes:
+        _originals[token] = definition
+    return token
+
+
+def _is_copy(definition: object) -> bool:
+    return definition in _tokens and _tokens[definition] not in _originals
+
+
+def _original(token: str, name: str) -> Any:
+    try:
+        return _originals.get(token) or _copied_classes[token]
+    except KeyError:
+        raise LookupError(f"the notebook no longer has the `{name}` that the worker was given") from None
+
+
+def is_importable(definition: Any) -> bool:
+    name = getattr(definition, "__module__", None)
+    if not isinstance(name, str) or name == "__main__" or _is_registered_by_value(name):
+        return False
+    parts = getattr(definition, "__qualname__", "").split(".")
+    return (
+        functools.reduce(lambda at, part: getattr(at, part, None), parts, sys.modules.get(name)) is definition
+    )
+
+
+def _is_registered_by_value(name: str) -> bool:
+    return any(f"{name}.".startswith(f"{each}.") for each in cloudpickle.list_registry_pickle_by_value())
+
+
+def reduce_module(packer: Packer, module: ModuleType) -> Any:
+    packer.met(module)
+    name = module.__name__
+    if sys.modules.get(name) is module and not _is_registered_by_value(name):
+        return importlib.import_module, (name,)
+    return NotImplemented
+
+
+def reduce_cell(packer: Packer, cell: CellType) -> Any:
+    """A cell keeps its identity, so that two closures over one variable still share it."""
+    try:
+        return _new_cell, (), (cell.cell_contents,), None, None, _fill_cell
+    except ValueError:
+        return _new_cell, ()
+
+
+def _new_cell() -> CellType:
+    return CellType()
+
+
+def _fill_cell(cell: CellType, contents: tuple[object]) -> None:
+    (cell.cell_contents,) = contents
+
+
+def reduce_function(packer: Packer, function: FunctionType) -> Any:
+    if is_importable(function):
+        return NotImplemented
+    if packer.homeward and _is_copy(function):
+        return _original, (_tokens[function], function.__name__)
+    if (reduced := compiled.reduce_compiled_function(function)) is not None:
+        return reduced
+    packer.met(function)
+    token = None
+    names = packer.notebook_globals(function)
+    if names is None:
+        home, names = _home_and_globals(packer, function)
+    else:
+        home = "__main__"
+        if not function.__closure__ or function.__globals__.get(function.__name__) is function:
+            token = _token(
+                function
+            )  # any other closure comes back as a copy, with the state that it has then
+    attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
+    arguments = marshal.dumps(function.__code__), home, function.__closure__, token
+    return _new_function, arguments, (attributes, names), None, None, _fill_function
+
+
+def _home_and_globals(packer: Packer, function: FunctionType) -> tuple[str | dict[str, Any], dict[str, Any]]:
+    """A library's inner function finds its globals by import. Any other takes along those that it uses."""
+    own = function.__globals__
+    name = str(own.get("__name__"))
+    module = sys.modules.get(name)
+    if module and vars(module) is own and is_installed(module) and not _is_registered_by_value(name):
+        return name, {}
+    home = packer.globals_ref.setdefault(id(own), {key: own[key] for key in _MODULE_ATTRIBUTES if key in own})
+    reads = sorted(code_facts(function.__code__).reads - {"__builtins__", "get_ipython"})
+    return home, {key: own[key] for key in reads if key in own}
+
+
+@functools.lru_cache(maxsize=1024)
+def _code(data: bytes) -> CodeType:
+    """One code object for all items, because torch.compile keeps its work on it."""
+    code: CodeType = marshal.loads(data)
+    return code
+
+
+def _new_function(
+    code: bytes, home: str | dict[str, Any], closure: tuple[CellType, ...] | None, token: str | None
+) -> FunctionType:
+    if isinstance(home, str):
+        home = vars(sys.modules.get(home) or importlib.import_module(home))
+    home.setdefault("__builtins__", __builtins__)
+    function = FunctionType(_code(code), home, None, None, closure)
+    if token is not None:
+        _tokens[function] = token
+    return function
+
+
+def _fill_function(function: FunctionType, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    attributes, names = state
+    for name, value in attributes.items():
+        setattr(function, name, value)
+    function.__globals__.update(names)
+
+
+def reduce_class(packer: Packer, kind: type) -> Any:
+    if packer.homeward and _is_copy(kind):
+        return _original, (_tokens[kind], kind.__name__)
+    reduced = cloudpickle.Pickler.reducer_override(packer, kind)
+    if reduced is NotImplemented or len(reduced) < 6:  # it can be imported, or is built in
+        return reduced
+    packer.met(kind)
+    make, arguments, state, _, _, fill = reduced
+    arguments = _token(kind), kind.__qualname__, make, arguments
+    return _class, arguments, (fill, state, packer.homeward), None, None, _fill_class
+
+
+def _class(token: str, qualname: str, make: Any, arguments: tuple[object, ...]) -> type:
+    kind: type | None = _originals.get(token) or _copied_classes.get(token)
+    if kind is None:
+        kind = _copied_classes[token] = make(*arguments)
+        kind.__qualname__ = qualname
+        _tokens[kind] = token
+    arrival.current().dock.kept[token] = kind
+    return kind
+
+
+def _fill_class(kind: type, filling: tuple[Any, Any, bool]) -> None:
+    """Give a copy the state that was sent, without what an earlier item did to it."""
+    fill, state, homeward = filling
+    if not _is_copy(kind) or (homeward and kind in _born_with):
+        return
+    born_with = _born_with.setdefault(kind, frozenset(vars(kind)))
+    for added in vars(kind).keys() - born_with - state[0].keys():
+        delattr(kind, added)
+    fill(kind, state)

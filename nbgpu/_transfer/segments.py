@@ -1,0 +1,86 @@
+"""Writes large regions to shared memory, and reuses what an earlier call wrote where the content is the same."""
+
+import mmap
+import os
+import threading
+import weakref
+from collections import OrderedDict
+from typing import NamedTuple
+
+import psutil
+import xxhash
+
+from nbgpu._descriptor import Descriptor
+from nbgpu._transfer import cuda, host
+from nbgpu._transfer.layout import Region
+from nbgpu._transfer.parcel import Segment
+
+_MOST_KEPT = 32  # each costs a descriptor
+_SHARE_OF_MEMORY = 4  # what is kept stays below a quarter of the machine's memory
+
+
+class _Kept(NamedTuple):
+    segment: Segment
+    places: set[tuple[int, int]]  # where the content lay
+    watchers: list["weakref.ref[object]"]
+
+
+_kept: OrderedDict[bytes, _Kept] = OrderedDict()
+_lock = threading.RLock()
+
+
+def offsets(regions: list[Region]) -> list[int]:
+    """Where each region starts in their segment, and where that ends."""
+    starts = [0]
+    for region in regions:
+        starts.append(starts[-1] + -(-region.size // mmap.PAGESIZE) * mmap.PAGESIZE)
+    return starts
+
+
+def write(regions: list[Region], key: bytes | None = None) -> Segment:
+    *starts, size = offsets(regions)
+    descriptor = Descriptor(os.memfd_create("nbgpu"))
+    os.ftruncate(descriptor.number, size)
+    mapping = host.Mapping(descriptor.number, 0, size, private=False)
+    for region, start in zip(regions, starts, strict=True):
+        if region.device is None:
+            host.copy(mapping.address + start, region.start, region.size)
+        else:
+            cuda.to_host(region.device, mapping.address + start, region.start, region.size)
+    return Segment(descriptor, size, key)
+
+
+def write_or_reuse(regions: list[Region]) -> Segment:
+    """Only the content can tell what is unchanged: `Tensor._version` misses writes through `.numpy()`."""
+    key = xxhash.xxh3_128(b"".join(map(_digest, regions))).digest()
+    places = {(region.start, region.end) for region in regions}
+    with _lock:
+        earlier = _kept.pop(key, None)
+        for other, kept in list(_kept.items()):
+            if kept.places & places:  # an older content of the same arrays
+                _kept.pop(other, None)
+    segment = earlier.segment if earlier else write(regions, key)
+    watchers = [weakref.ref(region.views[0].owner, lambda _: _kept.pop(key, None)) for region in regions]
+    with _lock:
+        _kept[key] = _Kept(segment, places, watchers)
+        _trim()
+    return segment
+
+
+def forget_all() -> None:
+    _kept.clear()
+
+
+def _digest(region: Region) -> bytes:
+    if region.device is None:
+        return host.digest([(region.start, region.size)])
+    with cuda.download(region.device, region.start, region.size) as windows:
+        return host.digest(windows)
+
+
+def _trim() -> None:
+    room = psutil.virtual_memory().total // _SHARE_OF_MEMORY
+    for count, (key, kept) in enumerate(reversed(list(_kept.items()))):
+        room -= kept.segment.size
+        if room < 0 or count >= _MOST_KEPT:
+            _kept.pop(key, None)

@@ -1,0 +1,137 @@
+"""torch's tensors, storages and devices. CUDA ones land on the receiver's GPU, whichever they were on."""
+
+from typing import Any
+
+import torch
+
+from nbgpu._transfer import arrival
+from nbgpu._transfer.layout import View
+from nbgpu._transfer.packing import Packer
+
+# Some dtypes have no kernel that copies them, but every one can be viewed as one of these.
+_BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_COMPRESSED = {
+    torch.sparse_csr: ("crow_indices", "col_indices"),
+    torch.sparse_bsr: ("crow_indices", "col_indices"),
+    torch.sparse_csc: ("ccol_indices", "row_indices"),
+    torch.sparse_bsc: ("ccol_indices", "row_indices"),
+}
+_PLAIN_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
+
+
+def reduce_device(packer: Packer, device: torch.device) -> Any:
+    return (_landing_device, (device.index is not None,)) if device.type == "cuda" else NotImplemented
+
+
+def _landing_device(has_index: bool = True) -> torch.device:
+    index = arrival.current().dock.device
+    if index is None:
+        return torch.device("cpu")
+    return torch.device("cuda", index) if has_index or index else torch.device("cuda")
+
+
+def reduce_tensor(packer: Packer, tensor: Any) -> Any:
+    kind = type(tensor)
+    has_own_way = kind.__reduce_ex__ not in _PLAIN_REDUCERS
+    if has_own_way or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return NotImplemented
+    with torch._C.DisableTorchFunctionSubclass():
+        is_usual = tensor.layout in (torch.strided, torch.sparse_coo, *_COMPRESSED)
+        if tensor.is_quantized or tensor.is_nested or not is_usual or not (tensor.is_cpu or tensor.is_cuda):
+            return NotImplemented
+        packer.cuda |= tensor.is_cuda
+        data = tensor.detach()
+        build, arguments = _dense(packer, data) if data.layout is torch.strided else _sparse(data)
+        grad = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+        hooks = list((tensor._backward_hooks or {}).values())
+        own = torch._utils._get_obj_state(tensor)  # type: ignore[no-untyped-call]
+        state = (grad, hooks, own) if grad is not None or hooks or own else None
+        return _tensor, (kind, tensor.requires_grad, build, arguments), state, None, None, _fill_tensor
+
+
+def _tensor(kind: type[torch.Tensor], requires_grad: bool, build: Any, arguments: tuple[Any, ...]) -> Any:
+    data = build(*arguments)
+    if kind is torch.Tensor:
+        return data.requires_grad_() if requires_grad else data
+    return torch.Tensor._make_subclass(kind, data, requires_grad)
+
+
+def _fill_tensor(tensor: Any, state: tuple[Any, list[Any], Any]) -> None:
+    grad, hooks, own = state
+    if grad is not None:
+        tensor.grad = grad
+    for hook in hooks if tensor.requires_grad else ():
+        tensor.register_hook(hook)
+    if own:
+        torch._utils._set_obj_state(tensor, own)  # type: ignore[no-untyped-call]
+
+
+def _dense(packer: Packer, data: torch.Tensor) -> tuple[Any, tuple[Any, ...]]:
+    if not data.numel():
+        return _empty, (tuple(data.shape), data.dtype, data.device)
+    if data.is_cpu and data.is_shared():  # type: ignore[no-untyped-call]
+        packer.met_shared_state("a tensor in shared memory, so what items write to it is lost")
+    view = _view(data.resolve_conj().resolve_neg())
+    return _over_memory, (packer.refer_to(view), view.shape, data.dtype)
+
+
+def _view(data: torch.Tensor) -> View:
+    size = data.element_size()
+
+    def compact() -> View:
+        return _view(data.view(_BY_SIZE[size]).clone())
+
+    strides = tuple(stride * size for stride in data.stride())
+    device = data.device.index if data.is_cuda else None
+    view = View(data.data_ptr(), tuple(data.shape), strides, size, device, data.untyped_storage(), compact)
+    storage = data.untyped_storage()
+    if view.bounds()[1] > storage.data_ptr() + storage.nbytes():
+        raise ValueError("the tensor's memory has been freed")
+    return view
+
+
+def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
+def _over_memory(view: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    memory, offset, strides = arrival.current().locate(view)
+    storage, size = memory.storage(), dtype.itemsize
+    if offset % size:
+        storage, offset = storage[offset:], 0
+    blank = torch.empty(0, dtype=dtype, device=storage.device)
+    return blank.set_(storage, offset // size, shape, [stride // size for stride in strides])
+
+
+def _sparse(data: torch.Tensor) -> tuple[Any, tuple[Any, ...]]:
+    if data.layout is torch.sparse_coo:
+        return _coordinates, (data._indices(), data._values(), tuple(data.shape), data.is_coalesced())
+    indices = [getattr(data, name)() for name in _COMPRESSED[data.layout]]
+    return _compressed, (*indices, data.values(), tuple(data.shape), str(data.layout).removeprefix("torch."))
+
+
+def _coordinates(indices: Any, values: Any, shape: tuple[int, ...], coalesced: bool) -> torch.Tensor:
+    options = {"device": values.device, "check_invariants": False, "is_coalesced": coalesced}
+    return torch.sparse_coo_tensor(indices, values, shape, **options)
+
+
+def _compressed(packed: Any, plain: Any, values: Any, shape: tuple[int, ...], layout: str) -> torch.Tensor:
+    options = {"device": values.device, "check_invariants": False, "layout": getattr(torch, layout)}
+    return torch.sparse_compressed_tensor(packed, plain, values, shape, **options)
+
+
+def reduce_storage(packer: Packer, storage: Any) -> Any:
+    """Quantized tensors, and subclasses that pickle themselves, come down to storages."""
+    untyped = getattr(storage, "_untyped_storage", storage)
+    if untyped.device.type not in ("cpu", "cuda"):
+        return NotImplemented
+    as_bytes = torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped)
+    return _storage, (as_bytes, None if untyped is storage else storage.dtype)
+
+
+def _storage(as_bytes: torch.Tensor, dtype: torch.dtype | None) -> Any:
+    whole, start = as_bytes.untyped_storage(), as_bytes.storage_offset()
+    untyped = whole if whole.nbytes() == len(as_bytes) else whole[start : start + len(as_bytes)]
+    if dtype is None:
+        return untyped
+    return torch.storage.TypedStorage(wrap_storage=untyped, dtype=dtype, _internal=True)  # type: ignore[no-untyped-call]
