@@ -1,0 +1,84 @@
+"""What surrounds the notebook's code, besides its globals: folder, variables, settings and modules."""
+
+import logging
+import os
+import sys
+import warnings
+from dataclasses import dataclass
+from typing import Any
+
+from nbgpu._capture import modules, torch_settings
+from nbgpu._installed import is_installed
+
+_START_UP_PREFIXES = ("CUDA_", "CUBLAS_", "PYTORCH_", "OMP_", "MKL_", "NBGPU_START")
+_SET_BY_TORCH = ("CUDA_MODULE_LOADING", "LAZY")
+
+Filter = tuple[str, Any, str, str, Any, int]
+"""One of `warnings.filters`, with its category as a module and a name."""
+
+
+@dataclass
+class Context:
+    """Where `folder`, `path` or `environ` is None, a worker keeps what it started with."""
+
+    folder: str | None
+    path: list[str] | None
+    environ: dict[str, str] | None
+    torch: torch_settings.Settings
+    modules: dict[str, modules.LocalModule]
+    reloads: dict[str, int]
+    log_levels: dict[str, int]
+    log_format: tuple[str, str | None] | None
+    filters: list[Filter]
+
+
+def snapshot() -> Context:
+    local, reloads = modules.snapshot()
+    torch = sys.modules.get("torch")
+    return Context(
+        folder=_folder(),
+        path=[entry for entry in sys.path if isinstance(entry, str)],
+        environ=dict(os.environ),
+        torch=torch_settings.read(torch) if hasattr(torch, "compile") else {},
+        modules=local,
+        reloads=reloads,
+        log_levels=_log_levels(),
+        log_format=_log_format(),
+        filters=[
+            (a, text, kind.__module__, kind.__name__, at, n) for a, text, kind, at, n in warnings.filters
+        ],
+    )
+
+
+def start_up_variables() -> dict[str, str]:
+    """The variables that act only when a process starts."""
+    names = [name for name in os.environ if name.startswith(_START_UP_PREFIXES)]
+    return {name: os.environ[name] for name in names if (name, os.environ[name]) != _SET_BY_TORCH}
+
+
+def _folder() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:  # it has been deleted
+        return None
+
+
+def _log_levels() -> dict[str, int]:
+    """Libraries set up their own loggers, which they may not expect to exist."""
+    levels = {"": logging.root.level}
+    for name, logger in list(logging.root.manager.loggerDict.items()):
+        if level := getattr(logger, "level", 0):
+            package = sys.modules.get(name.partition(".")[0])
+            if package is None or not is_installed(package):
+                levels[name] = level
+    return levels
+
+
+def _log_format() -> tuple[str, str | None] | None:
+    for handler in logging.root.handlers:
+        if (
+            type(formatter := handler.formatter) is logging.Formatter
+            and type(formatter._style) is logging.PercentStyle
+        ):
+            return formatter._style._fmt, formatter.datefmt
+    return None

@@ -1,0 +1,190 @@
+"""The part of the notebook's globals that some code needs, pickled as one graph."""
+
+import linecache
+import re
+import sys
+from collections.abc import Iterable, Mapping, Set
+from types import FunctionType, ModuleType
+from typing import Any
+
+from nbgpu._capture.names import Facts, code_facts
+from nbgpu._errors import TransferError
+from nbgpu._transfer.blame import blame
+from nbgpu._transfer.packing import ATOMS, Packer
+from nbgpu._transfer.parcel import Route
+
+# Entries of a graph that are not globals.
+FUNCTION = "<function>"
+ITEM = "<item>"
+SHARED = "<shared>"
+
+_WORKERS_OWN = {"__name__", "__builtins__", "__builtin__", "__spec__", "__loader__", "__package__", "__doc__"}
+_SHELLS_OWN = {"get_ipython", "exit", "quit", "open"}
+# Unpickling calls these, so their globals cannot wait for their turn.
+_UNPICKLING_HOOKS = {
+    *("__new__", "__setstate__", "__hash__", "__eq__", "__getattr__", "__setattr__", "__setitem__"),
+    "__init_subclass__",
+}
+_ADVICE = "Create it there with %%gpu_setup, or use only the parts that the cell needs."
+
+
+class Graph(Packer):
+    """A run of (name, value) pickles with one memo. Names in `lasting` are the workers' own."""
+
+    homeward = False
+
+    def __init__(self, route: Route, namespace: dict[str, Any], lasting: Set[str]) -> None:
+        super().__init__(route)
+        self.namespace = namespace
+        self.lasting = lasting
+        self.assigned: Set[str] = frozenset()  # by the cell, before the code that is now being followed runs
+        self.captured: dict[str, object] = {}
+        self.lasting_read: set[str] = set()
+        self.definitions: list[FunctionType | type] = []
+        self.sources: dict[str, list[str]] = {}
+        self.shared_state: dict[str, str] = {}  # by variable
+        self.dynamic = False
+        self._modules: list[ModuleType] = []
+        self._words: set[str] = set()
+        self._wanted: list[str] = []
+        self._hinted: list[str] = []
+        self._label = ""
+
+    def add(self, name: str, value: object, label: str) -> None:
+        """Add an entry, which messages call `label`, and the globals that it needs."""
+        self._dump(name, value, label)
+        self.add_globals(())
+
+    def add_cell(self, reads: Mapping[str, frozenset[str]], facts: Facts) -> None:
+        """Add what a cell reads. Functions do not need the names that it has assigned before calling them."""
+        order = sorted(reads, key=lambda name: (len(reads[name]), name))
+        for position, name in enumerate(order):
+            # A function is followed only once, though a later name may lead to it as well.
+            self.assigned = frozenset.intersection(*(reads[later] for later in order[position:]))
+            self.add_globals([name])
+        self.assigned = frozenset.intersection(*reads.values()) if reads else frozenset()
+        self._note(facts)
+        self.add_globals(())
+
+    def add_globals(self, names: Iterable[str], *, if_possible: Iterable[str] = ()) -> None:
+        self._wanted += names
+        self._hinted += if_possible
+        while self._wanted or self._hinted:
+            is_certain = bool(self._wanted)
+            name = (self._wanted or self._hinted).pop()
+            if self._lacks(name) and (is_certain or self._can_send(name)):
+                self.captured[name] = self.namespace[name]
+                self._dump(name, self.namespace[name], name)
+
+    def add_names_in(self, values: Iterable[object]) -> None:
+        """For code like `globals()[name]`, whose names are in its data."""
+        flat = (part for value in values for part in _parts(value))
+        names = {name for part in flat if type(part) is str for name in re.findall(r"\w+", part[:1000])}
+        self.add_globals((), if_possible=sorted(names))
+
+    def adopt(self, other: "Graph") -> None:
+        """Take over what an item's graph has learnt."""
+        self.definitions += other.definitions
+        self.lasting_read |= other.lasting_read
+        self.sources.update(other.sources)
+        self._words |= other._words
+
+    def submodules(self) -> list[str]:
+        """Those that the code may reach as attributes, such as `xml.dom.minidom` from `xml`."""
+        modules = list(dict.fromkeys(self._modules))
+        own = len(modules)
+        for module in modules:
+            for word in self._words:
+                child = sys.modules.get(f"{module.__name__}.{word}")
+                if child is not None and child is vars(module).get(word):
+                    modules += (
+                        [child] if getattr(child, "__name__", "") == f"{module.__name__}.{word}" else []
+                    )
+        return [module.__name__ for module in modules[own:]]
+
+    def notebook_globals(self, function: FunctionType) -> dict[str, Any] | None:
+        if function.__globals__ is not self.namespace:
+            return None
+        facts = code_facts(function.__code__)
+        self._note(facts)
+        at_once = {}
+        for name in filter(self._lacks, sorted(facts.reads)):
+            value = self.namespace[name]
+            is_light = type(value) in ATOMS or isinstance(value, ModuleType | FunctionType)
+            if is_light or function.__name__ in _UNPICKLING_HOOKS:
+                at_once[name] = self.captured[name] = value
+            else:
+                self._wanted.append(name)
+        return at_once
+
+    def met(self, definition: FunctionType | type | ModuleType) -> None:
+        if isinstance(definition, ModuleType):
+            self._modules.append(definition)
+            return
+        self.definitions.append(definition)
+        if isinstance(definition, FunctionType):
+            self._words |= code_facts(definition.__code__).words
+            file = definition.__code__.co_filename
+            entry = linecache.cache.get(file, ())
+            if len(entry) == 4 and entry[1] is None:  # a cell: no file holds these lines
+                self.sources[file] = entry[2]
+        # The standard pickle, which torch.save uses, looks a definition up by its name.
+        name, dot, _ = definition.__qualname__.partition(".")
+        bound = self.namespace.get(name)
+        if bound is definition or (dot and isinstance(definition, type) and isinstance(bound, type)):
+            self._wanted.append(name)
+
+    def met_shared_state(self, description: str) -> None:
+        self.shared_state.setdefault(self._label, description)
+
+    def _note(self, facts: Facts) -> None:
+        self._words |= facts.words
+        self._hinted += sorted(facts.hinted)
+        self.dynamic |= facts.dynamic
+
+    def _lacks(self, name: str) -> bool:
+        if name in self.assigned or name in self.captured or name in _WORKERS_OWN:
+            return False
+        if name in self.lasting:
+            self.lasting_read.add(name)
+            return False
+        return name in self.namespace and not (
+            name in _SHELLS_OWN and _is_ipythons(name, self.namespace[name])
+        )
+
+    def _can_send(self, name: str) -> bool:
+        trial = _Trial(self.route, self.namespace, self.lasting)
+        trial.captured, trial.assigned = dict(self.captured), self.assigned
+        try:
+            trial.add_globals([name])
+        except TransferError:
+            return False
+        return True
+
+    def _dump(self, name: str, value: object, label: str) -> None:
+        self._label = label
+        try:
+            self.dump((name, value))
+        except Exception as error:
+            reason = blame(label, value, self.latest, error)
+            raise TransferError(f"`{label}` cannot be sent to the workers: {reason}.\n{_ADVICE}") from None
+
+
+class _Trial(Graph):
+    """For finding out whether a name can be sent: a failed dump spoils its pickler."""
+
+    def _can_send(self, name: str) -> bool:
+        return False
+
+
+def _parts(value: object) -> Iterable[object]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _is_ipythons(name: str, value: object) -> bool:
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return shell is not None and (
+        shell.user_ns_hidden.get(name) is value or getattr(value, "__self__", 0) is shell
+    )

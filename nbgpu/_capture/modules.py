@@ -1,0 +1,149 @@
+"""The user's own modules as this process has them: their files, their reloads and their constants."""
+
+import functools
+import itertools
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from importlib.machinery import SourceFileLoader
+from types import CodeType, FunctionType, ModuleType
+from typing import NamedTuple
+
+from nbgpu._installed import is_installed, source_file
+
+Stamp = tuple[int, int] | None
+
+_LONGEST_CONSTANT = 1000
+
+
+class LocalModule(NamedTuple):
+    file: str
+    is_stale: bool  # the file has changed since it was imported
+    constants: dict[str, object]
+
+
+class _ReloadCounter:
+    """A finder that finds nothing. Only a reload asks for a module with a `target`."""
+
+    def __init__(self) -> None:
+        self.reloads: dict[str, int] = {}
+        self._turns = itertools.count(1)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:
+        if target is not None:
+            self.count(name)
+
+    def count(self, name: str) -> None:
+        self.reloads[name] = next(self._turns)
+
+
+class LocalModules:
+    """Finds the modules that are not installed ones. A look costs little while nothing new is imported."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        self._known: set[str] = set()
+        self._local: list[str] = []
+
+    def __iter__(self) -> Iterator[tuple[str, ModuleType, str]]:
+        names = list(sys.modules)
+        if names != self._names:
+            self._local = [name for name in names if name not in self._known or name in self._local]
+            self._local = [name for name in self._local if _is_local(name, sys.modules.get(name))]
+            self._names, self._known = names, set(names)
+        for name in self._local:
+            if (module := sys.modules.get(name)) and (file := source_file(module)):
+                yield name, module, file
+
+
+def _is_local(name: str, module: ModuleType | None) -> bool:
+    if module is None or source_file(module) is None or is_installed(module) or name.startswith("__"):
+        return False
+    spec = vars(module).get("__spec__")
+    return getattr(spec, "name", None) == name and type(getattr(spec, "loader", None)) is SourceFileLoader
+
+
+def stamp(file: str) -> Stamp:
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+def constants(module: ModuleType) -> dict[str, object]:
+    return {
+        name: value
+        for name, value in list(vars(module).items())
+        if type(value) in (bool, int, float, str) and name[:1] != "_" and value == value
+        if not (type(value) is str and len(value) > _LONGEST_CONSTANT)
+    }
+
+
+class _Import(NamedTuple):
+    spec: object
+    stamp: Stamp  # None where the file had changed before the first look
+
+
+_counter = _ReloadCounter()
+_local = LocalModules()
+_imports: dict[str, _Import] = {}
+
+
+def snapshot() -> tuple[dict[str, LocalModule], dict[str, int]]:
+    """The notebook's local modules, and the turn at which it last reloaded any module."""
+    if _counter not in sys.meta_path:
+        sys.meta_path.insert(0, _counter)
+    modules = {}
+    for name, module, file in _local:
+        now = stamp(file)
+        if name not in _imports or _imports[name].spec is not module.__spec__:
+            if name in _imports:
+                _counter.count(name)
+            _imports[name] = _Import(module.__spec__, now if _matches_file(module, file, now) else None)
+        is_stale = _imports[name].stamp != now and not _autoreloads()
+        modules[name] = LocalModule(file, is_stale, constants(module))
+    return modules, dict(_counter.reloads)
+
+
+def _autoreloads() -> bool:
+    """%autoreload may patch a module without reloading it."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    reloader = getattr(shell and shell.magics_manager.registry.get("AutoreloadMagics"), "_reloader", None)
+    return bool(reloader and reloader.enabled and reloader.check_all)
+
+
+@functools.cache
+def _process_start() -> float:
+    import psutil
+
+    return psutil.Process().create_time() - 2  # its clock is coarse
+
+
+def _matches_file(module: ModuleType, file: str, now: Stamp) -> bool:
+    """Python does not note when it imported a module, but its functions show what it read."""
+    if now is None or now[0] / 1e9 < _process_start():
+        return True
+    try:
+        with open(file, "rb") as source:
+            on_disk = set(_nested(compile(source.read(), file, "exec", dont_inherit=True)))
+    except (OSError, SyntaxError, ValueError):
+        return False
+    functions = _functions(module)
+    return all(f.__code__ in on_disk for f in functions if f.__code__.co_filename == file)
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _nested(constant)
+
+
+def _functions(module: ModuleType) -> Iterator[FunctionType]:
+    for name, value in list(vars(module).items()):
+        members = vars(value).items() if issubclass(type(value), type) else [(name, value)]
+        for key, member in members:
+            while type(member) is FunctionType and member.__name__ == key:
+                yield member
+                member = vars(member).get("__wrapped__")

@@ -1,0 +1,103 @@
+"""What a call runs, and the snapshot of the notebook that it runs in."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Set
+from dataclasses import dataclass, replace
+from types import FunctionType, ModuleType
+from typing import Any, Literal
+
+from nbgpu._capture.body import Body
+from nbgpu._capture.graph import FUNCTION, Graph
+from nbgpu._capture.names import code_facts
+from nbgpu._errors import OptionError
+from nbgpu._transfer.parcel import Route
+
+Style = Literal["item", "star", "call"]
+"""How a function takes an item: as it is, as its arguments, or as a pair of arguments and keywords."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """A cell's body or a function, and the globals that count as the notebook's."""
+
+    namespace: dict[str, Any]
+    body: Body | None = None
+    function: Callable[..., Any] | None = None
+    style: Style = "item"
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], style: Style) -> "Work":
+        if not callable(function):
+            raise OptionError(
+                f"The first argument must be the function to run, not a {type(function).__name__}."
+            )
+        return cls(vars(sys.modules["__main__"]), function=function, style=style)
+
+    def today(self) -> "Work":
+        """The same, with a notebook function that has since been defined again replaced by the new one."""
+        name = getattr(self.function, "__qualname__", "")
+        if getattr(self.function, "__module__", None) == "__main__" and callable(self.namespace.get(name)):
+            return replace(self, function=self.namespace[name])
+        return self
+
+    def capture(self, route: Route, lasting: Set[str]) -> Graph:
+        graph = Graph(route, self.namespace, lasting)
+        if self.body is not None:
+            graph.sources[self.body.filename] = self.body.lines
+            graph.add_cell(self.body.reads, self.body.facts)
+        else:
+            name = getattr(self.function, "__name__", "")
+            graph.add(FUNCTION, self.function, name if name.isidentifier() else "fn")
+        return graph
+
+    def stores(self) -> frozenset[str]:
+        """The globals that it may assign itself."""
+        function = self._notebook_function()
+        return (
+            self.body.stores
+            if self.body
+            else code_facts(function.__code__).stores
+            if function
+            else frozenset()
+        )
+
+    def warnings(self, graph: Graph) -> list[str]:
+        """About what will not act as it does in a plain loop."""
+        texts = [
+            f"`{name}` is copied for each item, and is or holds {description}."
+            for name, description in graph.shared_state.items()
+        ]
+        changed = [
+            name for name in self._write_backs() & graph.captured.keys() if not _is_module(graph, name)
+        ]
+        if changed:
+            names = ", ".join(f"`{name}`" for name in sorted(changed))
+            texts.append(
+                f"Each item changes only its own copy of {names}, and the notebook sees none of that. "
+                "Return the value instead."
+            )
+        return texts
+
+    def _write_backs(self) -> frozenset[str]:
+        if self.body is not None:
+            return self.body.write_backs
+        function = self._notebook_function()
+        return code_facts(function.__code__).write_backs if function else frozenset()
+
+    def _notebook_function(self) -> FunctionType | None:
+        function: Any = self.function
+        while isinstance(function, functools.partial):
+            function = function.func
+        if isinstance(function, FunctionType):
+            function = inspect.unwrap(function)
+        return (
+            function
+            if isinstance(function, FunctionType) and function.__globals__ is self.namespace
+            else None
+        )
+
+
+def _is_module(graph: Graph, name: str) -> bool:
+    return isinstance(graph.captured[name], ModuleType)
