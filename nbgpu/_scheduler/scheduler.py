@@ -1,0 +1,210 @@
+"""Decides which worker runs which items. Events go in and instructions come out; there is no I/O or clock."""
+
+import heapq
+from collections import deque
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nbgpu._scheduler.batching import Batching
+
+_MOST_STRIKES = 3
+
+
+@dataclass(frozen=True)
+class Policy:
+    retries: int = 0
+    keep_going: bool = False
+    batched: bool = True
+    pins: Mapping[int, int] | None = None  # the one worker that may run each item
+
+
+class Run(NamedTuple):
+    worker: int
+    call: int
+    indices: list[int]
+
+
+class Stop(NamedTuple):
+    """The worker is to start no more of its batch, and with `interrupt` to drop its current item."""
+
+    worker: int
+    interrupt: bool
+
+
+class Fail(NamedTuple):
+    """The item's latest failure is final."""
+
+    call: int
+    position: int
+
+
+class End(NamedTuple):
+    """No worker runs an item of the call, and none will."""
+
+    call: int
+
+
+Instruction = Run | Stop | Fail | End
+
+
+@dataclass
+class _Call:
+    number: int
+    policy: Policy
+    pending: deque[int] = field(default_factory=deque)
+    is_growing: bool = False
+    is_stopping: bool = False
+    is_queued: bool = False
+    workers: set[int] = field(default_factory=set)
+    failures: dict[int, int] = field(default_factory=dict)  # of the items that may still succeed
+    strikes: int = 0  # workers lost in a row, with no item to blame
+    batching: Batching = field(default_factory=Batching)
+
+
+class _Batch(NamedTuple):
+    call: _Call
+    held: dict[int, None]  # the items that have no outcome yet, in order
+
+
+class Scheduler:
+    """Calls start in the order of their numbers, and each item goes to the worker that is free first."""
+
+    def __init__(self) -> None:
+        self._calls: dict[int, _Call] = {}
+        self._queue: list[int] = []  # a heap of the calls that may have pending items
+        self._free: dict[int, None] = {}
+        self._batches: dict[int, _Batch] = {}
+        self._instructions: list[Instruction] = []
+
+    def open(self, number: int, indices: Iterable[int], policy: Policy, *, growing: bool = False) -> None:
+        self._calls[number] = _Call(number, policy, is_growing=True)
+        self.extend(number, indices, growing=growing)
+
+    def extend(self, number: int, indices: Iterable[int], *, growing: bool) -> None:
+        call = self._calls.get(number)
+        if call is not None and not call.is_stopping:
+            call.pending.extend(indices)
+            call.is_growing = growing
+            self._review(call)
+
+    def stop(self, number: int, *, interrupt: bool) -> None:
+        if call := self._calls.get(number):
+            self._stop(call, interrupt)
+            self._review(call)
+
+    def ready(self, worker: int) -> None:
+        if worker not in self._batches:
+            self._free[worker] = None
+
+    def withdraw(self, worker: int) -> None:
+        """Give a free worker nothing more."""
+        self._free.pop(worker, None)
+
+    def held(self, worker: int) -> Collection[int]:
+        return self._batches[worker].held if worker in self._batches else ()
+
+    def backlog(self) -> int:
+        """How many items any free worker could take."""
+        calls = (self._calls[number] for number in self._queue if number in self._calls)
+        return sum(len(call.pending) for call in calls if call.policy.pins is None)
+
+    def succeeded(self, worker: int, indices: Sequence[int], seconds: float) -> None:
+        """`indices` are among those that the worker holds, here and below."""
+        call, held = self._batches[worker]
+        for index in indices:
+            del held[index]
+        if call.failures:
+            for index in indices:
+                call.failures.pop(index, None)
+        call.strikes = 0
+        call.batching.observe(len(indices), seconds)
+
+    def failed(self, worker: int, index: int) -> None:
+        call, held = self._batches[worker]
+        del held[index]
+        call.strikes = 0
+        call.failures[index] = call.failures.get(index, 0) + 1
+        if call.failures[index] <= call.policy.retries and not call.is_stopping:
+            self._put_back(call, [index])
+            return
+        del call.failures[index]
+        self._instructions.append(Fail(call.number, index))
+        if not call.policy.keep_going and not call.is_stopping:
+            self._stop(call, interrupt=False)
+
+    def returned(self, worker: int, indices: Sequence[int]) -> None:
+        """The worker has not started these, and will not."""
+        call, held = self._batches[worker]
+        for index in indices:
+            del held[index]
+        call.batching.start_over()
+        self._put_back(call, indices)
+
+    def finished(self, worker: int) -> None:
+        """The worker has ended its batch, and takes no other until it is `ready`."""
+        if batch := self._batches.pop(worker, None):
+            batch.call.workers.remove(worker)
+            self._put_back(batch.call, list(batch.held))
+
+    def culprit(self, worker: int, running: int | None) -> int | None:
+        """The worker has died while it ran that item, or none. Which item, if any, must fail for it?"""
+        held = self.held(worker)
+        if not held or running in held:
+            return running if held else None
+        call = self._batches[worker].call
+        call.strikes += 1
+        # Receiving the call may be what kills them, and then it would never end.
+        return next(iter(held)) if call.strikes >= _MOST_STRIKES else None
+
+    def instructions(self) -> list[Instruction]:
+        """What to do about the events so far."""
+        self._hand_out()
+        instructions, self._instructions = self._instructions, []
+        return instructions
+
+    def _put_back(self, call: _Call, indices: Sequence[int]) -> None:
+        if not call.is_stopping:
+            call.pending.extendleft(reversed(indices))
+        self._review(call)
+
+    def _stop(self, call: _Call, interrupt: bool) -> None:
+        call.is_stopping, call.is_growing = True, False
+        call.pending.clear()
+        self._instructions += [Stop(worker, interrupt) for worker in sorted(call.workers)]
+
+    def _review(self, call: _Call) -> None:
+        if call.pending and not call.is_queued:
+            call.is_queued = True
+            heapq.heappush(self._queue, call.number)
+        elif not call.pending and not call.workers and not call.is_growing:
+            del self._calls[call.number]
+            self._instructions += [Fail(call.number, index) for index in call.failures]
+            self._instructions.append(End(call.number))
+
+    def _hand_out(self) -> None:
+        waiting_for_pins = []
+        while self._free and self._queue:
+            call = self._calls.get(self._queue[0])
+            if call is None or not call.pending:
+                heapq.heappop(self._queue)
+                if call:
+                    call.is_queued = False
+            elif call.policy.pins is None:
+                workers = len(self._free) + len(self._batches)
+                count = call.batching.size(len(call.pending), workers) if call.policy.batched else 1
+                self._run(next(iter(self._free)), call, [call.pending.popleft() for _ in range(count)])
+            else:
+                for index in list(call.pending):
+                    if call.policy.pins[index] in self._free:
+                        call.pending.remove(index)
+                        self._run(call.policy.pins[index], call, [index])
+                waiting_for_pins.append(heapq.heappop(self._queue))
+        for number in waiting_for_pins:
+            heapq.heappush(self._queue, number)
+
+    def _run(self, worker: int, call: _Call, indices: list[int]) -> None:
+        del self._free[worker]
+        self._batches[worker] = _Batch(call, dict.fromkeys(indices))
+        call.workers.add(worker)
+        self._instructions.append(Run(worker, call.number, indices))
