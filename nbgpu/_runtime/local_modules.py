@@ -1,0 +1,91 @@
+"""Keeps a worker's copies of the user's modules up to date, and notices where the notebook's differ."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+
+from nbgpu._capture.context import Context
+from nbgpu._capture.modules import LocalModule, LocalModules, Stamp, constants, stamp
+
+
+class Modules:
+    def __init__(self) -> None:
+        self._local = LocalModules()
+        self._notebooks: dict[str, LocalModule] = {}
+        self._reloads: dict[str, int] = {}
+        self._stamps: dict[str, Stamp] = {}
+        self._set_by_setup: set[tuple[str, str]] = set()
+        self._unchecked: set[str] = set()
+        self._imported = 0
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        """Use the notebook's file, even if its folder is no longer on the path."""
+        module = self._notebooks.get(name)
+        if module is None or not os.path.exists(module.file):
+            return None
+        return importlib.util.spec_from_file_location(name, module.file)
+
+    def enter(self, context: Context) -> None:
+        self._notebooks = context.modules
+        self._unchecked, self._imported = set(context.modules), 0
+        outdated = {name for name, turn in context.reloads.items() if turn > self._reloads.get(name, 0)}
+        for name, _, file in self._local:
+            is_other_file = name in context.modules and context.modules[name].file != file
+            if is_other_file or self._stamps.setdefault(name, stamp(file)) != stamp(file):
+                outdated.add(name)
+        # In the notebook's order; and of the rest, those that others import first, as `sys.modules` has them.
+        imported = [name for name in list(sys.modules) if name in outdated] if outdated else []
+        for name in sorted(imported, key=lambda name: context.reloads.get(name, 0)):
+            self._reload(name, sys.modules[name])
+        self._reloads.update({name: context.reloads[name] for name in outdated & context.reloads.keys()})
+
+    def _reload(self, name: str, module: ModuleType) -> None:
+        self._stamps.pop(name, None)
+        try:
+            importlib.reload(module)
+        except Exception:  # Whoever needs it will import it, and meet the error then.
+            sys.modules.pop(name, None)
+
+    @property
+    def have_changed(self) -> bool:
+        return len(sys.modules) != self._imported
+
+    def mismatches(self) -> Iterator[str]:
+        """Once in a call for each module that has been imported here."""
+        self._imported = len(sys.modules)
+        for name, module, file in self._local:
+            self._stamps.setdefault(name, stamp(file))
+            if name in self._unchecked:
+                self._unchecked.remove(name)
+                yield from self._compare(name, module, self._notebooks[name])
+
+    def keep_changes(self) -> None:
+        """A setup cell may give a module's constants values of the worker's own."""
+        for name, module, _ in self._local:
+            if name in self._notebooks:
+                self._set_by_setup |= {(name, key) for key in _differing(module, self._notebooks[name])}
+
+    def _compare(self, name: str, module: ModuleType, notebooks: LocalModule) -> Iterator[str]:
+        if notebooks.is_stale:
+            yield (
+                f"{os.path.basename(notebooks.file)} has changed since the notebook imported `{name}`, and the "
+                f"workers run the new file. Call importlib.reload({name}) to have the same code in both."
+            )
+            return
+        for key in _differing(module, notebooks):
+            if (name, key) not in self._set_by_setup:
+                here = repr(vars(module)[key]) if key in vars(module) else "not set"
+                yield (
+                    f"`{name}.{key}` is {notebooks.constants[key]!r} in the notebook but {here} in the workers, "
+                    "which import the module from disk. Set it in the cell, or change the file."
+                )
+
+
+def _differing(module: ModuleType, notebooks: LocalModule) -> list[str]:
+    own = constants(module)
+    return [key for key, value in notebooks.constants.items() if key not in own or own[key] != value]

@@ -1,0 +1,114 @@
+"""Puts a worker into the notebook's context, and back into it after an item has changed something."""
+
+import contextlib
+import importlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from nbgpu._capture import torch_settings
+from nbgpu._capture.context import Context, Filter
+from nbgpu._imports import when_imported
+
+
+class Surroundings:
+    """What the worker was started with, and what setup cells change, wins over the notebook's."""
+
+    def __init__(self, variables: dict[str, str]) -> None:
+        self._own_variables: dict[str, str | None] = dict(variables)
+        self._own_path: list[str] = []
+        self._own_folder: str | None = None
+        self._own_settings: torch_settings.Settings = {}
+        self._at_start = self._folder, self._path, self._environ = _folder(), list(sys.path), dict(os.environ)
+        self._settings: torch_settings.Settings = {}
+        self._defaults: torch_settings.Settings = {}
+        self._log_levels: dict[str, int] = {}
+        self._torch: ModuleType | None = None
+        self._read_torch: Callable[[], object] = lambda: None
+        self._as_entered: tuple[object, ...] = ()
+        self._raw_environ: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]  # 50 times as quick
+        when_imported("torch", self._adopt_torch)
+
+    def enter(self, context: Context) -> None:
+        folder, path, environ = self._at_start
+        self._folder = self._own_folder or context.folder or folder
+        path = path if context.path is None else context.path
+        self._path = [*(entry for entry in self._own_path if entry not in path), *path]
+        variables = {**(environ if context.environ is None else context.environ), **self._own_variables}
+        self._environ = {name: value for name, value in variables.items() if value is not None}
+        self._settings = {**context.torch, **self._own_settings}
+        self._apply()
+        self._set_logging(context)
+        _set_filters(context.filters)
+
+    def restore(self) -> None:
+        if (_folder(), sys.path, self._raw_environ, self._read_torch()) != self._as_entered:
+            self._apply()
+
+    def keep_changes(self) -> None:
+        """Make what has changed since `enter` the worker's own."""
+        for name in self._environ.keys() | os.environ.keys():
+            if os.environ.get(name) != self._environ.get(name):
+                self._own_variables[name] = os.environ.get(name)
+        self._own_path = [entry for entry in sys.path if entry not in self._path] + self._own_path
+        if _folder() != self._as_entered[0]:
+            self._own_folder = _folder()
+        if self._torch:
+            expected = {**self._defaults, **self._settings}
+            now = torch_settings.read(self._torch)
+            self._own_settings.update(
+                {name: value for name, value in now.items() if value != expected.get(name)}
+            )
+
+    def _apply(self) -> None:
+        if self._folder and _folder() != self._folder:
+            with contextlib.suppress(OSError):  # a setup step may be older than its folder's removal
+                os.chdir(self._folder)
+        if sys.path != self._path:
+            sys.path[:] = self._path
+            importlib.invalidate_caches()
+        if (now := dict(os.environ)) != self._environ:
+            for name in now.keys() - self._environ.keys():
+                del os.environ[name]
+            os.environ.update(
+                {name: value for name, value in self._environ.items() if now.get(name) != value}
+            )
+        self._as_entered = _folder(), list(sys.path), dict(self._raw_environ), self._apply_torch()
+
+    def _adopt_torch(self, torch: ModuleType) -> None:
+        self._torch, self._defaults = torch, torch_settings.read(torch)
+        self._as_entered = *self._as_entered[:3], self._apply_torch()
+
+    def _apply_torch(self) -> object:
+        if self._torch:
+            torch_settings.write(self._torch, {**self._defaults, **self._settings})
+            self._read_torch = torch_settings.quick_reader(self._torch)
+        return self._read_torch()
+
+    def _set_logging(self, context: Context) -> None:
+        if context.log_levels != self._log_levels:
+            for name, level in {**dict.fromkeys(self._log_levels, 0), **context.log_levels}.items():
+                logging.getLogger(name).setLevel(level)
+            self._log_levels = context.log_levels
+        if logging.lastResort:  # The notebook's handlers cannot come along, so this one prints for them.
+            logging.lastResort.setLevel(logging.NOTSET)
+            logging.lastResort.setFormatter(logging.Formatter(*context.log_format or ()))
+
+
+def _folder() -> str | None:
+    try:
+        return os.getcwd()
+    except OSError:
+        return None
+
+
+def _set_filters(filters: list[Filter]) -> None:
+    """A filter for the category of a library that is not imported here is left out."""
+    warnings.resetwarnings()
+    for action, text, module, name, place, line in filters:
+        if category := getattr(sys.modules.get(module), "__dict__", {}).get(name):
+            warnings.filters.append((action, text, category, place, line))  # type: ignore[attr-defined]
