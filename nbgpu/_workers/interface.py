@@ -17,6 +17,7 @@ class Exit:
     journal: Sequence[bytes] = ()  # records that it had written and not yet cleared
     output: str = ""  # the end of what it printed
     node_lost: bool = False  # its whole machine went away, which is no item's fault
+    is_final: bool = False  # it could not start, and another try would end alike
 
 
 class Listener(Protocol):

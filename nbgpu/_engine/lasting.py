@@ -1,0 +1,59 @@
+"""The notebook's record of what lasts in a pool's workers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from nbgpu._runtime.messages import Bound, Plan
+
+
+@dataclass(eq=False)
+class Step:
+    """A setup cell or function, as new workers replay it."""
+
+    plan: Plan
+    identity: object  # equal for the same cell or function run again
+    cell_id: str | None
+    definitions: list[object]  # the originals that its objects must come back as
+    names: frozenset[str] = frozenset()
+
+
+class Lasting:
+    """The engine's thread replaces these collections and never changes them, so any thread may read them."""
+
+    def __init__(self) -> None:
+        self.steps: list[Step] = []
+        self.unreplayed: dict[str, dict[int, int]] = {}
+        self.needs: frozenset[str] = frozenset()  # globals that lasting functions may read
+        self.has_unreplayed_work = False
+        self.group: str | None = None  # the name of the workers' process group, while it is sound
+        self._definitions: set[object] = set()
+
+    def same_step(self, identity: object, cell_id: str | None, stores: frozenset[str]) -> Step | None:
+        """The step that this one runs again. A cell that was rewritten to bind other names is a new one."""
+        for step in self.steps:
+            if step.identity == identity:
+                return step
+        edited = (step for step in self.steps if cell_id is not None and step.cell_id == cell_id)
+        return next((step for step in edited if step.names and step.names <= stores), None)
+
+    def names(self, before: Step | None = None) -> set[str]:
+        """Those that hide the notebook's. A step that is run again sees only the steps before it."""
+        steps = self.steps[: self.steps.index(before)] if before in self.steps else self.steps  # type: ignore[arg-type]
+        return {name for step in steps for name in step.names} | self.unreplayed.keys()
+
+    def add_step(self, step: Step, replaces: Step | None, bound: Mapping[int, Bound]) -> None:
+        step.names = frozenset().union(*(each.names for each in bound.values()))
+        steps = [step if each is replaces else each for each in self.steps]
+        self.steps = steps if step in steps else [*steps, step]
+        self.unreplayed = {name: calls for name, calls in self.unreplayed.items() if name not in step.names}
+        self.needs = self.needs.union(*(each.needs for each in bound.values()))
+        self._definitions.update(replaces.definitions if replaces else ())
+
+    def add_unreplayed(self, bound: Mapping[int, Bound], definitions: list[object]) -> None:
+        unreplayed = {name: dict(calls) for name, calls in self.unreplayed.items()}
+        for worker, (call, names, needs) in bound.items():
+            self.needs |= needs
+            for name in names:
+                unreplayed.setdefault(name, {})[worker] = call
+        self.unreplayed, self.has_unreplayed_work = unreplayed, True
+        self._definitions.update(definitions)

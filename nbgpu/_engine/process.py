@@ -1,0 +1,115 @@
+"""One worker process as the engine sees it. Its results are opened here, in the thread that reads it."""
+
+import pickle
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, Protocol
+
+from nbgpu._engine.call import Call, Failure, Success
+from nbgpu._engine.site import Site
+from nbgpu._errors import Error, TransferError
+from nbgpu._runtime import messages as m
+from nbgpu._transfer.exceptions import unpack_error
+from nbgpu._workers.interface import Exit, Ticket
+
+
+class Outcomes(NamedTuple):
+    call: Call | None
+    successes: list[Success]
+    failures: list[Failure]
+    interruptions: list[Failure]
+
+
+class Owner(Protocol):
+    calls: Mapping[int, Call]
+
+    def post(self, handler: Callable[..., None], *args: object) -> None:
+        """Have the engine's thread call this."""
+
+    def on_report(self, process: "Process", report: m.Report, outcomes: Outcomes) -> None: ...
+
+    def on_notice(self, process: "Process", message: object) -> None: ...
+
+    def on_exit(self, process: "Process", exit: Exit, outcomes: Outcomes) -> None: ...
+
+
+class Process:
+    """A guest stands in for a slot's own worker, for one isolated item."""
+
+    def __init__(self, owner: Owner, site: Site, slot: int, *, is_guest: bool = False) -> None:
+        self.slot = slot
+        self.is_guest = is_guest
+        self.is_ready = False
+        self.is_dismissed = False  # nbgpu is ending it, so its death is no item's fault
+        self.trouble = ""  # why it will not become ready
+        self.steps: set[int] = set()  # the setup calls that it has run, or has been sent
+        self.opened: set[int] = set()
+        self.batches = 0
+        self.call: Call | None = None  # of the batch that it is running
+        self.is_interrupted = self.has_timed_out = self.is_crowded = False
+        self._owner = owner
+        self.worker = site.start(slot, self)
+
+    def send(self, *messages: object) -> None:
+        self.worker.send(messages)
+
+    def dismiss(self) -> None:
+        self.is_dismissed, self.is_ready = True, False
+        self.worker.kill()
+
+    def on_message(self, message: object) -> None:
+        owner = self._owner
+        if isinstance(message, m.Report):
+            outcomes = self._open(message.records)
+            message.records = []
+            owner.post(owner.on_report, self, message, outcomes)
+        elif isinstance(message, m.Rich):
+            if call := self._call_of(message.ticket):
+                call.reporter.rich(self.slot, _item(message.ticket), message.kind, message.content)
+        else:
+            owner.post(owner.on_notice, self, message)
+
+    def on_output(self, stream: str, text: str, ticket: Ticket | None) -> None:
+        if call := self._call_of(ticket):
+            call.reporter.text(self.slot, _item(ticket), stream, text)
+
+    def on_exit(self, exit: Exit) -> None:
+        self._owner.post(self._owner.on_exit, self, exit, self._open(map(pickle.loads, exit.journal)))
+
+    def _call_of(self, ticket: Ticket | None) -> Call | None:
+        return self._owner.calls.get(ticket[0]) if ticket else self.call
+
+    def _open(self, records: Iterable[m.Record]) -> Outcomes:
+        call, successes, failures, interruptions = None, [], [], []
+        for number, index, seconds, kind, content in records:
+            call = call or self._owner.calls.get(number)
+            if kind >= m.ERROR:
+                failure = Failure(index, unpack_error(content), self.slot, seconds)
+                (failures if kind == m.ERROR else interruptions).append(failure)
+                continue
+            try:
+                value = content if kind == m.VALUE or call is None else call.landing.open(index, content)
+            except BaseException as error:
+                failures.append(Failure(index, _unreadable(error), self.slot, seconds))
+                continue
+            finally:
+                if kind == m.PARCEL and content.is_lent:
+                    self.send(m.Received())
+            if call is not None:
+                call.opened(index, value)
+                successes.append((index, seconds, value))
+        return Outcomes(call, successes, failures, interruptions)
+
+
+def _item(ticket: Ticket | None) -> int | None:
+    return ticket[1] if ticket else None
+
+
+def _unreadable(cause: BaseException) -> Error:
+    advice = "Return plain data, or only the parts that you need."
+    if "out of memory" in str(cause):
+        advice = "Use --to cpu to receive it on the host."
+    error = TransferError(
+        f"The item's result cannot be rebuilt in the notebook: {type(cause).__name__}: {cause}\n{advice}"
+    )
+    error.__cause__ = cause
+    return error
