@@ -1,7 +1,10 @@
 """nbgpu's own exceptions. They name `nbgpu` as their module, so stored ones survive a change of layout."""
 
+import functools
 import sys
 import warnings
+from types import FrameType
+from typing import Any
 
 from nbgpu._frames import is_own
 
@@ -50,10 +53,23 @@ class Warning(UserWarning):
 
 def warn(text: str) -> None:
     """Warn, pointing at the user's line, however deep in nbgpu the cause was found."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back is not None and is_own(frame):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(text, Warning, stacklevel=level)
+    frame = sys._getframe()
+    while frame.f_back is not None and _is_machinery(frame):
+        frame = frame.f_back
+    # Python shows a warning once for each line, and would keep silent when a cell is run again.
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shown = _shown_in(shell.execution_count if shell else 0)
+    module = str(frame.f_globals.get("__name__"))
+    warnings.warn_explicit(text, Warning, frame.f_code.co_filename, frame.f_lineno, module, shown)
+
+
+def _is_machinery(frame: FrameType) -> bool:
+    return is_own(frame) or str(frame.f_globals.get("__name__")).startswith("IPython.")
+
+
+@functools.lru_cache(maxsize=1)
+def _shown_in(cell: int) -> dict[Any, Any]:
+    return {}
 
 
 def add_note(error: BaseException, note: str) -> None:

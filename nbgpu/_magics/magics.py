@@ -213,7 +213,7 @@ class GpuMagics:
             pool = default.configure(**unset | options) if options else default.default_pool()
             if action == "restart" and pool is running:
                 pool.restart()
-            pool.wait_ready()
+            pool._wait_ready()
         if pool is None:
             print("No workers are running. They start on first use, or with %gpu_pool start.")
             return None

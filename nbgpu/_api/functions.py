@@ -1,0 +1,49 @@
+"""`nbgpu.map`, `nbgpu.imap` and `nbgpu.setup`."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from nbgpu._api import default, in_place, mapping
+from nbgpu._api.pool import map_options, start
+from nbgpu._capture.work import Work
+from nbgpu._errors import OptionError
+from nbgpu._frames import without_own_frames
+from nbgpu._runtime import identity
+
+
+@without_own_frames
+def map(fn: Callable[..., Any], *iterables: Iterable[Any], pool: Any = None, **options: Any) -> Any:
+    """Run `fn` over the items on all GPUs, and return the values as `Results`, in order.
+
+    Options: `pool`, `keep_going`, `retries`, `timeout`, `checkpoint`, `resume`, `to`, `seed`, `isolate`,
+    `quiet`, and `background`, which returns a `Job`. `%%gpu_map?` explains each.
+    """
+    (work, items), chosen = _work(fn, iterables), map_options(options)
+    if identity.own is not None:
+        return in_place.run_all(work, list(items), chosen)
+    return start(mapping.new_map(default.chosen(pool), work, list(items), chosen))
+
+
+@without_own_frames
+def imap(
+    fn: Callable[..., Any], *iterables: Iterable[Any], ordered: bool = True, pool: Any = None, **options: Any
+) -> Iterator[Any]:
+    """Yield the values as they come. The input may be endless; closing the iterator cancels the rest."""
+    work, items = _work(fn, iterables)
+    if identity.own is not None:
+        return in_place.stream(work, items, map_options(options))
+    return default.chosen(pool)._stream(work, items, options, ordered=ordered)
+
+
+@without_own_frames
+def setup(fn: Callable[..., Any], *args: Any, pool: Any = None) -> None:
+    """Run `fn(*args)` once in every worker, now and in later ones. It returns a dict of the names to keep."""
+    default.chosen(pool)._setup(fn, args, returns_names=True)
+
+
+def _work(fn: Callable[..., Any], iterables: tuple[Iterable[Any], ...]) -> tuple[Work, Iterator[Any]]:
+    if not iterables:
+        raise OptionError("Give the items after the function: nbgpu.map(fn, range(4)).")
+    if len(iterables) == 1:
+        return Work.of(fn, "item"), iter(iterables[0])
+    return Work.of(fn, "star"), zip(*iterables, strict=False)

@@ -1,0 +1,66 @@
+"""A pool's arguments, checked, and the site that they describe."""
+
+import sys
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from nbgpu._engine.site import LocalSite, Site
+from nbgpu._engine.sizing import most_per_gpu
+from nbgpu._errors import OptionError
+from nbgpu._workers import placement
+from nbgpu._workers.gpus import Gpu, visible_gpus
+
+
+@dataclass(frozen=True)
+class Layout:
+    processes: int | None
+    gpus: object
+    per_gpu: int | str | None
+    env: dict[str, str]
+    ray: str | None
+
+    @classmethod
+    def of(
+        cls, processes: int | None, gpus: object, per_gpu: int | str | None, env: object, ray: object
+    ) -> "Layout":
+        if per_gpu == "auto" and (processes is not None or ray is not None):
+            raise OptionError(
+                "per_gpu='auto' chooses the number of workers itself, and only on this machine."
+            )
+        if ray is not None and not (isinstance(ray, str) and ray):
+            raise OptionError(f"ray must be 'auto' or a cluster's address, not {ray!r}.")
+        listed = list(gpus) if isinstance(gpus, Iterable) and not isinstance(gpus, str) else gpus
+        return cls(processes, listed, per_gpu, _variables(env), ray)
+
+    def check(self) -> None:
+        """Raise what `open_site` would, as far as that can be known without opening it."""
+        self._seats(visible_gpus())
+
+    def open_site(self) -> Site:
+        available = visible_gpus()
+        seats = self._seats(available)
+        if not available and self.gpus is None:
+            workers = "1 worker runs" if len(seats) == 1 else f"{len(seats)} workers run"
+            say(f"no GPU found, so {workers} on the CPU.")
+        most = len(seats) * most_per_gpu(len(seats)) if self.per_gpu == "auto" and seats[0] else None
+        return LocalSite(seats, available, self.env, sharing_cores=most)
+
+    def _seats(self, available: list[Gpu]) -> list[Gpu | None]:
+        fixed = None if self.per_gpu == "auto" else self.per_gpu
+        return placement.place(available, self.processes, self.gpus, fixed)  # type: ignore[arg-type]
+
+
+def say(text: str) -> None:
+    print(f"nbgpu: {text}", file=sys.stderr, flush=True)
+
+
+def _variables(env: object) -> dict[str, str]:
+    if not isinstance(env, Mapping | None):
+        raise OptionError(f"env must be a dict of variables, not a {type(env).__name__}.")
+    variables = {name: str(value) for name, value in (env or {}).items()}
+    for name, value in variables.items():
+        if not isinstance(name, str) or not name or "=" in name or "\0" in name + value:
+            raise OptionError(f"{name!r} cannot be a variable's name, or its value holds a null character.")
+    if "CUDA_VISIBLE_DEVICES" in variables:
+        raise OptionError("nbgpu sets CUDA_VISIBLE_DEVICES for each worker. Choose GPUs with gpus (--gpus).")
+    return variables
