@@ -82,9 +82,9 @@ class ShownCall(Call):
     def take_warnings(self) -> list[str]:
         if self.landing.overflowed:
             self.landing.overflowed, self.warnings[OVERFLOW] = False, None
-        return [
-            text for text in list(self.warnings) if text not in self.remarks and not self.remarks.add(text)
-        ]  # type: ignore[func-returns-value]
+        fresh = [text for text in list(self.warnings) if text not in self.remarks]
+        self.remarks.update(fresh)
+        return fresh
 
     def warn(self) -> None:
         for text in self.take_warnings():

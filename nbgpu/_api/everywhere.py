@@ -125,17 +125,17 @@ def _fate_of_names(call: EveryCall) -> str:
         return "Every worker has kept its names."
     replaced = ", ".join(map(str, sorted(call.replaced)))
     return (
-        f"Worker {replaced} had to be replaced, and has lost the names that %%gpu_all cells bound; any others "
-        "have kept theirs. Run those cells again, the first with --distributed."
+        f"Worker {replaced} had to be replaced, and has lost the names that %%gpu_all cells bound; any "
+        "others have kept theirs. Run those cells again, the first with --distributed."
     )
 
 
 def _form_group(engine: Engine, workers: Sequence[int]) -> None:
     lasting, site = engine.lasting, engine.site
     members = f" {list(workers)}"
-    if lasting.group and lasting.group.endswith(members):
-        if set(_quietly(engine, group.name, workers)) == {lasting.group}:
-            return
+    may_exist = lasting.group is not None and lasting.group.endswith(members)
+    if may_exist and set(_quietly(engine, group.name, workers)) == {lasting.group}:
+        return
     seats = [site.seats[worker % len(site.seats)] for worker in workers]
     backend = "nccl" if None not in seats and len(set(seats)) == len(seats) else "gloo"
     lasting.group, name = None, uuid.uuid4().hex + members

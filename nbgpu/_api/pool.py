@@ -257,10 +257,13 @@ class Pool:
         return stream
 
     def _setup(self, function: Function, args: tuple[Any, ...], *, returns_names: bool) -> None:
-        bound = functools.partial(Work.of(function, "call").function, *args)  # type: ignore[arg-type]
+        work = Work.of(function, "call")
+        bound = functools.partial(function, *args)
         bound.__name__ = getattr(function, "__name__", "fn")  # type: ignore[attr-defined]
         step = everywhere.function_identity(function, args)
-        everywhere.setup(self._engine(), Work.of(bound, "call"), step, returns_names=returns_names)
+        everywhere.setup(
+            self._engine(), dataclasses.replace(work, function=bound), step, returns_names=returns_names
+        )
 
 
 def start(call: MapCall) -> Any:

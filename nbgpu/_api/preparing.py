@@ -23,7 +23,7 @@ _numbers = itertools.count(1)
 
 
 class Snapshot:
-    """Where the caller `waits`, its GPU memory stays as it is during the call, and workers may read it there."""
+    """Where the caller `waits`, its GPU memory stays as it is, and workers may read it in place."""
 
     def __init__(
         self, engine: Engine, work: Work, options: Options, *, waits: bool, lasting: Set[str] | None = None

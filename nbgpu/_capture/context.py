@@ -45,7 +45,9 @@ def snapshot() -> Context:
         log_levels=_log_levels(),
         log_format=_log_format(),
         filters=[
-            (a, text, kind.__module__, kind.__name__, at, n) for a, text, kind, at, n in warnings.filters
+            (a, text, kind.__module__, kind.__name__, at, n)
+            for a, text, kind, at, n in warnings.filters
+            if isinstance(kind, type)
         ],
     )
 

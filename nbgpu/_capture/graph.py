@@ -95,7 +95,7 @@ class Graph(Packer):
         own = len(modules)
         for module in modules:
             for word in self._words:
-                child = sys.modules.get(f"{module.__name__}.{word}")
+                child: Any = sys.modules.get(f"{module.__name__}.{word}")
                 if child is not None and child is vars(module).get(word):
                     modules += (
                         [child] if getattr(child, "__name__", "") == f"{module.__name__}.{word}" else []

@@ -24,6 +24,7 @@ class Alarms:
     def ring(self) -> None:
         if self._set and (now := monotonic()) >= self._next:
             for owner, (due, action) in list(self._set.items()):
-                if due <= now and self._set.pop(owner, None):
+                if due <= now and owner in self._set:
+                    del self._set[owner]
                     action()
             self._next = min((due for due, _ in self._set.values()), default=float("inf"))

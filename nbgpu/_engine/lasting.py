@@ -38,7 +38,7 @@ class Lasting:
 
     def names(self, before: Step | None = None) -> set[str]:
         """Those that hide the notebook's. A step that is run again sees only the steps before it."""
-        steps = self.steps[: self.steps.index(before)] if before in self.steps else self.steps  # type: ignore[arg-type]
+        steps = self.steps[: self.steps.index(before)] if before in self.steps else self.steps
         return {name for step in steps for name in step.names} | self.unreplayed.keys()
 
     def add_step(self, step: Step, replaces: Step | None, bound: Mapping[int, Bound]) -> None:

@@ -1,7 +1,7 @@
 """One worker process as the engine sees it. Its results are opened here, in the thread that reads it."""
 
 import pickle
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 from nbgpu._engine.call import Call, Failure, Success
@@ -20,7 +20,7 @@ class Outcomes(NamedTuple):
 
 
 class Owner(Protocol):
-    calls: Mapping[int, Call]
+    calls: dict[int, Call]
 
     def post(self, handler: Callable[..., None], *args: object) -> None:
         """Have the engine's thread call this."""
@@ -79,7 +79,7 @@ class Process:
         return self._owner.calls.get(ticket[0]) if ticket else self.call
 
     def _open(self, records: Iterable[m.Record]) -> Outcomes:
-        call, successes, failures, interruptions = None, [], [], []
+        call, successes, failures, interruptions = Outcomes(None, [], [], [])
         for number, index, seconds, kind, content in records:
             call = call or self._owner.calls.get(number)
             if kind >= m.ERROR:

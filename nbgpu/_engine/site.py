@@ -45,7 +45,7 @@ class Site(Protocol):
 
 
 class LocalSite:
-    """`variables` are the user's. With `unpinned`, workers see every GPU, and their own is the current one."""
+    """`variables` are the user's. With `unpinned`, workers see every GPU, and their own is current."""
 
     is_local = True
 

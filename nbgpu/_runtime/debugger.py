@@ -40,7 +40,7 @@ def _debugger(ask: Ask) -> Any:
 
     debugger: Any = Pdb(
         completekey=None, stdin=_Keyboard(ask), stdout=sys.stdout, nosigint=True, readrc=False
-    )  # type: ignore[no-untyped-call]
+    )
     debugger.use_rawinput, debugger.prompt = False, ""
     return debugger
 

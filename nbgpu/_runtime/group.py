@@ -19,14 +19,11 @@ def name() -> str | None:
 
 def host(on_one_machine: bool) -> tuple[str, int]:
     """The system picks the port and it stays open, so no other notebook can get the same."""
-    from torch.distributed import TCPStore
-
     global _store
     address = LOOPBACK if on_one_machine else os.environ["NBGPU_NODE_ADDRESS"]
     listener = socket.create_server((address, 0))
     port = listener.getsockname()[1]
-    options = {"wait_for_workers": False, "master_listen_fd": listener.detach(), "use_libuv": False}
-    _store = TCPStore(address, port, is_master=True, **options)
+    _store = _open_store(address, port, is_master=True, master_listen_fd=listener.detach())
     return address, port
 
 
@@ -45,7 +42,7 @@ def join(group: str, rendezvous: tuple[str, int], backend: str, rank: int, ranks
         os.environ.update(
             {key: value for key, value in loopback_variables().items() if key not in os.environ}
         )
-    store = _store if rank == 0 else distributed.TCPStore(address, port, use_libuv=False)
+    store = _store if rank == 0 else _open_store(address, port)
     distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks)
     _name = group
 
@@ -54,6 +51,12 @@ def loopback_variables() -> dict[str, str]:
     """Without these, gloo and NCCL listen on the machine's public address."""
     interface = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
     return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface} if interface else {}
+
+
+def _open_store(address: str, port: int, **options: Any) -> Any:
+    from torch._C._distributed_c10d import TCPStore
+
+    return TCPStore(address, port, wait_for_workers=False, use_libuv=False, **options)
 
 
 def _leave(distributed: Any) -> None:

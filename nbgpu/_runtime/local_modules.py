@@ -73,16 +73,16 @@ class Modules:
     def _compare(self, name: str, module: ModuleType, notebooks: LocalModule) -> Iterator[str]:
         if notebooks.is_stale:
             yield (
-                f"{os.path.basename(notebooks.file)} has changed since the notebook imported `{name}`, and the "
-                f"workers run the new file. Call importlib.reload({name}) to have the same code in both."
+                f"{os.path.basename(notebooks.file)} has changed since the notebook imported `{name}`, and "
+                f"the workers run the new file. Call importlib.reload({name}) to have one version."
             )
             return
         for key in _differing(module, notebooks):
             if (name, key) not in self._set_by_setup:
                 here = repr(vars(module)[key]) if key in vars(module) else "not set"
                 yield (
-                    f"`{name}.{key}` is {notebooks.constants[key]!r} in the notebook but {here} in the workers, "
-                    "which import the module from disk. Set it in the cell, or change the file."
+                    f"`{name}.{key}` is {notebooks.constants[key]!r} in the notebook but {here} in the "
+                    "workers, which import the module from disk. Set it in the cell, or change the file."
                 )
 
 

@@ -80,8 +80,8 @@ class OpenCall:
             if error.name not in self._lost:
                 raise
             raise Error(
-                f"`{error.name}` was bound by %%gpu_all, which is never replayed, and worker {self._worker} is "
-                "a new process since then. Run that cell again, or bind the name with %%gpu_setup."
+                f"`{error.name}` was bound by %%gpu_all, which is never replayed, and worker {self._worker} "
+                "is a new process since then. Run that cell again, or bind the name with %%gpu_setup."
             ).with_traceback(error.__traceback__) from None
 
     def clean_up(self) -> None:

@@ -23,7 +23,8 @@ def pack_result(value: object, route: Route) -> tuple[int, Any, list[object]]:
     except Exception as error:
         reason = blame("result", value, packer.latest, error)
         raise TransferError(
-            f"The item's result cannot be sent to the notebook: {reason}.\nReturn only the parts that you need."
+            f"The item's result cannot be sent to the notebook: {reason}.\n"
+            "Return only the parts that you need."
         ) from None
     (parcel,), lent = ship([packer.draft()], route, again=False)
     return PARCEL, parcel, lent

@@ -40,7 +40,8 @@ class Memory:
             import torch
 
             if self._block is not None and (data := self._block.data) is not None:
-                self._storage = torch.UntypedStorage(self._take_block().size, device="cpu")
+                size = self._take_block().size
+                self._storage = torch.empty(size, dtype=torch.uint8, device="cpu").untyped_storage()
                 host.copy(self._storage.data_ptr(), host.address_of(data), len(data))
             else:
                 self._storage = torch.from_numpy(self.array()).untyped_storage()
@@ -137,7 +138,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 class Arrival:
-    """One opening of a parcel. `shared` is the opening that holds the objects which this parcel only names."""
+    """One opening of a parcel. `shared` holds the objects which this parcel only names."""
 
     def __init__(
         self,
@@ -152,7 +153,7 @@ class Arrival:
         self._parcel = parcel
         self._file = io.BytesIO(parcel.data)
         self._unpickler = _Unpickler(self._file)
-        self._memo: dict[int, object] | None = None
+        self._memo: dict[int, Any] | None = None
         if shared is not None:
             self._unpickler.shared = shared._recall
 
@@ -177,7 +178,7 @@ class Arrival:
 
     def _recall(self, position: int) -> object:
         if self._memo is None:
-            self._memo = self._unpickler.memo.copy()  # type: ignore[attr-defined]
+            self._memo = self._unpickler.memo.copy()
         return self._memo[position]
 
 

@@ -100,4 +100,4 @@ def _share_elements(*views: View) -> bool:
         for v in views
     )
     one, other = (numpy.asarray(SimpleNamespace(__array_interface__=each)) for each in interfaces)
-    return bool(numpy.may_share_memory(one, other, max_work=10_000))  # type: ignore[call-overload]
+    return bool(numpy.may_share_memory(one, other, max_work=10_000))  # type: ignore[arg-type]

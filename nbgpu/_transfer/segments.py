@@ -1,4 +1,4 @@
-"""Writes large regions to shared memory, and reuses what an earlier call wrote where the content is the same."""
+"""Writes large regions to shared memory, or reuses what an earlier call wrote for the same content."""
 
 import mmap
 import os
