@@ -1,0 +1,260 @@
+"""Checkpoints as a user meets them, in real kernels with real workers."""
+
+import shutil
+
+import pytest
+
+from tests.checkpoint.test_samples import BODY, ITEMS, NOTEBOOK, SAMPLES
+from tests.kernel import is_running, wait_until
+
+# Items leave a trace in a file, and wait or fail by files, since a variable would change the recipe.
+HELPERS = """
+import os, time
+import nbgpu
+
+def note(item):
+    with open("ran", "a") as file:
+        file.write(f"{item}\\n")
+
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+"""
+
+
+def ran(notebook):
+    """The items that have run since the last look."""
+    path = notebook.folder / "ran"
+    items = sorted(map(int, path.read_text().split())) if path.exists() else []
+    path.unlink(missing_ok=True)
+    return items
+
+
+def saved(notebook):
+    return list(notebook.folder.glob("saved/results-*/*.pkl"))
+
+
+@pytest.fixture
+def notebook(notebook):
+    notebook.run(HELPERS)
+    return notebook
+
+
+@pytest.fixture
+def restart(new_notebook, pool_options):
+    def start():
+        kernel = new_notebook()
+        kernel.run(f"{HELPERS}\n%gpu_pool {pool_options}")
+        return kernel
+
+    return start
+
+
+def test_a_second_run_does_only_the_new_items(notebook):
+    cell = "%%gpu_map i in {} -o r --checkpoint saved\nnote(i)\ni * i"
+    notebook.run(cell.format([1, 2, 3]))
+    assert (ran(notebook), len(saved(notebook))) == ([1, 2, 3], 3)
+    second = notebook.run(cell.format([3, 4, 1, 1]))
+    assert (ran(notebook), notebook.value("list(r)")) == ([1, 4], [9, 16, 1, 1])
+    [line] = [line for line in second.text.splitlines() if str(notebook.folder / "saved") in line]
+    assert "2" in line.replace(str(notebook.folder), "").split()
+    notebook.run(cell.format([4, 2]))
+    assert (ran(notebook), notebook.value("r.completed")) == ([], {0: 16, 1: 4})
+
+
+def test_the_function_form_takes_several_iterables(notebook):
+    notebook.run("from pathlib import Path\ndef power(a, b):\n    note(a)\n    return a ** b")
+    assert notebook.value("list(nbgpu.map(power, [2, 3], [2, 2], checkpoint=Path('saved')))") == [4, 9]
+    assert notebook.value("list(nbgpu.map(power, [2, 3], [2, 3], checkpoint='saved'))") == [4, 27]
+    assert ran(notebook) == [2, 3, 3]
+    assert "the function" in notebook.fail("nbgpu.map(pow, [2], [2], checkpoint='saved')").message
+
+
+@pytest.mark.parametrize(
+    ("edit", "body", "named"),
+    [
+        ("", "scaled(i) + 1", "+ scaled(i) + 1"),
+        ("SCALE = 3", "scaled(i)", "`SCALE` was 2 and is now 3"),
+        ("def scaled(i):\n    note(i)\n    return SCALE + i", "scaled(i)", "`scaled` changed"),
+    ],
+)
+def test_changed_code_is_refused_until_resumed(notebook, edit, body, named):
+    notebook.run("SCALE = 2\ndef scaled(i):\n    note(i)\n    return SCALE * i")
+    notebook.run("%%gpu_map i in [5] -o r --checkpoint saved\nscaled(i)")
+    ran(notebook)
+    notebook.run(edit)
+    refused = notebook.fail(f"%%gpu_map i in [5, 1] -o r --checkpoint saved\n{body}")
+    assert named in refused.message and "--resume" in refused.message
+    assert (ran(notebook), notebook.value("list(r)")) == ([], [10])
+    notebook.run(f"%%gpu_map i in [5, 1] -o r --checkpoint saved --resume\n{body}")
+    assert (ran(notebook), notebook.value("list(r)")) == ([1], [10, 3])
+    notebook.run(f"%%gpu_map i in [5, 1] -o r --checkpoint saved\n{body}")
+    assert (ran(notebook), notebook.value("list(r)")) == ([], [10, 3])
+
+
+def test_failures_and_damaged_results_run_again(notebook):
+    cell = "%%gpu_map i in range(3) -o r --checkpoint saved --keep-going\nnote(i)\ni or len(open('f').read())"
+    notebook.run(cell)
+    assert (ran(notebook), len(saved(notebook))) == ([0, 1, 2], 2)
+    (notebook.folder / "f").write_text("mended")
+    saved(notebook)[0].write_bytes(b"")
+    assert "will run again" in notebook.run(cell).stderr
+    assert ran(notebook) in ([0, 1], [0, 2])
+    assert notebook.value("list(r)") == [6, 1, 2]
+
+
+def test_what_a_retry_adds_is_saved(notebook):
+    cell = "%%gpu_map i in range(2) -o r --checkpoint saved --keep-going\nnote(i)\ni or len(open('f').read())"
+    notebook.run(cell)
+    (notebook.folder / "f").write_text("mended")
+    notebook.run("r.retry()")
+    ran(notebook)
+    notebook.run(cell)
+    assert (ran(notebook), notebook.value("list(r)")) == ([], [6, 1])
+
+
+def test_what_resume_takes_from_memory_is_saved(notebook):
+    notebook.run("%%gpu_map i in range(3) -o r --keep-going\n6 // i")
+    notebook.run("%%gpu_map i in range(3) -o r --resume --checkpoint saved\nnote(i)\ni")
+    notebook.run("del r")
+    notebook.run("%%gpu_map i in range(3) -o r --checkpoint saved\nnote(i)\ni")
+    assert (ran(notebook), notebook.value("list(r)")) == ([0], [0, 6, 3])
+
+
+def test_a_resumed_run_draws_what_an_unbroken_one_does(notebook):
+    notebook.run("import random, numpy as np, torch")
+    seed = "random.seed({0}); np.random.seed({0}); torch.manual_seed({0})"
+    cell = "%%gpu_map i in range({}) -o r {}\nrandom.random(), np.random.rand(), torch.rand(1).item()"
+    notebook.run(seed.format(0))
+    notebook.run(cell.format(4, ""))
+    unbroken = notebook.value("list(r)")
+    notebook.run(seed.format(0))
+    notebook.run(cell.format(2, "--checkpoint saved"))
+    notebook.run(seed.format(1))
+    notebook.run(cell.format(4, "--checkpoint saved"))
+    assert notebook.value("list(r)") == unbroken
+    assert "the seed differs" in notebook.fail(cell.format(4, "--checkpoint saved --seed 5")).message
+
+
+def test_a_folder_that_cannot_be_written_is_refused_before_anything_runs(notebook):
+    (notebook.folder / "saved").write_text("mine")
+    cell = notebook.fail("%%gpu_map i in range(2) --checkpoint saved\nnote(i)")
+    assert "cannot be written" in cell.message
+    assert (ran(notebook), (notebook.folder / "saved").read_text()) == ([], "mine")
+
+
+def test_a_full_disk_keeps_the_results_in_memory(notebook):
+    cell = "%%gpu_map i in range({}) -o r --checkpoint saved\nnote(i)\ni * 10"
+    notebook.run(cell.format(1))
+    notebook.run("from unittest import mock\nfull = mock.patch('os.fsync', side_effect=OSError(28, 'full'))")
+    ran(notebook)
+    try:
+        notebook.run("full.start()")
+        failed = notebook.fail(cell.format(3))
+    finally:
+        notebook.run("full.stop()")
+    assert "the disk is full" in failed.message
+    items = ran(notebook)
+    assert items and notebook.value("r.completed") == {i: i * 10 for i in [0, *items]}
+    assert len(saved(notebook)) == 1
+
+
+def test_an_interrupt_keeps_what_had_finished(notebook):
+    cell = "%%gpu_map i in range(4) -o r --checkpoint saved\nnote(i)\nif i >= 2: wait_for('go')\ni"
+    running = notebook.start(cell)
+    wait_until(lambda: len(saved(notebook)) == 2)
+    notebook.interrupt()
+    assert notebook.finish(running).error == "KeyboardInterrupt"
+    (notebook.folder / "go").touch()
+    notebook.run(cell)
+    assert notebook.value("list(r)") == [0, 1, 2, 3]
+    assert [i for i in ran(notebook) if i < 2] == [0, 1]
+
+
+def test_a_background_call_saves_while_the_notebook_is_idle(notebook):
+    notebook.run("%%gpu_map i in range(3) -o job --checkpoint saved --background\nwait_for('go')\ni")
+    (notebook.folder / "go").touch()
+    wait_until(lambda: len(saved(notebook)) == 3)
+    assert notebook.value("list(job.result())") == [0, 1, 2]
+
+
+def test_killing_the_notebook_loses_only_the_running_items(restart):
+    definitions = """
+import dataclasses
+@dataclasses.dataclass
+class Score:
+    value: int
+def score(i):
+    note(i)
+    if i >= 40:
+        wait_for("go")
+    return Score(i)
+"""
+    cell = "%%gpu_map i in range(60) -o r --checkpoint saved\nscore(i)"
+    first = restart()
+    first.run(definitions)
+    first.start(cell)
+    wait_until(lambda: len(saved(first)) == 40)
+    workers = first.descendants()
+    first.process.kill()
+    wait_until(lambda: not any(map(is_running, workers)))
+    ran(first)
+    (first.folder / "go").touch()
+
+    second = restart()
+    second.run("'the cells have other numbers now'")
+    second.run(definitions)
+    second.run(cell)
+    assert ran(second) == list(range(40, 60))
+    assert second.value("list(r) == [Score(i) for i in range(60)]")
+
+
+def test_two_notebooks_can_use_one_folder_at_once(notebook, restart):
+    other = restart()
+    cell = (
+        "%%gpu_map i in range(30) -o r --checkpoint saved\nnote(i)\nopen(f'{os.getpid()}.pid', 'w').close()\n"
+    )
+    cell += "wait_for('go')\nbytes([i]) * 100_000"
+    running = [(kernel, kernel.start(cell)) for kernel in (notebook, other)]
+    wait_until(lambda: len(list(notebook.folder.glob("*.pid"))) == 4)
+    (notebook.folder / "go").touch()
+    assert [kernel.finish(call).error for kernel, call in running] == [None, None]
+    ran(notebook)
+    notebook.run(cell)
+    assert ran(notebook) == []
+    assert notebook.value("list(r) == [bytes([i]) * 100_000 for i in range(30)]")
+
+
+def test_a_class_defined_in_the_body_comes_back(notebook):
+    cell = (
+        "%%gpu_map i in range(2) -o r --checkpoint saved\nnote(i)\nclass A:\n    def f(self): return 7\nA()"
+    )
+    notebook.run(cell)
+    notebook.run(cell)
+    assert (ran(notebook), notebook.value("[a.f() for a in r]")) == ([0, 1], [7, 7])
+    assert not any(b"nbgpu._" in path.read_bytes() for path in notebook.folder.glob("saved/*/*.pkl"))
+
+
+def test_a_cell_reuses_the_sample_folder(notebook):
+    shutil.copytree(SAMPLES / "format-1", notebook.folder / "saved")
+    before = {path: path.stat().st_mtime_ns for path in saved(notebook)}
+    notebook.run(f"{NOTEBOOK}\nitems = {ITEMS}")
+    notebook.run(f"%%gpu_map item in items -o r --checkpoint saved\n{BODY}")
+    assert notebook.value("r[0] == Trial(6), r[1]['half'].tolist(), r[3]") == (True, [0, 1, 2], [7, 0.5])
+    assert {path: path.stat().st_mtime_ns for path in saved(notebook)} == before
+
+
+@pytest.mark.gpu
+def test_cuda_results_come_back_where_asked_and_without_a_gpu(notebook, new_notebook):
+    cell = "%%gpu_map i in range(2) -o r --checkpoint saved {}\nnote(i)\ntorch.full([2], i).cuda()"
+    without_gpu = new_notebook(CUDA_VISIBLE_DEVICES="")
+    for kernel, option, kind in [
+        (notebook, "", "cuda"),
+        (notebook, "", "cuda"),
+        (notebook, "--to cpu", "cpu"),
+        (without_gpu, "", "cpu"),
+    ]:
+        kernel.run(f"{HELPERS}\nimport torch")
+        kernel.run(cell.format(option))
+        assert kernel.value("[(t.device.type, t.tolist()) for t in r]") == [(kind, [0, 0]), (kind, [1, 1])]
+    assert ran(notebook) == [0, 1]
