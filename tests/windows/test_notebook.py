@@ -1,10 +1,13 @@
 """A real kernel and real workers, without torch."""
 
 import os
+import subprocess
+import sys
 
 import psutil
+import pytest
 
-from tests.kernel import is_running, wait_until
+from tests.kernel import PATIENCE, ROOT, is_running, wait_until
 
 
 def test_a_map_runs_notebook_code_in_workers_twice(notebook):
@@ -97,3 +100,45 @@ sum(iter(int, 1))""")
     assert any(name.startswith("nbgpu-") for name in os.listdir(temp))
     notebook.process.kill()
     wait_until(lambda: not any(map(is_running, family)) and not list(temp.glob("nbgpu-*")))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "list(nbgpu.imap(sleep, [0]))",
+        "nbgpu.map(sleep, [0], background=True).result()",
+        "nbgpu.default_pool().apply(sleep, [0])",
+        "nbgpu.setup(sleep, 0)",
+    ],
+)
+def test_every_wait_can_be_interrupted(notebook, call):
+    """On Windows, Python heeds no signal while it waits for a lock."""
+    notebook.run("import time\ndef sleep(_):\n    open('busy', 'w').close()\n    time.sleep(600)")
+    cell = notebook.start(call)
+    wait_until((notebook.folder / "busy").exists)
+    notebook.interrupt()
+    assert notebook.finish(cell).error == "KeyboardInterrupt"
+    assert notebook.value("list(nbgpu.map(abs, [-1, -2]))") == [1, 2]
+
+
+def test_a_checkpoint_is_reused(notebook):
+    cell = "%%gpu_map i in range(3) --checkpoint saved -o {}\nos.urandom(8).hex()"
+    notebook.run(cell.format("first"))
+    notebook.run(cell.format("second"))
+    assert notebook.value("list(second)") == notebook.value("list(first)")
+
+
+def test_isolated_items_have_processes_of_their_own(notebook):
+    notebook.run("%%gpu_map i in range(3) --isolate -o r\nsys.seen = getattr(sys, 'seen', 0) + 1\nsys.seen")
+    assert notebook.value("list(r)") == [1, 1, 1]
+
+
+def test_a_script_needs_no_main_guard(tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import nbgpu\nbase = 10\nwith nbgpu.Pool(2) as pool:\n"
+        "    print(list(pool.map(lambda i: base + i, range(3), quiet=True)))"
+    )
+    env = {**os.environ, "PYTHONPATH": str(ROOT)}
+    output = subprocess.check_output([sys.executable, script], env=env, text=True, timeout=PATIENCE)
+    assert output.splitlines()[-1] == "[10, 11, 12]"
