@@ -52,7 +52,8 @@ sparse = [base[0, 0].to_sparse(), base[0, 0].to_sparse_csr()]
 back = nbgpu.map(lambda tensor: tensor, dense + sparse)
 def same(a, b):
     values = lambda t: t.to_dense().cpu().to(torch.cdouble)
-    return (a.device, a.dtype, a.layout) == (b.device, b.dtype, b.layout) and torch.equal(values(a), values(b))
+    alike = (a.device, a.dtype, a.layout) == (b.device, b.dtype, b.layout)
+    return alike and torch.equal(values(a), values(b))
 """)
     assert routed.value("[same(a, b) for a, b in zip(dense + sparse, back)]") == [True] * 15
     assert routed.value("back[11].is_contiguous(memory_format=torch.channels_last)")
