@@ -66,6 +66,8 @@ class DataLoader(data.DataLoader[_Sample]):
         is_pipe = isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe)
         if not self.num_workers or is_pipe or _children_have_main(self.multiprocessing_context):
             return super()._get_iterator()
+        # multiprocessing needs this attribute, which IPython's %reset removes.
+        vars(sys.modules["__main__"]).setdefault("__spec__", None)
         return self._torch_iterator(
             **by_value(dataset=self.dataset, collate_fn=self.collate_fn, worker_init_fn=self.worker_init_fn)
         )

@@ -7,7 +7,7 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from nbgpu._checkpoint.files import make_folder
@@ -21,12 +21,16 @@ from nbgpu._checkpoint.manifest import (
     read_manifest,
     write_manifest,
 )
-from nbgpu._checkpoint.pickles import Definitions, read_result, write_result
+from nbgpu._checkpoint.pickles import Definitions, Target, read_result, write_result
 from nbgpu._checkpoint.recipes import Recipe, changes, recipe_of_classes
 from nbgpu._errors import Error, warn
 
 _MAX_CHANGES_SHOWN = 6
 _RESUME = "--resume (resume=True)"
+
+
+class _NoRoom(Exception):
+    """The results must go to the host after all."""
 
 
 class Checkpoint:
@@ -72,28 +76,21 @@ class Checkpoint:
             self._update(dataclasses.replace(self._manifest, item_classes=merged))
         return keys
 
-    def load(self, keys: Sequence[str], *, device: int | None) -> dict[int, object]:
-        """The saved results, by their position in `keys`. CUDA tensors land on `device`, or on the host."""
-        with self._explaining("cannot be read"):
-            files = self._files()
-        values, problems = {}, []
-        for position, key in enumerate(keys):
-            if (path := files.get(f"{key}.pkl")) is None:
-                continue
-            try:
-                values[position] = read_result(path, self._definitions, device)
-            except Exception as error:
-                if device is not None and _is_out_of_gpu_memory(error):
-                    break
-                problems.append(f"item {position} ({type(error).__name__}: {error})")
-        else:
-            if problems:
-                count = "1 saved result" if len(problems) == 1 else f"{len(problems)} saved results"
-                warn(f"{count} in {self.path} cannot be read, and will run again. The first: {problems[0]}.")
-            return values
-        values.clear()
-        warn(f"The results saved in {self.path} do not fit on GPU {device}, so they are on the host.")
-        return self.load(keys, device=None)
+    def load(
+        self, keys: Sequence[str], *, device: int | None, has_room: Callable[[int], bool] = lambda size: True
+    ) -> dict[int, object]:
+        """The saved results, by their position in `keys`. CUDA tensors land on `device`, or on the host.
+
+        `has_room` is asked about the bytes of each CUDA tensor. If it refuses one, all go to the host.
+        """
+
+        def claim(size: int) -> None:
+            if not has_room(size):
+                raise _NoRoom
+
+        with contextlib.suppress(_NoRoom):
+            return self._load(keys, Target(device, claim))
+        return self._load(keys, Target(None, claim))
 
     def save(self, key: str, value: object) -> None:
         """When this returns, the result is on the disk. Any thread may call it."""
@@ -112,6 +109,29 @@ class Checkpoint:
                     f"A result (a {type(value).__name__}) cannot be saved in {self.path}: {error}. "
                     "Return plain data, such as a state_dict() in place of a model."
                 ) from None
+
+    def _load(self, keys: Sequence[str], target: Target) -> dict[int, object]:
+        with self._explaining("cannot be read"):
+            files = self._files()
+        values, problems = {}, []
+        for position, key in enumerate(keys):
+            if (path := files.get(f"{key}.pkl")) is None:
+                continue
+            try:
+                values[position] = read_result(path, self._definitions, target)
+            except _NoRoom:
+                raise
+            except Exception as error:
+                if target.gpu is not None and _is_out_of_gpu_memory(error):
+                    warn(
+                        f"The results in {self.path} do not fit on GPU {target.gpu}, so they are on the host."
+                    )
+                    raise _NoRoom from None
+                problems.append(f"item {position} ({type(error).__name__}: {error})")
+        if problems:
+            count = "1 saved result" if len(problems) == 1 else f"{len(problems)} saved results"
+            warn(f"{count} in {self.path} cannot be read, and will run again. The first: {problems[0]}.")
+        return values
 
     def _read(self, wanted: Manifest) -> Manifest | None:
         try:

@@ -30,7 +30,7 @@ def keys_of(items: Iterable[object]) -> tuple[list[str], list[type]]:
         except Exception as error:
             raise Error(
                 f"Item {position} (a {type(item).__name__}) cannot be recognised in a later run, so its "
-                f"result cannot be checkpointed: {error}. Map over names or indices instead."
+                f"result cannot be reused: {error}. Map over names or indices instead."
             ) from None
         keys.append(f"{digest}-{repeats[digest]}")
         repeats[digest] += 1

@@ -15,7 +15,7 @@ import zlib
 from collections.abc import Callable
 from pathlib import Path
 from types import CodeType, FunctionType
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import cloudpickle
 
@@ -25,6 +25,13 @@ _PROTOCOL = 5
 _CHUNK = 1 << 20
 # A class whose methods read a data set would bring all of it along.
 _MAX_SPARE_DEFINITION = 16 << 20
+
+
+class Target(NamedTuple):
+    """Where CUDA tensors go, or None for the host. `claim` is told the size of each first, and may raise."""
+
+    gpu: int | None
+    claim: Callable[[int], None]
 
 
 class Definitions:
@@ -58,7 +65,7 @@ class Definitions:
             file.write(content.getvalue())
         return name
 
-    def find(self, name: str, filename: str | None, gpu: int | None) -> object:
+    def find(self, name: str, filename: str | None, target: Target) -> object:
         """The notebook's definition of that name, or else the stored one."""
         if (present := _present(name)) is not None:
             return present
@@ -73,7 +80,7 @@ class Definitions:
             content = (self._path / filename).read_bytes()
             if _digest(content) != digest:
                 raise ValueError(f"{filename} is damaged")
-            self._revived[key] = _Unpickler(io.BytesIO(content), gpu, pkgutil.resolve_name).load()
+            self._revived[key] = _Unpickler(io.BytesIO(content), target, pkgutil.resolve_name).load()
         return self._revived[key]
 
 
@@ -86,15 +93,17 @@ def write_result(path: Path, value: object, definitions: Definitions) -> None:
         file.write(f"\n{footer}\n".encode())
 
 
-def read_result(path: Path, definitions: Definitions, gpu: int | None) -> object:
+def read_result(path: Path, definitions: Definitions, target: Target) -> object:
     with open(path, "rb") as file:
         needs = _verify(file)
 
         def resolve(name: str) -> object:
-            return definitions.find(name, needs[name], gpu) if name in needs else pkgutil.resolve_name(name)
+            return (
+                definitions.find(name, needs[name], target) if name in needs else pkgutil.resolve_name(name)
+            )
 
         file.seek(0)
-        return _Unpickler(file, gpu, resolve).load()
+        return _Unpickler(file, target, resolve).load()
 
 
 def _verify(file: BinaryIO) -> dict[str, str | None]:
@@ -201,9 +210,9 @@ class _ResultPickler(_Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, file: BinaryIO, gpu: int | None, resolve: Callable[[str], object]) -> None:
+    def __init__(self, file: BinaryIO, target: Target, resolve: Callable[[str], object]) -> None:
         super().__init__(file)
-        self._gpu, self._resolve = gpu, resolve
+        self._target, self._resolve = target, resolve
 
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("pkgutil", "resolve_name"):
@@ -211,5 +220,7 @@ class _Unpickler(pickle.Unpickler):
         if (module, name) in (("torch.serialization", "load"), ("torch", "device")):
             from nbgpu._checkpoint.tensors import device_onto, load_onto
 
-            return functools.partial(load_onto if name == "load" else device_onto, self._gpu)
+            if name == "load":
+                return functools.partial(load_onto, *self._target)
+            return functools.partial(device_onto, self._target.gpu)
         return super().find_class(module, name)

@@ -5,6 +5,7 @@ import functools
 import io
 import operator
 import pickle
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -55,11 +56,14 @@ class Reducer:
         return _saved(tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor)
 
 
-def load_onto(gpu: int | None, file: io.BytesIO, **_: object) -> Any:
+def load_onto(gpu: int | None, claim: Callable[[int], None], file: io.BytesIO, **_: object) -> Any:
     """Stands in for `torch.load` while a result is read. What was on a GPU goes to `gpu`."""
 
     def place(storage: Any, location: str) -> Any:
-        return storage.cuda(gpu) if gpu is not None and location.startswith("cuda") else storage
+        if gpu is None or not location.startswith("cuda"):
+            return storage
+        claim(storage.nbytes())
+        return storage.cuda(gpu)
 
     return torch.load(file, map_location=place, weights_only=False)
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils import data
 
-from nbgpu._api.loader import DataLoader
+from nbgpu import DataLoader
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:This process .* is multi-threaded"),

@@ -194,7 +194,8 @@ def score(i):
     first = restart()
     first.run(definitions)
     first.start(cell)
-    wait_until(lambda: len(saved(first)) == 40)
+    trace = first.folder / "ran"
+    wait_until(lambda: trace.exists() and {"40", "41"} <= set(trace.read_text().split()))
     workers = first.descendants()
     first.process.kill()
     wait_until(lambda: not any(map(is_running, workers)))

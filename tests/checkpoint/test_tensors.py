@@ -111,6 +111,12 @@ def test_results_that_do_not_fit_on_the_gpu_do_not_run_again(saved_from_a_gpu, m
         assert saved_from_a_gpu.load(["key"], device=0)[0][0].tolist() == [0, 1, 2]
 
 
+def test_results_that_are_refused_room_go_to_the_host(saved_from_a_gpu):
+    asked = []
+    [(tensor, device)] = saved_from_a_gpu.load(["key"], device=0, has_room=asked.append).values()
+    assert (asked, tensor.tolist(), device.type) == ([24], [0, 1, 2], "cpu")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("device", "kind"), [(0, "cuda"), (None, "cpu")])
 def test_only_cuda_tensors_land_on_the_gpu(through_disk, device, kind):
