@@ -1,5 +1,6 @@
 """One call on a pool, from its submission to its end."""
 
+import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -87,6 +88,12 @@ class Call:
     def conclude(self) -> None:
         """Nothing more will be delivered."""
 
+    def say(self, text: str) -> None:
+        """Show a line under the cell, once."""
+        if text not in self.remarks:
+            self.remarks.add(text)
+            self.reporter.notice(text)
+
     def note_span(self, worker: int, first: int, items: int, seconds: float, failed: bool) -> None:
         end = monotonic() - self.began
         self.spans.append(Span(worker, max(end - seconds, 0), end, first, items, failed))
@@ -95,9 +102,9 @@ class Call:
 
     def end(self) -> None:
         try:
-            self.conclude()
+            with contextlib.closing(self.landing):
+                self.conclude()
         finally:
-            self.landing.close()
             self.plan = self.payloads = None
             self._lent = []
             self.has_ended = True

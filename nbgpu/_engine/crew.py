@@ -19,6 +19,7 @@ class Crew:
         self.residents: dict[int, Process] = {}
         self.guests: dict[int, Process] = {}
         self._failed_starts: dict[int, int] = {}
+        self._given_up: set[int] = set()
         self._owner = owner
         self._site = site
         self._lasting = lasting
@@ -34,14 +35,15 @@ class Crew:
 
     @property
     def is_shrinking(self) -> bool:
-        return len(self.residents) > self.size
+        return max(self.residents, default=-1) >= self.size
 
-    def working(self, slot: int) -> Process:
-        return self.guests.get(slot) or self.residents[slot]
+    def try_again(self) -> None:
+        self._given_up.clear()
 
     def fill(self) -> list[Process]:
-        """Start a worker in each empty slot."""
-        empty = [slot for slot in range(self.size) if slot not in self.residents]
+        """Start a worker in each empty slot, except where they have kept dying."""
+        passed_over = self.residents.keys() | self._given_up
+        empty = [slot for slot in range(self.size) if slot not in passed_over]
         for slot in empty:
             self.residents[slot] = self._start(slot, is_guest=False)
         return [self.residents[slot] for slot in empty]
@@ -69,6 +71,7 @@ class Crew:
         if failures < _MOST_FAILED_STARTS and not exit.is_final:
             return None
         del self._failed_starts[process.slot]
+        self._given_up.add(process.slot)
         return start_failure(process, exit)
 
     def status(self) -> list[WorkerStatus]:

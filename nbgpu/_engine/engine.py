@@ -1,5 +1,6 @@
 """The thread that owns a pool's state. Other threads only post to it, so an interrupt can spoil nothing."""
 
+import contextlib
 import os
 import threading
 from collections.abc import Callable, Iterable
@@ -107,4 +108,5 @@ class Engine:
 def _abandon(call: Call, error: BaseException | None) -> None:
     if not call.has_ended:
         call.error, call.stopped_as = call.error or error, call.stopped_as or "cancelled"
-        call.end()
+        with contextlib.suppress(Exception):  # It has ended all the same, and others are waiting.
+            call.end()

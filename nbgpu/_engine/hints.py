@@ -52,9 +52,9 @@ def death(process: Process, exit: Exit) -> WorkerDied:
 
 def timeout(seconds: float | None, interruption: BaseException | None) -> ItemTimeout:
     """Its traceback shows where the item had got to."""
-    how = "" if interruption else " It ignored an interrupt, so its worker was replaced."
+    how = " It ignored an interrupt, so its worker was replaced." if interruption is None else ""
     error = ItemTimeout(f"The item ran for longer than its timeout of {seconds:g} s.{how}")
-    return error.with_traceback(interruption.__traceback__ if interruption else None)
+    return error.with_traceback(None if interruption is None else interruption.__traceback__)
 
 
 def _text(error: BaseException) -> str:

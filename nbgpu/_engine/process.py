@@ -4,9 +4,11 @@ import pickle
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
+from nbgpu._display.brief import brief_error
 from nbgpu._engine.call import Call, Failure, Success
 from nbgpu._engine.site import Site
 from nbgpu._errors import Error, TransferError
+from nbgpu._frames import trimmed
 from nbgpu._runtime import messages as m
 from nbgpu._transfer.exceptions import unpack_error
 from nbgpu._workers.interface import Exit, Ticket
@@ -73,7 +75,11 @@ class Process:
             call.reporter.text(self.slot, _item(ticket), stream, text)
 
     def on_exit(self, exit: Exit) -> None:
-        self._owner.post(self._owner.on_exit, self, exit, self._open(map(pickle.loads, exit.journal)))
+        outcomes = Outcomes(None, [], [], [])
+        try:
+            outcomes = self._open(map(pickle.loads, exit.journal))
+        finally:  # A stray write in C code may have spoilt the journal. The call must still hear of the end.
+            self._owner.post(self._owner.on_exit, self, exit, outcomes)
 
     def _call_of(self, ticket: Ticket | None) -> Call | None:
         return self._owner.calls.get(ticket[0]) if ticket else self.call
@@ -106,10 +112,9 @@ def _item(ticket: Ticket | None) -> int | None:
 
 def _unreadable(cause: BaseException) -> Error:
     advice = "Return plain data, or only the parts that you need."
-    if "out of memory" in str(cause):
+    text = brief_error(cause, 2000)
+    if "out of memory" in text:
         advice = "Use --to cpu to receive it on the host."
-    error = TransferError(
-        f"The item's result cannot be rebuilt in the notebook: {type(cause).__name__}: {cause}\n{advice}"
-    )
-    error.__cause__ = cause
+    error = TransferError(f"The item's result cannot be rebuilt in the notebook: {text}\n{advice}")
+    error.__cause__ = BaseException.with_traceback(cause, trimmed(cause.__traceback__))
     return error

@@ -71,7 +71,8 @@ class LocalSite:
         self._processes: dict[int, psutil.Process] = {}
 
     def start(self, index: int, listener: Listener) -> Worker:
-        if self._launcher is None or not self._launcher.alive:
+        # One that was closed as the interpreter exits must not be replaced.
+        if self._launcher is None or not (self._launcher.alive or self._launcher.is_closed):
             self.close()
             self._launcher = Launcher(self._environ, entry=ENTRY, preload=self._preload)
         return self._launcher.start(listener, env=self._own_variables(index))

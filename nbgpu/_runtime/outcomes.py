@@ -1,16 +1,20 @@
 """Packs what an item has returned or raised."""
 
+import os
 import sys
-from typing import Any
+import traceback
+from typing import Any, NoReturn
 
 from nbgpu._capture.items import is_plain
 from nbgpu._errors import RemoteError, TransferError
+from nbgpu._frames import trimmed
 from nbgpu._runtime.messages import PARCEL, VALUE
 from nbgpu._transfer import cuda
 from nbgpu._transfer.blame import blame
 from nbgpu._transfer.packing import Packer
 from nbgpu._transfer.parcel import Route
 from nbgpu._transfer.shipping import ship
+from nbgpu._workers import stdio
 
 
 def pack_result(value: object, route: Route) -> tuple[int, Any, list[object]]:
@@ -35,6 +39,22 @@ def raisable(error: BaseException) -> BaseException:
     if not isinstance(error, StopIteration | SystemExit | KeyboardInterrupt | GeneratorExit):
         return error
     return RemoteError(f"The item raised {error!r}.").with_traceback(error.__traceback__)
+
+
+def end_fork(error: BaseException | None) -> NoReturn:
+    """An item's forked child has left the item. It ends as a script would, or it would run the next ones."""
+    code = 1
+    try:
+        request = error.code if isinstance(error, SystemExit) else error
+        if request is None or isinstance(request, int):
+            code = request or 0
+        elif isinstance(request, BaseException):
+            traceback.print_exception(type(request), request, trimmed(request.__traceback__))
+        else:
+            print(request, file=sys.stderr)
+        stdio.flush()
+    finally:
+        os._exit(code & 0xFF)
 
 
 def cuda_error() -> Exception | None:

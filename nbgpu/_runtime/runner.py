@@ -1,11 +1,11 @@
 """Runs batches and setup steps in a worker's main thread."""
 
-import asyncio
 import contextlib
 import functools
+import os
+import sys
 import traceback
 from collections import deque
-from collections.abc import Callable
 from queue import SimpleQueue
 from time import perf_counter
 from typing import Any
@@ -15,6 +15,7 @@ from nbgpu._errors import Error
 from nbgpu._frames import trimmed
 from nbgpu._runtime import debugger, identity, outcomes
 from nbgpu._runtime import messages as m
+from nbgpu._runtime.awaiting import wait_for
 from nbgpu._runtime.gpu_memory import GpuMemory
 from nbgpu._runtime.interrupts import Interrupts
 from nbgpu._runtime.local_modules import Modules
@@ -35,6 +36,7 @@ class Runner:
     ) -> None:
         self._link = link
         self._hello = hello
+        self._pid = os.getpid()
         self._output = output
         self._interrupts = interrupts
         self._replies = replies
@@ -174,10 +176,12 @@ class Runner:
         start = perf_counter()
         try:
             if not plan.debug:
-                return call.run(item, self._wait_for)
+                return call.run(item, wait_for)
             with debugger.debugging(functools.partial(self._ask, plan.call)):
-                return call.run(item, self._wait_for)
+                return call.run(item, wait_for)
         finally:
+            if os.getpid() != self._pid:
+                outcomes.end_fork(sys.exc_info()[1])
             self._worked += perf_counter() - start
             if self._modules.have_changed:
                 self._warn_of_modules(plan)
@@ -219,13 +223,6 @@ class Runner:
         self._link.drain_output()
         self._link.send(m.Prompt(call, prompt))
         return str(self._replies.get().line)
-
-    @functools.cached_property
-    def _wait_for_loop(self) -> Callable[[Any], object]:
-        return asyncio.new_event_loop().run_until_complete
-
-    def _wait_for(self, coroutine: Any) -> object:
-        return self._wait_for_loop(coroutine)
 
 
 def _bind(names: object, namespace: dict[str, Any]) -> frozenset[str]:

@@ -58,7 +58,7 @@ class _Call:
     is_queued: bool = False
     workers: set[int] = field(default_factory=set)
     failures: dict[int, int] = field(default_factory=dict)  # of the items that may still succeed
-    strikes: int = 0  # workers lost in a row, with no item to blame
+    strikes: dict[int, int] = field(default_factory=dict)  # workers lost just before they began an item
     batching: Batching = field(default_factory=Batching)
 
 
@@ -117,13 +117,12 @@ class Scheduler:
         if call.failures:
             for index in indices:
                 call.failures.pop(index, None)
-        call.strikes = 0
         call.batching.observe(len(indices), seconds)
 
     def failed(self, worker: int, index: int) -> None:
         call, held = self._batches[worker]
         del held[index]
-        call.strikes = 0
+        call.strikes.pop(index, None)
         call.failures[index] = call.failures.get(index, 0) + 1
         if call.failures[index] <= call.policy.retries and not call.is_stopping:
             self._put_back(call, [index])
@@ -152,10 +151,10 @@ class Scheduler:
         held = self.held(worker)
         if not held or running in held:
             return running if held else None
-        call = self._batches[worker].call
-        call.strikes += 1
+        strikes, first = self._batches[worker].call.strikes, next(iter(held))
+        strikes[first] = strikes.get(first, 0) + 1
         # Receiving the call may be what kills them, and then it would never end.
-        return next(iter(held)) if call.strikes >= _MOST_STRIKES else None
+        return first if strikes[first] >= _MOST_STRIKES else None
 
     def instructions(self) -> list[Instruction]:
         """What to do about the events so far."""

@@ -24,6 +24,7 @@ class Launcher:
     """
 
     def __init__(self, env: Mapping[str, str], *, entry: str, preload: Sequence[str] = ()) -> None:
+        self.is_closed = False
         self._owner = os.getpid()
         self._nursery: Nursery | None = None
         self._failure = Exit("could not start: its launcher was closed")
@@ -51,6 +52,7 @@ class Launcher:
 
     def close(self) -> None:
         """Kill all workers and what they started, and remove their folder."""
+        self.is_closed = True
         nursery, self._nursery = self._nursery, None
         if nursery is not None and os.getpid() == self._owner:
             atexit.unregister(self.close)
