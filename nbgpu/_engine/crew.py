@@ -1,11 +1,14 @@
 """Keeps a process in each of a pool's slots, and each process up to date with the setup steps."""
 
+import weakref
+
 from nbgpu._display.views import WorkerStatus
 from nbgpu._engine.lasting import Lasting
 from nbgpu._engine.process import Owner, Process
 from nbgpu._engine.site import Site
 from nbgpu._errors import WorkerDied
 from nbgpu._runtime import messages as m
+from nbgpu._transfer.parcel import Segment
 from nbgpu._workers.interface import Exit
 
 _MOST_FAILED_STARTS = 3
@@ -20,6 +23,7 @@ class Crew:
         self.guests: dict[int, Process] = {}
         self._failed_starts: dict[int, int] = {}
         self._given_up: set[int] = set()
+        self._followed: weakref.WeakSet[Segment] = weakref.WeakSet()
         self._owner = owner
         self._site = site
         self._lasting = lasting
@@ -57,6 +61,19 @@ class Crew:
             if step.plan.call not in process.steps:
                 process.steps.add(step.plan.call)
                 process.send(m.Replay(step.plan))
+
+    def follow_segments(self, plan: m.Plan) -> None:
+        """Workers keep mappings of a plan's segments for as long as the notebook keeps the segments."""
+        for block in plan.graph.blocks:
+            if (segment := block.segment) and segment.key and segment not in self._followed:
+                self._followed.add(segment)
+                weakref.finalize(
+                    segment, self._owner.post, self._tell_all, m.Forget(segment.key)
+                ).atexit = False
+
+    def _tell_all(self, message: object) -> None:
+        for process in self.processes:
+            process.send(message)
 
     def arrived(self, process: Process) -> None:
         process.is_ready = not process.is_dismissed

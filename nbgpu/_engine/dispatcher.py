@@ -42,6 +42,8 @@ class Dispatcher:
         if call.has_ended:
             return
         self.calls[call.number] = call
+        if call.plan is not None:
+            self.crew.follow_segments(call.plan)
         self._scheduler.open(call.number, indices, call.policy, growing=growing)
         if self._sizing:
             self._sizing.admit(call)

@@ -13,6 +13,7 @@ from nbgpu._runtime.interrupts import Interrupts
 from nbgpu._runtime.kernel import start_kernel
 from nbgpu._runtime.output import Output
 from nbgpu._runtime.runner import Runner
+from nbgpu._transfer import spares
 from nbgpu._workers.link import Link
 
 _TIDY_AFTER = 0.02  # seconds without work; futures and loops of calls come quicker, and reuse the memory
@@ -53,6 +54,8 @@ def _obey(message: object, link: Link, runner: Runner) -> bool:
             runner.open(message)
         case m.Close(call, undo):
             runner.close(call, undo)
+        case m.Forget(key):
+            spares.forget(key)
         case m.Ping():
             link.send(m.Ready())
         case m.Replay(plan):

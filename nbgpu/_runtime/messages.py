@@ -67,6 +67,12 @@ class Close(NamedTuple):
     undo: bool  # forget the names that it has bound
 
 
+class Forget(NamedTuple):
+    """The notebook has dropped the segment with this key."""
+
+    key: bytes
+
+
 class Received(NamedTuple):
     """The notebook has copied the GPU memory that the worker lent it."""
 

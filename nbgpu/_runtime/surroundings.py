@@ -20,6 +20,8 @@ class Surroundings:
 
     def __init__(self, variables: dict[str, str]) -> None:
         self._own_variables: dict[str, str | None] = dict(variables)
+        self._context: Context | None = None  # most calls come with the same one as the last
+        self._filters: list[Any] = []
         self._own_path: list[str] = []
         self._own_folder: str | None = None
         self._own_settings: torch_settings.Settings = {}
@@ -34,6 +36,9 @@ class Surroundings:
         when_imported("torch", self._adopt_torch)
 
     def enter(self, context: Context) -> None:
+        if context == self._context and warnings.filters == self._filters:
+            return self.restore()
+        self._context = None
         folder, path, environ = self._at_start
         self._folder = self._own_folder or context.folder or folder
         path = path if context.path is None else context.path
@@ -44,6 +49,7 @@ class Surroundings:
         self._apply()
         self._set_logging(context)
         _set_filters(context.filters)
+        self._context, self._filters = context, list(warnings.filters)
 
     def restore(self) -> None:
         if (_folder(), sys.path, self._raw_environ, self._read_torch()) != self._as_entered:
@@ -51,6 +57,7 @@ class Surroundings:
 
     def keep_changes(self) -> None:
         """Make what has changed since `enter` the worker's own."""
+        self._context = None
         for name in self._environ.keys() | os.environ.keys():
             if os.environ.get(name) != self._environ.get(name):
                 self._own_variables[name] = os.environ.get(name)

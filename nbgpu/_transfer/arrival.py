@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from nbgpu._transfer import cuda, host
+from nbgpu._transfer import cuda, host, spares
 from nbgpu._transfer.parcel import Block, Parcel
 
 _MOST_MAPPINGS = 20_000  # Linux allows a process 65,530 in all
@@ -20,7 +20,8 @@ current = _current.get
 class Memory:
     """One opened block, as NumPy and as torch see it. Whoever asks first allocates it."""
 
-    def __init__(self, block: Block, storage: Any = None) -> None:
+    def __init__(self, block: Block, storage: Any = None, *, repeated: bool = False) -> None:
+        self._repeated = repeated
         self._block: Block | None = block
         self._storage = storage
         self._array: Any = None
@@ -28,7 +29,7 @@ class Memory:
 
     def array(self) -> Any:
         if self._array is None and self._storage is None:
-            self._array = _host_array(self._take_block())
+            self._array = _host_array(self._take_block(), self._repeated)
         elif self._array is None:
             import torch
 
@@ -56,11 +57,13 @@ class Memory:
         return block
 
 
-def _host_array(block: Block) -> Any:
+def _host_array(block: Block, repeated: bool) -> Any:
     import numpy
 
     if block.segment is None:
         return numpy.frombuffer(block.data or b"", numpy.uint8).copy()
+    if repeated:
+        return numpy.asarray(spares.borrow(block))
     array = numpy.asarray(host.Mapping(block.segment.descriptor.number, block.offset, block.size))
     return array if len(host.Mapping.alive) < _MOST_MAPPINGS else array.copy()
 
@@ -80,7 +83,7 @@ class Dock:
 
     def open(self, block: Block) -> Memory:
         if not block.cuda or (self.device is None and (block.segment or block.data is not None)):
-            return Memory(block)
+            return Memory(block, repeated=self.repeated)
         import torch
 
         assert self._gpu is not None

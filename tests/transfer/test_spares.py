@@ -1,0 +1,35 @@
+"""A large array's mapping serves several items only where none of them can tell."""
+
+import sys
+
+import pytest
+
+from tests.kernel import wait_until
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems send plain bytes")
+
+MAPPED = "nbgpu.map(lambda _: open('/proc/self/maps').read().count('memfd:nbgpu (deleted)'), range(2))"
+
+
+def test_no_item_sees_a_write_to_a_mapping_that_was_read_before(notebook):
+    notebook.run("import numpy; A = numpy.zeros(2_000_000)")
+    for _ in range(2):
+        notebook.run("%%gpu_map i in range(12) -o r\nseen = A.sum()\nif i % 3 == 2: A[-i] = 1\nfloat(seen)")
+        assert notebook.value("list(r)") == [0] * 12
+
+
+def test_a_view_that_an_item_has_kept_is_not_lent_again(notebook):
+    notebook.run("import numpy; A = numpy.zeros(2_000_000)")
+    notebook.run("%%gpu_map i in range(6)\nA.sum(); sys.kept = vars(sys).get('kept', []) + [A[:1]]")
+    notebook.run("%%gpu_map i in range(6)\nA.sum(); A[0] = 1")
+    notebook.run("%%gpu_all -o r\n[float(view[0]) for view in vars(sys).pop('kept', [])]")
+    assert notebook.value("sum(r, [])") == [0] * 6
+
+
+def test_workers_let_go_when_the_notebook_drops_the_array(new_notebook):
+    notebook = new_notebook()
+    notebook.run("%gpu_pool -n 1\nimport nbgpu, numpy; A = numpy.ones(2_000_000)")
+    notebook.run("%%gpu_map i in range(3) -o r\nfloat(A.sum())")
+    assert notebook.value(f"list({MAPPED})") == [1, 1]
+    notebook.run("del A")
+    wait_until(lambda: notebook.value(f"list({MAPPED})") == [0, 0])
