@@ -123,7 +123,7 @@ class Job:
         if not wait(self._call, timeout):
             raise _TimeoutError(f"The job is still running after {timeout:g} s.")
         self._call.show_out()
-        if error := self._call.exception():
+        if (error := self._call.exception()) is not None:
             raise error
         return self.results
 

@@ -142,7 +142,7 @@ class MapCall(ShownCall):
         self.attend(self.wait, first=self.submit)
         self.show_out()
         self.warn()
-        if error := self.exception():
+        if (error := self.exception()) is not None:
             raise error
         return self.results
 

@@ -109,7 +109,7 @@ class AsyncResult:
         self.wait(timeout)
         if not self.ready():
             raise multiprocessing.TimeoutError(f"The call is still running after {timeout:g} s.")
-        if error := self._call.exception():
+        if (error := self._call.exception()) is not None:
             raise error
         return self._value()
 
