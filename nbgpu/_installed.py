@@ -21,6 +21,8 @@ def source_file(module: object) -> str | None:
 
 def is_installed(module: ModuleType) -> bool:
     file = source_file(module)
-    if file is None:
-        return False
+    return file is not None and is_installed_file(file)
+
+
+def is_installed_file(file: str) -> bool:
     return file.startswith((_STANDARD, _OWN)) or any(folder in file for folder in _PACKAGE_FOLDERS)

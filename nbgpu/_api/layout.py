@@ -1,8 +1,10 @@
 """A pool's arguments, checked, and the site that they describe."""
 
+import importlib
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from types import ModuleType
 
 from nbgpu._engine.site import LocalSite, Site
 from nbgpu._engine.sizing import most_per_gpu
@@ -34,14 +36,21 @@ class Layout:
 
     def check(self) -> None:
         """Raise what `open_site` would, as far as that can be known without opening it."""
-        self._seats(visible_gpus())
+        if self.ray is None:
+            self._seats(visible_gpus())
+        else:
+            _ray_site().check(self.ray, self.processes, self.gpus, self.per_gpu)
 
     def open_site(self) -> Site:
+        if self.ray is not None:
+            site: Site = _ray_site().RaySite(self.ray, self.processes, self.gpus, self.per_gpu, self.env)
+            if site.seats[0] is None and self.gpus is None:
+                _say_on_cpu("the cluster has no GPU", len(site.seats))
+            return site
         available = visible_gpus()
         seats = self._seats(available)
         if not available and self.gpus is None:
-            workers = "1 worker runs" if len(seats) == 1 else f"{len(seats)} workers run"
-            say(f"no GPU found, so {workers} on the CPU.")
+            _say_on_cpu("no GPU found", len(seats))
         most = len(seats) * most_per_gpu(len(seats)) if self.per_gpu == "auto" and seats[0] else None
         return LocalSite(seats, available, self.env, sharing_cores=most)
 
@@ -52,6 +61,20 @@ class Layout:
 
 def say(text: str) -> None:
     print(f"nbgpu: {text}", file=sys.stderr, flush=True)
+
+
+def _say_on_cpu(reason: str, count: int) -> None:
+    workers = "1 worker runs" if count == 1 else f"{count} workers run"
+    say(f"{reason}, so {workers} on the CPU.")
+
+
+def _ray_site() -> ModuleType:
+    try:
+        return importlib.import_module("nbgpu._ray.site")
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "ray":
+            raise
+        raise OptionError("A cluster needs Ray, which is not installed: pip install 'nbgpu[ray]'") from None
 
 
 def _variables(env: object) -> dict[str, str]:

@@ -163,7 +163,11 @@ class Pool:
     def restart(self) -> None:
         """End the running calls and all workers, and wait for new ones, which replay the setup steps."""
         engine = self._engines[-1]
-        if self._engine() is engine:
+        if self._is_open and not engine.site.is_intact:  # A cluster has lost a node: take what it has now.
+            with self._lock:
+                self._stop_engines()
+                self._start()
+        elif self._engine() is engine:
             engine.restart()
         everywhere.wait_ready(self._engine())
 

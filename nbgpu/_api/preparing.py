@@ -68,7 +68,7 @@ class Snapshot:
             graph=self._parcel,
             imports=self.graph.submodules(),
             sources=self.graph.sources,
-            context=site.context(),
+            context=site.context(self.graph.imports),
             seed=seed,
             route_home=site.route_home(None if self.landing_device is None else self.gpu),
             unreplayed=self.engine.lasting.unreplayed,

@@ -42,6 +42,7 @@ class Graph(Packer):
         self.lasting_read: set[str] = set()
         self.definitions: list[FunctionType | type] = []
         self.sources: dict[str, list[str]] = {}
+        self.imports: set[str] = set()  # the modules that its code may import
         self.shared_state: dict[str, str] = {}  # by variable
         self.dynamic = False
         self._modules: list[ModuleType] = []
@@ -87,6 +88,7 @@ class Graph(Packer):
         self.definitions += other.definitions
         self.lasting_read |= other.lasting_read
         self.sources.update(other.sources)
+        self.imports |= other.imports
         self._words |= other._words
 
     def submodules(self) -> list[str]:
@@ -139,6 +141,7 @@ class Graph(Packer):
 
     def _note(self, facts: Facts) -> None:
         self._words |= facts.words
+        self.imports |= facts.imports
         self._hinted += sorted(facts.hinted)
         self.dynamic |= facts.dynamic
 

@@ -34,6 +34,8 @@ class Facts:
     """Whether it may look up names that are only known when it runs."""
     write_backs: frozenset[str]
     """Globals that it plainly changes: `out[i] = v`, `out.append(v)`, `total += v`."""
+    imports: frozenset[str]
+    """The modules that it may import, with `from a import b` as both `a` and `a.b`."""
 
 
 @functools.lru_cache(maxsize=4096)
@@ -50,6 +52,7 @@ def code_facts(code: CodeType) -> Facts:
         hinted=frozenset(_hints(scan, dynamic)),
         dynamic=dynamic,
         write_backs=frozenset(scan.write_backs & scan.reads),
+        imports=frozenset(scan.imports),
     )
 
 
@@ -62,6 +65,7 @@ class _Scan:
         self.attributes: set[str] = set()
         self.strings: set[str] = set()
         self.write_backs: set[str] = set()
+        self.imports: set[str] = set()
         # `vars()` and `frame.eval(text)` look up names; `vars(args)` and `model.eval()` do not.
         self.called_bare: set[str] = set()
         self.methods_with_arguments: set[str] = set()
@@ -70,6 +74,7 @@ class _Scan:
         instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
         self._add_globals(instructions, is_nested)
         self._add_calls(instructions)
+        self._add_imports(instructions)
         self.write_backs |= changed_by_code(code)
         for constant in _flatten(code.co_consts):
             if isinstance(constant, str):
@@ -88,6 +93,14 @@ class _Scan:
                 self.stores.add(name)
             elif op in _ATTRIBUTE_READS or op in ("STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM"):
                 self.attributes.add(name)
+
+    def _add_imports(self, instructions: list[dis.Instruction]) -> None:
+        module = ""
+        for instruction in instructions:
+            if instruction.opname == "IMPORT_NAME":
+                self.imports.add(module := instruction.argval)
+            elif instruction.opname == "IMPORT_FROM":
+                self.imports.add(f"{module}.{instruction.argval}")
 
     def _add_calls(self, instructions: list[dis.Instruction]) -> None:
         steps = [each for each in instructions if each.opname != "PUSH_NULL"]

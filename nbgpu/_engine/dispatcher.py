@@ -123,8 +123,10 @@ class Dispatcher:
             self._scheduler.withdraw(process.slot)
             self._note_loss(process)
         if error and not (self._sizing and self._sizing.does_without(process.slot)):
+            others_go_on = exit.node_lost and self.crew.residents
             for waiting in list(self.calls.values()):
-                self.stop(waiting, None, error)  # The next call tries again.
+                if not others_go_on or process.slot in (waiting.policy.pins or {}).values():
+                    self.stop(waiting, None, error)  # The next call tries again.
         self._arrange()
 
     def _end_batch(self, process: Process) -> None:

@@ -3,7 +3,7 @@
 import importlib.util
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import psutil
@@ -26,12 +26,16 @@ class Site(Protocol):
     notebook_gpus: Sequence[Gpu]
     is_local: bool
 
+    @property
+    def is_intact(self) -> bool:
+        """Whether it still has a place for every worker."""
+
     def start(self, index: int, listener: Listener) -> Worker: ...
 
     def hello(self, index: int, workers: int) -> Hello: ...
 
-    def context(self) -> context.Context:
-        """What the workers are to have of the notebook's surroundings, as they are now."""
+    def context(self, imports: Iterable[str]) -> context.Context:
+        """What the workers are to have of the notebook's surroundings now, for code with these imports."""
 
     def route_out(self) -> Route: ...
 
@@ -47,7 +51,7 @@ class Site(Protocol):
 class LocalSite:
     """`variables` are the user's. With `unpinned`, workers see every GPU, and their own is current."""
 
-    is_local = True
+    is_local = is_intact = True
 
     def __init__(
         self,
@@ -77,12 +81,17 @@ class LocalSite:
             self._launcher = Launcher(self._environ, entry=ENTRY, preload=self._preload)
         return self._launcher.start(listener, env=self._own_variables(index))
 
+    @property
+    def folder(self) -> str | None:
+        """A private one that goes when the workers do."""
+        return self._launcher.folder if self._launcher else None
+
     def hello(self, index: int, workers: int) -> Hello:
         gpu = self._gpu(index)
         device = None if gpu is None else list(self.notebook_gpus).index(gpu) if self._unpinned else 0
         return Hello(index, workers, gpu.index if gpu else None, device, self._own_variables(index))
 
-    def context(self) -> context.Context:
+    def context(self, imports: Iterable[str]) -> context.Context:
         return context.snapshot()
 
     def route_out(self) -> Route:

@@ -26,10 +26,11 @@ class Launcher:
     def __init__(self, env: Mapping[str, str], *, entry: str, preload: Sequence[str] = ()) -> None:
         self.is_closed = False
         self._owner = os.getpid()
+        self.folder: str | None = None
         self._nursery: Nursery | None = None
         self._failure = Exit("could not start: its launcher was closed")
         try:
-            self._nursery = _open_nursery(env, entry, preload)
+            self._nursery, self.folder = _open_nursery(env, entry, preload)
         except (OSError, ValueError) as error:
             self._failure = Exit(could_not_start(error))
         else:
@@ -59,10 +60,10 @@ class Launcher:
             nursery.close()
 
 
-def _open_nursery(env: Mapping[str, str], entry: str, preload: Sequence[str]) -> Nursery:
+def _open_nursery(env: Mapping[str, str], entry: str, preload: Sequence[str]) -> tuple[Nursery, str]:
     folder = make_folder()
     try:
-        return Nursery(env, entry, preload, folder)
+        return Nursery(env, entry, preload, folder), folder
     except BaseException:
         remove_folder(folder)
         raise

@@ -27,8 +27,8 @@ def place(
     available: Sequence[Gpu], processes: int | None, gpus: Sequence[int] | None, per_gpu: int | None
 ) -> list[Gpu | None]:
     """The GPU of each worker, taking the chosen GPUs in turn. None stands for the CPU."""
-    _check_count("processes (-n)", processes)
-    _check_count("per_gpu (--per-gpu)", per_gpu)
+    check_count("processes (-n)", processes)
+    check_count("per_gpu (--per-gpu)", per_gpu)
     chosen = list(available) if gpus is None else _choose(available, gpus)
     if not chosen:
         if gpus is not None and per_gpu is not None:
@@ -48,7 +48,7 @@ def _is_whole(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def _check_count(name: str, value: int | None) -> None:
+def check_count(name: str, value: int | None) -> None:
     if value is not None and not (_is_whole(value) and value >= 1):
         raise OptionError(f"{name} must be a whole number of at least 1, not {value!r}.")
 

@@ -1,0 +1,130 @@
+"""A Ray cluster as the place where a pool's workers live."""
+
+import atexit
+import dataclasses
+import os
+import secrets
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from time import monotonic
+from typing import Any
+
+from nbgpu._capture import context
+from nbgpu._ray import claim
+from nbgpu._ray.actor import Actor, Shared, host_class
+from nbgpu._ray.connection import Connection, connected
+from nbgpu._ray.protocol import Configure
+from nbgpu._ray.sources import Sources
+from nbgpu._ray.store import Store
+from nbgpu._ray.worker import RayWorker
+from nbgpu._runtime.messages import Hello
+from nbgpu._transfer.parcel import Route, best_route
+from nbgpu._workers.gpus import Gpu, visible_gpus
+from nbgpu._workers.interface import Listener, Worker
+
+_CLOSING_PATIENCE = 5
+
+
+def check(address: str, processes: int | None, gpus: object, per_gpu: int | None) -> None:
+    """What is in use does not count here: the pool that is about to be replaced may hold it."""
+    claim.check_options(processes, gpus, per_gpu)
+    with connected(address):
+        claim.choose(processes, gpus, per_gpu, free_only=False)
+
+
+class RaySite:
+    """The pool numbers its GPUs from 0, whichever ones Ray gives it."""
+
+    is_local = False
+
+    def __init__(
+        self,
+        address: str,
+        processes: int | None,
+        gpus: object,
+        per_gpu: int | None,
+        variables: Mapping[str, str],
+    ) -> None:
+        claim.check_options(processes, gpus, per_gpu)
+        self.notebook_gpus: Sequence[Gpu] = visible_gpus()
+        self._route = best_route(frozenset([None]), same_files=False)
+        self._variables = dict(variables)
+        seed = os.environ.get("PYTHONHASHSEED", "")
+        self._hash_seed = seed if seed.isdecimal() else str(secrets.randbits(32))
+        self._actors: dict[int, Actor] = {}
+        self._reading = threading.Lock()
+        self._closing = threading.Lock()
+        self._owner = os.getpid()
+        connection = Connection(address)
+        try:
+            demand = claim.choose(processes, gpus, per_gpu, free_only=True)
+            self._shared = Shared(
+                connection, claim.Claim(demand), Store(self._forget), Sources(), host_class()
+            )
+        except BaseException:
+            connection.close()
+            raise
+        units = [Gpu(index, f"ray-{index}", "", 0) for index in range(demand.units)]
+        self.seats: Sequence[Gpu | None] = [
+            units[slot % len(units)] if demand.resource == "GPU" else None for slot in range(demand.workers)
+        ]
+        atexit.register(self.close)  # before Ray's own shutdown, which must find no thread of ours at work
+
+    @property
+    def is_intact(self) -> bool:
+        return self._shared.is_open and all(self._shared.claim.placed())
+
+    def start(self, index: int, listener: Listener) -> Worker:
+        worker = self._actors[index].start(listener) if index in self._actors else None
+        if worker is None:
+            gpu = self.seats[index]
+            settings = Configure(
+                self._variables, self._hash_seed, gpu.index if gpu else None, self._shared.claim.share
+            )
+            self._actors[index] = Actor(self._shared, index, settings)
+            worker = self._actors[index].start(listener)
+        assert worker is not None
+        return worker
+
+    def hello(self, index: int, workers: int) -> Hello:
+        gpu = self.seats[index]
+        return Hello(index, workers, gpu.index if gpu else None, 0 if gpu else None, {})
+
+    def context(self, imports: Iterable[str]) -> context.Context:
+        here = context.snapshot()
+        with self._reading:
+            self._shared.sources.update([*here.modules, *imports])
+        return dataclasses.replace(here, folder=None, path=None, environ=None)
+
+    def route_out(self) -> Route:
+        return self._route
+
+    def route_home(self, gpu: Gpu | None) -> Route:
+        return self._route
+
+    def describe(self, index: int, worker: Worker) -> dict[str, Any]:
+        assert isinstance(worker, RayWorker)
+        gpu = self.seats[index]
+        return {"gpu": gpu.index if gpu else None, "node": worker.node, **worker.glimpse.hardware}
+
+    def close(self) -> None:
+        shared = self._shared
+        with self._closing:
+            if shared.is_closing or os.getpid() != self._owner:
+                return
+            shared.is_closing = True
+            atexit.unregister(self.close)
+            try:
+                if shared.connection.is_open:
+                    shared.claim.release()
+                deadline = monotonic() + _CLOSING_PATIENCE
+                for actor in list(self._actors.values()):
+                    actor.join(deadline)
+            finally:
+                self._actors = {}
+                shared.store.clear()
+                shared.connection.close()
+
+    def _forget(self, name: int) -> None:
+        for actor in list(self._actors.values()):
+            actor.forget(name)

@@ -1,0 +1,31 @@
+#!/usr/bin/env bash
+# Runs the Ray tests, and then the behaviour tests on a cluster of two nodes, all on this machine.
+#
+#     scripts/test-ray.sh                       everything
+#     scripts/test-ray.sh cluster [ARGUMENT]... only tests/ray, or what these pytest arguments choose
+#     scripts/test-ray.sh behaviour [ARGUMENT]...
+#
+# $PYTHON (default: python3) needs nbgpu's `test` and `ray` extras.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+python=${PYTHON:-python3}
+
+cluster() {
+    [ $# != 0 ] || set -- -q tests/ray
+    scripts/offline.sh "$python" -m pytest "$@"
+}
+
+behaviour() {
+    [ $# != 0 ] || set -- -q tests/{api,capture,checkpoint,display,engine,runtime,transfer}
+    NBGPU_TEST_POOL="-n 2 --ray auto" \
+        scripts/offline.sh "$python" -m tests.ray.cluster "$python" -m pytest -m "not local" "$@"
+}
+
+case ${1:-} in
+cluster | behaviour) "$@" ;;
+"") cluster && behaviour ;;
+*)
+    echo "Usage: $0 [cluster|behaviour [PYTEST_ARGUMENT]...]" >&2
+    exit 2
+    ;;
+esac

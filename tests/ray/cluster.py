@@ -1,0 +1,43 @@
+"""A real Ray cluster on this machine. As a script, it runs a command beside one of two nodes."""
+
+import os
+import subprocess
+import sys
+
+from ray.cluster_utils import Cluster
+
+MIB = 1 << 20
+# Ray takes most of a minute to give up on a node, unless it is told otherwise.
+QUICK_TO_NOTICE = {
+    "health_check_initial_delay_ms": 0,
+    "health_check_period_ms": 500,
+    "health_check_failure_threshold": 5,
+}
+
+
+def start(**head):
+    assert os.environ.get("NBGPU_TEST_OFFLINE"), "Ray would contact other hosts: use scripts/offline.sh"
+    cluster = Cluster()
+    add_node(cluster, include_dashboard=False, _system_config=QUICK_TO_NOTICE, **head)
+    return cluster
+
+
+def add_node(cluster, **options):
+    """Its GPUs are only declared. Its workers can tell it by `$NODE`."""
+    variables = {"NODE": options.pop("name"), **options.pop("env_vars", {})}
+    return cluster.add_node(
+        **{"num_cpus": 8, "object_store_memory": 1024 * MIB, **options}, env_vars=variables
+    )
+
+
+def main():
+    cluster = start(name="head")
+    try:
+        add_node(cluster, name="second")
+        return subprocess.run(sys.argv[1:]).returncode
+    finally:
+        cluster.shutdown()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
