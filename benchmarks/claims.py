@@ -1,0 +1,183 @@
+"""The steps that measure what nbgpu says of itself: memory, growth, idling and `per_gpu="auto"`."""
+
+import contextlib
+import functools
+import gc
+import itertools
+import statistics
+import time
+
+import numpy as np
+import psutil
+import torch
+
+from benchmarks.bench import MIB, check
+from benchmarks.contestants import Nbgpu
+from benchmarks.table import time_global
+
+
+def private_bytes(process):
+    memory = process.memory_info()
+    return memory.rss - memory.shared
+
+
+def held_bytes():
+    """By this process and its workers. Shared memory may be mapped by none, so the machine's is counted."""
+    own = psutil.Process()
+    return sum(map(private_bytes, [own, *own.children(recursive=True)])) + psutil.virtual_memory().shared
+
+
+def gpu_bytes():
+    return torch.cuda.get_device_properties(0).total_memory
+
+
+def idle(bench):
+    def cpu_seconds():
+        return sum(sum(child.cpu_times()[:2]) for child in psutil.Process().children(recursive=True))
+
+    time.sleep(1)  # Workers tidy up after a call.
+    seconds, before = bench.scaled(4, 1), cpu_seconds()
+    time.sleep(seconds)
+    bench.record("idle", [(cpu_seconds() - before) / seconds * 100])
+
+
+def memory(bench):
+    [crew], size = bench.crews(4), bench.scaled(bench.size, 64 * MIB)
+
+    def peak_while_reading(total):
+        private, shared = {}, 0
+        while len(private) < crew.workers:
+            for i, (pid, value, own, common) in enumerate(
+                crew.map(bench.cell.memory_after_reading, range(4))
+            ):
+                check(value, total + i)
+                private[pid], shared = max(own, private.get(pid, 0)), max(shared, common)
+        return sum(private.values()) + shared + private_bytes(psutil.Process()) - bench.cell.X.nbytes
+
+    without = peak_while_reading(bench.fresh_global("numpy", 8)[1])
+    at_rest = held_bytes()
+    copies = (peak_while_reading(bench.fresh_global("numpy", size)[1]) - without) / size
+    if copies < 0.5:
+        raise RuntimeError("This system does not account for shared memory, or other programs disturb it.")
+    bench.record("copies", [copies])
+    bench.cell.X = None
+    gc.collect()
+    time.sleep(1)
+    bench.record("kept", [(held_bytes() - at_rest) / size])
+
+
+def many(bench):
+    for key, count in ("many-tenth", bench.scaled(100_000, 200)), ("many", bench.scaled(1_000_000, 2_000)):
+        sample = functools.partial(
+            bench.time_map, bench.cell.square, range(count), [i * i for i in range(count)]
+        )
+        bench.record(key, bench.repeat(sample, most=3, least=1, seconds=6))
+
+
+def large(bench):
+    for key, size in ("large-tenth", bench.size), ("large", 10 * bench.size):
+        samples = bench.repeat(
+            lambda size=size: time_global(bench, "numpy", size=size)[0], least=1, seconds=5
+        )
+        bench.record(key, samples)
+
+
+def forty(bench):
+    bench.stop_crews()  # Their contexts hold GPU memory.
+    [crew] = bench.crews(1)
+    torch.cuda.empty_cache()
+    try:
+        bench.cell.X = torch.ones(int(0.4 * gpu_bytes()) // 8, dtype=torch.int64, device=bench.device)
+        seconds = bench.time_map(bench.cell.read_then_overwrite, range(3), [(1, 1)] * 3, crew)
+        check((int(bench.cell.X.min()), int(bench.cell.X.max())), (1, 1))
+    finally:
+        bench.cell.X = None
+        torch.cuda.empty_cache()
+    bench.record("forty", [seconds])
+
+
+def isolate(bench):
+    pids = {worker.pid for worker in bench.crew.pool.status()}
+
+    def sample():
+        seconds, [(pid, value)] = bench.timed(
+            lambda: bench.crew.map(bench.cell.first_result, [1], isolate=True)
+        )
+        check((pid in pids, value), (False, 7))
+        pids.add(pid)
+        return seconds
+
+    bench.record("isolate", bench.repeat(sample, seconds=4))
+
+
+def imap(bench):
+    results, count = bench.scaled((600, 8 * MIB // 8), (60, MIB // 8))
+    endless = ((i, count) for i in itertools.count())
+    total, held = np.zeros(count, np.int64), []
+    with contextlib.closing(bench.crew.pool.imap(bench.cell.large_result, endless)) as stream:
+        for i, result in enumerate(itertools.islice(stream, results)):
+            total += result
+            if i % 10 == 0:
+                held.append(held_bytes())
+    check(set(np.unique(total).tolist()), {sum(range(results))})
+    third = len(held) // 3
+    bench.record("imap", [(statistics.median(held[-third:]) - statistics.median(held[:third])) / MIB])
+
+
+def loader(bench):
+    import nbgpu
+    from benchmarks.loader import BATCH, COLUMNS, ROWS, check_batches, epoch_ms
+
+    rows, device = bench.scaled(ROWS, 1_000), bench.device
+    tensors = torch.rand(rows, COLUMNS, device=device), torch.randint(10, (rows,), device=device)
+    dataset = torch.utils.data.TensorDataset(*tensors)
+    loaders = [kind(dataset, BATCH, shuffle=True) for kind in (torch.utils.data.DataLoader, nbgpu.DataLoader)]
+    check_batches(loaders)
+    epochs = bench.repeat(lambda: [epoch_ms(each, device) / 1000 for each in loaders], seconds=3)
+    for who, samples in zip(("torch", "nbgpu"), zip(*epochs, strict=True), strict=True):
+        bench.record("loader", samples, who=who)
+
+
+def auto(bench):
+    """A fixed setting's throughput is steady, so a few seconds on warm workers tell it."""
+    most = max(1, min(16, bench.cores, gpu_bytes() >> 32))  # All of these crews are on the GPU at once.
+    bench.stop_crews()
+    with contextlib.closing(Auto()) as growing:
+        crews = bench.crews(*sorted({max(1, most * quarters // 4) for quarters in (2, 3, 4)}))
+        bench.warm_for_training([growing, *crews])
+        rates = {}
+        for crew in crews:
+            count = crew.workers * bench.scaled(10, 2)
+            rates[crew.workers] = count / bench.time_trainings(crew, count)[0]
+            bench.record("auto-fixed", [rates[crew.workers]], who=f"{crew.workers} workers")
+        bench.stop_crews()
+        count = max(1, round(max(rates.values()) * bench.scaled(60, 1)))
+        seconds, _ = bench.time_trainings(growing, count)
+        bench.record("auto", [max(rates.values())], who="best fixed")
+        bench.record("auto", [count / seconds])
+        bench.record("auto-workers", [len(growing.pool.status())])
+
+
+def fill(bench):
+    bench.stop_crews()
+    torch.cuda.empty_cache()
+    side = bench.scaled(8192, 256)
+
+    def workers_of_items(crew, count, ballast):
+        results = crew.map(bench.cell.multiply, [(i, side, ballast) for i in range(count)])
+        check([value for _, value in results], [side + i for i in range(count)])
+        crew.close()
+        return [pid for pid, _ in results]
+
+    with contextlib.closing(Auto()) as first, contextlib.closing(Auto()) as second:
+        bench.record("fill-memory", [len(set(workers_of_items(first, 20, int(0.6 * gpu_bytes()))))])
+        pids = workers_of_items(second, 56, 0)
+        bench.record("fill-cores", [len(set(pids[-8:]))])
+        bench.record("fill-cores-tried", [len(set(pids))])
+
+
+class Auto(Nbgpu):
+    def __init__(self):
+        super().__init__(1, per_gpu="auto")
+
+    close = Nbgpu.stop

@@ -1,0 +1,80 @@
+"""One contestant's process. It stands for a notebook that has imported torch, and writes a journal."""
+
+import faulthandler
+import importlib
+import json
+import os
+import platform
+import signal
+import sys
+import traceback
+from importlib import metadata
+
+from benchmarks.steps import MODULES, STEPS
+
+
+def main():
+    settings = json.loads(sys.argv[1])
+    if hasattr(signal, "SIGUSR1"):
+        faulthandler.register(signal.SIGUSR1)  # The log then shows where a step hangs.
+    with open(settings["journal"], "a", buffering=1) as journal:
+
+        def send(**message):
+            journal.write(json.dumps(message) + "\n")
+
+        (describe_machine if settings["contestant"] is None else compete)(settings, send)
+
+
+def compete(settings, send):
+    from benchmarks import claims, table
+    from benchmarks.bench import Bench
+
+    bench = Bench(settings, send)
+    try:
+        bench.cold_start()
+        if settings["jobs"]:
+            bench.record("threads", [bench.warm(bench.crew)])
+        for step, bench.who in settings["jobs"]:
+            send(begin=[step, bench.who])
+            print(f"--- {step}: {bench.who}", flush=True)
+            getattr(table if STEPS[step].section == "table" else claims, step.replace("-", "_"))(bench)
+    except Exception as error:  # The workers may be in any state now, so the rest gets a new process.
+        traceback.print_exc()
+        send(error=f"{type(error).__name__}: {error}"[:500])
+    send(ended=True)
+    bench.stop_crews()
+
+
+def describe_machine(settings, send):
+    """This also reads the libraries from disk, which the first contestant would otherwise pay for."""
+    import psutil
+    import torch
+
+    from nbgpu._workers.placement import usable_cores
+
+    has_gpu = torch.cuda.is_available()
+    weights = torch.ones(8, 8, device="cuda" if has_gpu else "cpu", requires_grad=True)
+    (weights @ weights).sum().backward()
+    torch.optim.Adam([weights]).step()
+    installed = []
+    for peer in settings["peers"]:
+        try:
+            importlib.import_module(MODULES[peer])
+            installed.append(peer)
+        except ImportError:
+            traceback.print_exc()
+    for module in ("ipykernel.kernelapp", "nbgpu._runtime.main"):
+        importlib.import_module(module)
+    versions = {"Python": platform.python_version(), "nbgpu": sys.modules["nbgpu"].__version__}
+    versions |= {"torch": torch.__version__} | {
+        name: metadata.version(name) for name in ["numpy", *installed]
+    }
+    machine = {
+        "gpu": torch.cuda.get_device_name() if has_gpu else None,
+        "cores": usable_cores(),
+        "memory": round(psutil.virtual_memory().total / 2**30),
+        "system": platform.system(),
+    }
+    send(machine=machine, versions=versions)
+    send(ended=True)
+    os._exit(0)  # Tearing torch down takes a second.

@@ -1,0 +1,100 @@
+"""The notebook's cell: it is executed in `__main__`, so that these travel as a user's functions do."""
+
+import os
+import time
+
+import numpy as np
+import psutil
+import torch
+
+DEVICE = os.environ["BENCHMARK_DEVICE"]
+X = None  # the large global of the row that is being measured
+
+
+def first_result(i):
+    return os.getpid(), int(torch.arange(4, device=DEVICE).sum()) + i
+
+
+def warm_up(_):
+    torch.full((4,), 1.0, device=DEVICE).cpu()
+    int(torch.arange(1 << 20, device=DEVICE).sum())
+    time.sleep(0.05)  # so that the next item goes to another worker
+    return os.getpid(), torch.get_num_threads()
+
+
+def square(i):
+    return i * i
+
+
+def total(data, i):
+    return int(data.sum()) + i
+
+
+def total_of_global(i):
+    return total(X, i)
+
+
+def element(data, i):
+    return int(data[i])
+
+
+def element_of_global(i):
+    return element(X, i)
+
+
+def make(item):
+    start, count = item
+    return torch.arange(start, start + count, device=DEVICE)
+
+
+def make_on_host(item):
+    return make(item).cpu()
+
+
+def train(item):
+    seed, steps = item
+    torch.manual_seed(seed)
+    inputs = torch.randn(256, 64, device=DEVICE)
+    targets = torch.randn(256, 1, device=DEVICE) * (seed + 1)
+    layers = torch.nn.Linear(64, 128, device=DEVICE), torch.nn.Tanh(), torch.nn.Linear(128, 1, device=DEVICE)
+    model = torch.nn.Sequential(*layers)
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-4)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        loss = torch.nn.functional.mse_loss(model(inputs), targets)
+        loss.backward()
+        optimizer.step()
+    return os.getpid(), loss.item()
+
+
+def pause(seconds):
+    time.sleep(seconds)
+    return seconds
+
+
+def memory_after_reading(i):
+    value = total(X, i)
+    time.sleep(0.1)
+    own = psutil.Process().memory_info()
+    return os.getpid(), value, own.rss - own.shared, psutil.virtual_memory().shared
+
+
+def read_then_overwrite(i):
+    seen = int(X.min()), int(X.max())
+    X.fill_(i + 2)
+    return seen
+
+
+def large_result(item):
+    i, count = item
+    return np.full(count, i, np.int64)
+
+
+def multiply(item):
+    """Keeps all of the GPU's cores busy, and holds `ballast` bytes of its memory meanwhile."""
+    i, side, ballast = item
+    held = torch.zeros(ballast + 1, dtype=torch.uint8, device=DEVICE)
+    ones = torch.ones(side, side, device=DEVICE)
+    for _ in range(8):
+        product = ones @ ones
+    return os.getpid(), int(product[0, 0]) + int(held[-1]) + i
