@@ -1,0 +1,114 @@
+import nbformat
+import pytest
+from playwright.sync_api import expect
+
+from tests.kernel import ROOT
+
+START = """
+%load_ext nbgpu
+%gpu_pool -n 2
+import os, time
+
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+"""
+
+
+@pytest.fixture
+def release(lab):
+    """Ends a cell's `wait_for(name)`."""
+    return lambda name: (lab.server.folder / name).touch()
+
+
+def test_the_quickstart_runs(lab):
+    notebook = nbformat.read(ROOT / "notebooks" / "quickstart.ipynb", as_version=4)
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    for cell in code:
+        cell.update(outputs=[], execution_count=None)
+    lab.open("quickstart.ipynb", notebook)
+    for index in range(len(code)):
+        lab.run(index)
+
+    outputs = [output for cell in lab.save("quickstart.ipynb").cells for output in cell.get("outputs", [])]
+    assert [output.ename for output in outputs if output.output_type == "error"] == []
+    assert lab.page.locator(".jp-OutputArea", has_text="539").count() > 0
+
+
+def test_progress_moves_and_stop_keeps_what_had_finished(lab, release):
+    lab.new("stop.ipynb", START, "%%gpu_map i in range(6) -o r\nwait_for(f'stop{i}')\ni * 10", "r.completed")
+    lab.run(0)
+    output = lab.start(1)
+    for done in range(3):
+        release(f"stop{done}")
+        expect(output).to_contain_text(f"{done + 1} of 6 items")
+    expect(output).to_contain_text("item 4")
+    lab.photograph("running")
+
+    lab.press_stop()
+    expect(lab.finish(1)).to_contain_text("KeyboardInterrupt")
+    expect(output).to_contain_text("Interrupted after")
+    expect(output.locator("table")).to_have_count(1)
+    expect(lab.run(2)).to_contain_text("{0: 0, 1: 10, 2: 20}")
+
+
+def test_an_error_and_a_figure_show_in_both_themes(lab):
+    cell = """
+%%gpu_map n in [2, 0]
+import matplotlib.pyplot as plt
+slope = 1 / n
+plt.figure(figsize=(4, 1.5))
+plt.plot([0, slope])
+slope
+"""
+    lab.new("error.ipynb", START, cell)
+    lab.run(0)
+    output = lab.run(1)
+    error = output.locator("[data-mime-type='application/vnd.jupyter.stderr']").last
+    expect(error).to_contain_text("ZeroDivisionError: division by zero")
+    expect(error).to_contain_text("slope = 1 / n")
+    expect(output.locator("img")).to_have_count(1)
+    assert output.locator("img").evaluate("image => image.naturalWidth") > 100
+
+    colours = set()
+    for theme in ("Dark", "Light"):
+        lab.use_theme(theme)
+        lab.photograph(theme.lower())
+        colours.add(lab.output(0).locator("td").first.evaluate("cell => getComputedStyle(cell).color"))
+    assert len(colours) == 2
+
+
+def test_the_users_text_is_neither_markup_nor_mathematics(lab):
+    text = "<img src=data:,> $a$"
+    cell = f"%%gpu_map text in [{text!r}] --keep-going\nprint(text)\nraise ValueError(text)"
+    lab.new("text.ipynb", START, cell, "from IPython.display import HTML\nHTML('$a$')")
+    lab.run(0)
+    output = lab.run(1)
+    expect(lab.run(2).locator("mjx-container")).to_have_count(1)  # So MathJax has had its turn.
+    expect(output).to_contain_text(f"[item 0] {text}")
+    expect(output.locator("td", has_text=text)).to_have_count(2)
+    expect(output.locator("img, mjx-container")).to_have_count(0)
+
+
+def test_a_flood_passes_the_servers_rate_limits(lab):
+    lab.new("flood.ipynb", START, "%%gpu_map _ in [0] -o r\nfor i in range(300_000):\n    print('line', i)")
+    lab.run(0)
+    output = lab.run(1)
+    for text in ("[item 0] line 0", "lines left out here", "[item 0] line 299999"):
+        expect(output).to_contain_text(text)
+    assert "rate exceeded" not in lab.server.log.read_text()
+
+
+def test_a_background_job_reports_under_its_own_cell(lab, release):
+    launch = "%%gpu_map i in range(2) --background -o job\nwait_for(f'job{i}')\nprint('ended')"
+    lab.new("background.ipynb", START, launch, "print('other')\n_ = job.result()")
+    lab.run(0)
+    first = lab.run(1)
+    second = lab.start(2)
+    expect(second).to_contain_text("other")
+    release("job0")
+    expect(first).to_contain_text("1 of 2 items")
+    release("job1")
+    expect(first).to_contain_text("Done in")
+    expect(first).to_contain_text("[item 1] ended")
+    expect(lab.finish(2)).to_have_text("other")
