@@ -1,6 +1,7 @@
 """Builds the call for a map: new, resumed from earlier results or a checkpoint, or retried."""
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -79,7 +80,7 @@ def retry(results: Results, function: Callable[..., Any] | None) -> Results:
     work = origin.work.today() if origin else None
     if function is not None or work is None:
         work = Work.of(function, work.style if work else "item")  # type: ignore[arg-type]
-    options = dataclasses.replace(origin.options, resume=True, background=False) if origin else Options()
+    options = dataclasses.replace(origin.options if origin else Options(), resume=True, background=False)
     if origin is None and results._seed is None:
         results._seed = choose_seed(None)
     return _call(origin.workers() if origin else default_pool(), work, results, options).run()
@@ -102,7 +103,7 @@ def _call(pool: Workers, work: Work, results: Results, options: Options) -> MapC
     payloads = snapshot.seal(items, positions)
     call = MapCall(snapshot, snapshot.plan(results._seed), payloads, results, positions)
     if saver is not None:
-        call.save = saver.save
+        call.save, call.landing = saver.save, saver.landing
         call.reporter.notice(f"reusing {saver.reused:,} of {len(items):,} results from {saver.folder.path}")
     results._origin = Origin(work, options, weakref.ref(pool))
     remember(results)
@@ -124,7 +125,10 @@ class _Saver:
         )
         self._keys = self.folder.keys(items)
         results._seed = self.folder.seed
-        saved = self.folder.load(self._keys, device=snapshot.landing_device)
+        self.landing = snapshot.landing()
+        saved = self.folder.load(self._keys, device=snapshot.landing_device, has_room=self.landing.claim)
+        if saved and self.landing.has_claims:
+            self.landing.reopen = functools.partial(self._on_host, list(saved))
         self.reused = len(saved)
         for index, value in enumerate(results):
             if type(value) is not Missing and index not in saved:
@@ -134,6 +138,10 @@ class _Saver:
 
     def save(self, index: int, value: object) -> None:
         self.folder.save(self._keys[index], value)
+
+    def _on_host(self, indices: list[int]) -> dict[int, object]:
+        loaded = self.folder.load([self._keys[index] for index in indices], device=None)
+        return {indices[position]: value for position, value in loaded.items()}
 
 
 def _take_over(results: Results, earlier: object) -> None:

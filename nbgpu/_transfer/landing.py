@@ -1,6 +1,7 @@
 """Where a call's CUDA results go: all to the notebook's GPU, or all to the host."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from nbgpu._transfer.arrival import Arrival, Dock, Memory
@@ -18,6 +19,8 @@ class Landing:
     def __init__(self, gpu: int | None, to: str | None, *, streaming: bool = False) -> None:
         self.overflowed = False
         self.moved: dict[int, Any] = {}  # results that had landed on the GPU, opened again on the host
+        self.has_claims = False
+        self.reopen: Callable[[], dict[int, Any]] = dict  # gives the claimants' results anew, on the host
         self._gpu = gpu
         self._device = None if to == "cpu" else gpu
         self._settled = to is not None or gpu is None
@@ -38,8 +41,16 @@ class Landing:
                 self._landed[index] = parcel._replace(blocks=[]), arrival.memories
             return value
 
+    def claim(self, size: int) -> bool:
+        """Whether there is room on the GPU for a result that comes from a checkpoint."""
+        with self._lock:
+            if not self._settled:
+                self._make_room(size)
+            self.has_claims = self._device is not None
+            return self.has_claims
+
     def close(self) -> None:
-        self._landed, self.moved = {}, {}
+        self._landed, self.moved, self.reopen = {}, {}, dict
 
     def _make_room(self, size: int) -> None:
         if self._room is None:
@@ -51,6 +62,7 @@ class Landing:
         self._settled = self._streaming or self._room < 0
         if self._room < 0:
             self._device, self.overflowed = None, True
+            self.moved |= self.reopen()
             while self._landed:
                 index, (parcel, memories) = self._landed.popitem()
                 on_host = {block: memory.on_host() for block, memory in memories.items()}

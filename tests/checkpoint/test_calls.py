@@ -259,3 +259,22 @@ def test_cuda_results_come_back_where_asked_and_without_a_gpu(notebook, new_note
         kernel.run(cell.format(option))
         assert kernel.value("[(t.device.type, t.tolist()) for t in r]") == [(kind, [0, 0]), (kind, [1, 1])]
     assert ran(notebook) == [0, 1]
+
+
+@pytest.mark.gpu
+def test_saved_and_new_cuda_results_are_never_a_mix(notebook):
+    cell = "%%gpu_map i in range({}) -o r --checkpoint saved\nnote(i)\ntorch.full([8 << 20], i).cuda()"
+    notebook.run("import torch\nfrom unittest import mock")
+    notebook.run("room_for_two = mock.patch('torch.cuda.mem_get_info', return_value=(640 << 20, 0))")
+    try:
+        notebook.run("room_for_two.start()")
+        for count, kind in [(2, "cuda"), (2, "cuda"), (3, "cpu"), (3, "cpu")]:
+            notebook.run("torch.cuda.empty_cache()")
+            warnings = notebook.run(cell.format(count)).stderr.count("more than a quarter")
+            assert notebook.value("[(t.device.type, int(t[0])) for t in r]") == [
+                (kind, i) for i in range(count)
+            ]
+            assert warnings == (kind == "cpu")
+    finally:
+        notebook.run("room_for_two.stop()")
+    assert ran(notebook) == [0, 1, 2]

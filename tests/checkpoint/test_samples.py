@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import nbgpu
 from nbgpu._capture.body import compile_body
 from nbgpu._checkpoint import Checkpoint, recipe
 from nbgpu._errors import Warning
@@ -83,6 +84,25 @@ def test_format_1_opens_with_plain_pickle(session):
     session.run(NOTEBOOK)
     values = [pickle.loads(path.read_bytes()) for path in SAMPLES.glob("format-1/results-*/*.pkl")]
     assert sorted(type(value).__name__ for value in values) == ["Trial", "dict", *["list"] * 6, "ndarray"]
+
+
+def test_pickled_results_open():
+    # `nbgpu.map(lambda n: {"tenth": 10 // n}, [5, 0, 2])` on one worker, which stopped at the failure.
+    content = (SAMPLES / "results-1.pkl").read_bytes()
+    results = pickle.loads(content)
+    assert type(results) is nbgpu.Results and b"nbgpu._" not in content
+    assert results.completed == {0: {"tenth": 2}}
+    assert {index: type(error) for index, error in results.errors.items()} == {1: ZeroDivisionError}
+    assert [type(slot) for slot in results[1:]] == [nbgpu.Missing] * 2
+    assert "ZeroDivisionError" in results[1].reason and results[2].reason == "not run"
+    frame = results.to_frame()
+    assert (list(frame["item"]), list(frame["status"])) == ([5, 0, 2], ["done", "failed", "not run"])
+
+
+def test_pickled_results_can_be_completed(notebook):
+    shutil.copy(SAMPLES / "results-1.pkl", notebook.folder)
+    notebook.run("import pathlib, pickle\nr = pickle.loads(pathlib.Path('results-1.pkl').read_bytes())")
+    assert notebook.value("list(r.retry(lambda n: -n)), r.errors") == ([{"tenth": 2}, 0, -2], {})
 
 
 @pytest.mark.gpu

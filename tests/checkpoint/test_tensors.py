@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from nbgpu._errors import Warning
+from nbgpu._transfer.landing import Landing
 
 QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
 DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)} - QUANTIZED, key=str)
@@ -115,6 +116,18 @@ def test_results_that_are_refused_room_go_to_the_host(saved_from_a_gpu):
     asked = []
     [(tensor, device)] = saved_from_a_gpu.load(["key"], device=0, has_room=asked.append).values()
     assert (asked, tensor.tolist(), device.type) == ([24], [0, 1, 2], "cpu")
+
+
+def test_saved_results_count_against_a_calls_share_of_the_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (400, 400))
+    for name in "memory_reserved", "memory_allocated":
+        monkeypatch.setattr(torch.cuda, name, lambda gpu: 0)
+    landing = Landing(0, None)
+    assert landing.claim(60)
+    landing.reopen = lambda: {3: "on the host"}
+    assert not landing.claim(60)
+    assert (landing.overflowed, landing.moved) == (True, {3: "on the host"})
+    assert Landing(0, "cuda").claim(1000)
 
 
 @pytest.mark.gpu
