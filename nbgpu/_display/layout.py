@@ -11,6 +11,7 @@ from nbgpu._display.views import WorkerStatus
 
 BLUE = "#4a8fdb"
 PALE_BLUE = "#82b3e8"
+AMBER = "#d9a441"
 RED = "#e0605a"
 GREY = "rgba(128,128,128,0.2)"
 

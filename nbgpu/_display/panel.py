@@ -41,8 +41,7 @@ def running(progress: Progress | None, open_lines: Sequence[str], noun: str) -> 
 
 def summary(progress: Progress, outcome: str, noun: str) -> Panel:
     """How the call ended, and what each worker did when."""
-    ending = "Done in" if outcome == "done" else f"{outcome.capitalize()} after"
-    title = f"{ending} {layout.duration(progress.seconds)}"
+    title = f"{_ending(progress, outcome)} {layout.duration(progress.seconds)}"
     details = [_count(progress, noun) + ("" if outcome == "done" else " done"), *_exceptions(progress)]
     wait = min((span.start for span in progress.spans), default=0.0)
     if wait > progress.seconds / 10:  # Or the empty start of the timeline would be a riddle.
@@ -52,6 +51,8 @@ def summary(progress: Progress, outcome: str, noun: str) -> Panel:
         lanes[span.worker].append(span)
     devices = {worker.index: layout.device(worker) for worker in progress.workers}
     seconds = max(progress.seconds, 1e-9)
+    if sum(span.end - span.start for span in progress.spans) < min(seconds / 20, 1):
+        lanes.clear()  # The time went into waiting for the workers, and a timeline would be blank.
     header = ("worker", "device", "items", "busy", "timeline")
     html_rows, text_rows = [], []
     for index, spans in sorted(lanes.items())[:_MOST_WORKERS]:
@@ -65,6 +66,12 @@ def summary(progress: Progress, outcome: str, noun: str) -> Panel:
     html = layout.block(_heading(title, details), table, *map(layout.muted, rest))
     text = [", ".join([title, *details]), *layout.text_table(header, text_rows, _NUMBERS), *rest]
     return Panel(str(html), "\n".join(text))
+
+
+def _ending(progress: Progress, outcome: str) -> str:
+    if outcome == "failed" and progress.done + progress.reused + progress.failed == progress.total:
+        return "Ended after"  # Every item ran, and the details say how many failed.
+    return "Done in" if outcome == "done" else f"{outcome.capitalize()} after"
 
 
 def _count(progress: Progress, noun: str) -> str:

@@ -18,7 +18,8 @@ def as_html(spans: Sequence[Span], seconds: float, noun: str) -> layout.Html:
         left = max(edge, min(round(span.start * scale), _PIXELS - 1))
         right = min(max(round(span.end * scale), left + 1), _PIXELS)
         if right > left:
-            colour = layout.RED if span.failed else (layout.BLUE, layout.PALE_BLUE)[position % 2]
+            colour = (layout.BLUE, layout.PALE_BLUE)[position % 2] if span.items else layout.AMBER
+            colour = layout.RED if span.failed else colour
             marks.append(_mark(left - edge, right - left, colour, _tooltip(span, noun)))
             edge = right
     style = f"width:{_PIXELS}px;height:12px;background-color:{layout.GREY}"
@@ -30,7 +31,7 @@ def as_text(spans: Sequence[Span], seconds: float) -> str:
     for span in sorted(spans, key=lambda span: span.failed):  # Failures are drawn last, on top.
         left = min(int(span.start / seconds * _COLUMNS), _COLUMNS - 1)
         right = min(max(math.ceil(span.end / seconds * _COLUMNS), left + 1), _COLUMNS)
-        columns[left:right] = ("x" if span.failed else "#") * (right - left)
+        columns[left:right] = ("x" if span.failed else "#" if span.items else "~") * (right - left)
     return "".join(columns)
 
 
@@ -50,7 +51,8 @@ def _visible(spans: Sequence[Span], shortest: float) -> list[Span]:
 
 def _tooltip(span: Span, noun: str) -> str:
     name = f"{noun} {span.first}" + (f" and {span.items - 1:,} more" if span.items > 1 else "")
-    return f"{name}: {layout.duration(span.end - span.start)}{', failed' if span.failed else ''}"
+    ending = ", failed" if span.failed else "" if span.items else ", stopped"
+    return f"{name}: {layout.duration(span.end - span.start)}{ending}"
 
 
 def _mark(gap: int, width: int, colour: str, tooltip: str) -> str:

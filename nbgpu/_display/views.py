@@ -28,7 +28,7 @@ class Span(NamedTuple):
     start: float
     end: float
     first: int  # index of the first of these items
-    items: int
+    items: int  # 0 for one that was stopped before its end
     failed: bool
 
 

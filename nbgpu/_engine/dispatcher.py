@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable
+from time import monotonic
 
 from nbgpu._engine.alarms import Alarms
 from nbgpu._engine.call import Call
@@ -193,6 +194,7 @@ class Dispatcher:
         process = self.crew.invite(slot) if call.isolate else self.crew.residents[slot]
         process.call, call.has_started = call, True
         process.batches += 1
+        process.busy_since = monotonic()
         process.is_interrupted = process.has_timed_out = False
         process.is_crowded = bool(self._sizing and self._sizing.is_shared)
         serial = self._serials[process] = next(self._next_serial)

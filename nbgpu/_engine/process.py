@@ -41,6 +41,7 @@ class Process:
         self.slot = slot
         self.is_guest = is_guest
         self.is_ready = False
+        self.busy_since = 0.0  # when it was given its batch, or last reported an item of it
         self.is_dismissed = False  # nbgpu is ending it, so its death is no item's fault
         self.trouble = ""  # why it will not become ready
         self.steps: set[int] = set()  # the setup calls that it has run, or has been sent

@@ -1,6 +1,7 @@
 """Decides what a worker's reports, or its death, mean for the items that it held."""
 
 import sys
+from time import monotonic
 
 from nbgpu._engine import hints
 from nbgpu._engine.call import Call, Failure
@@ -25,6 +26,8 @@ class Verdicts:
         call, slot, held = process.call, process.slot, self._scheduler.held(process.slot)
         if call is None or call is not outcomes.call:
             return 0
+        if outcomes.successes or outcomes.failures or outcomes.interruptions:
+            process.busy_since = monotonic()
         if successes := [success for success in outcomes.successes if success[0] in held]:
             self._scheduler.succeeded(slot, [success[0] for success in successes], seconds)
             call.deliver(slot, successes)
@@ -37,7 +40,9 @@ class Verdicts:
             if process.has_timed_out:
                 error = hints.timeout(call.timeout, failure.error)
                 self._failed(process, call, failure._replace(error=error))
-            elif not process.is_interrupted:  # the user has quit the debugger
+                continue
+            call.note_span(slot, failure.position, 0, failure.seconds, failed=False)
+            if not process.is_interrupted:  # the user has quit the debugger
                 call.stopped_as = call.stopped_as or "cancelled"
                 self._scheduler.stop(call.number, interrupt=True)
         if call.error is not None:
@@ -55,8 +60,11 @@ class Verdicts:
             index = None
         else:
             index = self._scheduler.culprit(process.slot, running)
+        seconds = monotonic() - process.busy_since
         if index is not None:
-            self._failed(process, call, Failure(index, error, process.slot, 0.0))
+            self._failed(process, call, Failure(index, error, process.slot, seconds))
+        elif running is not None:
+            call.note_span(process.slot, running, 0, seconds, failed=False)
 
     def _failed(self, process: Process, call: Call, failure: Failure) -> None:
         call.note_span(process.slot, failure.position, 1, failure.seconds, failed=True)

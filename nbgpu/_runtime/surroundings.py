@@ -104,6 +104,10 @@ class Surroundings:
         if logging.lastResort:  # The notebook's handlers cannot come along, so this one prints for them.
             logging.lastResort.setLevel(logging.NOTSET)
             logging.lastResort.setFormatter(logging.Formatter(*context.log_format or ()))
+            if context.log_format is None:
+                logging.root.removeHandler(logging.lastResort)
+            elif not logging.root.handlers:  # or `logging.info` would add one with the default format
+                logging.root.addHandler(logging.lastResort)
 
 
 def _folder() -> str | None:

@@ -61,8 +61,8 @@ def test_the_notebooks_logging_level_and_format_hold(new_notebook):
     notebook.run("""import logging
 logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
 log = logging.getLogger("trainer")""")
-    cell = notebook.run("%%gpu_map _ in [0] -o r\nlog.info('loss 3')\nlog.debug('hidden')")
-    assert cell.stderr == "[item 0] INFO loss 3\n"
+    cell = notebook.run("%%gpu_map _ in [0] -o r\nlog.info('a')\nlog.debug('b')\nlogging.info('c')")
+    assert cell.stderr == "[item 0] INFO a\n[item 0] INFO c\n"
 
 
 def test_a_warning_that_the_notebook_ignores_is_not_shown(notebook):
@@ -182,6 +182,17 @@ def test_one_panel_follows_the_call_and_ends_as_its_summary(notebook):
     notebook.finish(cell)
     assert len(cell.contents("display_data")) == 1
     assert re.match(r"Done in .*, 2 of 2 items.*timeline.*#####", cell.displays[-1]["text/plain"], re.S)
+
+
+def test_the_timeline_shows_the_time_of_crashed_and_stopped_items(notebook):
+    notebook.run(WAIT_FOR)
+    cell = notebook.start("%%gpu_map i in range(2) -o r\nprint('began')\nwait_for(str(i))\nos._exit(1)")
+    notebook.wait_for(lambda: cell.stdout.count("began") == 2 and len(cell.displays) > 1)
+    (notebook.folder / "0").touch()
+    notebook.wait_for(lambda: "WorkerDied" in cell.stderr)
+    notebook.interrupt()
+    summary = notebook.finish(cell).displays[-1]["text/plain"]
+    assert summary.startswith("Interrupted after") and "xxx" in summary and "~~~" in summary
 
 
 def test_a_background_job_reports_under_its_own_cell(notebook):

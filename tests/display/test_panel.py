@@ -35,6 +35,12 @@ def test_the_timeline_shows_a_straggler_a_failure_and_an_idle_worker():
     ]
 
 
+def test_a_quick_call_on_a_cold_pool_has_no_timeline():
+    progress = Progress(2, 1, 1, 0, 4, WORKERS, [Span(0, 3.9, 3.91, 0, 1, False), Span(1, 4, 4, 1, 1, True)])
+    text = panel.summary(progress, "failed", "item").text
+    assert text == "Ended after 4.0 s, 1 of 2 items done, 1 failed, 3.9 s before the first began"
+
+
 def test_a_long_call_leaves_a_small_summary_with_its_failure_in_sight():
     spans = [Span(0, i, i + 1, i, 1, i == 2500) for i in range(5000)]
     html = panel.summary(Progress(5000, 4999, 1, 0, 5000, WORKERS, spans), "done", "item").html
