@@ -61,7 +61,7 @@ plt.figure(figsize=(4, 1.5))
 plt.plot([0, slope])
 slope
 """
-    lab.new("error.ipynb", START, cell)
+    lab.new("error.ipynb", START, cell, "%gpu_pool")
     lab.run(0)
     output = lab.run(1)
     error = output.locator("[data-mime-type='application/vnd.jupyter.stderr']").last
@@ -70,11 +70,12 @@ slope
     expect(output.locator("img")).to_have_count(1)
     assert output.locator("img").evaluate("image => image.naturalWidth") > 100
 
+    table = lab.run(2)
     colours = set()
     for theme in ("Dark", "Light"):
         lab.use_theme(theme)
         lab.photograph(theme.lower())
-        colours.add(lab.output(0).locator("td").first.evaluate("cell => getComputedStyle(cell).color"))
+        colours.add(table.locator("td").first.evaluate("cell => getComputedStyle(cell).color"))
     assert len(colours) == 2
 
 

@@ -1,0 +1,25 @@
+#!/usr/bin/env bash
+# Runs the tests that drive a real JupyterLab in Chromium. Arguments, if any, are passed on to pytest.
+#
+# It installs nbgpu's `browser` extra into $PYTHON (default: .venv, made if it is missing) and, on Debian as
+# root, Chromium. $CHROMIUM names another browser of that family, and $NBGPU_SCREENSHOTS a folder for pictures.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+if ! command -v "${CHROMIUM:-chromium}" >/dev/null; then
+    if [ -n "${CHROMIUM:-}" ] || [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
+        echo "${CHROMIUM:-Chromium} is missing. Install it (sudo apt-get install chromium), or set CHROMIUM." >&2
+        exit 1
+    fi
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
+        chromium fonts-dejavu-core >/dev/null
+fi
+
+python=${PYTHON:-.venv/bin/python}
+[ -n "${PYTHON:-}" ] || [ -x "$python" ] || python3 -m venv .venv
+if ! "$python" -c "import jupyterlab, matplotlib, playwright, pytest_timeout, torch" 2>/dev/null; then
+    "$python" -m pip install -q -c constraints.txt -e ".[browser]"
+fi
+
+NBGPU_TEST_BROWSER=1 "$python" -m pytest -q tests/browser "$@"
