@@ -20,6 +20,7 @@ _PRECISIONS = (
     *(("generic", "all"), ("cuda", "all"), ("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn")),
     *(("mkldnn", "all"), ("mkldnn", "matmul"), ("mkldnn", "conv"), ("mkldnn", "rnn")),
 )
+_SEEN_BY_OLDER_SWITCHES = {" ".join(place) for place in _PRECISIONS} - {"mkldnn conv", "mkldnn rnn"}
 
 
 class _Setting(NamedTuple):
@@ -99,8 +100,12 @@ def write(torch: Any, values: Mapping[str, object]) -> None:
 
 
 def quick_reader(torch: Any) -> Callable[[], object]:
-    """A function whose value changes when a setting does."""
-    getters = [_settings(torch)[name].get for name in read(torch)]
+    """A function whose value changes when a setting does. It is called after every item."""
+    table, values = _settings(torch), read(torch)
+    # The newer precisions are slow to read. Where the older switches can be read, they raise after a change.
+    covered = _SEEN_BY_OLDER_SWITCHES if len(values) == len(table) else ()
+    unused = [f"autocast dtype {device}" for device in ("cpu", "cuda") if not values[f"autocast {device}"]]
+    getters = [table[name].get for name in values if name not in covered and name not in unused]
 
     def fingerprint() -> object:
         try:

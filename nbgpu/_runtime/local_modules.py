@@ -35,8 +35,8 @@ class Modules:
         self._unchecked, self._imported = set(context.modules), 0
         outdated = {name for name, turn in context.reloads.items() if turn > self._reloads.get(name, 0)}
         for name, _, file in self._local:
-            is_other_file = name in context.modules and context.modules[name].file != file
-            if is_other_file or self._stamps.setdefault(name, stamp(file)) != stamp(file):
+            is_other_file, now = name in context.modules and context.modules[name].file != file, stamp(file)
+            if is_other_file or self._stamps.setdefault(name, now) != now:
                 outdated.add(name)
         # In the notebook's order; and of the rest, those that others import first, as `sys.modules` has them.
         imported = [name for name in list(sys.modules) if name in outdated] if outdated else []
@@ -59,7 +59,8 @@ class Modules:
         """Once in a call for each module that has been imported here."""
         self._imported = len(sys.modules)
         for name, module, file in self._local:
-            self._stamps.setdefault(name, stamp(file))
+            if name not in self._stamps:
+                self._stamps[name] = stamp(file)
             if name in self._unchecked:
                 self._unchecked.remove(name)
                 yield from self._compare(name, module, self._notebooks[name])

@@ -1,6 +1,7 @@
 """A worker's `__main__`: the lasting names, and on top of them the current item's own copy of the rest."""
 
 import gc
+import re
 import sys
 from collections.abc import Iterable
 from types import BuiltinFunctionType, FunctionType, ModuleType
@@ -10,6 +11,9 @@ from nbgpu._capture.names import code_facts
 from nbgpu._transfer.definitions import is_importable
 from nbgpu._transfer.packing import ATOMS
 
+# torch.compile puts these among a function's globals, and its compiled code needs them for the next item too.
+_COMPILERS_OWN = re.compile(r"^__import_|^__.*\d|_\d+_c\d+$")
+
 
 class Namespace:
     """One dict serves all items, so that a function made by a setup cell sees the current item's names."""
@@ -18,6 +22,7 @@ class Namespace:
         self.globals: dict[str, Any] = vars(sys.modules["__main__"])
         self.lasting: dict[str, Any] = {}
         self.calls_run: set[int] = set()  # those that bound lasting names
+        self.compilers: set[str] = set()  # the names that torch.compile has bound
         self._shells = dict(self.globals)
 
     def between_items(self, without: Iterable[str] = ()) -> dict[str, Any]:
@@ -30,8 +35,11 @@ class Namespace:
         # Never emptied: a thread that a setup cell has started may be reading it.
         self.globals.update(names)
         if len(self.globals) != len(names):
-            for name in self.globals.keys() - names.keys():
-                del self.globals[name]
+            for name in self.globals.keys() - names.keys() - self.compilers:
+                if _COMPILERS_OWN.search(name):
+                    self.compilers.add(name)
+                else:
+                    del self.globals[name]
 
     def keep(self, before: dict[str, Any], stores: frozenset[str]) -> frozenset[str]:
         """Make the names last that have been bound since `before`, and forget those that were deleted."""
@@ -40,6 +48,7 @@ class Namespace:
             name for name in now if name in stores or name not in before or now[name] is not before[name]
         }
         bound = {name for name in bound if name.isidentifier() and not name.startswith("__")}
+        bound = {name for name in bound if not _COMPILERS_OWN.search(name)}
         survivors = {name: value for name, value in self.lasting.items() if name in now or name not in before}
         self.lasting = {**survivors, **{name: now[name] for name in bound}}
         return frozenset(bound)

@@ -1,7 +1,7 @@
 """How many items to send at once: many while they are quick, one when they are slow."""
 
 _SECONDS_PER_BATCH = 0.02
-_SHORTEST_BATCH = 0.002  # below this, a finer split of the last items costs more than it evens out
+_SHORTEST_BATCH = 0.005  # below this, a finer split of the last items costs more than it evens out
 _GROWTH = 16
 _LARGEST = 4096
 

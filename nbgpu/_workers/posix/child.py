@@ -3,6 +3,7 @@
 import fcntl
 import mmap
 import os
+import select
 import socket
 import termios
 from typing import NoReturn
@@ -53,7 +54,16 @@ def main(folder: str, entry: str, *numbers: int) -> NoReturn:
     shared = board.Board(mmap.mmap(memory, board.SIZE))
     os.close(memory)
 
+    poll = select.poll()
+    poll.register(stdout, select.POLLIN)
+    poll.register(stderr, select.POLLIN)
+
     def output_unread() -> bool:
+        try:
+            if not poll.poll(0):  # the usual case, at a third of the cost
+                return False
+        except RuntimeError:  # another thread is polling
+            pass
         return (
             fcntl.ioctl(stdout, termios.FIONREAD, _ZERO) != _ZERO
             or fcntl.ioctl(stderr, termios.FIONREAD, _ZERO) != _ZERO
