@@ -21,7 +21,7 @@ class Step(NamedTuple):
 # which every process begins. Last come what a peer may not survive, and what stops the first workers.
 STEPS = {
     "cold": Step("table", CONTESTANTS, limit=90),
-    "warm": Step("table", CONTESTANTS),
+    "warm": Step("table", _EVERYONE),
     "tiny": Step("table", _EVERYONE),
     "numpy": Step("table", _EVERYONE),
     "tensor": Step("table", _EVERYONE, limit=75),

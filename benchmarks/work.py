@@ -31,7 +31,8 @@ def total(data, i):
 
 
 def total_of_global(i):
-    return total(X, i)
+    # Calling `total` would put X in a reference cycle, and joblib would wait a second for its release.
+    return int(X.sum()) + i
 
 
 def element(data, i):
@@ -39,7 +40,7 @@ def element(data, i):
 
 
 def element_of_global(i):
-    return element(X, i)
+    return int(X[i])
 
 
 def make(item):
