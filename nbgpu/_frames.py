@@ -47,6 +47,8 @@ def without_own_frames(function: Callable[P, T]) -> Callable[P, T]:
 
 def _is_own_fault(error: BaseException) -> bool:
     """Whether this is a bug in nbgpu, whose report needs the frames."""
+    if isinstance(error, SyntaxError):  # Only the user's code is compiled.
+        return False
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next
