@@ -164,9 +164,9 @@ class GpuMagics:
         namespace = self.shell.user_ns
         unset = {option.key: None if option.wants else False for option in GPU_ALL.options}
         options: dict[str, Any] = unset | parse_options(GPU_ALL, line, namespace)
-        body = self._compile(cell)
-        results = cells.all_cell(body, namespace, **options)
-        return results if body.has_value and not options["out"] else None
+        results = cells.all_cell(self._compile(cell), namespace, **options)
+        # Like any cell, one that ends in a statement or a print() shows no value.
+        return None if options["out"] or all(value is None for value in results) else results
 
     @needs_local_scope
     @_as_magic
@@ -207,11 +207,12 @@ class GpuMagics:
         if action == "stop":
             default.stop()
             return None
-        pool = running = default.current()
+        pool = default.current()
+        layout = pool and pool._layout
         if action != "status":
             unset = dict.fromkeys(option.key for option in GPU_POOL.options)
             pool = default.configure(**unset | options) if options else default.default_pool()
-            if action == "restart" and pool is running:
+            if action == "restart" and pool._layout == layout:  # Other options have restarted it already.
                 pool.restart()
             pool._wait_ready()
         if pool is None:

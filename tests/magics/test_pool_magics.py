@@ -71,6 +71,7 @@ def test_gpu_all_shows_a_value_only_where_there_is_one(new_notebook):
     notebook = new_notebook()
     notebook.run("import nbgpu\n%gpu_pool -n 2")
     assert notebook.run("%%gpu_all\nmine = 10 + nbgpu.worker().index").contents("execute_result") == []
+    assert notebook.run("%%gpu_all\nprint(mine)").contents("execute_result") == []
     notebook.run("%%gpu_all\nmine")
     assert notebook.value("list(_)") == [10, 11]
     assert in_workers(notebook, "mine", "--on 1") == [11]
