@@ -72,6 +72,14 @@ def _shown_in(cell: int) -> dict[Any, Any]:
     return {}
 
 
+def type_and_text(error: BaseException) -> str:
+    """Never raises, though the user's `__str__` may."""
+    try:
+        return f"{type(error).__name__}: {error}"
+    except Exception:
+        return type(error).__name__
+
+
 def add_note(error: BaseException, note: str) -> None:
     """`BaseException.add_note`, also on Python 3.10 and for frozen exceptions."""
     notes = error.__dict__.get("__notes__")

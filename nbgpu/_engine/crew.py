@@ -2,6 +2,8 @@
 
 import weakref
 
+import re
+
 from nbgpu._display.views import WorkerStatus
 from nbgpu._engine.lasting import Lasting
 from nbgpu._engine.process import Owner, Process
@@ -12,6 +14,8 @@ from nbgpu._transfer.parcel import Segment
 from nbgpu._workers.interface import Exit
 
 _MOST_FAILED_STARTS = 3
+_LONGEST_OUTPUT = 4000
+_CRASH_NOISE = re.compile(r'^(Extension modules: .*|  File ".*[/\\]nbgpu[/\\]_.*", line \d+ in .*)\n?', re.M)
 
 
 class Crew:
@@ -118,4 +122,6 @@ def start_failure(process: Process, exit: Exit) -> WorkerDied:
 
 
 def last_output(exit: Exit) -> str:
-    return f"\nIts last output:\n{exit.output.rstrip()}" if exit.output.strip() else ""
+    """A crash's report is cut down to the user's own frames."""
+    text = _CRASH_NOISE.sub("", exit.output).rstrip()[-_LONGEST_OUTPUT:]
+    return f"\nIts last output:\n{text}" if text.strip() else ""

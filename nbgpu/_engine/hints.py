@@ -58,4 +58,5 @@ def timeout(seconds: float | None, interruption: BaseException | None) -> ItemTi
 
 
 def _text(error: BaseException) -> str:
-    return error.args[0] if error.args and isinstance(error.args[0], str) else ""
+    args = vars(BaseException)["args"].__get__(error)  # a subclass may have put anything under that name
+    return args[0] if args and isinstance(args[0], str) else ""

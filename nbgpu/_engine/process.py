@@ -1,13 +1,13 @@
 """One worker process as the engine sees it. Its results are opened here, in the thread that reads it."""
 
+import dataclasses
 import pickle
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
-from nbgpu._display.brief import brief_error
 from nbgpu._engine.call import Call, Failure, Success
 from nbgpu._engine.site import Site
-from nbgpu._errors import Error, TransferError
+from nbgpu._errors import Error, TransferError, type_and_text
 from nbgpu._frames import trimmed
 from nbgpu._runtime import messages as m
 from nbgpu._transfer.exceptions import unpack_error
@@ -49,6 +49,7 @@ class Process:
         self.batches = 0
         self.call: Call | None = None  # of the batch that it is running
         self.is_interrupted = self.has_timed_out = self.is_crowded = False
+        self._printed: tuple[Ticket | None, int] = None, 0  # characters, under the latest ticket
         self._owner = owner
         self.worker = site.start(slot, self)
 
@@ -72,15 +73,22 @@ class Process:
             owner.post(owner.on_notice, self, message)
 
     def on_output(self, stream: str, text: str, ticket: Ticket | None) -> None:
+        self._printed = ticket, self._printed_under(ticket) + len(text)
         if call := self._call_of(ticket):
             call.reporter.text(self.slot, _item(ticket), stream, text)
 
     def on_exit(self, exit: Exit) -> None:
+        if exit.ticket:  # What earlier items printed would only mislead.
+            earlier = max(len(exit.output) - self._printed_under(exit.ticket), 0)
+            exit = dataclasses.replace(exit, output=exit.output[earlier:])
         outcomes = Outcomes(None, [], [], [])
         try:
             outcomes = self._open(map(pickle.loads, exit.journal))
         finally:  # A stray write in C code may have spoilt the journal. The call must still hear of the end.
             self._owner.post(self._owner.on_exit, self, exit, outcomes)
+
+    def _printed_under(self, ticket: Ticket | None) -> int:
+        return self._printed[1] if self._printed[0] == ticket else 0
 
     def _call_of(self, ticket: Ticket | None) -> Call | None:
         return self._owner.calls.get(ticket[0]) if ticket else self.call
@@ -113,7 +121,7 @@ def _item(ticket: Ticket | None) -> int | None:
 
 def _unreadable(cause: BaseException) -> Error:
     advice = "Return plain data, or only the parts that you need."
-    text = brief_error(cause, 2000)
+    text = type_and_text(cause)
     if "out of memory" in text:
         advice = "Use --to cpu to receive it on the host."
     error = TransferError(f"The item's result cannot be rebuilt in the notebook: {text}\n{advice}")

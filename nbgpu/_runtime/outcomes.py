@@ -19,13 +19,14 @@ from nbgpu._workers import stdio
 
 def pack_result(value: object, route: Route) -> tuple[int, Any, list[object]]:
     """The kind of record, its content, and what must stay alive until the notebook has received it."""
-    if is_plain(value):
-        return VALUE, value, []
-    packer = Packer(route)
+    packer = None
     try:
+        if is_plain(value):
+            return VALUE, value, []
+        packer = Packer(route)
         packer.dump(value)
-    except Exception as error:
-        reason = blame("result", value, packer.latest, error)
+    except (Exception, SystemExit) as error:
+        reason = blame("result", value, packer and packer.latest, error)
         raise TransferError(
             f"The item's result cannot be sent to the notebook: {reason}.\n"
             "Return only the parts that you need."

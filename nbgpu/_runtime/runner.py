@@ -23,6 +23,7 @@ from nbgpu._runtime.namespace import Namespace, globals_read
 from nbgpu._runtime.open_call import OpenCall
 from nbgpu._runtime.outbox import Outbox
 from nbgpu._runtime.output import Output
+from nbgpu._runtime.streams import Streams
 from nbgpu._runtime.surroundings import Surroundings
 from nbgpu._transfer.exceptions import pack_error
 from nbgpu._workers.link import Link
@@ -43,6 +44,7 @@ class Runner:
         self._outbox = Outbox(link)
         self._namespace = Namespace()
         self._surroundings = Surroundings(hello.variables)
+        self._streams = Streams()
         self._modules = Modules()
         self._seeder = seeds.Seeder()
         self._memory = GpuMemory()
@@ -109,10 +111,7 @@ class Runner:
         kind, content, lent = self._outcome(call, index, item)
         end = perf_counter()
         record = (call.plan.call, index, end - start, kind, content)
-        if self._entered is call:
-            call.clean_up()
-            self._surroundings.restore()
-        self._link.drain_output()
+        self._clean_up(call)
         if kind == m.VALUE or (kind == m.PARCEL and content.is_small):
             self._outbox.keep(record)
         else:
@@ -127,6 +126,16 @@ class Runner:
             self._remark_on_copying(call)
             self._tidy_at = perf_counter() + _TIDY_EVERY
         return not (self._is_broken or (failed and call.plan.stop_at_failure))
+
+    def _clean_up(self, call: OpenCall) -> None:
+        try:
+            self._streams.restore()
+            if self._entered is call:
+                call.clean_up()
+                self._surroundings.restore()
+        except Exception:  # The item has upset this process beyond repair, but its outcome stands.
+            self._is_broken = True
+        self._link.drain_output()
 
     def _outcome(self, call: OpenCall, index: int, item: object) -> tuple[int, Any, list[object]]:
         interrupts = self._interrupts
@@ -197,6 +206,7 @@ class Runner:
             if plan.returns_names:
                 stores |= _bind(value, namespace.globals)
             self._surroundings.keep_changes()
+            self._streams.keep_changes()
             self._modules.keep_changes()
             return value
         finally:  # As in a cell, what was bound before an error stays bound.

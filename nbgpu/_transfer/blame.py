@@ -9,6 +9,7 @@ from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
 from nbgpu._capture.names import code_facts
+from nbgpu._errors import type_and_text
 from nbgpu._transfer.definitions import is_importable
 from nbgpu._transfer.packing import ATOMS
 
@@ -17,9 +18,11 @@ _MOST_VISITED = 1_000_000
 
 def blame(name: str, value: object, culprit: object, error: BaseException) -> str:
     """For instance "trainer.logger.lock is a _thread.lock"."""
-    path = None if isinstance(error, RecursionError) else _path_to(culprit, name, value)
+    if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
+        return f"{name} is nested too deeply to be pickled (RecursionError)"
+    path = _path_to(culprit, name, value)
     if path is None:
-        return f"pickling {name} raised {type(error).__name__}: {error}"
+        return f"pickling {name} raised {type_and_text(error)}"
     kind = type(culprit)
     what = (
         kind.__qualname__
@@ -28,8 +31,8 @@ def blame(name: str, value: object, culprit: object, error: BaseException) -> st
     )
     if isinstance(culprit, io.IOBase):
         return f"{path} is an open file"
-    is_plain_refusal = isinstance(error, TypeError) and "pickle" in str(error)
-    return f"{path} is a {what}" + ("" if is_plain_refusal else f" ({type(error).__name__}: {error})")
+    is_plain_refusal = isinstance(error, TypeError) and "pickle" in type_and_text(error)
+    return f"{path} is a {what}" + ("" if is_plain_refusal else f" ({type_and_text(error)})")
 
 
 def _path_to(culprit: object, name: str, value: object) -> str | None:

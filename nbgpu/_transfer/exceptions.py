@@ -15,7 +15,9 @@ from nbgpu._transfer.packing import Packer, pack
 from nbgpu._transfer.parcel import Parcel
 
 _GROUP: Any = getattr(sys.modules["builtins"], "BaseExceptionGroup", ())
+_ARGS = vars(BaseException)["args"]  # a subclass may have put anything under that name
 _LONGEST_CHAIN = 30
+_FRAMES_AT_EACH_END = 100  # IPython takes seconds to show the thousands of an endless recursion
 # `AttributeError.obj` may be a whole model; the others travel in their own way.
 _NOT_SENT = {"obj", "message", "exceptions", "__suppress_context__", "__weakref__"}
 
@@ -50,16 +52,23 @@ class _Described:
         return self._str
 
 
-def pack_error(error: BaseException, above: tuple[int, ...] = ()) -> PackedError:
+def pack_error(error: BaseException) -> PackedError:
+    return _pack(error, (), {})
+
+
+def _pack(error: BaseException, above: tuple[int, ...], done: dict[int, PackedError]) -> PackedError:
+    """`done` spares the exceptions that several links lead to, whose cost would double at each level."""
+    if id(error) in done:
+        return done[id(error)]
     above = (*above, id(error))
 
     def linked(other: BaseException | None) -> PackedError | None:
         too_far = id(other) in above or len(above) > _LONGEST_CHAIN
-        return None if other is None or too_far else pack_error(other, above)
+        return None if other is None or too_far else _pack(other, above, done)
 
     is_group = isinstance(error, _GROUP)
-    args = [error.message] if is_group else error.args  # type: ignore[attr-defined]
-    return PackedError(
+    args = [error.message] if is_group else _ARGS.__get__(error)  # type: ignore[attr-defined]
+    done[id(error)] = PackedError(
         name=type(error).__qualname__,
         text=_safely(str, error),
         frames=_frames(error),
@@ -67,11 +76,12 @@ def pack_error(error: BaseException, above: tuple[int, ...] = ()) -> PackedError
         kind=_try_pack(type(error)),
         args=[(_try_pack(arg), _safely(repr, arg), _safely(str, arg)) for arg in args],
         attributes={name: part for name, value in _attributes(error).items() if (part := _try_pack(value))},
-        members=[pack_error(each, above) for each in error.exceptions] if is_group else None,  # type: ignore[attr-defined]
+        members=[_pack(each, above, done) for each in error.exceptions] if is_group else None,  # type: ignore[attr-defined]
         cause=linked(error.__cause__),
         context=None if error.__suppress_context__ else linked(error.__context__),
         suppress_context=error.__suppress_context__,
     )
+    return done[id(error)]
 
 
 class _Itself:
@@ -90,39 +100,52 @@ def _frames(error: BaseException) -> list[tuple[str, str, int, str]]:
         code, module = entry.tb_frame.f_code, str(entry.tb_frame.f_globals.get("__name__"))
         frames.append((code.co_filename, code.co_name, entry.tb_lineno or code.co_firstlineno, module))
         entry = entry.tb_next
+    del frames[_FRAMES_AT_EACH_END:-_FRAMES_AT_EACH_END]
     return frames
 
 
 def _attributes(error: BaseException) -> dict[str, object]:
     members = (vars(base).items() for base in type(error).__mro__)
     slots = {name for items in members for name, each in items if isinstance(each, MemberDescriptorType)}
-    found = {name: getattr(error, name, None) for name in slots - _NOT_SENT}
+    found = {}
+    for name in slots - _NOT_SENT:
+        with contextlib.suppress(Exception):
+            found[name] = getattr(error, name)
     return {**{name: value for name, value in found.items() if value is not None}, **vars(error)}
 
 
 def _safely(describe: Any, value: object) -> str:
     try:
         return str(describe(value))
-    except Exception:
+    except BaseException:
         return f"<unprintable {type(value).__name__}>"
 
 
 def _try_pack(value: object) -> Parcel | None:
     try:
         return pack(value)
-    except Exception:
+    except BaseException:
         return None
 
 
 def unpack_error(packed: PackedError) -> BaseException:
     """Never raises: what cannot be rebuilt becomes a `RemoteError`."""
-    error = _as_pickled(packed) or _from_parts(packed)
+    return _unpack(packed, {})
+
+
+def _unpack(packed: PackedError, done: dict[int, BaseException]) -> BaseException:
+    if id(packed) in done:
+        return done[id(packed)]
+    error = _as_pickled(packed)
+    if error is None:  # and not `or`: an exception may be false, or refuse to say
+        error = _from_parts(packed, done)
     if error is None:
         error = RemoteError(f"{packed.name}: {packed.text}")
         add_note(error, "Its class cannot be rebuilt in the notebook, so it stands here as a RemoteError.")
     for name, other in (("__cause__", packed.cause), ("__context__", packed.context)):
-        _set(error, name, None if other is None else unpack_error(other))
+        _set(error, name, None if other is None else _unpack(other, done))
     _set(error, "__suppress_context__", packed.suppress_context)
+    done[id(packed)] = error
     return BaseException.with_traceback(error, _traceback(packed.frames))
 
 
@@ -131,7 +154,7 @@ def _as_pickled(packed: PackedError) -> BaseException | None:
     try:
         error: BaseException = unpack(packed.whole) if packed.whole else None  # type: ignore[assignment]
         _restore(error, packed)
-        same_args = [repr(arg) for arg in error.args] == [as_repr for _, as_repr, _ in packed.args]
+        same_args = [repr(arg) for arg in _ARGS.__get__(error)] == [as_repr for _, as_repr, _ in packed.args]
         return (
             error
             if same_args and (type(error).__qualname__, str(error)) == (packed.name, packed.text)
@@ -141,11 +164,11 @@ def _as_pickled(packed: PackedError) -> BaseException | None:
         return None
 
 
-def _from_parts(packed: PackedError) -> BaseException | None:
+def _from_parts(packed: PackedError, done: dict[int, BaseException]) -> BaseException | None:
     try:
         args = [_unpack_or(part, _Described(as_repr, as_str)) for part, as_repr, as_str in packed.args]
         if packed.members is not None:
-            args.append([unpack_error(member) for member in packed.members])
+            args.append([_unpack(member, done) for member in packed.members])
         error = _without_init(unpack(packed.kind), tuple(args))  # type: ignore[arg-type]
         _restore(error, packed)
         if _safely(str, error) != packed.text:
@@ -161,7 +184,7 @@ def _without_init(kind: Any, args: tuple[object, ...]) -> BaseException:
         error: BaseException = builtin.__new__(kind, *args)
     except TypeError:  # a class written in C has its own layout
         error = kind.__new__(kind, *args)
-    _set(error, "args", args)
+    _ARGS.__set__(error, args)
     return error
 
 
@@ -188,7 +211,7 @@ def _traceback(frames: list[tuple[str, str, int, str]]) -> Any:
         code = {"co_filename": file, "co_name": function}
         frame = {"f_globals": {"__name__": module}, "f_locals": {}, "f_code": code, "f_lineno": line}
         entry = tblib.Traceback.from_dict({"tb_frame": frame, "tb_lineno": line, "tb_next": None})
-        entry.tb_next, following = following, entry  # one by one: a RecursionError has a thousand
+        entry.tb_next, following = following, entry
     return following.as_traceback() if following else None
 
 
@@ -196,7 +219,7 @@ def reduce_exception(packer: Packer, error: BaseException) -> Any:
     """An exception that is data: part of a result, or of a captured variable."""
     if type(error).__module__ == "builtins" or type(error).__reduce__ is not BaseException.__reduce__:
         return NotImplemented
-    return _without_init, (type(error), error.args), _attributes(error), None, None, _set_all
+    return _without_init, (type(error), _ARGS.__get__(error)), _attributes(error), None, None, _set_all
 
 
 def _set_all(error: BaseException, attributes: dict[str, object]) -> None:

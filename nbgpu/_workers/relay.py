@@ -10,7 +10,7 @@ from nbgpu._workers.channel import Channel
 from nbgpu._workers.interface import Exit, Listener, Ticket
 from nbgpu._workers.notices import Failure, OutputWaiting, describe_error
 
-TAIL = 4096
+TAIL = 16384
 """How much of a process's last output is kept."""
 
 STREAMS = ("stdout", "stderr")

@@ -26,7 +26,7 @@ def prepare() -> None:
         _libc.malloc.restype = ctypes.c_void_p
         buffer = ctypes.c_void_p(_libc.malloc(ctypes.c_size_t(_BUFFER_SIZE)))
         _libc.setvbuf(_c_stdout, buffer, _LINE_BUFFERED, ctypes.c_size_t(_BUFFER_SIZE))
-    faulthandler.enable(2)
+    faulthandler.enable(2, all_threads=False)
 
 
 def flush() -> None:
