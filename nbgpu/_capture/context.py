@@ -30,6 +30,7 @@ class Context:
     log_levels: dict[str, int]
     log_format: tuple[str, str | None] | None
     filters: list[Filter]
+    recursion_limit: int
 
 
 def snapshot() -> Context:
@@ -39,11 +40,12 @@ def snapshot() -> Context:
         folder=_folder(),
         path=[entry for entry in sys.path if isinstance(entry, str)],
         environ=dict(os.environ),
-        torch=torch_settings.read(torch) if hasattr(torch, "compile") else {},
+        torch=torch_settings.for_workers(torch) if hasattr(torch, "compile") else {},
         modules=local,
         reloads=reloads,
         log_levels=_log_levels(),
         log_format=_log_format(),
+        recursion_limit=sys.getrecursionlimit(),
         filters=[
             (a, text, kind.__module__, kind.__name__, at, n)
             for a, text, kind, at, n in warnings.filters

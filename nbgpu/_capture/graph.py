@@ -23,8 +23,9 @@ _SHELLS_OWN = {"get_ipython", "exit", "quit", "open"}
 # Unpickling calls these, so their globals cannot wait for their turn.
 _UNPICKLING_HOOKS = {
     *("__new__", "__setstate__", "__hash__", "__eq__", "__getattr__", "__setattr__", "__setitem__"),
-    "__init_subclass__",
+    *("__reduce__", "__reduce_ex__"),  # not these, but what they name
 }
+_REDUCERS = ("__reduce__", "__reduce_ex__")
 _ADVICE = "Create it there with %%gpu_setup, or use only the parts that the cell needs."
 
 
@@ -38,6 +39,7 @@ class Graph(Packer):
         self.namespace = namespace
         self.lasting = lasting
         self.assigned: Set[str] = frozenset()  # by the cell, before the code that is now being followed runs
+        self.targets: Set[str] = frozenset()  # assigned before an item's own code can run
         self.captured: dict[str, object] = {}
         self.lasting_read: set[str] = set()
         self.definitions: list[FunctionType | type] = []
@@ -50,6 +52,7 @@ class Graph(Packer):
         self._wanted: list[str] = []
         self._hinted: list[str] = []
         self._label = ""
+        self._rebuilds_by_calling = False  # a notebook class has its own `__reduce__`
 
     def add(self, name: str, value: object, label: str) -> None:
         """Add an entry, which messages call `label`, and the globals that it needs."""
@@ -90,6 +93,11 @@ class Graph(Packer):
         self.sources.update(other.sources)
         self.imports |= other.imports
         self._words |= other._words
+        self._modules += other._modules
+        self.dynamic |= other.dynamic
+        for label, description in other.shared_state.items():
+            if description not in self.shared_state.values():
+                self.shared_state[label] = description
 
     def submodules(self) -> list[str]:
         """Those that the code may reach as attributes, such as `xml.dom.minidom` from `xml`."""
@@ -109,11 +117,12 @@ class Graph(Packer):
             return None
         facts = code_facts(function.__code__)
         self._note(facts)
+        own_name = function.__name__
+        is_hook = own_name in _UNPICKLING_HOOKS or (own_name == "__init__" and self._rebuilds_by_calling)
         at_once = {}
-        for name in filter(self._lacks, sorted(facts.reads)):
+        for name in filter(self._lacks, self._all_reads(function) if is_hook else sorted(facts.reads)):
             value = self.namespace[name]
-            is_light = type(value) in ATOMS or isinstance(value, ModuleType | FunctionType)
-            if is_light or function.__name__ in _UNPICKLING_HOOKS:
+            if is_hook or type(value) in ATOMS or isinstance(value, ModuleType | FunctionType | type):
                 at_once[name] = self.captured[name] = value
             else:
                 self._wanted.append(name)
@@ -124,6 +133,8 @@ class Graph(Packer):
             self._modules.append(definition)
             return
         self.definitions.append(definition)
+        if isinstance(definition, type):
+            self._rebuilds_by_calling |= not vars(definition).keys().isdisjoint(_REDUCERS)
         if isinstance(definition, FunctionType):
             self._words |= code_facts(definition.__code__).words
             file = definition.__code__.co_filename
@@ -136,8 +147,19 @@ class Graph(Packer):
         if bound is definition or (dot and isinstance(definition, type) and isinstance(bound, type)):
             self._wanted.append(name)
 
-    def met_shared_state(self, description: str) -> None:
+    def met_shared_state(self, description: str, *, unless_own: bool = False) -> None:
         self.shared_state.setdefault(self._label, description)
+
+    def _all_reads(self, function: FunctionType) -> list[str]:
+        """The globals that it reads, and that the notebook's functions among them read in turn."""
+        names: dict[str, None] = {}
+        functions = [function]
+        for each in functions:
+            new = sorted(code_facts(each.__code__).reads - names.keys())
+            names.update(dict.fromkeys(new))
+            values = map(self.namespace.get, new)
+            functions += [f for f in values if type(f) is FunctionType and f.__globals__ is self.namespace]
+        return list(names)
 
     def _note(self, facts: Facts) -> None:
         self._words |= facts.words

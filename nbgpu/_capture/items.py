@@ -25,13 +25,18 @@ class _ItemGraph(Graph):
 
     def __init__(self, shared: Graph, memo: dict[int, tuple[int, object]]) -> None:
         super().__init__(shared.route, shared.namespace, shared.lasting)
-        self.assigned = shared.assigned
+        self.assigned = shared.targets
+        self.checked_files = shared.checked_files
         self._shared = shared
         self._shared_memo = memo
 
     def persistent_id(self, obj: object) -> int | None:
         entry = self._shared_memo.get(id(obj))
         return None if entry is None or is_plain(obj) else entry[0]
+
+    def met_shared_state(self, description: str, *, unless_own: bool = False) -> None:
+        if not unless_own:
+            super().met_shared_state(description)
 
     def _lacks(self, name: str) -> bool:
         return name not in self._shared.captured and super()._lacks(name)
@@ -47,6 +52,8 @@ class ItemPacker:
         if set(map(type, items)) <= {int, float}:
             return {}
         positions = [position for position in positions if not is_plain(items[position])]
+        # The body may run an item's own code at any time, so its later assignments do not count.
+        assigned, self._shared.assigned = self._shared.assigned, self._shared.targets
         for value in _in_most([items[position] for position in positions]):
             self._shared.add(SHARED, value, _label_of(value, items, positions))
         drafts = {}
@@ -60,6 +67,7 @@ class ItemPacker:
                 graph = self.pack(position, items[position])
             self._shared.adopt(graph)
             drafts[position] = graph.draft()
+        self._shared.assigned = assigned
         return drafts
 
     def pack(self, position: int, item: object) -> Graph:

@@ -34,6 +34,7 @@ def _settings(torch: Any) -> dict[str, _Setting]:
     table = {
         "dtype": _Setting(torch.get_default_dtype, torch.set_default_dtype),
         "grad": _Setting(torch.is_grad_enabled, core._set_grad_enabled),
+        "threads": _Setting(torch.get_num_threads, torch.set_num_threads),
         "anomaly": _Setting(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
         "device": _Setting(partial(_default_device, torch), partial(_set_default_device, torch)),
         "deterministic": _Setting(
@@ -85,6 +86,13 @@ def read(torch: Any) -> Settings:
             values[name] = _plain(setting.get())
         except RuntimeError:  # An older switch has no value once a newer one contradicts it.
             continue
+    return values
+
+
+def for_workers(torch: Any) -> Settings:
+    """A worker has its own share of the cores."""
+    values = read(torch)
+    del values["threads"]
     return values
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Set
 from dataclasses import dataclass, replace
@@ -46,6 +47,7 @@ class Work:
         graph = Graph(route, self.namespace, lasting)
         if self.body is not None:
             graph.sources[self.body.filename] = self.body.lines
+            graph.targets = _plain_names(self.body.target or "")
             graph.add_cell(self.body.reads, self.body.facts)
         else:
             name = getattr(self.function, "__name__", "")
@@ -97,6 +99,11 @@ class Work:
             if isinstance(function, FunctionType) and function.__globals__ is self.namespace
             else None
         )
+
+
+def _plain_names(target: str) -> frozenset[str]:
+    """A target like `cfg.lr` or `row[i]` assigns none of the names in it."""
+    return frozenset(() if "." in target or "[" in target else re.findall(r"\w+", target))
 
 
 def _is_module(graph: Graph, name: str) -> bool:

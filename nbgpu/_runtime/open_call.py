@@ -108,10 +108,11 @@ class OpenCall:
         self._graph, self._function = graph, entries.get(FUNCTION)
         self._copies += 1
         if self._copies == 1 and not self.plan.graph.blocks:
-            names = self._namespace.globals
+            compilers = self._namespace.compilers
+            names = {name: value for name, value in self._namespace.globals.items() if name not in compilers}
             added = [value for name, value in names.items() if self._blank.get(name, names) is not value]
             self._shared_functions = unchangeable_functions([*entries.values(), *added])
-            self._filled = {} if self._shared_functions is None else dict(names)
+            self._filled = {} if self._shared_functions is None else names
 
     def _load(self, arrival: Arrival) -> dict[str, Any]:
         entries: dict[Any, Any] = {}

@@ -47,6 +47,7 @@ class Surroundings:
         self._environ = {name: value for name, value in variables.items() if value is not None}
         self._settings = {**context.torch, **self._own_settings}
         self._apply()
+        sys.setrecursionlimit(max(context.recursion_limit, sys.getrecursionlimit()))
         self._set_logging(context)
         _set_filters(context.filters)
         self._context, self._filters = context, list(warnings.filters)

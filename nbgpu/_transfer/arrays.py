@@ -1,5 +1,6 @@
 """NumPy and CuPy arrays, as views of memory that travels beside the pickle."""
 
+import contextlib
 import mmap
 import os
 from typing import Any
@@ -10,9 +11,13 @@ from nbgpu._transfer import arrival
 from nbgpu._transfer.layout import View
 from nbgpu._transfer.packing import Packer
 
+_PICKLING = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
+
 
 def reduce_array(packer: Packer, array: Any) -> Any:
-    if type(array) not in (numpy.ndarray, numpy.memmap) or array.dtype.hasobject:
+    if type(array) is not numpy.ndarray:
+        return _reduce_subclass(array)
+    if array.dtype.hasobject:
         return NotImplemented
     if not array.nbytes:
         return numpy.empty, (array.shape, array.dtype)
@@ -20,13 +25,53 @@ def reduce_array(packer: Packer, array: Any) -> Any:
     if isinstance(root, numpy.memmap) and isinstance(root.base, mmap.mmap):
         if root.mode != "r":
             packer.met_shared_state("a writable np.memmap, so what items write to it is lost")
-        elif packer.route.same_files and not packer.homeward and os.path.exists(root.filename or ""):
+        elif packer.route.same_files and not packer.homeward and _is_still_its_file(packer, root):
             offset = root.offset + array.ctypes.data - root.ctypes.data
             return _map_again, (root.filename, offset, array.shape, array.dtype, array.strides)
-    # Writing to a broadcast array would change many elements at once.
+    # Writing to a broadcast array, or to sliding windows, would change many elements at once.
+    view = _view(array)
+    start, end = view.bounds()
     is_broadcast = any(count > 1 and not step for count, step in zip(array.shape, array.strides, strict=True))
-    writable = array.flags.writeable or (packer.homeward and not is_broadcast)
-    return _array, (packer.refer_to(_view(array)), array.shape, array.dtype, writable)
+    writable = array.flags.writeable or (packer.homeward and not is_broadcast and array.nbytes <= end - start)
+    return _array, (packer.refer_to(view), array.shape, array.dtype, writable)
+
+
+def _reduce_subclass(array: Any) -> Any:
+    """NumPy's own pickle drops a subclass's attributes, and parts it from the arrays that it overlaps."""
+    kind = type(array)
+    model = numpy.ma.MaskedArray if kind.__name__ == "MaskedArray" else numpy.ndarray
+    if any(getattr(kind, name, None) is not getattr(model, name, None) for name in _PICKLING):
+        return NotImplemented
+    own = {name: value for name, value in getattr(array, "__dict__", {}).items() if name != "_mmap"}
+    return (
+        _subclass,
+        (numpy.ndarray.view(array, numpy.ndarray), kind),
+        own or None,
+        None,
+        None,
+        _fill_subclass,
+    )
+
+
+def _subclass(array: Any, kind: Any) -> Any:
+    return array.view(kind)
+
+
+def _fill_subclass(array: Any, own: dict[str, Any]) -> None:
+    vars(array).update(own)
+
+
+def _is_still_its_file(packer: Packer, root: Any) -> bool:
+    """A mapping keeps the old content when its file is deleted or replaced."""
+    if id(root) not in packer.checked_files:
+        is_same = os.path.exists(root.filename or "")
+        with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as mappings:
+            for line in mappings:
+                if line.endswith(b" (deleted)\n"):
+                    start, end = (int(part, 16) for part in line.partition(b" ")[0].split(b"-"))
+                    is_same &= not start <= root.ctypes.data < end
+        packer.checked_files[id(root)] = is_same, root
+    return packer.checked_files[id(root)][0]
 
 
 def _root(array: Any) -> Any:

@@ -154,6 +154,7 @@ class Arrival:
         self.dock = dock
         self.memories = {} if memories is None else memories
         self._parcel = parcel
+        self._shared = shared
         self._file = io.BytesIO(parcel.data)
         self._unpickler = _Unpickler(self._file)
         self._memo: dict[int, Any] | None = None
@@ -175,9 +176,14 @@ class Arrival:
     def locate(self, view: int) -> tuple[Memory, int, tuple[int, ...]]:
         """The memory of an array, and its offset and strides in bytes."""
         block, offset, strides = self._parcel.placements[view]
+        if block < 0 and self._shared is not None:
+            return self._shared._memory(~block), offset, strides
+        return self._memory(block), offset, strides
+
+    def _memory(self, block: int) -> Memory:
         if block not in self.memories:
             self.memories[block] = self.dock.open(self._parcel.blocks[block])
-        return self.memories[block], offset, strides
+        return self.memories[block]
 
     def _recall(self, position: int) -> object:
         if self._memo is None:

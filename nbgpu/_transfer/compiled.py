@@ -1,5 +1,6 @@
 """What torch.compile, torch.jit and triton.jit return. It is compiled again where it arrives."""
 
+import functools
 import io
 from types import FunctionType
 from typing import Any
@@ -23,6 +24,17 @@ def reduce_compiled_function(function: FunctionType) -> Any:
 
 def reduce_compiled_module(packer: Packer, module: Any) -> Any:
     return _compile, (module._orig_mod, _compile_options(module.dynamo_ctx))
+
+
+def reduce_module(packer: Packer, module: Any) -> Any:
+    """torch's own pickle drops what `module.compile()` did."""
+    compiled = vars(module).get("_compiled_call_impl")
+    if compiled is None:
+        return NotImplemented
+    make, arguments, state, *rest = (*module.__reduce_ex__(5), None)[:5]
+    if type(state) is not dict or len(rest) < 2:
+        return NotImplemented
+    return make, arguments, {**state, "_compiled_call_impl": compiled}, *rest
 
 
 def _compile_options(context: Any) -> dict[str, Any] | None:
@@ -65,9 +77,18 @@ def reduce_script(packer: Packer, script: Any) -> Any:
     import torch
 
     is_module = isinstance(script, torch.nn.Module)
-    on_gpu = is_module and any(tensor.is_cuda for tensor in (*script.parameters(), *script.buffers()))
+    # They go by themselves as well, to stay the very tensors that an optimizer holds.
+    lists = (script.named_parameters, script.named_buffers) if is_module else ()
+    tensors = {path: tensor for named in lists for path, tensor in named(remove_duplicate=False)}
+    on_gpu = any(tensor.is_cuda for tensor in tensors.values())
     packer.cuda |= on_gpu
-    return _load_script, (script.save_to_buffer(), on_gpu, is_module)
+    return _load_script, (script.save_to_buffer(), on_gpu, is_module), tensors, None, None, _bind_tensors
+
+
+def _bind_tensors(script: Any, tensors: dict[str, Any]) -> None:
+    for path, tensor in tensors.items():
+        *owners, name = path.split(".")
+        setattr(functools.reduce(getattr, owners, script), name, tensor)
 
 
 def _load_script(data: bytes, on_gpu: bool, is_module: bool) -> Any:

@@ -13,7 +13,7 @@ import cloudpickle
 
 from nbgpu._capture.names import code_facts
 from nbgpu._installed import is_installed
-from nbgpu._transfer import arrival, compiled
+from nbgpu._transfer import arrival, compiled, skeletons
 from nbgpu._transfer.packing import Packer
 
 _FUNCTION_ATTRIBUTES = (
@@ -41,7 +41,7 @@ def _is_copy(definition: object) -> bool:
 
 def _original(token: str, name: str) -> Any:
     try:
-        return _originals.get(token) or _copied_classes[token]
+        return _originals[token] if token in _originals else _copied_classes[token]
     except KeyError:
         raise LookupError(f"the notebook no longer has the `{name}` that the worker was given") from None
 
@@ -91,6 +91,9 @@ def reduce_function(packer: Packer, function: FunctionType) -> Any:
         return _original, (_tokens[function], function.__name__)
     if (reduced := compiled.reduce_compiled_function(function)) is not None:
         return reduced
+    if function.__globals__ is vars(functools) and hasattr(function, "registry"):
+        registry = dict(function.registry)
+        return functools.singledispatch, (registry[object],), registry, None, None, _register_all
     packer.met(function)
     token = None
     names = packer.notebook_globals(function)
@@ -98,13 +101,17 @@ def reduce_function(packer: Packer, function: FunctionType) -> Any:
         home, names = _home_and_globals(packer, function)
     else:
         home = "__main__"
+        # Any other closure comes back as a copy, with the state that it has then.
         if not function.__closure__ or function.__globals__.get(function.__name__) is function:
-            token = _token(
-                function
-            )  # any other closure comes back as a copy, with the state that it has then
+            token = _token(function)
     attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
     arguments = marshal.dumps(function.__code__), home, function.__closure__, token
     return _new_function, arguments, (attributes, names), None, None, _fill_function
+
+
+def _register_all(dispatcher: Any, registry: dict[type, Any]) -> None:
+    for kind, function in registry.items():
+        dispatcher.register(kind, function)
 
 
 def _home_and_globals(packer: Packer, function: FunctionType) -> tuple[str | dict[str, Any], dict[str, Any]]:
@@ -152,27 +159,26 @@ def reduce_class(packer: Packer, kind: type) -> Any:
     if reduced is NotImplemented or len(reduced) < 6:  # it can be imported, or is built in
         return reduced
     packer.met(kind)
-    make, arguments, state, _, _, fill = reduced
-    arguments = _token(kind), kind.__qualname__, make, arguments
-    return _class, arguments, (fill, state, packer.homeward), None, None, _fill_class
+    make, arguments, state = skeletons.take_apart(kind, reduced)
+    arguments = _token(kind), kind.__qualname__, type(kind), kind.__bases__, make, arguments
+    return _class, arguments, (state, packer.homeward), None, None, _fill_class
 
 
-def _class(token: str, qualname: str, make: Any, arguments: tuple[object, ...]) -> type:
-    kind: type | None = _originals.get(token) or _copied_classes.get(token)
+def _class(
+    token: str, qualname: str, meta: type, bases: tuple[type, ...], make: Any, arguments: tuple[object, ...]
+) -> type:
+    kind: type | None = _originals.get(token, _copied_classes.get(token))
     if kind is None:
-        kind = _copied_classes[token] = make(*arguments)
+        ancestors = dict.fromkeys(each for base in bases for each in base.__mro__)
+        with skeletons.without_hooks([*filter(_is_copy, meta.__mro__)], [*filter(_is_copy, ancestors)]):
+            kind = _copied_classes[token] = make(*arguments)
         kind.__qualname__ = qualname
         _tokens[kind] = token
     arrival.current().dock.kept[token] = kind
     return kind
 
 
-def _fill_class(kind: type, filling: tuple[Any, Any, bool]) -> None:
-    """Give a copy the state that was sent, without what an earlier item did to it."""
-    fill, state, homeward = filling
-    if not _is_copy(kind) or (homeward and kind in _born_with):
-        return
-    born_with = _born_with.setdefault(kind, frozenset(vars(kind)))
-    for added in vars(kind).keys() - born_with - state[0].keys():
-        delattr(kind, added)
-    fill(kind, state)
+def _fill_class(kind: type, filling: tuple[skeletons.State, bool]) -> None:
+    state, homeward = filling
+    if _is_copy(kind) and not (homeward and kind in _born_with):
+        skeletons.fill(kind, state, _born_with.setdefault(kind, frozenset(vars(kind))))

@@ -1,5 +1,6 @@
 """Which memory must travel for a set of arrays, so that those that overlap still do on arrival."""
 
+import bisect
 import itertools
 import math
 from collections.abc import Callable, Iterator
@@ -49,6 +50,8 @@ class Region:
 
 def arrange(views: list[View]) -> tuple[list[Region], list[Placement]]:
     """The regions to send, and the place of each view in them."""
+    if not views:
+        return [], []
     regions: list[Region] = []
     places: dict[int, Placement] = {}
     for group in _overlapping(views):
@@ -67,9 +70,25 @@ def arrange(views: list[View]) -> tuple[list[Region], list[Placement]]:
     return regions, [places[id(view)] for view in views]
 
 
+def overlap_test(views: list[View]) -> Callable[[View], bool]:
+    """Tells whether another view reaches into the memory that these span."""
+    spans = [(_side(region.device), region.start, region.end) for region in _overlapping(views)]
+
+    def overlaps(view: View) -> bool:
+        side, (start, end) = _side(view.device), view.bounds()
+        after = bisect.bisect_left(spans, (side, end))
+        return after > 0 and spans[after - 1][0] == side and spans[after - 1][2] > start
+
+    return overlaps
+
+
+def _side(device: int | None) -> int:
+    return -1 if device is None else device
+
+
 def _overlapping(views: list[View]) -> Iterator[Region]:
     singles = [Region(*view.bounds(), view.device, [view]) for view in views]
-    singles.sort(key=lambda region: (-1 if region.device is None else region.device, region.start))
+    singles.sort(key=lambda region: (_side(region.device), region.start))
     group = singles[0]
     for single in singles[1:]:
         # cuDNN wants the weights of a recurrent layer to stay side by side in their storage.

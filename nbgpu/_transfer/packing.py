@@ -26,6 +26,7 @@ _REDUCERS = {
     ("builtins", "type"): "definitions.reduce_class",
     ("builtins", "BaseException"): "exceptions.reduce_exception",
     ("_io", "_IOBase"): "standard.reduce_file",
+    ("dataclasses", "_MISSING_TYPE"): "standard.reduce_missing",
     ("functools", "_lru_cache_wrapper"): "standard.reduce_cache",
     ("functools", "cached_property"): "standard.reduce_cached_property",
     ("random", "Random"): "standard.reduce_generator",
@@ -34,6 +35,7 @@ _REDUCERS = {
     ("torch", "Generator"): "standard.reduce_generator",
     ("numpy", "ndarray"): "arrays.reduce_array",
     ("cupy", "ndarray"): "arrays.reduce_cupy_array",
+    ("pandas", "NDFrame"): "frames.reduce_frame",
     ("torch", "Tensor"): "tensors.reduce_tensor",
     ("torch", "TypedStorage"): "tensors.reduce_storage",
     ("torch", "UntypedStorage"): "tensors.reduce_storage",
@@ -42,6 +44,7 @@ _REDUCERS = {
     ("torch", "RecursiveScriptModule"): "compiled.reduce_script",
     ("torch", "TopLevelTracedModule"): "compiled.reduce_script",
     ("torch", "OptimizedModule"): "compiled.reduce_compiled_module",
+    ("torch", "Module"): "compiled.reduce_module",
     ("triton", "JITFunction"): "compiled.reduce_triton_kernel",
 }
 _found: "weakref.WeakKeyDictionary[type, Reducer | None]" = weakref.WeakKeyDictionary()
@@ -67,6 +70,7 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
         self.route = route
         self.cuda = False
         self.latest: object = None  # after a failure, the likely culprit
+        self.checked_files: dict[int, tuple[bool, object]] = {}  # by the id of a np.memmap, and with it
         self._views: list[View] = []
 
     def reducer_override(self, obj: object) -> Any:
@@ -92,8 +96,11 @@ class Packer(cloudpickle.Pickler):  # type: ignore[misc]
     def met(self, definition: FunctionType | type | ModuleType) -> None:
         """A module goes by name, or a function or class by value."""
 
-    def met_shared_state(self, description: str) -> None:
-        """Something is copied whose user expects that all who hold it see each other's changes."""
+    def met_shared_state(self, description: str, *, unless_own: bool = False) -> None:
+        """Something is copied whose user expects that all who hold it see each other's changes.
+
+        With `unless_own`, that is no surprise where it belongs to a single item.
+        """
 
 
 def pack(value: object) -> Parcel:

@@ -70,7 +70,7 @@ class Block:
 class Placement(NamedTuple):
     """Where one array lies in a block. All in bytes."""
 
-    block: int
+    block: int  # or, inverted, a block of the parcel whose objects this one shares
     offset: int
     strides: tuple[int, ...]
 

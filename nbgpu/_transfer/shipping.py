@@ -1,12 +1,12 @@
 """Turns pickles and the arrays that they refer to into parcels, choosing a way for each stretch of memory."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nbgpu._transfer import cuda, host, segments
-from nbgpu._transfer.layout import Region, View, arrange
-from nbgpu._transfer.parcel import Block, Parcel, Route, open_segments
+from nbgpu._transfer.layout import Region, View, arrange, overlap_test
+from nbgpu._transfer.parcel import Block, Parcel, Placement, Route, open_segments
 
 _WORTH_MAPPING = 256 << 10  # for memory that every item copies
 _WORTH_A_SEGMENT = 1 << 20  # all such memory together
@@ -34,11 +34,13 @@ class Shipment(NamedTuple):
 
 
 def ship(drafts: Sequence[Draft], route: Route, *, again: bool) -> Shipment:
-    """Memory that several drafts use goes once. `again` says that the same content may be sent later."""
+    """Memory that several drafts use goes once. `again` says that the same content may be sent later.
+
+    A later draft must be opened with the first as its `shared`.
+    """
     cargo: dict[tuple[int | None, int, int], tuple[Region, Block]] = {}
     parcels = []
-    for draft in drafts:
-        regions, placements = arrange(draft.views) if draft.views else ([], [])
+    for draft, (regions, placements) in zip(drafts, _arrange_all(drafts), strict=True):
         blocks = [
             cargo.setdefault((r.device, r.start, r.end), (r, Block(r.size, r.device is not None)))[1]
             for r in regions
@@ -55,6 +57,23 @@ def ship(drafts: Sequence[Draft], route: Route, *, again: bool) -> Shipment:
     all_can_import = len(route.gpus) == 1
     _put_on_host([load for load in cargo.values() if not (load[1].export and all_can_import)], route, again)
     return Shipment(parcels, lent)
+
+
+def _arrange_all(drafts: Sequence[Draft]) -> Iterator[tuple[list[Region], list[Placement]]]:
+    """An item that views captured memory, as a row of `X` does, lies in the first draft's blocks."""
+    first, *rest = drafts
+    overlaps = overlap_test(first.views) if first.views and rest else lambda view: False
+    guests = [view for draft in rest for view in draft.views if overlaps(view)]
+    regions, placements = arrange(first.views + guests)
+    yield regions, placements[: len(first.views)]
+    hosted = {
+        id(view): place._replace(block=~place.block)
+        for view, place in zip(guests, placements[len(first.views) :], strict=True)
+    }
+    for draft in rest:
+        regions, placements = arrange([view for view in draft.views if id(view) not in hosted])
+        own = iter(placements)
+        yield regions, [hosted.get(id(view)) or next(own) for view in draft.views]
 
 
 def _export(device: int, cargo: Cargo) -> list[object]:

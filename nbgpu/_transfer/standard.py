@@ -2,6 +2,7 @@
 
 import functools
 import io
+import random
 import sys
 from typing import Any
 
@@ -21,8 +22,16 @@ def reduce_generator(packer: Packer, generator: object) -> Any:
     for module, name in _GLOBAL_GENERATORS:
         if getattr(sys.modules.get(module), name, None) is generator:
             return _attribute, (module, name)
-    packer.met_shared_state("a random generator, so every item draws the same numbers from it")
+    if type(generator) is random.SystemRandom:
+        return random.SystemRandom, ()
+    packer.met_shared_state(
+        "a random generator, so every item draws the same numbers from it", unless_own=True
+    )
     return NotImplemented
+
+
+def reduce_missing(packer: Packer, missing: object) -> Any:
+    return _attribute, ("dataclasses", "MISSING")
 
 
 def reduce_file(packer: Packer, file: object) -> Any:
@@ -37,7 +46,8 @@ def reduce_file(packer: Packer, file: object) -> Any:
 def reduce_cache(packer: Packer, cached: Any) -> Any:
     if is_importable(cached):
         return NotImplemented
-    return _new_cache, (cached.__wrapped__, cached.cache_parameters())
+    attributes = {name: value for name, value in vars(cached).items() if name != "cache_parameters"}
+    return _new_cache, (cached.__wrapped__, cached.cache_parameters()), attributes
 
 
 def _new_cache(function: Any, parameters: dict[str, Any]) -> object:

@@ -43,7 +43,9 @@ def reduce_tensor(packer: Packer, tensor: Any) -> Any:
         data = tensor.detach()
         build, arguments = _dense(packer, data) if data.layout is torch.strided else _sparse(data)
         grad = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
-        hooks = list((tensor._backward_hooks or {}).values())
+        hooks = [("register_hook", hook) for hook in (tensor._backward_hooks or {}).values()]
+        for hook in (tensor._post_accumulate_grad_hooks or {}).values():
+            hooks.append(("register_post_accumulate_grad_hook", hook))
         own = torch._utils._get_obj_state(tensor)  # type: ignore[no-untyped-call]
         state = (grad, hooks, own) if grad is not None or hooks or own else None
         return _tensor, (kind, tensor.requires_grad, build, arguments), state, None, None, _fill_tensor
@@ -60,8 +62,11 @@ def _fill_tensor(tensor: Any, state: tuple[Any, list[Any], Any]) -> None:
     grad, hooks, own = state
     if grad is not None:
         tensor.grad = grad
-    for hook in hooks if tensor.requires_grad else ():
-        tensor.register_hook(hook)
+    if hooks:  # Those of a frozen tensor act again once it is thawed.
+        requires_grad, tensor.requires_grad = tensor.requires_grad, True
+        for register, hook in hooks:
+            getattr(tensor, register)(hook)
+        tensor.requires_grad = requires_grad
     if own:
         torch._utils._set_obj_state(tensor, own)  # type: ignore[no-untyped-call]
 
@@ -70,7 +75,9 @@ def _dense(packer: Packer, data: torch.Tensor) -> tuple[Any, tuple[Any, ...]]:
     if not data.numel():
         return _empty, (tuple(data.shape), data.dtype, data.device)
     if data.is_cpu and data.is_shared():  # type: ignore[no-untyped-call]
-        packer.met_shared_state("a tensor in shared memory, so what items write to it is lost")
+        is_whole = data.nbytes == data.untyped_storage().nbytes()  # as a data loader's batches are
+        what = "a tensor in shared memory, so what items write to it is lost"
+        packer.met_shared_state(what, unless_own=is_whole)
     view = _view(data.resolve_conj().resolve_neg())
     return _over_memory, (packer.refer_to(view), view.shape, data.dtype)
 

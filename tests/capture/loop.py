@@ -1,0 +1,23 @@
+"""Runs one cell body in the workers and in a plain loop."""
+
+import textwrap
+
+
+def mapped(notebook, body, over="j in range(3)"):
+    """The values of a `%%gpu_map` cell that has nothing to warn of."""
+    cell = notebook.run(f"%%gpu_map -o mapped {over}\n{textwrap.dedent(body).strip()}")
+    assert "Warning" not in cell.stderr, cell.stderr
+    return notebook.value("list(mapped)")
+
+
+def looped(notebook, body, over="j in range(3)"):
+    """The same from a `for` loop. The body's last line is its value."""
+    *steps, last = textwrap.dedent(body).strip().splitlines()
+    inside = textwrap.indent("\n".join([*steps, f"looped.append(({last}))"]), "    ")
+    notebook.run(f"looped = []\nfor {over}:\n{inside}")
+    return notebook.value("looped")
+
+
+def check_like_the_loop(notebook, setup, body, over="j in range(3)"):
+    notebook.run(textwrap.dedent(setup))
+    assert mapped(notebook, body, over) == looped(notebook, body, over)
