@@ -9,6 +9,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
+export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH} # the nodes run this tree too
 
 cluster() {
     [ $# != 0 ] || set -- -q tests/ray

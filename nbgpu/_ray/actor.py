@@ -48,7 +48,7 @@ def host_class() -> Any:
 
 
 class Actor:
-    """It outlasts its workers, so that a new one is forked at once. When it is gone, the slot needs another."""
+    """It outlasts its workers, so that a new one is forked at once. Once gone, it is of no more use."""
 
     def __init__(self, shared: Shared, slot: int, settings: p.Configure) -> None:
         self._shared = shared

@@ -1,4 +1,4 @@
-"""What the notebook and an actor say to each other. `worker` numbers the workers that the actor has hosted."""
+"""What the notebook and an actor say to each other. `worker` counts those that the actor has hosted."""
 
 from typing import Any, NamedTuple
 

@@ -44,7 +44,7 @@ class Sources:
             spec = _find(name, specs)
             if spec is None:
                 continue
-            todo += [spec.parent if spec.parent != name else name.rpartition(".")[0]]
+            todo.append(name.rpartition(".")[0])
             if read := self._read_file(name, spec):
                 found[name] = read.source
                 todo += read.imports
@@ -64,7 +64,7 @@ class Sources:
                     source = Source(file, spec.submodule_search_locations is not None, opened.read())
             except OSError:
                 return None
-            read = self._read[name] = _Read(now, source, list(_imports(source.text, spec.parent)))
+            read = self._read[name] = _Read(now, source, list(_imports(source.text, spec.parent or "")))
         return read
 
 

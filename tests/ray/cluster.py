@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 
+import ray
 from ray.cluster_utils import Cluster
 
 MIB = 1 << 20
@@ -30,13 +31,18 @@ def add_node(cluster, **options):
     )
 
 
+def stop(cluster):
+    ray.shutdown()
+    cluster.shutdown()
+
+
 def main():
     cluster = start(name="head")
     try:
         add_node(cluster, name="second")
         return subprocess.run(sys.argv[1:]).returncode
     finally:
-        cluster.shutdown()
+        stop(cluster)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,14 @@
+def test_a_process_group_spans_the_nodes(bare_notebook):
+    # Two ranks on one GPU make the group use gloo, which needs no real one.
+    bare_notebook.run("%gpu_pool --ray auto --per-gpu 2")
+    bare_notebook.run(
+        """%%gpu_all --distributed -o r
+import torch
+total = torch.tensor(torch.distributed.get_rank() + 1)
+torch.distributed.all_reduce(total)
+int(total), os.environ["NODE"], hash("the same everywhere")"""
+    )
+    totals, nodes, hashes = zip(*bare_notebook.value("list(r)"), strict=True)
+    assert totals == (21,) * 6
+    assert set(nodes) == {"head", "second"}
+    assert len(set(hashes)) == 1
