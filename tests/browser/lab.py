@@ -99,13 +99,12 @@ class Lab:
         notebook.metadata.kernelspec = {"name": "python3", "display_name": "Python 3", "language": "python"}
         nbformat.write(notebook, self.server.folder / name)
         self.page.goto(f"{self.server.url}/lab/tree/{name}?reset&token={self.server.token}")
-        self.wait_until_idle()
+        self._wait_for_kernel()
         self.page.evaluate("jupyterapp.shell.collapseLeft()")
 
-    def wait_until_idle(self):
-        self.page.wait_for_function(
-            "window.jupyterapp?.shell.currentWidget?.sessionContext?.kernelDisplayStatus === 'idle'"
-        )
+    def _wait_for_kernel(self):
+        kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+        self.page.wait_for_function(f"{kernel}?.connectionStatus === 'connected'")
 
     def command(self, name, **arguments):
         """Start one of JupyterLab's commands, and do not wait for it."""
