@@ -166,7 +166,8 @@ def run_under_chaos(pool, count, events, dice):
     print(
         f"{count:,} items under {kills} kills and {interrupts} interrupts "
         f"in {time.monotonic() - began:.0f} s: every value is right. "
-        f"{again} runs were cut short and repeated. An interrupt returned within {max(waits, default=0):.2f} s.",
+        f"{again} runs were cut short and repeated. "
+        f"An interrupt returned within {max(waits, default=0):.2f} s.",
         flush=True,
     )
     require(kills + interrupts == events, "the items ended before all the kills and interrupts had landed")
