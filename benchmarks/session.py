@@ -63,8 +63,7 @@ def describe_machine(settings, send):
             installed.append(peer)
         except ImportError:
             traceback.print_exc()
-    for module in ("ipykernel.kernelapp", "nbgpu._runtime.main"):
-        importlib.import_module(module)
+    importlib.import_module("ipykernel.kernelapp")
     versions = {"Python": platform.python_version(), "nbgpu": sys.modules["nbgpu"].__version__}
     versions |= {"torch": torch.__version__} | {
         name: metadata.version(name) for name in ["numpy", *installed]
