@@ -4,11 +4,15 @@ import contextlib
 import errno
 import os
 import secrets
-from collections.abc import Iterator
+import sys
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 
+_T = TypeVar("_T")
 _CANNOT_SYNC = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP}
+_BUSY_PATIENCE = 5.0
 
 
 @contextlib.contextmanager
@@ -20,7 +24,7 @@ def writing(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             _sync(file.fileno())
-        os.replace(partial, path)
+        patiently(lambda: os.replace(partial, path))
     except BaseException:
         with contextlib.suppress(OSError):
             partial.unlink()
@@ -43,6 +47,18 @@ def make_folder(path: Path) -> None:
 
 def _partial(path: Path) -> Path:
     return path.with_name(f"{path.name}.{secrets.token_hex(6)}.partial")
+
+
+def patiently(action: Callable[[], _T]) -> _T:
+    """Windows will not replace a file that another call has open, nor open one that is being replaced."""
+    deadline = time.monotonic() + _BUSY_PATIENCE
+    while True:
+        try:
+            return action()
+        except PermissionError:
+            if sys.platform != "win32" or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
 
 
 def _sync(descriptor: int) -> None:

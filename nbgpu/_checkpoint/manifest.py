@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from nbgpu._checkpoint.files import writing
+from nbgpu._checkpoint.files import patiently, writing
 from nbgpu._checkpoint.recipes import Recipe
 from nbgpu._errors import Error
 
@@ -32,7 +32,7 @@ class Manifest:
 
 def read_manifest(folder: Path) -> Manifest | None:
     try:
-        content = (folder / NAME).read_bytes()
+        content = patiently((folder / NAME).read_bytes)
     except (FileNotFoundError, NotADirectoryError):
         return None
     try:

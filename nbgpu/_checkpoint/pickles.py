@@ -19,7 +19,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import cloudpickle
 
-from nbgpu._checkpoint.files import make_folder, writing
+from nbgpu._checkpoint.files import make_folder, patiently, writing
 
 _PROTOCOL = 5
 _CHUNK = 1 << 20
@@ -77,7 +77,7 @@ class Definitions:
             # Bytecode of another version can crash the interpreter.
             if python != sys.implementation.cache_tag:
                 raise LookupError(f"{name.partition(':')[2]} is not defined, and was saved by {python}")
-            content = (self._path / filename).read_bytes()
+            content = patiently((self._path / filename).read_bytes)
             if _digest(content) != digest:
                 raise ValueError(f"{filename} is damaged")
             self._revived[key] = _Unpickler(io.BytesIO(content), target, pkgutil.resolve_name).load()
@@ -94,7 +94,7 @@ def write_result(path: Path, value: object, definitions: Definitions) -> None:
 
 
 def read_result(path: Path, definitions: Definitions, target: Target) -> object:
-    with open(path, "rb") as file:
+    with patiently(lambda: open(path, "rb")) as file:
         needs = _verify(file)
 
         def resolve(name: str) -> object:
