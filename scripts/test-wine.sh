@@ -44,7 +44,7 @@ if [ ! -e "$WINEPREFIX/ready" ]; then
 fi
 
 if [ $# = 0 ]; then
-    set -- -q tests/windows tests/workers/test_{local,lifetime,kernel}.py
+    set -- -q tests/windows tests/workers/test_{local,lifetime,kernel}.py tests/checkpoint/test_folder.py
 fi
 # Python under Wine cannot take a file or a socket as a standard stream, so all three are pipes.
 true | wine "$home/python/python.exe" -m pytest -p no:cacheprovider "$@" 2>&1 | cat

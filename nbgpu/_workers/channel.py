@@ -206,11 +206,14 @@ class Channel:
         data = bytearray(size)
         rest = memoryview(data)
         while rest:
-            count = self.socket.recv_into(rest[:_BYTES_PER_CALL])
+            count = self._read_into(rest[:_BYTES_PER_CALL])
             if not count:
                 raise EOFError
             rest = rest[count:]
         return data
+
+    def _read_into(self, buffer: memoryview) -> int:
+        return self.socket.recv_into(buffer)
 
     def _read_descriptors(self) -> list[Descriptor]:
         assert sys.platform != "win32"

@@ -127,10 +127,11 @@ def test_the_ticket_shows_while_the_worker_runs(puppet):
     assert puppet.worker.ticket is None
 
 
-def test_a_kill_in_the_middle_of_a_message_is_an_ordinary_exit(puppet):
-    puppet.ask("send(None)\nwhile True: send(bytes(4 << 20))")
-    puppet.receive()
-    assert puppet.end().cause.startswith("was killed")
+def test_a_kill_in_the_middle_of_a_message_is_an_ordinary_exit(launcher):
+    for _ in range(5):
+        puppet = Puppet(launcher)
+        puppet.ask("while True: send(bytes(4 << 20))")
+        assert puppet.end().cause.startswith("was killed")
 
 
 def test_interrupts_are_ignored_until_the_entry_wants_them(puppet):

@@ -89,7 +89,8 @@ def test_a_stuck_import_holds_up_neither_kill_nor_close(new_launcher, module, tm
 
 def test_macos_spawns_and_makes_no_linux_call(new_launcher, module, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text(
-        "import ctypes, os, psutil, socket, sys\n"
+        "import ctypes, os, psutil, socket, sys, sysconfig\n"
+        "sysconfig.get_config_vars()\n"
         "sys.platform = 'freebsd'\n"  # "darwin" would need macOS's C library
         "for name in ('memfd_create', 'pidfd_open'): vars(os).pop(name, None)\n"
         "del socket.MSG_CMSG_CLOEXEC\n"

@@ -6,20 +6,17 @@ import json
 import mmap
 import os
 import secrets
-import select
-import socket
 import subprocess
 import sys
 import threading
 from collections.abc import Callable, Mapping
 
 from nbgpu._workers import board, boot
-from nbgpu._workers.channel import Channel
 from nbgpu._workers.folder import remove_folder
 from nbgpu._workers.interface import Listener, Ticket
 from nbgpu._workers.outbox import Outbox
 from nbgpu._workers.relay import MESSAGES_BEFORE_OUTPUT, STREAMS, Relay
-from nbgpu._workers.windows import child, system
+from nbgpu._workers.windows import child, connection, system
 
 assert sys.platform == "win32"
 
@@ -65,10 +62,8 @@ class LocalWorker:
         self._board = board.Board(mmap.mmap(-1, board.SIZE, board_name))
         self._relay = Relay(listener, self._board, self.kill)
         with contextlib.ExitStack() as cleanup:
-            # We keep a copy of their end. Were the last one to go in a crash, TCP would drop unread messages.
-            connection, self._their_connection = map(cleanup.enter_context, system.socket_pair())
-            self._channel = Channel(connection)
-            self._outbox = Outbox(connection, self._on_send_error)
+            self._connection = connection.Connection(cleanup)
+            self._outbox = Outbox(self._connection.socket, self._on_send_error)
             self._process = cleanup.enter_context(self._spawn(env, entry))
             cleanup.callback(self._process.kill)
             self.pid = self._process.pid
@@ -94,13 +89,11 @@ class LocalWorker:
         with self._process.stdin as stdin:
             try:
                 system.call("AssignProcessToJobObject", self._job, self._handle)
-                connection = self._their_connection.share(self.pid).hex()
+                shared = self._connection.theirs.share(self.pid).hex()
                 interrupt, *gauges = (
                     h.copy_to(self._handle) for h in (self._interrupt, *self._pipes.values())
                 )
-                stdin.write(
-                    json.dumps(child.Welcome(connection, board_name, interrupt, gauges)).encode() + b"\n"
-                )
+                stdin.write(json.dumps(child.Welcome(shared, board_name, interrupt, gauges)).encode() + b"\n")
             except OSError:
                 if self._process.poll() is None:  # otherwise its output says more than this error
                     raise
@@ -139,12 +132,11 @@ class LocalWorker:
         readers = [_start_thread(self._follow_messages), _start_thread(self._follow_output)]
         code = self._process.wait()
         self.kill()  # what it had started
-        with contextlib.suppress(OSError):
-            self._their_connection.shutdown(socket.SHUT_WR)
+        self._connection.end()
         for reader in readers:
             reader.join()
         self._read_output()
-        self._their_connection.close()  # first, as only this wakes a writer that waits for room
+        self._connection.release()
         self._outbox.close()
         remove_folder(os.path.join(self._folder, str(self.pid)))
         relay = self._relay
@@ -154,19 +146,16 @@ class LocalWorker:
     def _follow_messages(self) -> None:
         more = True
         while more:
-            self._message_waits(None)
+            self._connection.wait()
             with self._delivering:
                 more = self._read_messages(1)
-
-    def _message_waits(self, seconds: float | None) -> bool:
-        return bool(select.select([self._channel.socket], [], [], seconds)[0])
 
     def _read_messages(self, most: int) -> bool:
         """Relay those that are here, or return False if no more can come."""
         for _ in range(most):
-            if not self._message_waits(0):
+            if not self._connection.ready():
                 break
-            if not self._relay.read_message(self._channel, self._read_output):
+            if not self._relay.read_message(self._connection, self._read_output):
                 return False
         return True
 
