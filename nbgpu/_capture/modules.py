@@ -4,16 +4,18 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import SourceFileLoader
-from types import CodeType, FunctionType, ModuleType
-from typing import NamedTuple
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
 
 from nbgpu._installed import is_installed, source_file
 
 Stamp = tuple[int, int] | None
 
+_CONSTANTS = frozenset([bool, int, float, str, type(None)])
 _LONGEST_CONSTANT = 1000
+_MOST_PARTS = 100  # a larger dict is data, and would slow every call
 
 
 class LocalModule(NamedTuple):
@@ -72,12 +74,36 @@ def stamp(file: str) -> Stamp:
 
 
 def constants(module: ModuleType) -> dict[str, object]:
-    return {
-        name: value
-        for name, value in list(vars(module).items())
-        if type(value) in (bool, int, float, str) and name[:1] != "_" and value == value
-        if not (type(value) is str and len(value) > _LONGEST_CONSTANT)
-    }
+    """Its public numbers and strings, and those in its classes, dicts and settings objects, by their path.
+
+    A function that the notebook has put in its place is `...`.
+    """
+    found: dict[str, object] = {}
+    for name, value in list(vars(module).items()):
+        if name[:1] == "_":
+            continue
+        kind = type(value)
+        if kind is dict:
+            if len(value) <= _MOST_PARTS:
+                _add(found, ((f"{name}[{k!r}]", part) for k, part in list(value.items()) if type(k) is str))
+        elif kind in _CONSTANTS or kind is FunctionType:
+            _add(found, [(name, value)])
+        elif (
+            kind is SimpleNamespace
+            or (value if issubclass(kind, type) else kind).__module__ == module.__name__
+        ):
+            parts = list(getattr(value, "__dict__", {}).items()) if kind.__dictoffset__ else []
+            _add(found, ((f"{name}.{key}", part) for key, part in parts if str(key)[:1] != "_"))
+    return found
+
+
+def _add(found: dict[str, object], values: Iterable[tuple[str, Any]]) -> None:
+    for path, value in values:
+        kind = type(value)
+        if kind is FunctionType and value.__globals__.get("__name__") == "__main__":
+            found[path] = ...
+        elif kind in _CONSTANTS and value == value and not (kind is str and len(value) > _LONGEST_CONSTANT):
+            found[path] = value
 
 
 class _Import(NamedTuple):

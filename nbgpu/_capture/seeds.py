@@ -36,6 +36,12 @@ def from_system() -> Seed:
     return {name: _from_system() for name in _LIBRARIES}
 
 
+def hash_seed() -> str:
+    """A PYTHONHASHSEED for all of a pool's workers, so that each goes through a set in the same order."""
+    given = os.environ.get("PYTHONHASHSEED", "")
+    return given if given.isdecimal() and int(given) < 1 << 32 else str(_from_system() & 0xFFFFFFFF)
+
+
 def _from_system() -> int:
     return int.from_bytes(os.urandom(8), "big") >> (64 - _BITS)
 

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 import psutil
 
-from nbgpu._capture import context
+from nbgpu._capture import context, seeds
 from nbgpu._errors import OptionError
 from nbgpu._runtime.messages import Hello
 from nbgpu._transfer.parcel import Route, best_route
@@ -68,7 +68,7 @@ class LocalSite:
         self._variables = variables
         self._unpinned = unpinned
         self._threads = placement.thread_variables(sharing_cores or len(seats), {**os.environ, **variables})
-        self._environ = {**os.environ, **self._threads}
+        self._environ = {**os.environ, **self._threads, "PYTHONHASHSEED": seeds.hash_seed()}
         # The user's variables must be set before anything is imported, which rules out a template.
         self._preload = template_modules() if torch_first or not variables else ()
         self._launcher: Launcher | None = None

@@ -3,13 +3,22 @@
 import importlib
 import importlib.util
 import os
+import reprlib
 import sys
 from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
+from typing import Any, NamedTuple
 
 from nbgpu._capture.context import Context
 from nbgpu._capture.modules import LocalModule, LocalModules, Stamp, constants, stamp
+from nbgpu._capture.names import code_facts
+
+
+class _Difference(NamedTuple):
+    path: str
+    in_notebook: str
+    in_worker: str
 
 
 class Modules:
@@ -18,7 +27,7 @@ class Modules:
         self._notebooks: dict[str, LocalModule] = {}
         self._reloads: dict[str, int] = {}
         self._stamps: dict[str, Stamp] = {}
-        self._set_by_setup: set[tuple[str, str]] = set()
+        self._set_by_setup: set[tuple[str, _Difference]] = set()
         self._unchecked: set[str] = set()
         self._imported = 0
         sys.meta_path.insert(0, self)
@@ -40,9 +49,32 @@ class Modules:
                 outdated.add(name)
         # In the notebook's order; and of the rest, those that others import first, as `sys.modules` has them.
         imported = [name for name in list(sys.modules) if name in outdated] if outdated else []
-        for name in sorted(imported, key=lambda name: context.reloads.get(name, 0)):
+        imported.sort(key=lambda name: context.reloads.get(name, 0))
+        for name in self._with_importers(imported) if imported else ():
             self._reload(name, sys.modules[name])
         self._reloads.update({name: context.reloads[name] for name in outdated & context.reloads.keys()})
+
+    def _with_importers(self, outdated: list[str]) -> list[str]:
+        """`from a import f` keeps the old `f`, which a new worker would not have. Importers come last."""
+        imports = {name: _last_names_imported(module) for name, module, _ in self._local}
+
+        def needs(name: str, other: str) -> bool:
+            return other.rpartition(".")[2] in imports.get(name, ())
+
+        affected = list(outdated)
+        for other in affected:
+            affected += [name for name in imports if name not in affected and needs(name, other)]
+        ordered: list[str] = []
+
+        def place(name: str) -> None:
+            affected.remove(name)
+            while needed := next((other for other in affected if needs(name, other)), None):
+                place(needed)
+            ordered.append(name)
+
+        while affected:
+            place(affected[0])
+        return ordered
 
     def _reload(self, name: str, module: ModuleType) -> None:
         self._stamps.pop(name, None)
@@ -69,7 +101,7 @@ class Modules:
         """A setup cell may give a module's constants values of the worker's own."""
         for name, module, _ in self._local:
             if name in self._notebooks:
-                self._set_by_setup |= {(name, key) for key in _differing(module, self._notebooks[name])}
+                self._set_by_setup |= {(name, each) for each in _differences(module, self._notebooks[name])}
 
     def _compare(self, name: str, module: ModuleType, notebooks: LocalModule) -> Iterator[str]:
         if notebooks.is_stale:
@@ -78,15 +110,32 @@ class Modules:
                 f"the workers run the new file. Call importlib.reload({name}) to have one version."
             )
             return
-        for key in _differing(module, notebooks):
-            if (name, key) not in self._set_by_setup:
-                here = repr(vars(module)[key]) if key in vars(module) else "not set"
+        for difference in _differences(module, notebooks):
+            if (name, difference) not in self._set_by_setup:
+                path, there, here = difference
+                how = "was replaced in the notebook but not" if there == "Ellipsis" else ""
                 yield (
-                    f"`{name}.{key}` is {notebooks.constants[key]!r} in the notebook but {here} in the "
-                    "workers, which import the module from disk. Set it in the cell, or change the file."
+                    f"`{name}.{path}` {how or f'is {there} in the notebook but {here}'} in the workers, "
+                    "which import the module from disk. Set it with %%gpu_setup, or change the file."
                 )
 
 
-def _differing(module: ModuleType, notebooks: LocalModule) -> list[str]:
+def _differences(module: ModuleType, notebooks: LocalModule) -> Iterator[_Difference]:
     own = constants(module)
-    return [key for key, value in notebooks.constants.items() if key not in own or own[key] != value]
+    for path, value in notebooks.constants.items():
+        if path in own:
+            if own[path] != value:
+                yield _Difference(path, repr(value), repr(own[path]))
+        # A None that has become an object, or a dict that has grown, is most likely a cache.
+        elif value is ... or (value is not None and path.isidentifier()):
+            yield _Difference(
+                path, repr(value), reprlib.repr(vars(module)[path]) if path in vars(module) else "not set"
+            )
+
+
+def _last_names_imported(module: Any) -> set[str]:
+    try:
+        code = module.__spec__.loader.get_code(module.__spec__.name)
+    except Exception:  # Its reload will meet the same error.
+        return set()
+    return {name.rpartition(".")[2] for name in code_facts(code).imports}
