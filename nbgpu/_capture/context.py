@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import warnings
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,10 +55,10 @@ def snapshot() -> Context:
     )
 
 
-def start_up_variables() -> dict[str, str]:
+def start_up_variables(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
     """The variables that act only when a process starts."""
-    names = [name for name in os.environ if name.startswith(_START_UP_PREFIXES)]
-    return {name: os.environ[name] for name in names if (name, os.environ[name]) != _SET_BY_TORCH}
+    names = [name for name in environ if name.startswith(_START_UP_PREFIXES)]
+    return {name: environ[name] for name in names if (name, environ[name]) != _SET_BY_TORCH}
 
 
 def _folder() -> str | None:

@@ -1,8 +1,7 @@
 """Keeps a process in each of a pool's slots, and each process up to date with the setup steps."""
 
-import weakref
-
 import re
+import weakref
 
 from nbgpu._display.views import WorkerStatus
 from nbgpu._engine.lasting import Lasting

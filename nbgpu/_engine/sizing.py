@@ -54,7 +54,11 @@ class Sizing:
 
     def does_without(self, slot: int) -> bool:
         """No worker can start in that slot. One that was only added for speed must not cost the call."""
-        return slot >= len(self._gpus) and not self._pinned() and self.make_room()
+        if slot < len(self._gpus) or self._holds_state or self._pinned():
+            return False
+        self._tuner.cannot_start(slot)
+        self._resize()
+        return True
 
     def admit(self, call: Call) -> None:
         if call.policy.pins:

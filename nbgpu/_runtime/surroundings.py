@@ -11,7 +11,7 @@ from types import ModuleType
 from typing import Any
 
 from nbgpu._capture import torch_settings
-from nbgpu._capture.context import Context, Filter
+from nbgpu._capture.context import Context, Filter, start_up_variables
 from nbgpu._imports import when_imported
 
 
@@ -43,7 +43,10 @@ class Surroundings:
         self._folder = self._own_folder or context.folder or folder
         path = path if context.path is None else context.path
         self._path = [*(entry for entry in self._own_path if entry not in path), *path]
-        variables = {**(environ if context.environ is None else context.environ), **self._own_variables}
+        notebooks = environ if context.environ is None else context.environ
+        # A setup step that is replayed may be older than the start-up variables that this worker was given.
+        start_up = {**dict.fromkeys(start_up_variables(notebooks)), **start_up_variables(environ)}
+        variables = {**notebooks, **start_up, **self._own_variables}
         self._environ = {name: value for name, value in variables.items() if value is not None}
         self._settings = {**context.torch, **self._own_settings}
         self._apply()

@@ -52,6 +52,9 @@ class Tuner:
     def ran_out_of_memory(self) -> None:
         self._settle(max(1, self.level // 2))
 
+    def cannot_start(self, worker: int) -> None:
+        self._settle(min(self.level, max(1, worker // self._gpus)))
+
     def rest(self) -> None:
         """The pool has nothing left to do, and its next work may be of another kind."""
         self._ceiling, self._peak, self._before = self._most, 0, None

@@ -52,6 +52,14 @@ def test_a_sample_needs_an_item_and_some_time_for_each_worker():
     assert (few.has_sample, brief.has_sample) == (True, True)
 
 
+def test_it_stays_below_a_worker_that_cannot_start():
+    tuner = Tuner(2, 4)
+    levels(tuner, lambda level: 1.0)
+    tuner.cannot_start(5)
+    tuner.cannot_start(7)
+    assert levels(tuner, lambda level: 1.0, rounds=2) == [2, 2]
+
+
 def test_running_out_of_memory_halves_it_until_the_pool_has_rested():
     tuner = Tuner(1, 4)
     levels(tuner, lambda level: 1.0)
