@@ -1,0 +1,122 @@
+"""Names that last in the workers."""
+
+import pytest
+
+
+@pytest.fixture
+def fresh(notebook):
+    """The shared notebook, whose workers forget afterwards what the test has left in them."""
+    yield notebook
+    notebook.run("%gpu_pool stop")
+
+
+def test_items_and_notebook_functions_see_the_very_objects(fresh):
+    fresh.run("def count():\n    seen.append(1)\n    return len(seen)")
+    fresh.run("%%gpu_setup\nseen = []")
+    fresh.run("%%gpu_map i in range(6)\ncount()")
+    fresh.run("%%gpu_all -o r\nlen(seen)")
+    assert fresh.value("sum(r)") == 6
+
+    fresh.run("seen = (i for i in 'cannot be sent')")
+    cell = fresh.run("%%gpu_map i in range(2) -o r\nseen = type(seen).__name__\nseen")
+    assert (fresh.value("list(r)"), cell.text.count("hides the notebook's")) == (["list", "list"], 1)
+    assert fresh.value("list(nbgpu.map(lambda i: type(seen).__name__, range(4)))") == ["list"] * 4
+
+
+def test_a_lasting_function_reads_the_items_names_and_the_notebooks(fresh):
+    fresh.run("SCALE = 2\nclass Model:\n    def __call__(self): return SCALE * i")
+    fresh.run("%%gpu_setup\nmodel = Model()")
+    fresh.run("SCALE = 3")
+    fresh.run("%%gpu_map i in range(3) -o r\nmodel(), model")
+    assert fresh.value("[(value, type(model) is Model) for value, model in r]") == [
+        (0, True),
+        (3, True),
+        (6, True),
+    ]
+
+
+def test_new_workers_replay_the_steps_in_order_with_the_values_first_captured(fresh):
+    fresh.run("base = 1\ndef more(n): return {'b': a + n}")
+    fresh.run("%%gpu_setup\na = base")
+    fresh.run("base = 100; nbgpu.setup(more, 10)")
+    fresh.run("%%gpu_map i in range(2) --keep-going\nos._exit(1)")
+    assert fresh.value("list(nbgpu.map(lambda i: (a, b), range(4)))") == [(1, 11)] * 4
+    assert fresh.value("list(nbgpu.map(lambda i: b, range(2), isolate=True))") == [11, 11]
+
+    fresh.run("%%gpu_setup\na = base")  # It keeps its place, before `more`.
+    fresh.run("%gpu_pool restart")
+    assert fresh.value("list(nbgpu.map(lambda i: (a, b), range(4)))") == [(100, 110)] * 4
+
+    fresh.run("%gpu_pool stop")
+    assert fresh.fail("nbgpu.map(lambda i: a, [0])").error == "NameError"
+
+
+def test_a_setup_that_fails_anywhere_is_kept_nowhere(fresh):
+    fresh.run("%%gpu_setup\na = 'old'")
+    cell = fresh.fail("%%gpu_setup\na = b = 'new'\nassert nbgpu.worker().index == 0, 'no luck'")
+    assert (cell.error, "no luck" in cell.message) == ("AssertionError", True)
+    assert "not kept" in cell.traceback + cell.text
+    for _ in range(2):
+        fresh.run("%%gpu_all -o r\na, 'b' in globals()")
+        assert fresh.value("list(r)") == [("old", False)] * 2
+        fresh.run("%gpu_pool restart")
+
+
+def test_a_setup_that_cannot_be_replayed_ends_the_call_with_its_error(fresh):
+    (fresh.folder / "weights").touch()
+    fresh.run(f"%%gpu_setup\nopen({str(fresh.folder / 'weights')!r}).close()")
+    (fresh.folder / "weights").unlink()
+    cell = fresh.fail("%gpu_pool restart")
+    assert (cell.error, "FileNotFoundError" in cell.message) == ("WorkerDied", True)
+    (fresh.folder / "weights").touch()
+
+
+def test_what_a_setup_does_to_its_process_lasts(fresh):
+    fresh.run("%%gpu_setup\nimport torch\ntorch.set_grad_enabled(False); os.environ['MINE'] = 'yes'")
+    fresh.run("import torch")
+    fresh.run("%%gpu_map i in range(4) -o r\ntorch.is_grad_enabled(), os.environ['MINE']")
+    assert fresh.value("list(r)") == [(False, "yes")] * 4
+
+
+def test_a_name_of_gpu_all_is_lost_with_its_worker_and_says_so(fresh):
+    fresh.run("%%gpu_setup\nweights = 'untrained'")
+    fresh.run("%%gpu_all\nweights = 'trained'")
+    fresh.fail("%%gpu_all --on 1\nos._exit(1)")
+    cell = fresh.fail("%%gpu_all -o r\nweights")
+    assert "`weights` was bound by %%gpu_all, which is never replayed" in cell.message
+    assert fresh.value("r.completed") == {0: "trained"}
+    fresh.run("%%gpu_all\nweights = 'again'")
+    assert fresh.value("list(nbgpu.map(lambda i: weights, range(4)))") == ["again"] * 4
+
+
+def test_each_isolated_item_has_a_new_process(notebook):
+    notebook.run(
+        "%%gpu_map i in range(4) -o r --isolate\nsys.marks = [*vars(sys).get('marks', []), i]\nos.getpid(), sys.marks"
+    )
+    assert notebook.value("len({pid for pid, _ in r}), [marks for _, marks in r]") == (
+        4,
+        [[0], [1], [2], [3]],
+    )
+
+
+def test_a_group_lasts_over_cells_and_listens_on_loopback(fresh):
+    fresh.run("import psutil, torch, torch.distributed as dist")
+    fresh.run("%%gpu_all --distributed\ntotal = torch.tensor([dist.get_rank() + 1.0])")
+    fresh.run("""%%gpu_all -o r
+dist.all_reduce(total)
+sockets = getattr(psutil.Process(), "net_connections", None) or psutil.Process().connections
+total.item(), os.environ["LOCAL_RANK"], {c.laddr.ip for c in sockets() if c.status == "LISTEN"}""")
+    assert fresh.value("[each[:2] for each in r]") == [(3, "0"), (3, "0")]
+    assert fresh.value("all(ip.startswith('127.') for each in r for ip in each[2])")
+
+
+def test_a_failed_rank_ends_those_that_wait_for_it(fresh):
+    fresh.run("import torch.distributed as dist")
+    cell = fresh.fail(
+        "%%gpu_all --distributed\nif dist.get_rank() == 1: raise KeyError('first')\ndist.barrier()"
+    )
+    assert (cell.error, "Worker 0 had to be replaced" in cell.text) == ("KeyError", True)
+    fresh.run("%%gpu_all --distributed -o r\ndist.barrier(); dist.get_world_size()")
+    assert fresh.value("list(r)") == [2, 2]
+    assert "kept its names" in fresh.fail("%%gpu_all\nmisspelt").text
+    fresh.run("%%gpu_all\ndist.barrier()")
