@@ -19,7 +19,9 @@ _ADVICE = "Start one with `ray start --head`, or give its address as HOST:PORT o
 
 # Where no cluster answers, `ray.init` retries for minutes and cannot be stopped, so a process tries first.
 _PROBE = """
-import json, os, sys, ray
+import sys
+sys.path[:] = filter(None, sys.path)  # the working directory may hold a random.py
+import json, os, ray
 try:
     ray.init(sys.argv[1], logging_level="ERROR", log_to_driver=False)
     answer = [node["NodeID"] for node in ray.nodes()]

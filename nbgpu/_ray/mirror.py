@@ -21,23 +21,26 @@ class Mirror:
 
     def move_to(self, folder: Path) -> None:
         if folder != self._folder:
+            folder.mkdir(exist_ok=True)  # Python never looks again at a folder that it found missing.
             self._folder = folder
             self.update(dict(self._sources))
 
     def update(self, changes: Mapping[str, Source | None]) -> None:
         for name, source in changes.items():
-            if name in self._sources:
+            if name in self._sources and self._folder:
                 self._remove(name)
+            self._sources.pop(name, None)
             if source is not None:
                 self._sources[name] = source
-                self._write(name)
+                if self._folder:
+                    self._write(name)
 
     def adapt(self, context: Context) -> None:
         context.path = [str(self._folder), *sys.path]
         context.modules = {
             name: module._replace(file=str(self._file(name)))
             for name, module in context.modules.items()
-            if name in self._sources
+            if name in self._sources and self._folder
         }
 
     def name_originals(self, error: PackedError | None) -> None:
@@ -66,4 +69,3 @@ class Mirror:
         for each in (file, importlib.util.cache_from_source(file)):
             with contextlib.suppress(FileNotFoundError):
                 os.remove(each)
-        del self._sources[name]

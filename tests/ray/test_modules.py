@@ -9,6 +9,13 @@ def write(folder, files):
         (folder / name).write_text(text)
 
 
+def test_a_cell_imports_a_module_that_is_newer_than_its_worker(notebook, tmp_path):
+    notebook.run("%%gpu_all\nimport colorsys")
+    write(tmp_path, {"late.py": "VALUE = 3"})
+    notebook.run("%%gpu_map i in [1, 2] -o r\nimport late\nlate.VALUE * i")
+    assert notebook.value("list(r)") == [3, 6]
+
+
 def test_a_module_travels_and_follows_a_reload(notebook, tmp_path):
     write(tmp_path, {"counting.py": "def count():\n    return 1\n"})
     notebook.run("import importlib, counting")
@@ -37,12 +44,12 @@ def test_what_the_code_imports_travels_and_nothing_else(notebook, tmp_path):
         "%%gpu_all -o r\nimport glob\nvalue(), glob.glob('**/*.py', root_dir=sys.path[0], recursive=True)"
     )
     for value, sent in notebook.value("list(r)"):
-        assert (value, set(sent) - {"counting.py", "failing.py"}) == (5, set(files))
+        assert (value, set(sent) - {"counting.py", "failing.py", "late.py"}) == (5, set(files))
     assert notebook.value("'outer' in sys.modules") is False
 
 
 def test_a_traceback_names_the_notebooks_file(notebook, tmp_path):
-    write(tmp_path, {"failing.py": "def fail():\n    return 1 / 0  # the very line\n"})
+    write(tmp_path, {"failing.py": "def fail():\n    return 1 / 0\n"})
     notebook.run("import failing")
     cell = notebook.fail("%%gpu_map i in [0]\nfailing.fail()")
-    assert str(tmp_path / "failing.py") in cell.traceback and "the very line" in cell.traceback
+    assert str(tmp_path / "failing.py") in cell.traceback and "return 1 / 0" in cell.traceback

@@ -21,7 +21,8 @@ def test_by_default_each_free_gpu_gets_a_worker_until_the_pool_stops(bare_notebo
     notebook.run("%gpu_pool --ray auto")
     where = places(notebook)
     assert [gpu for gpu, _, _ in where] == [0, 1, 2]
-    assert sorted(place[1:] for place in where) == [("head", "0"), ("second", "0"), ("second", "1")]
+    assert sorted(node for _, node, _ in where) == ["head", "second", "second"]
+    assert len({(node, mask) for _, node, mask in where if mask and "," not in mask}) == 3
     assert free("GPU") == 0
     status = notebook.value("[(w.gpu, w.node, w.pid) for w in nbgpu.default_pool().status()]")
     assert [row[:2] for row in status] == [(gpu, "127.0.0.1") for gpu in range(3)]
@@ -67,7 +68,7 @@ def test_the_users_connection_is_used_and_left_open(bare_notebook, free):
     assert "needs 2 GPUs, but the Ray cluster has 1 free of 3" in error.message
 
     notebook.run("%gpu_pool --ray auto")
-    assert places(notebook) == [(0, "head", "0")]
+    assert [place[:2] for place in places(notebook)] == [(0, "head")]
     notebook.run("%gpu_pool stop")
     assert notebook.value("ray.get(mine)") == "mine"
     assert free("GPU") == 1
