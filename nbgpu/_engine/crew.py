@@ -25,6 +25,7 @@ class Crew:
         self.residents: dict[int, Process] = {}
         self.guests: dict[int, Process] = {}
         self._failed_starts: dict[int, int] = {}
+        self._idle_losses: dict[int, int] = {}
         self._given_up: set[int] = set()
         self._followed: weakref.WeakSet[Segment] = weakref.WeakSet()
         self._owner = owner
@@ -46,6 +47,13 @@ class Crew:
 
     def try_again(self) -> None:
         self._given_up.clear()
+        self._idle_losses.clear()
+
+    def note_idle_loss(self, slot: int) -> None:
+        """Workers that keep dying while there is nothing to do are replaced only by the next call."""
+        self._idle_losses[slot] = self._idle_losses.get(slot, 0) + 1
+        if self._idle_losses[slot] >= _MOST_FAILED_STARTS:
+            self._given_up.add(slot)
 
     def fill(self) -> list[Process]:
         """Start a worker in each empty slot, except where they have kept dying."""

@@ -123,6 +123,8 @@ class Dispatcher:
         if not process.is_guest:
             self._scheduler.withdraw(process.slot)
             self._note_loss(process)
+        if process.is_ready and not self.calls:
+            self.crew.note_idle_loss(process.slot)
         if error and not (self._sizing and self._sizing.does_without(process.slot)):
             others_go_on = exit.node_lost and self.crew.residents
             for waiting in list(self.calls.values()):

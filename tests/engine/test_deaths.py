@@ -80,9 +80,20 @@ def test_workers_that_die_while_idle_are_replaced_unnoticed(notebook, marks):
         assert notebook.value("list(r)") == [0, 1, 2, 3] and "failed" not in cell.text
 
 
+def test_a_worker_that_keeps_dying_while_idle_waits_for_the_next_call(notebook, marks):
+    notebook.run("pool = nbgpu.Pool(1, gpus=[], env={'OWN': '1'})")
+    killed = []
+    while len(killed) < 3:
+        idle = f"[each.pid for each in pool.status() if each.state == 'idle' and each.pid not in {killed}]"
+        killed += wait_until(lambda idle=idle: notebook.value(idle))
+        psutil.Process(killed[-1]).kill()
+    wait_until(lambda: notebook.value("len(pool.status())") == 0)
+    assert notebook.value("len(pool.status()), list(pool.map(abs, [-1])), pool.terminate()") == (0, [1], None)
+
+
 @posix_only
 def test_many_workers_that_die_before_they_read_their_batch_fail_no_item(notebook, marks):
-    notebook.run("pool = nbgpu.Pool(4, gpus=[])")
+    notebook.run("pool = nbgpu.Pool(4, gpus=[], env={'OWN': '1'})")
     notebook.run("%%gpu_all -o pids --pool pool\nos.getpid()")
     victims = [psutil.Process(pid) for pid in notebook.value("list(pids)")]
     for victim in victims:

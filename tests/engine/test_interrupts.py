@@ -46,15 +46,18 @@ def test_workers_that_obey_live_on_and_finished_items_are_kept(notebook, marks, 
 @pytest.mark.parametrize(
     "deaf",
     [
-        "spin()",
+        "mark('deaf'), spin()",
         "signal.signal(signal.SIGINT, signal.SIG_IGN), mark('deaf'), time.sleep(600)",
-        "while True:\n        try: time.sleep(600)\n        except BaseException: pass",
+        "while True:\n        try: mark('deaf'), time.sleep(600)\n        except BaseException: pass",
     ],
 )
 def test_only_a_worker_that_does_not_obey_is_replaced(notebook, marks, deaf):
     before = worker_pids(notebook)
     cell = notebook.start(f"%%gpu_map i in range(2) -o r\nmark(i)\nif i:\n    {deaf}\ntime.sleep(600)")
-    (obedient,), (stubborn,) = marks.wait(0), marks.wait("deaf" if "deaf" in deaf else 1)
+    (obedient,), (stubborn,) = marks.wait(0), marks.wait("deaf")
+    if "spin" in deaf:  # It can leave no mark from in there.
+        used = psutil.Process(stubborn).cpu_times().user
+        wait_until(lambda: psutil.Process(stubborn).cpu_times().user > used + 0.05)
     stop(notebook, cell)
     assert notebook.value("r.errors") == {}
     assert set(before) & set(worker_pids(notebook)) == {obedient} and not psutil.pid_exists(stubborn)
