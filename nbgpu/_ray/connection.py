@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from urllib.parse import urlsplit
 
 import ray
+import ray.util.client
 
 from nbgpu._errors import Error, OptionError
 
@@ -74,6 +75,8 @@ def connected(address: str) -> Iterator[None]:
 
 
 def _session() -> object:
+    if (client := ray.util.client.ray.get_context().client_worker) is not None:
+        return client  # Through Ray Client, each question below would cross the network.
     with contextlib.suppress(AssertionError, AttributeError):  # another thread is closing it
         if ray.is_initialized():
             context = ray.get_runtime_context()

@@ -36,6 +36,8 @@ class Mirror:
                     self._write(name)
 
     def adapt(self, context: Context) -> None:
+        if context.folder and not os.path.isdir(context.folder):  # The node does not share it.
+            context.folder = None
         context.path = [str(self._folder), *sys.path]
         context.modules = {
             name: module._replace(file=str(self._file(name)))

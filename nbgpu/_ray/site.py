@@ -94,7 +94,7 @@ class RaySite:
         here = context.snapshot()
         with self._reading:
             self._shared.sources.update([*here.modules, *imports])
-        return dataclasses.replace(here, folder=None, path=None, environ=None)
+        return dataclasses.replace(here, path=None, environ=None)
 
     def route_out(self) -> Route:
         return self._route

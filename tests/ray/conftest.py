@@ -1,3 +1,4 @@
+import importlib.util
 import os
 
 import pytest
@@ -13,7 +14,8 @@ def cluster():
     """Two nodes of 8 CPUs: "head" with 1 GPU, and "second" with 2, which spawns its workers."""
     from tests.ray import cluster
 
-    started = cluster.start(name="head", num_gpus=1)
+    client_port = 10001 if importlib.util.find_spec("grpc") else None
+    started = cluster.start(name="head", num_gpus=1, ray_client_server_port=client_port)
     cluster.add_node(started, name="second", num_gpus=2, env_vars={"NBGPU_START": "spawn"})
     started.connect()
     yield started

@@ -1,3 +1,6 @@
+import pytest
+
+
 def test_a_process_group_spans_the_nodes(bare_notebook):
     # Two ranks on one GPU make the group use gloo, which needs no real one.
     bare_notebook.run("%gpu_pool --ray auto --per-gpu 2")
@@ -12,3 +15,13 @@ int(total), os.environ["NODE"], hash("the same everywhere")"""
     assert totals == (21,) * 6
     assert set(nodes) == {"head", "second"}
     assert len(set(hashes)) == 1
+
+
+def test_a_notebook_outside_the_cluster_uses_ray_client(bare_notebook, free):
+    pytest.importorskip("grpc")
+    bare_notebook.run("%gpu_pool --ray ray://127.0.0.1:10001 -n 1")
+    bare_notebook.run("import numpy\nX = numpy.ones(1 << 20)")
+    bare_notebook.run("%%gpu_map j in [2, 3] -o r\nX * j")
+    assert bare_notebook.value("[float(array.mean()) for array in r]") == [2, 3]
+    bare_notebook.run("%gpu_pool stop")
+    assert free("GPU") == 3

@@ -53,3 +53,15 @@ def test_a_traceback_names_the_notebooks_file(notebook, tmp_path):
     notebook.run("import failing")
     cell = notebook.fail("%%gpu_map i in [0]\nfailing.fail()")
     assert str(tmp_path / "failing.py") in cell.traceback and "return 1 / 0" in cell.traceback
+
+
+def test_workers_enter_the_notebooks_folder_only_where_their_node_has_it(notebook, tmp_path):
+    write(tmp_path, {"only_here": ""})
+    cell = "%%gpu_map i in [0] -o r\nos.getcwd()"
+    notebook.run(cell)
+    assert notebook.value("r[0]") == str(tmp_path)
+    notebook.run("from unittest.mock import patch")
+    notebook.run(
+        "with patch('os.getcwd', lambda: '/not/there'):\n    r = nbgpu.map(lambda _: os.listdir(), [0])"
+    )
+    assert "only_here" not in notebook.value("r[0]")
