@@ -134,7 +134,7 @@ def _end(process, family):
     deadline = time.monotonic() + _TO_EXIT
     while any(map(_is_alive, family)) and time.monotonic() < deadline:  # They hold GPU memory until then.
         time.sleep(0.05)
-    process.poll()
+    process.wait()
 
 
 def _is_alive(process):
