@@ -105,11 +105,10 @@ class Graph(Packer):
         own = len(modules)
         for module in modules:
             for word in self._words:
-                child: Any = sys.modules.get(f"{module.__name__}.{word}")
-                if child is not None and child is vars(module).get(word):
-                    modules += (
-                        [child] if getattr(child, "__name__", "") == f"{module.__name__}.{word}" else []
-                    )
+                child = sys.modules.get(name := f"{module.__name__}.{word}")
+                is_attribute = child is vars(module).get(word)
+                if child is not None and is_attribute and getattr(child, "__name__", "") == name:
+                    modules.append(child)
         return [module.__name__ for module in modules[own:]]
 
     def notebook_globals(self, function: FunctionType) -> dict[str, Any] | None:

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from typing import NamedTuple
 from nbgpu._transfer.parcel import Placement
 
 _MOST_COMPARED = 32  # views in a group; the comparison is quadratic
+_WORTH_JOINING = 256 << 10
 
 
 class View(NamedTuple):
@@ -70,16 +71,32 @@ def arrange(views: list[View]) -> tuple[list[Region], list[Placement]]:
     return regions, [places[id(view)] for view in views]
 
 
-def overlap_test(views: list[View]) -> Callable[[View], bool]:
-    """Tells whether another view reaches into the memory that these span."""
-    spans = [(_side(region.device), region.start, region.end) for region in _overlapping(views)]
+def common_views(captured: list[View], items: Iterable[list[View]]) -> list[View]:
+    """The views of items that must lie with the captured ones, or that would send the same memory often."""
+    spans = [(_side(r.device), r.start, r.end) for r in (_overlapping(captured) if captured else ())]
+    common, large = [], []
+    for group in (group for views in items if views for group in _overlapping(views)):
+        side = _side(group.device)
+        before = bisect.bisect_left(spans, (side, group.end)) - 1
+        if before >= 0 and spans[before][0] == side and spans[before][2] > group.start:
+            common.append(group)
+        elif group.device is None and group.size >= _WORTH_JOINING and not _is_mostly_gaps(group):
+            large.append(group)
+    return [view for group in (*common, *_repeated(large)) for view in group.views]
 
-    def overlaps(view: View) -> bool:
-        side, (start, end) = _side(view.device), view.bounds()
-        after = bisect.bisect_left(spans, (side, end))
-        return after > 0 and spans[after - 1][0] == side and spans[after - 1][2] > start
 
-    return overlaps
+def _repeated(groups: list[Region]) -> Iterator[Region]:
+    """Such as `X[:n]` for growing `n`. Each item opens the whole, so a small part of it goes alone."""
+    groups.sort(key=lambda group: group.start)
+    first = end = 0
+    for last, group in enumerate(groups, 1):
+        end = max(end, group.end)
+        if last == len(groups) or groups[last].start >= end:
+            span = end - groups[first].start
+            parts = [part for part in groups[first:last] if part.size * 8 >= span]
+            if sum(part.size for part in parts) > 2 * span:
+                yield from parts
+            first = last
 
 
 def _side(device: int | None) -> int:

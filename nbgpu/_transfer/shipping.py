@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from nbgpu._transfer import cuda, host, segments
-from nbgpu._transfer.layout import Region, View, arrange, overlap_test
+from nbgpu._transfer.layout import Region, View, arrange, common_views
 from nbgpu._transfer.parcel import Block, Parcel, Placement, Route, open_segments
 
 _WORTH_MAPPING = 256 << 10  # for memory that every item copies
@@ -62,8 +62,7 @@ def ship(drafts: Sequence[Draft], route: Route, *, again: bool) -> Shipment:
 def _arrange_all(drafts: Sequence[Draft]) -> Iterator[tuple[list[Region], list[Placement]]]:
     """An item that views captured memory, as a row of `X` does, lies in the first draft's blocks."""
     first, *rest = drafts
-    overlaps = overlap_test(first.views) if first.views and rest else lambda view: False
-    guests = [view for draft in rest for view in draft.views if overlaps(view)]
+    guests = common_views(first.views, (draft.views for draft in rest)) if rest else []
     regions, placements = arrange(first.views + guests)
     yield regions, placements[: len(first.views)]
     hosted = {

@@ -83,6 +83,11 @@ def test_an_item_that_views_captured_memory_still_does(notebook):
     ]
 
 
+def test_the_views_in_an_item_stay_together_when_one_reaches_into_captured_memory(notebook):
+    notebook.run("import numpy\nA = numpy.zeros(9)\nhead, items = A[:2], [(A[1:], A[5:])]")
+    assert mapped(notebook, "a[:] = 1\nhead.tolist(), b.tolist()", "a, b in items") == [([0, 1], [1] * 4)]
+
+
 def test_items_that_hold_one_object_each_have_their_own(notebook):
     notebook.run("import numpy\nbox, A = [], numpy.zeros(1 << 18)\nitems = [(box, A, j) for j in range(6)]")
     body = "b.append(j)\na += 1\nb, int(a[0])"
