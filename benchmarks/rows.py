@@ -37,6 +37,7 @@ TABLE = [
     Row("Warm map of 2 items", "warm", "warm", 0.5, PEER),
     Row("5,000 tiny items, seed off", "tiny", "tiny", 1, PEER),
     Row("5,000 tiny items, seeded", "tiny", "tiny-seeded", None, PEER, others="tiny"),
+    Row("5,000 tiny items that call NumPy, seed off", "tiny", "tiny-numpy", None, PEER),
     Row("4 items read a NumPy global", "numpy", "numpy", 1, PEER),
     Row("4 items read a NumPy global again", "numpy", "numpy-again", 0.3, PEER),
     Row("4 items read a CPU tensor", "tensor", "tensor", 0.1, PEER),

@@ -26,6 +26,11 @@ def square(i):
     return i * i
 
 
+def square_by_numpy(i):
+    """nbgpu can see that `square` leaves no trace. After each of these, it has to look."""
+    return int(np.square(i))
+
+
 def total(data, i):
     return int(data.sum()) + i
 

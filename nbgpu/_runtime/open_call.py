@@ -15,6 +15,7 @@ from nbgpu._capture.graph import FUNCTION, ITEM
 from nbgpu._errors import Error, TransferError
 from nbgpu._runtime.messages import Plan
 from nbgpu._runtime.namespace import Namespace, unchangeable_functions
+from nbgpu._runtime.reach import only_computes
 from nbgpu._transfer.arrival import Arrival, Dock
 from nbgpu._transfer.parcel import Parcel
 
@@ -25,6 +26,7 @@ class OpenCall:
     def __init__(self, plan: Plan, namespace: Namespace, worker: int, device: int | None) -> None:
         self.plan = plan
         self.before: dict[str, Any] | None = None  # the lasting names, where the call changes them
+        self.only_computes = False
         self._namespace = namespace
         self._worker = worker
         self._code: CodeType | None = marshal.loads(plan.code) if plan.code else None
@@ -50,6 +52,7 @@ class OpenCall:
         }
         self._blank = self._namespace.between_items(without=self._lost)
         self._graph = self._shared_functions = None
+        self.only_computes = False
         self._namespace.reset(self._blank)
 
     def prepare(self, item: object) -> object:
@@ -89,7 +92,15 @@ class OpenCall:
             self._namespace.reset(self._filled)
         else:
             self._graph = self._function = self._shared_functions = None
+            self.only_computes = False
             self._namespace.reset(self._blank)
+
+    def judge_reach(self) -> None:
+        """Worth asking where many items follow."""
+        functions, plan = self._shared_functions, self.plan
+        is_ordinary = plan.stores is None and not plan.announce and not plan.debug
+        if is_ordinary and functions is not None and (self._code or self._function in functions):
+            self.only_computes = only_computes(self._code, functions, self._filled)
 
     def costly_copy(self, work: float) -> str | None:
         """A variable whose copies have taken longer than the items' `work` so far."""

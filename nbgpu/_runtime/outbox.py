@@ -6,7 +6,7 @@ import threading
 from collections import deque
 from time import perf_counter
 
-from nbgpu._runtime.messages import Record, Report
+from nbgpu._runtime.messages import PARCEL, VALUE, Record, Report
 from nbgpu._workers.link import Link
 
 _OVERDUE = 0.06  # three times what a batch is meant to take
@@ -33,17 +33,13 @@ class Outbox:
         """Leave what is done once in a call out of the items' pace."""
         self._since += seconds
 
-    def keep(self, record: Record) -> None:
-        """Until the next report, the journal has it for the notebook to read after a crash."""
+    def add(self, record: Record) -> None:
+        """A small one waits for the next report in the journal, which the notebook reads after a crash."""
+        is_small = record[3] == VALUE or (record[3] == PARCEL and record[4].is_small)
         with self._lock:
             self._records.append(record)
-            if not self._board.record(pickle.dumps(record, 5)):
+            if not (is_small and self._board.record(pickle.dumps(record, 5))):
                 self._send([])
-
-    def send(self, record: Record) -> None:
-        with self._lock:
-            self._records.append(record)
-            self._send([])
 
     def end(self, *, broken: bool, peak: int) -> None:
         self._ended.set()

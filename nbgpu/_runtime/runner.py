@@ -26,6 +26,7 @@ from nbgpu._runtime.output import Output
 from nbgpu._runtime.streams import Streams
 from nbgpu._runtime.surroundings import Surroundings
 from nbgpu._transfer.exceptions import pack_error
+from nbgpu._transfer.parcel import Parcel
 from nbgpu._workers.link import Link
 
 _TIDY_EVERY = 0.002  # seconds; looking at the GPU's memory takes longer than a tiny item
@@ -93,6 +94,8 @@ class Runner:
         batch.items.clear()
         interrupts.begin(batch.serial)
         self._outbox.begin(todo)
+        if len(todo) > 1 and self._entered is call and not call.only_computes:
+            call.judge_reach()
         go_on = True
         while go_on and interrupts.halted != batch.serial:
             try:
@@ -100,7 +103,8 @@ class Runner:
             except IndexError:
                 break
             board.begin(batch.call, index)
-            go_on = self._attend(call, index, item)
+            is_light = call.only_computes and self._entered is call and type(item) is not Parcel
+            go_on = self._attend_lightly(call, index, item) if is_light else self._attend(call, index, item)
             board.end()
         interrupts.end()
         self._outbox.end(broken=self._is_broken, peak=self._memory.peak)
@@ -110,12 +114,8 @@ class Runner:
         start = perf_counter()
         kind, content, lent = self._outcome(call, index, item)
         end = perf_counter()
-        record = (call.plan.call, index, end - start, kind, content)
         self._clean_up(call)
-        if kind == m.VALUE or (kind == m.PARCEL and content.is_small):
-            self._outbox.keep(record)
-        else:
-            self._outbox.send(record)
+        self._outbox.add((call.plan.call, index, end - start, kind, content))
         if lent:
             while not isinstance(self._replies.get(), m.Received):
                 continue
@@ -126,6 +126,24 @@ class Runner:
             self._remark_on_copying(call)
             self._tidy_at = perf_counter() + _TIDY_EVERY
         return not (self._is_broken or (failed and call.plan.stop_at_failure))
+
+    def _attend_lightly(self, call: OpenCall, index: int, item: object) -> bool:
+        """The same for code that only computes."""
+        plan, interrupts, start = call.plan, self._interrupts, perf_counter()
+        if plan.seed is not None:
+            self._seeder.seed(plan.seed, index)
+        try:
+            try:
+                interrupts.allowed = True
+                value = call.run(item, wait_for)
+            finally:
+                interrupts.allowed = False
+            kind, content, _ = self._packed(plan, value)
+        except BaseException as error:
+            kind, content, _ = self._failure(plan, error)
+        call.clean_up()
+        self._outbox.add((plan.call, index, perf_counter() - start, kind, content))
+        return kind < m.ERROR or not (self._is_broken or plan.stop_at_failure)
 
     def _clean_up(self, call: OpenCall) -> None:
         try:
@@ -150,15 +168,21 @@ class Runner:
             finally:
                 interrupts.allowed = False
                 self._output.item_ended()
-            if interrupts.raised:  # It has caught the interrupt, and its value may be half done.
-                raise KeyboardInterrupt
-            return outcomes.pack_result(value if call.plan.returns_value else None, call.plan.route_home)
+            return self._packed(call.plan, value)
         except BaseException as error:
-            self._is_broken = outcomes.cuda_error() is not None
-            was_stopped = interrupts.raised or (call.plan.debug and isinstance(error, KeyboardInterrupt))
-            packed = pack_error(error if was_stopped else outcomes.raisable(error))
-            traceback.clear_frames(error.__traceback__)  # their locals may hold GPU memory
-            return m.INTERRUPTED if was_stopped else m.ERROR, packed, []
+            return self._failure(call.plan, error)
+
+    def _packed(self, plan: m.Plan, value: object) -> tuple[int, Any, list[object]]:
+        if self._interrupts.raised:  # It has caught the interrupt, and its value may be half done.
+            raise KeyboardInterrupt
+        return outcomes.pack_result(value if plan.returns_value else None, plan.route_home)
+
+    def _failure(self, plan: m.Plan, error: BaseException) -> tuple[int, Any, list[object]]:
+        self._is_broken = outcomes.cuda_error() is not None
+        was_stopped = self._interrupts.raised or (plan.debug and isinstance(error, KeyboardInterrupt))
+        packed = pack_error(error if was_stopped else outcomes.raisable(error))
+        traceback.clear_frames(error.__traceback__)  # their locals may hold GPU memory
+        return m.INTERRUPTED if was_stopped else m.ERROR, packed, []
 
     def _enter(self, call: OpenCall) -> None:
         start = perf_counter()
