@@ -195,7 +195,6 @@ class Dispatcher:
     def _run(self, slot: int, call: Call, indices: list[int]) -> None:
         process = self.crew.invite(slot) if call.isolate else self.crew.residents[slot]
         process.call, call.has_started = call, True
-        process.batches += 1
         process.busy_since = monotonic()
         process.is_interrupted = process.has_timed_out = False
         process.is_crowded = bool(self._sizing and self._sizing.is_shared)

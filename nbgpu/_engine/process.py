@@ -46,7 +46,6 @@ class Process:
         self.trouble = ""  # why it will not become ready
         self.steps: set[int] = set()  # the setup calls that it has run, or has been sent
         self.opened: set[int] = set()
-        self.batches = 0
         self.call: Call | None = None  # of the batch that it is running
         self.is_interrupted = self.has_timed_out = self.is_crowded = False
         self._printed: tuple[Ticket | None, int] = None, 0  # characters, under the latest ticket

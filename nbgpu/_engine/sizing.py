@@ -1,5 +1,6 @@
 """Feeds the tuner with what a pool's workers report, and sizes the crew as it says."""
 
+import weakref
 from collections.abc import Callable
 
 from nbgpu._engine.call import Call
@@ -11,6 +12,7 @@ from nbgpu._scheduler.tuner import Tuner
 from nbgpu._workers import gpus, placement
 
 _MOST_PER_GPU = 16
+_DWARFS_WARMING_UP = 20  # seconds
 
 
 def most_per_gpu(count: int) -> int:
@@ -24,6 +26,7 @@ class Sizing:
         self._lasting = lasting
         self._backlog = backlog
         self._with_pins: list[Call] = []
+        self._warm: weakref.WeakSet[Process] = weakref.WeakSet()
         self._tuner = Tuner(len(self._gpus), most_per_gpu(len(self._gpus)))
 
     @property
@@ -33,10 +36,11 @@ class Sizing:
     def observe(self, process: Process, items: int, seconds: float, peak: int) -> None:
         if self._crew.is_shrinking or self._holds_state or self._pinned():
             return
-        # A worker's first item pays for its imports and its context. That only matters in a comparison.
-        others_warm = all(each.batches > 1 for each in self._crew.residents.values())
-        if self._tuner.level > 1 and not others_warm:
-            return
+        # A worker's first item pays for its imports and its context, and so tells little unless it is long.
+        were_warm = all(each in self._warm for each in self._crew.residents.values())
+        self._warm.add(process)
+        if not were_warm and (seconds < _DWARFS_WARMING_UP or self._tuner.level > 1):
+            return self._tuner.observe(0, 0, peak)
         self._tuner.observe(items, seconds, peak)
         if self._tuner.has_sample:
             free = [gpus.usage(gpu, None).free for gpu in self._gpus]
@@ -74,6 +78,7 @@ class Sizing:
 
     def rest(self) -> None:
         self._tuner.rest()
+        self._warm.clear()
 
     @property
     def _holds_state(self) -> bool:
