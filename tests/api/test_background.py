@@ -44,12 +44,13 @@ def test_a_jobs_failure_is_raised_by_result(notebook):
 
 def test_a_future_fails_alone(notebook):
     notebook.run("""
-from concurrent.futures import as_completed, wait
+from concurrent.futures import as_completed
 with nbgpu.default_pool().executor() as executor:
-    futures = [executor.submit(lambda a, by: os._exit(1) if by == 2 else a // by, 12, by=by) for by in range(5)]
+    divide = lambda a, by: os._exit(1) if by == 2 else a // by
+    futures = [executor.submit(divide, 12, by=by) for by in range(5)]
     count = len(list(as_completed(futures)))
     mapped = list(executor.map(pow, [2, 3], [2, 2]))
-outcomes = [type(f.exception()).__name__ if f.exception() else f.result() for f in wait(futures).done and futures]
+outcomes = [type(f.exception()).__name__ if f.exception() else f.result() for f in futures]
 """)
     assert notebook.value("count, mapped, outcomes") == (
         5,
@@ -73,7 +74,8 @@ def test_only_a_future_that_waits_can_be_cancelled(notebook):
 
 def test_a_future_has_its_arguments_as_they_were(notebook):
     notebook.run(
-        "data, futures = [], []\nfor i in range(20): data.append(i); futures.append(nbgpu.default_pool().submit(len, data))"
+        "data, pool = [], nbgpu.default_pool()\n"
+        "futures = [data.append(i) or pool.submit(len, data) for i in range(20)]"
     )
     assert notebook.value("[f.result() for f in futures]") == list(range(1, 21))
 

@@ -91,7 +91,8 @@ def test_a_name_of_gpu_all_is_lost_with_its_worker_and_says_so(fresh):
 
 def test_each_isolated_item_has_a_new_process(notebook):
     notebook.run(
-        "%%gpu_map i in range(4) -o r --isolate\nsys.marks = [*vars(sys).get('marks', []), i]\nos.getpid(), sys.marks"
+        "%%gpu_map i in range(4) -o r --isolate\n"
+        "sys.marks = [*vars(sys).get('marks', []), i]\nos.getpid(), sys.marks"
     )
     assert notebook.value("len({pid for pid, _ in r}), [marks for _, marks in r]") == (
         4,

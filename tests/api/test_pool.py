@@ -96,7 +96,8 @@ with ThreadPoolExecutor(4) as threads:
 def test_a_map_inside_an_item_runs_in_place(notebook):
     notebook.run("""%%gpu_map n in [2, 3] -o r
 inner = nbgpu.map(lambda i: (os.getpid(), 6 // i), range(n), keep_going=True)
-{pid for pid, _ in inner.completed.values()} == {os.getpid()}, list(inner.errors), sum(nbgpu.imap(abs, range(n)))""")
+is_here = {pid for pid, _ in inner.completed.values()} == {os.getpid()}
+is_here, list(inner.errors), sum(nbgpu.imap(abs, range(n)))""")
     assert notebook.value("list(r)") == [(True, [0], 1), (True, [0], 3)]
 
 
