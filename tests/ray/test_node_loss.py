@@ -1,5 +1,9 @@
 """A node goes away in the middle of a map."""
 
+import contextlib
+
+import psutil
+
 from tests.kernel import wait_until
 
 # Each worker finishes an item and stops in its next, until the test opens the gate.
@@ -20,10 +24,20 @@ def lose_during_a_map(notebook, cluster, node, folder):
     (folder / "runs").touch()
     cell = notebook.start(MAP)
     wait_until(lambda: len(runs(folder)) == 8)
-    cluster.remove_node(node, allow_graceful=False)
+    lose(cluster, node)
     (folder / "gate").touch()
     assert notebook.finish(cell).error is None, cell.traceback
     return [item for item, node in runs(folder) if node == "doomed"][:2]
+
+
+def lose(cluster, node):
+    """Removing a node ends only Ray's own processes there. Its workers would go on for a moment."""
+    (raylet,) = node.all_processes["raylet"]
+    processes = psutil.Process(raylet.process.pid).children(recursive=True)
+    cluster.remove_node(node, allow_graceful=False)
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
 
 
 def runs(folder):
