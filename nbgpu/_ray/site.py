@@ -47,7 +47,6 @@ class RaySite:
     ) -> None:
         claim.check_options(processes, gpus, per_gpu)
         self.notebook_gpus: Sequence[Gpu] = visible_gpus()
-        self._route = best_route(frozenset([None]), same_files=False)
         self._variables = dict(variables)
         seed = os.environ.get("PYTHONHASHSEED", "")
         self._hash_seed = seed if seed.isdecimal() else str(secrets.randbits(32))
@@ -97,10 +96,11 @@ class RaySite:
         return dataclasses.replace(here, path=None, environ=None)
 
     def route_out(self) -> Route:
-        return self._route
+        """CUDA data goes by the host, even where a worker happens to be on the notebook's GPU."""
+        return best_route(frozenset([None]), same_files=False)
 
     def route_home(self, gpu: Gpu | None) -> Route:
-        return self._route
+        return self.route_out()
 
     def describe(self, index: int, worker: Worker) -> dict[str, Any]:
         assert isinstance(worker, RayWorker)
