@@ -17,9 +17,9 @@ cluster() {
 }
 
 behaviour() {
-    [ $# != 0 ] || set -- -q tests/{api,capture,checkpoint,display,engine,runtime,transfer}
+    [ $# != 0 ] || set -- -q tests/{api,capture,checkpoint,display,engine,transfer} $(ls -d tests/runtime 2>/dev/null)
     NBGPU_TEST_POOL="-n 2 --ray auto" \
-        scripts/offline.sh "$python" -m tests.ray.cluster "$python" -m pytest -m "not local" "$@"
+        scripts/offline.sh "$python" -m tests.ray.cluster "$python" -m pytest -p tests.ray.behaviour "$@"
 }
 
 case ${1:-} in

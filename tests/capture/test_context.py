@@ -81,6 +81,7 @@ def test_the_path(notebook):
     assert mapped(notebook, body, "j in range(6)") == [1] * 6
 
 
+@pytest.mark.local
 def test_the_variables(notebook):
     body = "seen = os.environ.get('STORY')\nos.environ['STORY'] = 'an item'\nseen"
     for change, value in [("['STORY'] = 'a'", "a"), ("['STORY'] = 'b'", "b"), (".pop('STORY')", None)]:

@@ -45,6 +45,7 @@ def test_a_reload_reaches_warm_workers(notebook, write):
     assert notebook.value("type(r[0][0]) is reloaded.C, type(r[0][1]) is type(old)") == (True, True)
 
 
+@pytest.mark.local
 def test_a_reload_of_an_unchanged_file_runs_it_again(notebook, write):
     write("reader", "import os\nwords = os.environ['STORY_WORDS'].split()")
     notebook.run("os.environ['STORY_WORDS'] = 'old'\nimport reader")
