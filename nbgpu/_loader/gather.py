@@ -1,5 +1,6 @@
 """Take a batch out of a `TensorDataset` with one gather per tensor, in the order of torch's samplers."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -69,14 +70,14 @@ class Table:
             order = _permutation(count, torch.Generator().manual_seed(draw_seed(None)))
         else:
             order = _permutation(count, sampler.generator)
-        placed = self._placed(order).by_device.items()
-        whole = count - count % size
-        for start in range(0, whole, size):
-            yield Rows({device: rows[start : start + size] for device, rows in placed})
+        placed = self._placed(order).by_device
+        parts = zip(*(rows.split(size) for rows in placed.values()), strict=True)  # quicker than slicing
+        batches = (Rows(dict(zip(placed, part, strict=True))) for part in parts)
+        yield from itertools.islice(batches, count // size)
         if is_shuffle and sampler.generator is not None:
             _permutation(count, sampler.generator)  # unused by torch too, but it decides the next epoch
-        if whole < count and not drop_last:
-            yield Rows({device: rows[whole:] for device, rows in placed})
+        if not drop_last:
+            yield from batches
 
     def _one_batch(self, indices: Any) -> Any:
         rows = self._checked(indices)
