@@ -163,3 +163,13 @@ def test_an_interpreter_that_cannot_start_ends_the_call_with_its_output(notebook
     path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
     cell = notebook.fail(f"with nbgpu.Pool(2, gpus=[], env={{'PYTHONPATH': {path!r}}}) as p: p.map(abs, [1])")
     assert cell.error == "WorkerDied" and "bad driver" in cell.message and "code 4" in cell.message
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="OpenMP has no such file here")
+def test_a_dead_worker_leaves_no_file_of_openmp(notebook):
+    notebook.run("""%%gpu_map i in [0] -o r --keep-going
+name = f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}"
+open(name, "a").close()
+with open("name", "w") as note: note.write(name)
+os._exit(1)""")
+    assert not os.path.exists((notebook.folder / "name").read_text())

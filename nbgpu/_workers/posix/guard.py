@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from nbgpu._workers.channel import Channel
 from nbgpu._workers.folder import remove_folder
-from nbgpu._workers.posix.processes import Signals, adopt_orphans, die_with, kill_children
+from nbgpu._workers.posix.processes import Signals, adopt_orphans, die_with, kill_children, reap
 from nbgpu._workers.posix.template import Template
 
 _LIFELINE = 0  # standard input: it becomes readable when the notebook closes it or dies
@@ -66,7 +66,6 @@ def _wait(notebook: int, template: int, signals: Signals) -> int:
                 return 0
             if fatal := signals.read() - {signal.SIGCHLD}:
                 return -fatal.pop()
-            pid, status = os.waitpid(template, os.WNOHANG)
-            if pid:
-                return os.waitstatus_to_exitcode(status)
+            if (code := reap(template, os.WNOHANG)) is not None:
+                return code
     return 0

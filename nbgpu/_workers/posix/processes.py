@@ -41,7 +41,17 @@ def kill_children(spare: Collection[int] = ()) -> None:
     while children := _children() - spared:
         spared.update(child for child in children if not _kill_tree(child))
         for child in children - spared:
-            os.waitpid(child, 0)
+            reap(child, 0)
+
+
+def reap(child: int, options: int) -> int | None:
+    """The exit code of a child that has ended."""
+    pid, status = os.waitpid(child, options)
+    if not pid:
+        return None
+    with contextlib.suppress(OSError):  # Intel's and LLVM's OpenMP remove this only at an orderly exit.
+        os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{pid}_{os.getuid()}")
+    return os.waitstatus_to_exitcode(status)
 
 
 def _children() -> set[int]:

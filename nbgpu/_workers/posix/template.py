@@ -13,7 +13,7 @@ from nbgpu._workers.channel import Channel
 from nbgpu._workers.folder import remove_folder
 from nbgpu._workers.notices import could_not_start
 from nbgpu._workers.posix import child, forking
-from nbgpu._workers.posix.processes import Signals, adopt_orphans, die_with, kill_children, signal_group
+from nbgpu._workers.posix.processes import Signals, adopt_orphans, die_with, kill_children, reap, signal_group
 from nbgpu._workers.posix.request import Request
 from nbgpu._workers.relay import describe_exit
 
@@ -99,11 +99,10 @@ class Template:
             os._exit(1)
 
     def _reap(self) -> None:
-        for worker in list(self._workers):
-            pid, status = os.waitpid(worker, os.WNOHANG)
-            if pid:
+        for pid in list(self._workers):
+            if (code := reap(pid, os.WNOHANG)) is not None:
                 ends = self._workers.pop(pid)
                 signal_group(pid, signal.SIGKILL)
                 kill_children(spare=self._workers)
                 remove_folder(os.path.join(self._folder, str(pid)))
-                ends.report_exit(describe_exit(os.waitstatus_to_exitcode(status)))
+                ends.report_exit(describe_exit(code))
