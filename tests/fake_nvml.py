@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pynvml
 
-from nbgpu._workers import cuda_driver
+from nbgpu import _cuda_driver as cuda_driver
 
 GIB = 2**30
 

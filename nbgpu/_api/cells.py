@@ -9,8 +9,8 @@ from nbgpu._api.calls import MapCall
 from nbgpu._api.options import Options
 from nbgpu._api.preparing import Snapshot
 from nbgpu._api.results import Results
-from nbgpu._capture.body import Body
 from nbgpu._capture.work import Work
+from nbgpu._code.body import Body
 from nbgpu._errors import OptionError
 
 

@@ -1,1 +1,1 @@
-"""Which names code needs, and what they are now. Knows nothing of workers."""
+"""A snapshot of what code needs from the notebook: globals, context and seeds. Knows nothing of workers."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Set
 from types import FunctionType, ModuleType
 from typing import Any
 
-from nbgpu._capture.names import Facts, code_facts
+from nbgpu._code.names import Facts, code_facts
 from nbgpu._errors import TransferError
 from nbgpu._transfer.blame import blame
 from nbgpu._transfer.packing import ATOMS, Packer

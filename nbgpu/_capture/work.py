@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from types import FunctionType, ModuleType
 from typing import Any, Literal
 
-from nbgpu._capture.body import Body
 from nbgpu._capture.graph import FUNCTION, Graph
-from nbgpu._capture.names import code_facts
+from nbgpu._code.body import Body
+from nbgpu._code.names import code_facts
 from nbgpu._errors import OptionError
 from nbgpu._transfer.parcel import Route
 

@@ -9,7 +9,7 @@ from nbgpu._checkpoint.sources import code_lines, same_code
 from nbgpu._checkpoint.survey import Survey
 
 if TYPE_CHECKING:
-    from nbgpu._capture.body import Body
+    from nbgpu._code.body import Body
 
 BODY = "<body>"
 FUNCTION = "<function>"

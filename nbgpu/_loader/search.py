@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from nbgpu._capture.names import code_facts
+from nbgpu._code.names import code_facts
 
 # Enough for any nesting of datasets, and still quick on a list of a million paths.
 _MAX_OBJECTS = 20_000

@@ -9,7 +9,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import needs_local_scope, no_var_expand
 
 from nbgpu._api import cells, default
-from nbgpu._capture.body import Body, compile_body
+from nbgpu._code.body import Body, compile_body
 from nbgpu._errors import OptionError
 from nbgpu._frames import without_own_frames
 from nbgpu._magics.line import parse_debug, parse_map, parse_options, parse_pool

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from nbgpu._capture.context import Context
 from nbgpu._capture.modules import LocalModule, LocalModules, Stamp, constants, stamp
-from nbgpu._capture.names import code_facts
+from nbgpu._code.names import code_facts
 
 
 class _Difference(NamedTuple):

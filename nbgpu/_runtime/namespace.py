@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
-from nbgpu._capture.names import code_facts
+from nbgpu._code.names import code_facts
 from nbgpu._transfer.definitions import is_importable
 from nbgpu._transfer.packing import ATOMS
 

@@ -10,8 +10,8 @@ from time import perf_counter
 from types import CodeType, FunctionType
 from typing import Any
 
-from nbgpu._capture.body import is_async, run_body
 from nbgpu._capture.graph import FUNCTION, ITEM
+from nbgpu._code.body import is_async, run_body
 from nbgpu._errors import Error, TransferError
 from nbgpu._runtime.messages import Plan
 from nbgpu._runtime.namespace import Namespace, unchangeable_functions

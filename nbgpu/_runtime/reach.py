@@ -12,7 +12,7 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from nbgpu._capture.items import is_plain
-from nbgpu._capture.names import code_facts
+from nbgpu._code.names import code_facts
 
 _HARMLESS_MODULES = {"math", "cmath", "itertools", "random", "re"}
 _HARMLESS_BUILTINS = {

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
-from nbgpu._capture.names import code_facts
+from nbgpu._code.names import code_facts
 from nbgpu._errors import type_and_text
 from nbgpu._transfer.definitions import is_importable
 from nbgpu._transfer.packing import ATOMS

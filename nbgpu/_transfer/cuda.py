@@ -11,10 +11,10 @@ import weakref
 from collections.abc import Iterator
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
+from nbgpu import _cuda_driver as cuda_driver
 from nbgpu._errors import TransferError
 from nbgpu._transfer import host
 from nbgpu._transfer.parcel import Export
-from nbgpu._workers import cuda_driver
 
 _NO_CONTEXT = (3, 201)  # CUDA_ERROR_NOT_INITIALIZED, CUDA_ERROR_INVALID_CONTEXT
 _STAGE = 32 << 20  # bytes in each of the two pinned buffers

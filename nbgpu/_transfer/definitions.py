@@ -6,12 +6,12 @@ import marshal
 import sys
 import uuid
 import weakref
-from types import CellType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
-from nbgpu._capture.names import code_facts
+from nbgpu._code.names import code_facts
 from nbgpu._installed import is_installed
 from nbgpu._transfer import arrival, compiled, skeletons
 from nbgpu._transfer.packing import Packer
@@ -54,6 +54,15 @@ def is_importable(definition: Any) -> bool:
     return (
         functools.reduce(lambda at, part: getattr(at, part, None), parts, sys.modules.get(name)) is definition
     )
+
+
+def import_path(value: Any) -> str | None:
+    """What an `import` statement would name to get this module, function or class."""
+    if issubclass(type(value), ModuleType):  # `isinstance` may run the code of a proxy
+        name = getattr(value, "__name__", "")
+        return name if sys.modules.get(name) is value else None
+    is_definition = issubclass(type(value), type | FunctionType | BuiltinFunctionType)
+    return f"{value.__module__}:{value.__qualname__}" if is_definition and is_importable(value) else None
 
 
 def _is_registered_by_value(name: str) -> bool:

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 import psutil
 import pynvml
 
+from nbgpu import _cuda_driver as cuda_driver
 from nbgpu import _errors
-from nbgpu._workers import cuda_driver
-from nbgpu._workers.cuda_driver import Device
+from nbgpu._cuda_driver import Device
 
 T = TypeVar("T")
 

@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from nbgpu._capture.body import compile_body
 from nbgpu._checkpoint import recipe
 from nbgpu._checkpoint.recipes import changes
+from nbgpu._code.body import compile_body
 
 IMPORTS = """
 import abc, argparse, dataclasses, enum, functools, operator, pathlib, typing

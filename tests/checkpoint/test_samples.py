@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import nbgpu
-from nbgpu._capture.body import compile_body
 from nbgpu._checkpoint import Checkpoint, recipe
+from nbgpu._code.body import compile_body
 from nbgpu._errors import Warning
 
 SAMPLES = Path(__file__).parent / "samples"

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from IPython.core.error import UsageError
 
-from nbgpu._capture.body import compile_body
+from nbgpu._code.body import compile_body
 from nbgpu._magics.line import parse_debug, parse_map, parse_options, parse_pool
 from nbgpu._magics.options import GPU_ALL, GPU_MAP, GPU_SETUP, GRAMMARS
 

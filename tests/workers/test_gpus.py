@@ -7,8 +7,9 @@ import sys
 import pynvml
 import pytest
 
+from nbgpu import _cuda_driver as cuda_driver
 from nbgpu import _errors
-from nbgpu._workers import cuda_driver, gpus
+from nbgpu._workers import gpus
 from nbgpu._workers.gpus import Gpu, Usage, holders, usage, visible_gpus
 from tests import fake_nvml
 from tests.fake_nvml import GIB, gpu_uuid, mig_uuid
@@ -139,7 +140,8 @@ def test_where_nvml_fails_another_process_asks_the_driver(tmp_path):
     subprocess.run(build, input=FAKE_DRIVER.encode(), check=True)
     code = """
 import dataclasses, json, sys, pynvml
-from nbgpu._workers import cuda_driver, gpus
+from nbgpu import _cuda_driver as cuda_driver
+from nbgpu._workers import gpus
 def fail(): raise pynvml.NVMLError(pynvml.NVML_ERROR_UNKNOWN)
 pynvml.nvmlInit = fail
 found = list(map(dataclasses.astuple, gpus.visible_gpus()))
@@ -196,7 +198,8 @@ def test_in_a_container_no_process_is_blamed_on_a_guess(cards, monkeypatch):
 def test_nvml_the_driver_and_torch_agree_on_real_gpus():
     code = """
 import json, os, warnings
-from nbgpu._workers import cuda_driver, gpus
+from nbgpu import _cuda_driver as cuda_driver
+from nbgpu._workers import gpus
 warnings.simplefilter("error", gpus._errors.Warning)
 before = gpus.visible_gpus()
 assert cuda_driver.devices_in_use() is None

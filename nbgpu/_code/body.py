@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from nbgpu._capture.body_rewrite import ITEM, RETURNING, VALUE, rewrite
-from nbgpu._capture.flow import follow
-from nbgpu._capture.names import Facts, code_facts
-from nbgpu._capture.write_backs import changed_by_cell
+from nbgpu._code.body_rewrite import ITEM, RETURNING, VALUE, rewrite
+from nbgpu._code.flow import follow
+from nbgpu._code.names import Facts, code_facts
+from nbgpu._code.write_backs import changed_by_cell
 
 
 @dataclass(frozen=True)

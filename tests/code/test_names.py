@@ -2,7 +2,7 @@ import textwrap
 
 import pytest
 
-from nbgpu._capture.names import code_facts
+from nbgpu._code.names import code_facts
 
 
 def facts_of(block):

@@ -9,7 +9,7 @@ import ast
 import warnings
 from collections.abc import Iterable
 
-from nbgpu._capture.names import code_facts
+from nbgpu._code.names import code_facts
 
 Assigned = frozenset[str] | None
 """The names surely assigned at a place, or None if no path leads there."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
 
-from nbgpu._capture.write_backs import changed_by_code
+from nbgpu._code.write_backs import changed_by_code
 
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")
 _QUERY_VARIABLE = re.compile(r"@([^\W\d]\w*)")

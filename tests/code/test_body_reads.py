@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from nbgpu._capture.body import compile_body, run_body
+from nbgpu._code.body import compile_body, run_body
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import traceback
 import pytest
 from IPython.core.inputtransformer2 import TransformerManager
 
-from nbgpu._capture.body import compile_body, is_async, run_body
+from nbgpu._code.body import compile_body, is_async, run_body
 
 transform = TransformerManager().transform_cell
 
