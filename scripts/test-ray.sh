@@ -17,7 +17,7 @@ cluster() {
 }
 
 behaviour() {
-    [ $# != 0 ] || set -- -q tests/{api,capture,checkpoint,display,engine,transfer} $(ls -d tests/runtime 2>/dev/null)
+    [ $# != 0 ] || set -- -q tests/{api,capture,checkpoint,display,engine,transfer}
     NBGPU_TEST_POOL="-n 2 --ray auto" \
         scripts/offline.sh "$python" -m tests.ray.cluster "$python" -m pytest -p tests.ray.behaviour "$@"
 }

@@ -26,9 +26,13 @@ def start(**head):
 def add_node(cluster, **options):
     """Its GPUs are only declared. Its workers can tell it by `$NODE`."""
     variables = {"NODE": options.pop("name"), **options.pop("env_vars", {})}
-    return cluster.add_node(
-        **{"num_cpus": 8, "object_store_memory": 1024 * MIB, **options}, env_vars=variables
-    )
+    options = {"num_cpus": 8, "object_store_memory": 1024 * MIB, **options, "env_vars": variables}
+    try:
+        return cluster.add_node(**options)
+    except Exception as error:  # On a busy machine, a node may give up waiting for its own agent.
+        if "timed out during startup" not in str(error):
+            raise
+        return cluster.add_node(**options)
 
 
 def stop(cluster):
