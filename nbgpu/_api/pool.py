@@ -240,7 +240,7 @@ class Pool:
         variables, site = start_up_variables(), self._layout.open_site()
         _close_all(self._engines)
         auto = self._layout.per_gpu == "auto" and site.seats[0] is not None
-        self._lasting.group = None
+        self._lasting.group, self._lasting.has_unreplayed_work = None, False
         self._engines[:] = [
             *(each for each in self._engines if not each.join(0)),
             Engine(site, self._lasting, auto=auto),

@@ -33,7 +33,9 @@ class Snapshot:
         self.options = options
         route = engine.site.route_out()
         self.route = route if waits else route.by_host()
-        self.graph = work.capture(self.route, engine.lasting.names() if lasting is None else lasting)
+        self._shared_imports = engine.lasting.shared_imports(work.namespace)
+        lasting = engine.lasting.names() if lasting is None else lasting
+        self.graph = work.capture(self.route, lasting - self._shared_imports)
         self.items = ItemPacker(self.graph)
         self.lent: list[object] = []
         self.gpu = next((gpu for gpu in engine.site.notebook_gpus if gpu.index == current_gpu()), None)
@@ -61,6 +63,7 @@ class Snapshot:
 
     def plan(self, seed: seeds.Seed | None, **more: Any) -> Plan:
         site, body = self.engine.site, self.work.body
+        unreplayed = self.engine.lasting.unreplayed.items()
         return Plan(
             call=next(_numbers),
             code=marshal.dumps(body.code) if body else None,
@@ -71,7 +74,7 @@ class Snapshot:
             context=site.context(self.graph.imports),
             seed=seed,
             route_home=site.route_home(None if self.landing_device is None else self.gpu),
-            unreplayed=self.engine.lasting.unreplayed,
+            unreplayed={name: calls for name, calls in unreplayed if name not in self._shared_imports},
             stop_at_failure=not self.options.keep_going,
             announce=self.options.timeout is not None,
             **more,

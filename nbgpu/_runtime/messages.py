@@ -119,7 +119,7 @@ class Bound(NamedTuple):
     """The lasting names that a call has bound, and the globals that their functions may read."""
 
     call: int
-    names: frozenset[str]
+    names: dict[str, str | None]  # with its import path, where it is one
     needs: frozenset[str]
 
 

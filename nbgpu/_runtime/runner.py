@@ -25,6 +25,7 @@ from nbgpu._runtime.outbox import Outbox
 from nbgpu._runtime.output import Output
 from nbgpu._runtime.streams import Streams
 from nbgpu._runtime.surroundings import Surroundings
+from nbgpu._transfer.definitions import import_path
 from nbgpu._transfer.exceptions import pack_error
 from nbgpu._transfer.parcel import Parcel
 from nbgpu._workers.link import Link
@@ -235,7 +236,7 @@ class Runner:
             return value
         finally:  # As in a cell, what was bound before an error stays bound.
             self._interrupts.allowed = False
-            names = namespace.keep(before, stores)
+            names = {name: import_path(namespace.lasting[name]) for name in namespace.keep(before, stores)}
             namespace.calls_run.add(plan.call)
             needs = globals_read(set(namespace.functions()) - earlier)
             self._link.send(m.Bound(plan.call, names, needs))

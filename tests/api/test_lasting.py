@@ -89,6 +89,23 @@ def test_a_name_of_gpu_all_is_lost_with_its_worker_and_says_so(fresh):
     assert fresh.value("list(nbgpu.map(lambda i: weights, range(4)))") == ["again"] * 4
 
 
+def test_an_import_of_gpu_all_that_the_notebook_has_too_survives_a_restart(fresh):
+    fresh.run("import math, cmath as numbers\nfrom fractions import Fraction")
+    fresh.run("%%gpu_all\nimport math, math as numbers\nfrom fractions import Fraction")
+    assert fresh.value("nbgpu.map(lambda i: numbers.__name__, [0])") == ["math"]
+    fresh.run("%gpu_pool restart")
+    assert fresh.value("nbgpu.map(lambda i: math.ceil(Fraction(i, 2)), range(4))") == [0, 1, 1, 2]
+    assert "`numbers` was bound by %%gpu_all" in fresh.fail("nbgpu.map(lambda i: numbers, [0])").message
+
+
+@pytest.mark.local
+def test_a_pool_with_new_options_has_no_gpu_all_work_to_lose(fresh):
+    fresh.run("%%gpu_all\nweights = 'trained'")
+    fresh.run("%gpu_pool -n 1")
+    text = fresh.fail("nbgpu.map(os._exit, [1])").text + fresh.run("nbgpu.map(abs, [1])").text
+    assert "exited with code 1" in text and "%%gpu_all" not in text
+
+
 def test_each_isolated_item_has_a_new_process(notebook):
     notebook.run(
         "%%gpu_map i in range(4) -o r --isolate\n"
