@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import warnings
 
 import ray
 from ray.cluster_utils import Cluster
@@ -19,7 +20,9 @@ QUICK_TO_NOTICE = {
 def start(**head):
     assert os.environ.get("NBGPU_TEST_OFFLINE"), "Ray would contact other hosts: use scripts/offline.sh"
     cluster = Cluster()
-    add_node(cluster, include_dashboard=False, _system_config=QUICK_TO_NOTICE, **head)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ResourceWarning)  # Ray leaves its client server's logs open
+        add_node(cluster, include_dashboard=False, _system_config=QUICK_TO_NOTICE, **head)
     return cluster
 
 
