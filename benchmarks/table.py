@@ -25,8 +25,10 @@ def tiny(bench):
     sample = functools.partial(bench.time_map, bench.cell.square, items, [i * i for i in items])
     by_numpy = functools.partial(bench.time_map, bench.cell.square_by_numpy, *sample.args[1:])
     if bench.name != "nbgpu":
-        bench.record("tiny-numpy", bench.repeat(by_numpy, most=15, seconds=1))
-        return bench.record("tiny", bench.repeat(sample, most=15, seconds=1))
+        samples = bench.repeat(sample, most=15, seconds=1)
+        if min(samples) < 2:  # Otherwise the item's own cost makes no difference.
+            bench.record("tiny-numpy", bench.repeat(by_numpy, most=15, seconds=1))
+        return bench.record("tiny", samples)
     off, on = zip(*bench.repeat(lambda: (sample(seed="off"), sample()), most=15), strict=True)
     bench.record("tiny-numpy", bench.repeat(lambda: by_numpy(seed="off"), most=15, seconds=1))
     bench.record("tiny", off)

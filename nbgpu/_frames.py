@@ -31,7 +31,7 @@ def without_own_frames(function: Callable[P, T]) -> Callable[P, T]:
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        __tracebackhide__ = True  # noqa: F841  (IPython reads it)
+        __tracebackhide__ = True  # IPython reads it
         try:
             return function(*args, **kwargs)
         except BaseException as error:

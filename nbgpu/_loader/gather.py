@@ -71,7 +71,9 @@ class Table:
         else:
             order = _permutation(count, sampler.generator)
         placed = self._placed(order).by_device
-        parts = zip(*(rows.split(size) for rows in placed.values()), strict=True)  # quicker than slicing
+        parts = zip(
+            *(torch.split(rows, size) for rows in placed.values()), strict=True
+        )  # quicker than slicing
         batches = (Rows(dict(zip(placed, part, strict=True))) for part in parts)
         yield from itertools.islice(batches, count // size)
         if is_shuffle and sampler.generator is not None:
