@@ -172,4 +172,5 @@ class MapCall(ShownCall):
         results = self.results
         for index, value in self.landing.moved.items():
             results._put(index, value, results._workers[index], results._seconds[index])
+        results._is_on_host = self.landing.has_diverted
         results._is_running, self.save = False, None

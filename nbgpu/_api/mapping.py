@@ -1,7 +1,6 @@
 """Builds the call for a map: new, resumed from earlier results or a checkpoint, or retried."""
 
 import dataclasses
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +12,7 @@ from nbgpu._api.results import Missing, Results
 from nbgpu._capture.work import Work
 from nbgpu._engine.engine import Engine
 from nbgpu._errors import Error, OptionError
+from nbgpu._transfer.landing import Landing
 
 _latest: Results | None = None
 _latest_map: Results | None = None
@@ -98,12 +98,18 @@ def single(pool: Workers, function: Callable[..., Any], args: Any, kwargs: Any, 
 def _call(pool: Workers, work: Work, results: Results, options: Options) -> MapCall:
     items = results._items or []
     snapshot = Snapshot(pool._engine(), work, options, waits=not options.background)
-    saver = None if options.checkpoint is None else _Saver(snapshot, results)
+    landing = snapshot.landing()
+    if results._is_on_host:
+        landing.stay_on_host()
+    saver = None if options.checkpoint is None else _Saver(snapshot, results, landing)
     positions = results._lacking() if options.resume or saver else range(len(items))
     payloads = snapshot.seal(items, positions)
     call = MapCall(snapshot, snapshot.plan(results._seed), payloads, results, positions)
+    call.landing, landing.earlier = landing, results.completed if call.reused else {}
+    if landing.has_diverted and not landing.overflowed and options.to != "cpu":
+        call.reporter.notice("earlier CUDA results are on the host, so the others go there too.")
     if saver is not None:
-        call.save, call.landing = saver.save, saver.landing
+        call.save = saver.save
         call.reporter.notice(f"reusing {saver.reused:,} of {len(items):,} results from {saver.folder.path}")
     results._origin = Origin(work, options, weakref.ref(pool))
     remember(results)
@@ -113,7 +119,7 @@ def _call(pool: Workers, work: Work, results: Results, options: Options) -> MapC
 class _Saver:
     """Fills the results from a checkpoint, and the checkpoint from the results."""
 
-    def __init__(self, snapshot: Snapshot, results: Results) -> None:
+    def __init__(self, snapshot: Snapshot, results: Results, landing: Landing) -> None:
         from nbgpu._checkpoint import Checkpoint, recipe  # Most calls need not pay for this import.
 
         work, options, items = snapshot.work, snapshot.options, results._items or []
@@ -125,10 +131,10 @@ class _Saver:
         )
         self._keys = self.folder.keys(items)
         results._seed = self.folder.seed
-        self.landing = snapshot.landing()
-        saved = self.folder.load(self._keys, device=snapshot.landing_device, has_room=self.landing.claim)
-        if saved and self.landing.has_claims:
-            self.landing.reopen = functools.partial(self._on_host, list(saved))
+        self._landing, self._is_marked = landing, self.folder.is_on_host
+        if self._is_marked:
+            landing.stay_on_host()
+        saved = self.folder.load(self._keys, device=snapshot.landing_device, has_room=landing.claim)
         self.reused = len(saved)
         for index, value in enumerate(results):
             if type(value) is not Missing and index not in saved:
@@ -137,11 +143,10 @@ class _Saver:
                 results._put(index, saved[index], None, None)
 
     def save(self, index: int, value: object) -> None:
+        if self._landing.has_diverted and not self._is_marked:
+            self.folder.mark_on_host()
+            self._is_marked = True
         self.folder.save(self._keys[index], value)
-
-    def _on_host(self, indices: list[int]) -> dict[int, object]:
-        loaded = self.folder.load([self._keys[index] for index in indices], device=None)
-        return {indices[position]: value for position, value in loaded.items()}
 
 
 def _take_over(results: Results, earlier: object) -> None:
@@ -162,4 +167,4 @@ def _take_over(results: Results, earlier: object) -> None:
         place = places.get(key)
         if place is not None and type(earlier[place]) is not Missing:
             results._put(index, earlier[place], earlier._workers[place], earlier._seconds[place])
-    results._seed = earlier._seed
+    results._seed, results._is_on_host = earlier._seed, earlier._is_on_host and bool(results.completed)

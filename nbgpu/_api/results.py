@@ -65,6 +65,7 @@ class Results(list[Any]):
         self._displaced: tuple[int, int] | None = None  # a slot, and the id of what it held
         self._origin: Any = None  # what `retry` runs
         self._is_running = False
+        self._is_on_host = False  # its CUDA results are
 
     @classmethod
     def _awaiting(cls, items: list[Any]) -> "Results":

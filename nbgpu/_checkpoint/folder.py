@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from nbgpu._checkpoint.files import make_folder
+from nbgpu._checkpoint.files import make_folder, writing
 from nbgpu._checkpoint.keys import keys_of
 from nbgpu._checkpoint.manifest import (
     NAME,
@@ -26,6 +26,7 @@ from nbgpu._checkpoint.recipes import Recipe, changes, recipe_of_classes
 from nbgpu._errors import Error, warn
 
 _MAX_CHANGES_SHOWN = 6
+_ON_HOST = "on-host"
 _RESUME = "--resume (resume=True)"
 
 
@@ -91,6 +92,18 @@ class Checkpoint:
         with contextlib.suppress(_NoRoom):
             return self._load(keys, Target(device, claim))
         return self._load(keys, Target(None, claim))
+
+    @property
+    def is_on_host(self) -> bool:
+        """Whether a CUDA result was saved after it had landed on the host."""
+        return any((self.path / name / _ON_HOST).exists() for name in self._manifest.results)
+
+    def mark_on_host(self) -> None:
+        with (
+            self._explaining("cannot be written"),
+            writing(self.path / self._manifest.results[-1] / _ON_HOST),
+        ):
+            pass
 
     def save(self, key: str, value: object) -> None:
         """When this returns, the result is on the disk. Any thread may call it."""

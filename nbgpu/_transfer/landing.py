@@ -1,10 +1,11 @@
 """Where a call's CUDA results go: all to the notebook's GPU, or all to the host."""
 
+import contextlib
 import threading
-from collections.abc import Callable
 from typing import Any
 
-from nbgpu._transfer.arrival import Arrival, Dock, Memory
+from nbgpu._transfer.arrival import Arrival, Dock, Memory, unpack
+from nbgpu._transfer.packing import pack
 from nbgpu._transfer.parcel import Parcel
 
 _SHARE_OF_FREE_MEMORY = 4
@@ -19,8 +20,8 @@ class Landing:
     def __init__(self, gpu: int | None, to: str | None, *, streaming: bool = False) -> None:
         self.overflowed = False
         self.moved: dict[int, Any] = {}  # results that had landed on the GPU, opened again on the host
-        self.has_claims = False
-        self.reopen: Callable[[], dict[int, Any]] = dict  # gives the claimants' results anew, on the host
+        self.has_diverted = False  # some CUDA result is on the host
+        self.earlier: dict[int, Any] = {}  # results that the call has taken over, and that move with its own
         self._gpu = gpu
         self._device = None if to == "cpu" else gpu
         self._settled = to is not None or gpu is None
@@ -37,6 +38,7 @@ class Landing:
                 self._make_room(sum(block.size for block in parcel.blocks if block.cuda))
             arrival = Arrival(parcel, Dock(self._device, gpu=self._gpu))
             value = arrival.load()
+            self.has_diverted = self._device is None
             if not self._settled:
                 self._landed[index] = parcel._replace(blocks=[]), arrival.memories
             return value
@@ -46,11 +48,14 @@ class Landing:
         with self._lock:
             if not self._settled:
                 self._make_room(size)
-            self.has_claims = self._device is not None
-            return self.has_claims
+            return self._device is not None
+
+    def stay_on_host(self) -> None:
+        """Earlier results of the list are there, and nothing tells which of their tensors were CUDA's."""
+        self._device, self._settled, self.has_diverted = None, True, True
 
     def close(self) -> None:
-        self._landed, self.moved, self.reopen = {}, {}, dict
+        self._landed, self.moved, self.earlier = {}, {}, {}
 
     def _make_room(self, size: int) -> None:
         if self._room is None:
@@ -61,8 +66,11 @@ class Landing:
         self._room -= size
         self._settled = self._streaming or self._room < 0
         if self._room < 0:
-            self._device, self.overflowed = None, True
-            self.moved |= self.reopen()
+            self._device, self.overflowed, self.has_diverted = None, True, True
+            for index, earlier in self.earlier.items():
+                with contextlib.suppress(Exception):  # The user may have put anything in its slot.
+                    if (parcel := pack(earlier)).cuda:
+                        self.moved[index] = unpack(parcel)
             while self._landed:
                 index, (parcel, memories) = self._landed.popitem()
                 on_host = {block: memory.on_host() for block, memory in memories.items()}

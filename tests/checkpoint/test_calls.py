@@ -268,13 +268,19 @@ def test_saved_and_new_cuda_results_are_never_a_mix(notebook):
     notebook.run("room_for_two = mock.patch('torch.cuda.mem_get_info', return_value=(640 << 20, 0))")
     try:
         notebook.run("room_for_two.start()")
-        for count, kind in [(2, "cuda"), (2, "cuda"), (3, "cpu"), (3, "cpu")]:
+        for count, kind in [(2, "cuda"), (2, "cuda"), (3, "cpu"), (3, "cpu"), (4, "cpu")]:
             notebook.run("torch.cuda.empty_cache()")
-            warnings = notebook.run(cell.format(count)).stderr.count("more than a quarter")
+            warnings = notebook.run(cell.format(count)).stderr.count("are on the host")
             assert notebook.value("[(t.device.type, int(t[0])) for t in r]") == [
                 (kind, i) for i in range(count)
             ]
             assert warnings == (kind == "cpu")
+        assert ran(notebook) == [0, 1, 2, 3]
+        for count, kind in [(1, "cuda"), (6, "cpu"), (7, "cpu")]:
+            notebook.run("torch.cuda.empty_cache()")
+            notebook.run(cell.format(count).replace("-o r --checkpoint saved", "-o kept --resume"))
+            assert notebook.value("[(t.device.type, int(t[0])) for t in kept]") == [
+                (kind, i) for i in range(count)
+            ]
     finally:
         notebook.run("room_for_two.stop()")
-    assert ran(notebook) == [0, 1, 2]

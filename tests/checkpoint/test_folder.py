@@ -182,3 +182,10 @@ def test_the_loser_of_a_race_for_a_new_folder_cannot_spoil_it(open_checkpoint, m
     loser.save("a", "loser")
     loser.save("b", "loser")
     assert open_checkpoint(NEW).load(["a", "b"], device=None) == {0: "winner"}
+
+
+def test_a_folder_remembers_that_its_results_are_on_the_host(tmp_path):
+    first = Checkpoint(tmp_path, OLD, SEED, seed_given=False, resume=False)
+    assert not first.is_on_host
+    first.mark_on_host()
+    assert Checkpoint(tmp_path, NEW, SEED, seed_given=False, resume=True).is_on_host

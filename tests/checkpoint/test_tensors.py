@@ -124,9 +124,9 @@ def test_saved_results_count_against_a_calls_share_of_the_gpu(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, lambda gpu: 0)
     landing = Landing(0, None)
     assert landing.claim(60)
-    landing.reopen = lambda: {3: "on the host"}
+    landing.earlier = {3: torch.ones(2)}
     assert not landing.claim(60)
-    assert (landing.overflowed, landing.moved) == (True, {3: "on the host"})
+    assert (landing.overflowed, landing.moved) == (True, {})  # that one is on the host already
     assert Landing(0, "cuda").claim(1000)
 
 
