@@ -61,7 +61,7 @@ def simulate(workers, items, item_seconds, message_seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--workers", type=int, nargs="+", default=[10, 100, 1000])
-    parser.add_argument("--message-ms", type=float, default=1.5, help="the notebook's cost of one batch")
+    parser.add_argument("--message-ms", type=float, default=2.5, help="the notebook's cost of one batch")
     options = parser.parse_args()
     print("workers      items  item (s)    batches  scheduler (s)  whole (s)  workers busy  notebook busy")
     for workers in options.workers:
