@@ -71,7 +71,7 @@ class Crew:
         for step in self._lasting.steps:
             if step.plan.call not in process.steps:
                 process.steps.add(step.plan.call)
-                process.send(m.Replay(step.plan))
+                process.send(m.Replay(step.plan, step.outdated))
 
     def follow_segments(self, plan: m.Plan) -> None:
         """Workers keep mappings of a plan's segments for as long as the notebook keeps the segments."""

@@ -16,6 +16,7 @@ class Step:
     cell_id: str | None
     definitions: list[object]  # the originals that its objects must come back as
     names: frozenset[str] = frozenset()
+    outdated: frozenset[str] = frozenset()  # its names that an earlier step has bound again since
 
 
 class Lasting:
@@ -52,7 +53,10 @@ class Lasting:
         step.names = frozenset().union(*(each.names for each in bound.values()))
         self._note_imports(bound)
         steps = [step if each is replaces else each for each in self.steps]
-        self.steps = steps if step in steps else [*steps, step]
+        steps = steps if step in steps else [*steps, step]
+        for later in steps[steps.index(step) + 1 :]:
+            later.outdated |= later.names & step.names
+        self.steps = steps
         self.unreplayed = {name: calls for name, calls in self.unreplayed.items() if name not in step.names}
         self.needs = self.needs.union(*(each.needs for each in bound.values()))
         self._definitions.update(replaces.definitions if replaces else ())

@@ -60,7 +60,7 @@ class Store:
 
     def _lighten(self, message: object) -> object:
         if isinstance(message, Replay):
-            return Replay(self._lighten(message.plan))  # type: ignore[arg-type]
+            return message._replace(plan=self._lighten(message.plan))  # type: ignore[arg-type]
         if not isinstance(message, Plan):
             return message
         with self._pickling:

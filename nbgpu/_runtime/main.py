@@ -58,8 +58,8 @@ def _obey(message: object, link: Link, runner: Runner) -> bool:
             spares.forget(key)
         case m.Ping():
             link.send(m.Ready())
-        case m.Replay(plan):
-            if failure := runner.replay(plan):
+        case m.Replay(plan, outdated):
+            if failure := runner.replay(plan, outdated):
                 link.send(m.SetupFailed(failure))
                 return False
     return True

@@ -43,6 +43,7 @@ class Replay(NamedTuple):
     """Run a setup step. A worker that cannot sends `SetupFailed`, and ends."""
 
     plan: Plan
+    outdated: frozenset[str]  # names that keep the values which earlier steps gave them
 
 
 class Ping(NamedTuple):

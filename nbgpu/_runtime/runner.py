@@ -74,13 +74,15 @@ class Runner:
         with contextlib.suppress(Exception):  # a thread of the user's has broken the CUDA context
             self._memory.after_call(has_lasting=bool(self._namespace.lasting))
 
-    def replay(self, plan: m.Plan) -> str | None:
+    def replay(self, plan: m.Plan, outdated: frozenset[str]) -> str | None:
         """Run a setup step again, and describe its failure if it fails."""
+        newer = {name: value for name, value in self._namespace.lasting.items() if name in outdated}
         self.open(plan)
         try:
             call = self._calls[plan.call]
             self._enter(call)
             self._run_lasting(call, self._hello.worker, ((), {}))
+            self._namespace.lasting.update(newer)
         except BaseException as error:
             return "".join(traceback.format_exception(type(error), error, trimmed(error.__traceback__)))
         finally:

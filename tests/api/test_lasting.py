@@ -51,6 +51,16 @@ def test_new_workers_replay_the_steps_in_order_with_the_values_first_captured(fr
     assert fresh.fail("nbgpu.map(lambda i: a, [0])").error == "NameError"
 
 
+def test_a_name_that_two_steps_bind_is_replayed_as_the_last_run_left_it(fresh):
+    small, large = "%%gpu_setup\nmodel = 'small'", "%%gpu_setup\nmodel, extra = 'large', 1"
+    fresh.run(small)
+    fresh.run(large)
+    for cell, model in ((small, "small"), (large, "large")):
+        fresh.run(cell)
+        for isolate in (False, True):
+            assert fresh.value(f"nbgpu.map(lambda i: (model, extra), [0], isolate={isolate})") == [(model, 1)]
+
+
 def test_a_setup_that_fails_anywhere_is_kept_nowhere(fresh):
     fresh.run("%%gpu_setup\na = 'old'")
     cell = fresh.fail("%%gpu_setup\na = b = 'new'\nassert nbgpu.worker().index == 0, 'no luck'")
