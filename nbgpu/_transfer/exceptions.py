@@ -1,12 +1,11 @@
 """Exceptions, with their tracebacks and chains, even those that pickle cannot put together again."""
 
+import ast
 import contextlib
 import sys
 from dataclasses import dataclass
-from types import MemberDescriptorType
+from types import CodeType, MemberDescriptorType, TracebackType
 from typing import Any
-
-import tblib
 
 from nbgpu._errors import RemoteError, add_note
 from nbgpu._frames import trimmed
@@ -21,6 +20,8 @@ _FRAMES_AT_EACH_END = 100  # IPython takes seconds to show the thousands of an e
 # `AttributeError.obj` may be a whole model; the others travel in their own way.
 _NOT_SENT = {"obj", "message", "exceptions", "__suppress_context__", "__weakref__"}
 
+_Place = tuple[str, str, int, int, str]  # file, function, its first line, the line that ran, module
+
 
 @dataclass
 class PackedError:
@@ -28,7 +29,7 @@ class PackedError:
 
     name: str
     text: str
-    frames: list[tuple[str, str, int, str]]  # file, function, line, module
+    frames: list[_Place]
     whole: Parcel | None
     kind: Parcel | None
     args: list[tuple[Parcel | None, str, str]]  # each with its repr and its str
@@ -94,11 +95,12 @@ class _Itself:
         return self._error.__reduce__()[:2]
 
 
-def _frames(error: BaseException) -> list[tuple[str, str, int, str]]:
+def _frames(error: BaseException) -> list[_Place]:
     frames, entry = [], trimmed(error.__traceback__)
     while entry is not None:
         code, module = entry.tb_frame.f_code, str(entry.tb_frame.f_globals.get("__name__"))
-        frames.append((code.co_filename, code.co_name, entry.tb_lineno or code.co_firstlineno, module))
+        first = code.co_firstlineno
+        frames.append((code.co_filename, code.co_name, first, entry.tb_lineno or first, module))
         entry = entry.tb_next
     del frames[_FRAMES_AT_EACH_END:-_FRAMES_AT_EACH_END]
     return frames
@@ -205,14 +207,25 @@ def _set(error: BaseException, name: str, value: object) -> None:
     BaseException.__setattr__(error, name, value)  # also on a frozen dataclass
 
 
-def _traceback(frames: list[tuple[str, str, int, str]]) -> Any:
+def _traceback(frames: list[_Place]) -> TracebackType | None:
     following = None
-    for file, function, line, module in reversed(frames):
-        code = {"co_filename": file, "co_name": function}
-        frame = {"f_globals": {"__name__": module}, "f_locals": {}, "f_code": code, "f_lineno": line}
-        entry = tblib.Traceback.from_dict({"tb_frame": frame, "tb_lineno": line, "tb_next": None})
-        entry.tb_next, following = following, entry
-    return following.as_traceback() if following else None
+    for file, function, first, line, module in reversed(frames):
+        try:
+            exec(_stand_in(file, function, first, line), {"__name__": module}, {})
+        except RuntimeError as error:
+            entry: Any = error.__traceback__.tb_next  # type: ignore[union-attr]
+            following = TracebackType(following, entry.tb_frame, entry.tb_lasti, line)
+    return following
+
+
+def _stand_in(file: str, function: str, first: int, line: int) -> CodeType:
+    """Code that begins at `first` and raises at `line`. IPython needs both to number the source lines."""
+    first = min(first, line)
+    tree = ast.parse("pass; raise RuntimeError")
+    for node in ast.walk(ast.increment_lineno(tree.body[1], line - first)):
+        node.col_offset = node.end_col_offset = -1  # type: ignore[attr-defined]  # so nothing is underlined
+    code = compile(tree, file, "exec").replace(co_name=function, co_firstlineno=first)
+    return code.replace(co_qualname=function) if sys.version_info >= (3, 11) else code
 
 
 def reduce_exception(packer: Packer, error: BaseException) -> Any:

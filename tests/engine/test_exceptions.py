@@ -213,6 +213,14 @@ def test_the_traceback_has_the_users_lines_the_item_and_nothing_of_nbgpu(noteboo
     assert "item 1 ('fast')" in cell.traceback + cell.text
 
 
+def test_the_traceback_points_at_the_line_that_raised(notebook):
+    notebook.run("import traceback\ndef share(people):\n    total = 12\n    return total // people")
+    text = notebook.fail("nbgpu.map(share, [0])").traceback
+    assert re.search(r"line 4, in share.*-> 4 +return total // people", text, re.DOTALL)
+    plain = notebook.value("traceback.format_tb(nbgpu.last().errors[0].__traceback__)[-1]")
+    assert plain.endswith("line 4, in share\n    return total // people\n")
+
+
 def test_endless_recursion_is_an_ordinary_error(notebook):
     notebook.run("def down(n): return down(n + 1)")
     cell = notebook.fail("%%gpu_map i in range(1)\ndown(0)")
