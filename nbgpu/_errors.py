@@ -53,14 +53,16 @@ class Warning(UserWarning):
 
 def warn(text: str) -> None:
     """Warn, pointing at the user's line, however deep in nbgpu the cause was found."""
-    frame = sys._getframe()
+    frame, is_magic = sys._getframe(), False
     while frame.f_back is not None and _is_machinery(frame):
-        frame = frame.f_back
+        frame, is_magic = frame.f_back, is_magic or frame.f_code.co_name == "run_cell_magic"
+    # A magic's line is IPython's translation, which holds the whole cell. Python would print that.
+    file = "<cell>" if is_magic else frame.f_code.co_filename
     # Python shows a warning once for each line, and would keep silent when a cell is run again.
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     shown = _shown_in(shell.execution_count if shell else 0)
     module = str(frame.f_globals.get("__name__"))
-    warnings.warn_explicit(text, Warning, frame.f_code.co_filename, frame.f_lineno, module, shown)
+    warnings.warn_explicit(text, Warning, file, frame.f_lineno, module, shown)
 
 
 def _is_machinery(frame: FrameType) -> bool:

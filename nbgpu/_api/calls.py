@@ -174,3 +174,14 @@ class MapCall(ShownCall):
             results._put(index, value, results._workers[index], results._seconds[index])
         results._is_on_host = self.landing.has_diverted
         results._is_running, self.save = False, None
+
+
+class SingleCall(MapCall):
+    """One call of a function. It has no index to go by: of many futures, each would be item 0."""
+
+    noun = "call"
+
+    def announce(self, failure: Failure, item: object) -> None:
+        given = f" with {brief(item)}" if item else ""
+        add_note(failure.error, f"Raised by a call{given} in worker {failure.worker}.")
+        self.reporter.failure(failure.position, item, failure.error)

@@ -11,7 +11,7 @@ from nbgpu._api.preparing import Snapshot
 from nbgpu._api.results import Results
 from nbgpu._capture.work import Work
 from nbgpu._code.body import Body
-from nbgpu._errors import OptionError
+from nbgpu._errors import OptionError, warn
 
 
 def map_cell(
@@ -26,10 +26,14 @@ def map_cell(
     options = Options.parse(given)
     if options.resume and out is None and options.checkpoint is None:
         raise OptionError("--resume needs -o NAME or --checkpoint DIR, to know what there is already.")
+    if out is not None and not body.has_value:
+        warn(f"The cell gives no value, so `{out}` will hold only None. End it with the value that you want.")
     earlier = namespace.get(out) if out else None
     earlier = earlier.results if isinstance(earlier, Job) else earlier
     call = mapping.new_map(default.chosen(pool), Work(namespace, body), list(items), options, earlier)
     del earlier  # Its values may be large, and the name may soon be all that holds them.
+    if options.resume and options.checkpoint is None and call.reused:
+        call.reporter.notice(f"reusing {call.reused:,} of {call.total:,} results from `{out}`")
     if not options.background:
         return _run(call, namespace, out)
     job = Job(call)

@@ -44,6 +44,12 @@ def setup(fn: Callable[..., Any], *args: Any, pool: Any = None) -> None:
 def _work(fn: Callable[..., Any], iterables: tuple[Iterable[Any], ...]) -> tuple[Work, Iterator[Any]]:
     if not iterables:
         raise OptionError("Give the items after the function: nbgpu.map(fn, range(4)).")
+    for each in iterables:
+        if not hasattr(each, "__iter__") and not hasattr(each, "__getitem__") and callable(fn):
+            raise OptionError(
+                f"Each argument after the function must hold items, but one has type {type(each).__name__}. "
+                "To give all items the same argument, use functools.partial or a lambda."
+            )
     if len(iterables) == 1:
         return Work.of(fn, "item"), iter(iterables[0])
     return Work.of(fn, "star"), zip(*iterables, strict=False)

@@ -5,7 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
-from nbgpu._api.calls import MapCall
+from nbgpu._api.calls import MapCall, SingleCall
 from nbgpu._api.options import Options
 from nbgpu._api.preparing import Snapshot, choose_seed
 from nbgpu._api.results import Missing, Results
@@ -92,7 +92,8 @@ def single(pool: Workers, function: Callable[..., Any], args: Any, kwargs: Any, 
     snapshot = Snapshot(pool._engine(), Work.of(function, "call"), options, waits=not options.background)
     payloads = snapshot.seal(results._items or [], [0])
     results._items = [tuple(args)]
-    return MapCall(snapshot, snapshot.plan(choose_seed(options.seed)), payloads, results, [0], panel=False)
+    plan = snapshot.plan(choose_seed(options.seed))
+    return SingleCall(snapshot, plan, payloads, results, [0], panel=False)
 
 
 def _call(pool: Workers, work: Work, results: Results, options: Options) -> MapCall:

@@ -33,6 +33,10 @@ class Options:
         for name in given:
             if name in without:
                 raise OptionError(f"{where} has no option {name!r}. Use nbgpu.map for that.")
+            if name in _FOR_WORKERS:
+                raise OptionError(
+                    f"{where} has no option {name!r}. Choose the workers with %gpu_pool or nbgpu.Pool."
+                )
             if name not in _NAMES:
                 close = difflib.get_close_matches(name, _NAMES, n=1)
                 fix = f"Did you mean {close[0]!r}?" if close else f"It has: {', '.join(_NAMES)}."
@@ -60,6 +64,7 @@ class Options:
 
 
 _NAMES = [field.name for field in dataclasses.fields(Options)]
+_FOR_WORKERS = {"gpus", "max_workers", "n_jobs", "num_workers", "per_gpu", "processes", "workers"}
 
 
 def is_whole(value: object) -> bool:

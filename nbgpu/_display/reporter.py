@@ -92,7 +92,7 @@ class Reporter:
             self._panel = self._progress = None
 
     def _label(self, worker: int, item: int | None) -> str:
-        return f"[worker {worker}]" if item is None or self._noun == "worker" else f"[{self._noun} {item}]"
+        return f"[worker {worker}]" if item is None or self._noun != "item" else f"[{self._noun} {item}]"
 
     def _show_output(self, now: float) -> bool:
         if taken := self._inbox.take(now, everything=self._closed):

@@ -176,7 +176,9 @@ def _convert(option: Option, name: str, value: object) -> object:
 def _unknown_option(grammar: Grammar, name: str) -> OptionError:
     names = list(grammar.by_name)
     longer = [each for each in names if name.strip("-") and each.strip("-").startswith(name.strip("-"))]
-    if close := longer or difflib.get_close_matches(name, names, n=1, cutoff=0.7):
+    if name in GPU_POOL.by_name and grammar is not GPU_DEBUG:
+        advice = f" Choose the workers in a cell before it, with %gpu_pool {name}."
+    elif close := longer or difflib.get_close_matches(name, names, n=1, cutoff=0.7):
         advice = f" Did you mean {' or '.join(close)}?"
     else:
         advice = f" It has {', '.join(names)}." if names else ""

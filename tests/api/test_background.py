@@ -59,6 +59,12 @@ outcomes = [type(f.exception()).__name__ if f.exception() else f.result() for f 
     )
 
 
+def test_a_future_goes_by_its_arguments_and_its_worker(notebook):
+    cell = notebook.fail("nbgpu.default_pool().submit(lambda n: print('hi') or 1 / n, 0).result()")
+    notebook.wait_for(lambda: "a call with (0,) failed: ZeroDivisionError" in cell.text)
+    assert "[worker " in cell.stdout and "item 0" not in cell.text + cell.traceback
+
+
 def test_only_a_future_that_waits_can_be_cancelled(notebook):
     notebook.run(GATE + "futures = [nbgpu.default_pool().submit(gated, i) for i in (1, 2, 3)]")
     wait_until(lambda: (notebook.folder / "began1").exists() and (notebook.folder / "began2").exists())

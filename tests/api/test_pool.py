@@ -115,6 +115,8 @@ def test_worker_says_where_code_runs(notebook):
         ("nbgpu.map(abs, [1], resume=True)", ".retry()"),
         ("nbgpu.map([1], abs)", "the function to run"),
         ("nbgpu.map(abs)", "Give the items"),
+        ("nbgpu.map(pow, [1], 2)", "functools.partial"),
+        ("nbgpu.map(abs, [1], n_jobs=2)", "Choose the workers with %gpu_pool"),
         ("nbgpu.imap(abs, [1], checkpoint='x')", "Use nbgpu.map"),
         ("nbgpu.default_pool().map(pow, [1], [2])", "several iterables"),
         ("nbgpu.Pool(0)", "at least 1"),

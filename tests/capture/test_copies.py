@@ -109,6 +109,7 @@ def test_writing_back_gives_one_warning(notebook, call, name):
     for _ in range(2):
         text = notebook.run(call).stderr
         assert text.count(f"its own copy of `{name}`") == text.count("Return the value instead") == 1
+        assert "run_cell_magic" not in text
     assert notebook.value("out, total") == ([0] * 4, 0)
 
 

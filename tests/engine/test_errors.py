@@ -145,3 +145,9 @@ def test_an_item_that_upsets_its_process_spoils_no_later_one(notebook, marks, mi
     assert notebook.value("list(r)") == [7] * 4
     cell = notebook.run("%%gpu_map i in range(4) -o r\nprint('out'), print('err', file=sys.stderr)\ni")
     assert (cell.stdout.count("out"), cell.stderr.count("err")) == (4, 4)
+
+
+def test_resume_says_how_much_it_did_not_run(notebook):
+    notebook.run("%%gpu_map i in range(2) -o r\ni")
+    cell = notebook.run("%%gpu_map i in range(3) -o r --resume\n-i")
+    assert (notebook.value("r"), cell.text) == ([0, 1, -2], "nbgpu: reusing 2 of 3 results from `r`\n")

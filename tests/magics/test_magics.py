@@ -161,3 +161,9 @@ def test_debug_opens_the_failed_item(notebook):
         notebook.client.get_stdin_msg(timeout=PATIENCE)
         notebook.client.input(command)
     assert "4242" in notebook.finish(cell).text
+
+
+def test_results_are_asked_of_a_cell_that_gives_no_value(notebook):
+    assert "`r` will hold only None" in notebook.run("%%gpu_map i in range(2) -o r\nloss = i").stderr
+    assert notebook.run("%%gpu_map i in range(2)\nloss = i").stderr == ""
+    assert notebook.run("%%gpu_map i in range(2) -o r\nloss = i\nloss").stderr == ""
