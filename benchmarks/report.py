@@ -15,7 +15,8 @@ the same data. Each contestant runs in a Python process of its own, with its fun
 The peers are given a closure. Tuned, they get the data once as a NumPy array (joblib by a memory map,
 ipyparallel by `push`, dask by `scatter`), keep it in each worker, and get one chunk of items per worker; a
 first call includes sending the data. The script uses `torch.multiprocessing` with warm processes, shared
-tensors and functions from a module. Only nbgpu gives each item its own copy of the data."""
+tensors and functions from a module. Only nbgpu gives each item its own copy of the data.
+The page [Limits](limits.md#speed) explains the rows in which nbgpu is slower."""
 
 
 def number(value):
@@ -87,7 +88,7 @@ def markdown(runs, chart=None):
 
 
 def _one_line(text):
-    return " ".join(text.replace("`", "'").split())[:160]
+    return text.replace("`", "'").strip().partition("\n")[0][:160]
 
 
 def _target(row):

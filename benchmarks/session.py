@@ -1,5 +1,6 @@
 """One contestant's process. It stands for a notebook that has imported torch, and writes a journal."""
 
+import compileall
 import faulthandler
 import importlib
 import json
@@ -52,6 +53,8 @@ def describe_machine(settings, send):
 
     from nbgpu._workers.placement import usable_cores
 
+    # pip has done this for the peers. A checkout may have no bytecode, and would compile at every start.
+    compileall.compile_dir(os.path.dirname(sys.modules["nbgpu"].__file__), quiet=2)
     has_gpu = torch.cuda.is_available()
     weights = torch.ones(8, 8, device="cuda" if has_gpu else "cpu", requires_grad=True)
     (weights @ weights).sum().backward()
