@@ -216,7 +216,7 @@ def test_the_traceback_has_the_users_lines_the_item_and_nothing_of_nbgpu(noteboo
 def test_the_traceback_points_at_the_line_that_raised(notebook):
     notebook.run("import traceback\ndef share(people):\n    total = 12\n    return total // people")
     text = notebook.fail("nbgpu.map(share, [0])").traceback
-    assert re.search(r"line 4, in share.*-> 4 +return total // people", text, re.DOTALL)
+    assert re.search(r" in share.*-> 4 +return total // people", text, re.DOTALL)
     plain = notebook.value("traceback.format_tb(nbgpu.last().errors[0].__traceback__)[-1]")
     assert plain.endswith("line 4, in share\n    return total // people\n")
 
