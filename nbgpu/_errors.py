@@ -7,6 +7,7 @@ from types import FrameType
 from typing import Any
 
 from nbgpu._frames import is_own
+from nbgpu._process import current_shell
 
 
 class Error(Exception):
@@ -59,7 +60,7 @@ def warn(text: str) -> None:
     # A magic's line is IPython's translation, which holds the whole cell. Python would print that.
     file = "<cell>" if is_magic else frame.f_code.co_filename
     # Python shows a warning once for each line, and would keep silent when a cell is run again.
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = current_shell()
     shown = _shown_in(shell.execution_count if shell else 0)
     module = str(frame.f_globals.get("__name__"))
     warnings.warn_explicit(text, Warning, file, frame.f_lineno, module, shown)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbgpu._api.calls import MapCall
-from nbgpu._api.options import Options, is_whole
+from nbgpu._api.options import Options
 from nbgpu._api.preparing import Snapshot, choose_seed
 from nbgpu._api.results import Results
 from nbgpu._capture.items import is_plain
@@ -14,6 +14,7 @@ from nbgpu._engine.call import Failure
 from nbgpu._engine.engine import Engine
 from nbgpu._engine.lasting import Step
 from nbgpu._errors import OptionError, add_note
+from nbgpu._numbers import is_whole
 from nbgpu._runtime import group
 from nbgpu._scheduler.scheduler import Policy
 

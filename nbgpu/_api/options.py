@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nbgpu._errors import OptionError
+from nbgpu._numbers import is_whole
 
 
 @dataclass(frozen=True)
@@ -65,10 +66,6 @@ class Options:
 
 _NAMES = [field.name for field in dataclasses.fields(Options)]
 _FOR_WORKERS = {"gpus", "max_workers", "n_jobs", "num_workers", "per_gpu", "processes", "workers"}
-
-
-def is_whole(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
 def _refuse(name: str, wanted: str, value: object) -> None:

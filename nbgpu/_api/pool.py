@@ -11,7 +11,7 @@ from typing import Any
 from nbgpu._api import background, everywhere, futures, mapping
 from nbgpu._api.calls import MapCall
 from nbgpu._api.layout import Layout, say
-from nbgpu._api.options import Options, is_whole
+from nbgpu._api.options import Options
 from nbgpu._api.status import Status
 from nbgpu._api.streaming import Stream
 from nbgpu._capture.context import start_up_variables
@@ -20,6 +20,7 @@ from nbgpu._engine.engine import Engine
 from nbgpu._engine.lasting import Lasting
 from nbgpu._errors import OptionError
 from nbgpu._frames import without_own_frames
+from nbgpu._numbers import is_whole
 from nbgpu._runtime import identity
 
 Function = Callable[..., Any]

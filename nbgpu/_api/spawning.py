@@ -8,7 +8,7 @@ from typing import Any
 from nbgpu._api import mapping
 from nbgpu._api.background import Job
 from nbgpu._api.everywhere import EveryCall
-from nbgpu._api.options import Options, is_whole
+from nbgpu._api.options import Options
 from nbgpu._api.preparing import Snapshot
 from nbgpu._capture.work import Work
 from nbgpu._engine.engine import Engine
@@ -16,6 +16,7 @@ from nbgpu._engine.lasting import Lasting
 from nbgpu._engine.site import LocalSite
 from nbgpu._errors import OptionError
 from nbgpu._frames import without_own_frames
+from nbgpu._numbers import is_whole
 from nbgpu._runtime import group
 from nbgpu._workers.gpus import Gpu, visible_gpus
 

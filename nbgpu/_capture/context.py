@@ -10,6 +10,7 @@ from typing import Any
 
 from nbgpu._capture import modules, torch_settings
 from nbgpu._installed import is_installed
+from nbgpu._process import current_folder
 
 _START_UP_PREFIXES = ("CUDA_", "CUBLAS_", "PYTORCH_", "OMP_", "MKL_", "NBGPU_START")
 _SET_BY_TORCH = ("CUDA_MODULE_LOADING", "LAZY")
@@ -38,7 +39,7 @@ def snapshot() -> Context:
     local, reloads = modules.snapshot()
     torch = sys.modules.get("torch")
     return Context(
-        folder=_folder(),
+        folder=current_folder(),
         path=[entry for entry in sys.path if isinstance(entry, str)],
         environ=dict(os.environ),
         torch=torch_settings.for_workers(torch) if hasattr(torch, "compile") else {},
@@ -59,13 +60,6 @@ def start_up_variables(environ: Mapping[str, str] = os.environ) -> dict[str, str
     """The variables that act only when a process starts."""
     names = [name for name in environ if name.startswith(_START_UP_PREFIXES)]
     return {name: environ[name] for name in names if (name, environ[name]) != _SET_BY_TORCH}
-
-
-def _folder() -> str | None:
-    try:
-        return os.getcwd()
-    except OSError:  # it has been deleted
-        return None
 
 
 def _log_levels() -> dict[str, int]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from nbgpu._code.names import Facts, code_facts
 from nbgpu._errors import TransferError
+from nbgpu._process import current_shell
 from nbgpu._transfer.blame import blame
 from nbgpu._transfer.packing import ATOMS, Packer
 from nbgpu._transfer.parcel import Route
@@ -208,7 +209,7 @@ def _parts(value: object) -> Iterable[object]:
 
 
 def _is_ipythons(name: str, value: object) -> bool:
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = current_shell()
     return shell is not None and (
         shell.user_ns_hidden.get(name) is value or getattr(value, "__self__", 0) is shell
     )

@@ -10,6 +10,7 @@ from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from nbgpu._installed import is_installed, source_file
+from nbgpu._process import current_shell
 
 Stamp = tuple[int, int] | None
 
@@ -134,7 +135,7 @@ def snapshot() -> tuple[dict[str, LocalModule], dict[str, int]]:
 
 def _autoreloads() -> bool:
     """%autoreload may patch a module without reloading it."""
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    shell = current_shell()
     reloader = getattr(shell and shell.magics_manager.registry.get("AutoreloadMagics"), "_reloader", None)
     return bool(reloader and reloader.enabled and reloader.check_all)
 

@@ -23,7 +23,7 @@ from nbgpu._checkpoint.manifest import (
 )
 from nbgpu._checkpoint.pickles import Definitions, Target, read_result, write_result
 from nbgpu._checkpoint.recipes import Recipe, changes, recipe_of_classes
-from nbgpu._errors import Error, warn
+from nbgpu._errors import Error, type_and_text, warn
 
 _MAX_CHANGES_SHOWN = 6
 _ON_HOST = "on-host"
@@ -140,7 +140,7 @@ class Checkpoint:
                         f"The results in {self.path} do not fit on GPU {target.gpu}, so they are on the host."
                     )
                     raise _NoRoom from None
-                problems.append(f"item {position} ({type(error).__name__}: {error})")
+                problems.append(f"item {position} ({type_and_text(error)})")
         if problems:
             count = "1 saved result" if len(problems) == 1 else f"{len(problems)} saved results"
             warn(f"{count} in {self.path} cannot be read, and will run again. The first: {problems[0]}.")

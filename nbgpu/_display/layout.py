@@ -8,6 +8,7 @@ from collections.abc import Collection, Sequence
 from html import escape
 
 from nbgpu._display.views import WorkerStatus
+from nbgpu._numbers import byte_size
 
 BLUE = "#4a8fdb"
 PALE_BLUE = "#82b3e8"
@@ -104,9 +105,7 @@ def memory(worker: WorkerStatus) -> str:
         return ""
     if worker.memory_total:
         return f"{worker.memory / 2**30:.1f} / {worker.memory_total / 2**30:.1f} GiB"
-    return (
-        f"{worker.memory / 2**30:.1f} GiB" if worker.memory >= 2**30 else f"{worker.memory / 2**20:.0f} MiB"
-    )
+    return byte_size(worker.memory)
 
 
 def load(worker: WorkerStatus) -> str:

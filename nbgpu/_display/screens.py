@@ -13,6 +13,7 @@ from typing import Any, Protocol, TextIO
 from nbgpu._display.brief import shorten
 from nbgpu._display.displays import Display
 from nbgpu._display.panel import Panel
+from nbgpu._process import current_shell
 
 _ERASE_DOWN = "\r\x1b[J"
 _NO_WRAP, _WRAP = "\x1b[?7l", "\x1b[?7h"
@@ -37,8 +38,7 @@ class Screen(Protocol):
 
 def current_screen() -> Screen:
     """The screen of the code that is running now. It stays the same when other cells run later."""
-    get_ipython = getattr(sys.modules.get("IPython"), "get_ipython", None)
-    publisher = getattr(get_ipython and get_ipython(), "display_pub", None)
+    publisher = getattr(current_shell(), "display_pub", None)
     if getattr(publisher, "session", None) is not None:
         return Cell(publisher)
     return Terminal(publisher if hasattr(publisher, "outputs") else None)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from nbgpu._errors import OptionError
+from nbgpu._errors import OptionError, type_and_text
 
 _STRING = "|".join(rf"{quote}(?:\\.|[^\\])*?{quote}" for quote in ("'''", '"""', "'", '"'))
 _PYTHON_PIECE = re.compile(rf"{_STRING}|.", re.DOTALL)
@@ -100,4 +100,4 @@ def evaluate(field: Field, namespace: dict[str, Any]) -> object:
     except SyntaxError:
         raise OptionError(f"`{field.text}` is not a Python expression.") from None
     except Exception as error:
-        raise OptionError(f"`{field.text}` has no value: {type(error).__name__}: {error}") from None
+        raise OptionError(f"`{field.text}` has no value: {type_and_text(error)}") from None

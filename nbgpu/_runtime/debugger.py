@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any
 
+from nbgpu._errors import type_and_text
 from nbgpu._frames import trimmed
 
 Ask = Callable[[str], str]
@@ -60,7 +61,7 @@ def debugging(ask: Ask) -> Iterator[None]:
         raise KeyboardInterrupt from None
     except Exception as error:
         sys.settrace(None)
-        print(f"{type(error).__name__}: {error}")
+        print(type_and_text(error))
         _post_mortem(ask, trimmed(error.__traceback__))
         raise
     finally:

@@ -12,7 +12,7 @@ from typing import Any
 
 from nbgpu._capture.graph import FUNCTION, ITEM
 from nbgpu._code.body import is_async, run_body
-from nbgpu._errors import Error, TransferError
+from nbgpu._errors import Error, TransferError, type_and_text
 from nbgpu._runtime.messages import Plan
 from nbgpu._runtime.namespace import Namespace, unchangeable_functions
 from nbgpu._runtime.reach import only_computes
@@ -64,10 +64,10 @@ class OpenCall:
                 return item
             return self._load(Arrival(item, self._item_dock, shared=self._graph))[ITEM]
         except Exception as error:
-            if isinstance(error, Error) or "out of memory" in str(error):
+            if isinstance(error, Error) or "out of memory" in type_and_text(error):
                 raise
             raise TransferError(
-                f"What the cell uses cannot be rebuilt in the worker: {type(error).__name__}: {error}\n"
+                f"What the cell uses cannot be rebuilt in the worker: {type_and_text(error)}\n"
                 "Create that object there with %%gpu_setup."
             ) from error
 

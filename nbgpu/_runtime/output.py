@@ -11,6 +11,7 @@ from typing import Any
 from IPython.core.displaypub import DisplayPublisher
 from jupyter_client.jsonutil import json_default
 
+from nbgpu._errors import type_and_text
 from nbgpu._imports import when_imported
 
 Publish = Callable[[str, dict[str, Any]], None]
@@ -89,7 +90,7 @@ def _flush_figures(pyplot: ModuleType) -> None:
         if pyplot.isinteractive() and "inline" in pyplot.get_backend():
             sys.modules[_INLINE].show(close=True)
     except Exception as error:  # As in a cell, a figure that cannot be drawn does not undo the work.
-        print(f"nbgpu: a figure could not be drawn: {type(error).__name__}: {error}", file=sys.stderr)
+        print(f"nbgpu: a figure could not be drawn: {type_and_text(error)}", file=sys.stderr)
     finally:
         pyplot.close("all")
 

@@ -13,6 +13,7 @@ from typing import Any
 from nbgpu._capture import torch_settings
 from nbgpu._capture.context import Context, Filter, start_up_variables
 from nbgpu._imports import when_imported
+from nbgpu._process import current_folder
 
 
 class Surroundings:
@@ -25,7 +26,8 @@ class Surroundings:
         self._own_path: list[str] = []
         self._own_folder: str | None = None
         self._own_settings: torch_settings.Settings = {}
-        self._at_start = self._folder, self._path, self._environ = _folder(), list(sys.path), dict(os.environ)
+        self._folder, self._path, self._environ = current_folder(), list(sys.path), dict(os.environ)
+        self._at_start = self._folder, self._path, self._environ
         self._settings: torch_settings.Settings = {}
         self._defaults: torch_settings.Settings = {}
         self._log_levels: dict[str, int] = {}
@@ -56,7 +58,7 @@ class Surroundings:
         self._context, self._filters = context, list(warnings.filters)
 
     def restore(self) -> None:
-        if (_folder(), sys.path, self._raw_environ, self._read_torch()) != self._as_entered:
+        if (current_folder(), sys.path, self._raw_environ, self._read_torch()) != self._as_entered:
             self._apply()
 
     def keep_changes(self) -> None:
@@ -66,8 +68,8 @@ class Surroundings:
             if os.environ.get(name) != self._environ.get(name):
                 self._own_variables[name] = os.environ.get(name)
         self._own_path = [entry for entry in sys.path if entry not in self._path] + self._own_path
-        if _folder() != self._as_entered[0]:
-            self._own_folder = _folder()
+        if current_folder() != self._as_entered[0]:
+            self._own_folder = current_folder()
         if self._torch:
             expected = {**self._defaults, **self._settings}
             now = torch_settings.read(self._torch)
@@ -76,7 +78,7 @@ class Surroundings:
             )
 
     def _apply(self) -> None:
-        if self._folder and _folder() != self._folder:
+        if self._folder and current_folder() != self._folder:
             with contextlib.suppress(OSError):  # a setup step may be older than its folder's removal
                 os.chdir(self._folder)
         if sys.path != self._path:
@@ -88,7 +90,7 @@ class Surroundings:
             os.environ.update(
                 {name: value for name, value in self._environ.items() if now.get(name) != value}
             )
-        self._as_entered = _folder(), list(sys.path), dict(self._raw_environ), self._apply_torch()
+        self._as_entered = current_folder(), list(sys.path), dict(self._raw_environ), self._apply_torch()
 
     def _adopt_torch(self, torch: ModuleType) -> None:
         self._torch, self._defaults = torch, torch_settings.read(torch)
@@ -112,13 +114,6 @@ class Surroundings:
                 logging.root.removeHandler(logging.lastResort)
             elif not logging.root.handlers:  # or `logging.info` would add one with the default format
                 logging.root.addHandler(logging.lastResort)
-
-
-def _folder() -> str | None:
-    try:
-        return os.getcwd()
-    except OSError:
-        return None
 
 
 def _set_filters(filters: list[Filter]) -> None:

@@ -15,6 +15,7 @@ import pynvml
 from nbgpu import _cuda_driver as cuda_driver
 from nbgpu import _errors
 from nbgpu._cuda_driver import Device
+from nbgpu._numbers import byte_size
 
 T = TypeVar("T")
 
@@ -213,9 +214,7 @@ def _stranger(pid: int) -> str:
 
 
 def _size(count: int | None) -> str:
-    if count is None:
-        return "an unknown amount"
-    return f"{count / 2**30:.1f} GiB" if count >= 2**30 else f"{count / 2**20:.0f} MiB"
+    return "an unknown amount" if count is None else byte_size(count)
 
 
 def _ask(question: Callable[..., T], *args: object) -> T | None:

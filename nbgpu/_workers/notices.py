@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from nbgpu._errors import type_and_text
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -16,7 +18,7 @@ class OutputWaiting:
 
 
 def describe_error(error: BaseException) -> str:
-    text = f"{type(error).__name__}: {error}"
+    text = type_and_text(error)
     if "Too many open files" in text and "ulimit" not in text:
         text += "; raise `ulimit -n`, or use fewer workers"
     return text

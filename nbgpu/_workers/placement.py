@@ -1,12 +1,12 @@
 """How many workers to start, on which GPU each one runs, and how many threads it gets."""
 
 import math
-import numbers
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from nbgpu._errors import OptionError
+from nbgpu._numbers import is_whole
 from nbgpu._workers.gpus import Gpu
 
 MOST_CPU_WORKERS = 8
@@ -44,18 +44,14 @@ def place(
     return [chosen[worker % len(chosen)] for worker in range(processes or count)]
 
 
-def _is_whole(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
-
-
 def check_count(name: str, value: int | None) -> None:
-    if value is not None and not (_is_whole(value) and value >= 1):
+    if value is not None and not (is_whole(value) and value >= 1):
         raise OptionError(f"{name} must be a whole number of at least 1, not {value!r}.")
 
 
 def _choose(available: Sequence[Gpu], wanted: object) -> list[Gpu]:
     indices = list(wanted) if isinstance(wanted, Iterable) and not isinstance(wanted, str) else None
-    if indices is None or not all(map(_is_whole, indices)):
+    if indices is None or not all(map(is_whole, indices)):
         raise OptionError(
             f"gpus must list GPU indices, such as [0, 2], or be [] for the CPU; not {wanted!r}."
         )

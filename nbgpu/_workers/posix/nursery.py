@@ -11,7 +11,7 @@ from nbgpu._descriptor import Descriptor
 from nbgpu._workers import boot
 from nbgpu._workers.folder import remove_folder
 from nbgpu._workers.interface import Exit, Listener, Worker
-from nbgpu._workers.notices import describe_error
+from nbgpu._workers.notices import could_not_start
 from nbgpu._workers.outbox import Outbox
 from nbgpu._workers.posix.private import pipe, socket_pair
 from nbgpu._workers.posix.request import Request
@@ -75,7 +75,7 @@ class Nursery:
             self._lifeline.shutdown(socket.SHUT_RDWR)
 
     def _on_send_error(self, error: OSError) -> None:
-        self._stop(f"could not start: {describe_error(error)}")
+        self._stop(could_not_start(error))
 
     def _explain_loss(self) -> Exit:
         """Say why the template will never report on a worker."""
