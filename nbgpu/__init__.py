@@ -12,7 +12,7 @@ from nbgpu import _imports, _magics
 from nbgpu._api.background import Job
 from nbgpu._api.default import default_pool
 from nbgpu._api.functions import imap, map, setup
-from nbgpu._api.mapping import last
+from nbgpu._api.latest import last
 from nbgpu._api.pool import Pool
 from nbgpu._api.results import Missing, Results
 from nbgpu._api.spawning import spawn

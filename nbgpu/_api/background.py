@@ -148,5 +148,9 @@ class Job:
         return f"<nbgpu.Job {state}: {call.done + call.reused:,} of {call.total:,} finished>"
 
 
+def run_or_start(call: MapCall) -> Results | Job:
+    return Job(call) if call.options.background else call.run()
+
+
 # Before Python 3.11 these are two classes, and users expect either.
 _TimeoutError: Any = type("TimeoutError", tuple({TimeoutError, concurrent.futures.TimeoutError}), {})

@@ -3,12 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from nbgpu._api import default, everywhere, mapping
+from nbgpu._api import default, everywhere, latest, mapping
 from nbgpu._api.background import Job
 from nbgpu._api.calls import MapCall
 from nbgpu._api.options import Options
 from nbgpu._api.preparing import Snapshot
 from nbgpu._api.results import Results
+from nbgpu._api.retrying import pool_of
 from nbgpu._capture.work import Work
 from nbgpu._code.body import Body
 from nbgpu._errors import OptionError, warn
@@ -63,12 +64,12 @@ def all_cell(
     call = everywhere.all_call(
         default.chosen(pool)._engine(), Work(namespace, body), options, on, distributed
     )
-    mapping.remember(call.results)
+    latest.remember(call.results)
     return _run(call, namespace, out)
 
 
 def debug_item(index: int | None) -> None:
-    results = mapping.last_map()
+    results = latest.last_map()
     if results is None or results._items is None:
         raise OptionError("There is no map to debug yet. Run the %%gpu_map cell first.")
     if index is None and not results.errors:
@@ -80,7 +81,7 @@ def debug_item(index: int | None) -> None:
         raise OptionError(f"The last map has no item {index}: its items are 0 to {len(results._items) - 1}.")
     origin: mapping.Origin = results._origin
     options = Options(isolate=origin.options.isolate)
-    snapshot = Snapshot(origin.workers()._engine(), origin.work.today(), options, waits=True)
+    snapshot = Snapshot(pool_of(origin)._engine(), origin.work.today(), options, waits=True)
     payloads = snapshot.seal(results._items, [index])
     plan = snapshot.plan(results._seed, debug=True, returns_value=False)
     call = MapCall(snapshot, plan, payloads, Results._awaiting(results._items), [index], panel=False)

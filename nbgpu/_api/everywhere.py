@@ -1,5 +1,7 @@
 """Calls that run once in each worker: setup steps, %%gpu_all, and the ranks of `spawn`."""
 
+import dataclasses
+import functools
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,13 +34,13 @@ class EveryCall(MapCall):
         workers: Sequence[int],
         items: Sequence[Any] = (),
         *,
-        seed: bool = True,
+        draws_seed: bool = True,
         **plan: Any,
     ) -> None:
         items = items or [_NO_ARGUMENTS] * len(workers)
         positions = range(len(workers))
         payloads = snapshot.seal(items, positions if items[0] is not _NO_ARGUMENTS else ())
-        self.step_plan = snapshot.plan(choose_seed(None if seed else 0), **plan)
+        self.step_plan = snapshot.plan(choose_seed(None if draws_seed else 0), **plan)
         super().__init__(snapshot, self.step_plan, payloads, Results._awaiting(list(workers)), positions)
         self.policy = Policy(batched=False, pins=dict(enumerate(workers)), keep_going=True)
         self.workers = workers
@@ -76,7 +78,17 @@ def setup(engine: Engine, work: Work, identity: object, cell_id: str | None = No
         raise
 
 
-def function_identity(function: Any, args: tuple[object, ...]) -> object:
+def setup_function(
+    engine: Engine, function: Callable[..., Any], args: tuple[Any, ...], *, returns_names: bool
+) -> None:
+    work = Work.of(function, "call")
+    bound = functools.partial(function, *args)
+    bound.__name__ = getattr(function, "__name__", "fn")  # type: ignore[attr-defined]
+    identity = _function_identity(function, args)
+    setup(engine, dataclasses.replace(work, function=bound), identity, returns_names=returns_names)
+
+
+def _function_identity(function: Any, args: tuple[object, ...]) -> object:
     """A function that was defined again is the same step, if its arguments are plainly the same."""
     name = getattr(function, "__qualname__", "<>")
     plain = tuple(arg if is_plain(arg) else id(arg) for arg in args)
@@ -155,6 +167,6 @@ def _quietly(
 ) -> Results:
     """Run a function of nbgpu's own. It draws nothing from the notebook's generators."""
     snapshot = Snapshot(engine, Work.of(function, "call"), Options(), waits=True)
-    call = EveryCall(snapshot, workers, [(each, {}) for each in arguments], seed=False, **plan)
+    call = EveryCall(snapshot, workers, [(each, {}) for each in arguments], draws_seed=False, **plan)
     call.fail_fast = True
     return call.run()

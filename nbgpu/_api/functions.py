@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from nbgpu._api import default, in_place, mapping
-from nbgpu._api.pool import map_options, start
+from nbgpu._api import default, everywhere, in_place, mapping
+from nbgpu._api.background import run_or_start
+from nbgpu._api.options import Options
 from nbgpu._capture.work import Work
 from nbgpu._errors import OptionError
 from nbgpu._frames import without_own_frames
@@ -18,10 +19,11 @@ def map(fn: Callable[..., Any], *iterables: Iterable[Any], pool: Any = None, **o
     Options: `pool`, `keep_going`, `retries`, `timeout`, `checkpoint`, `resume`, `to`, `seed`, `isolate`,
     `quiet`, and `background`, which returns a `Job`. `%%gpu_map?` explains each.
     """
-    (work, items), chosen = _work(fn, iterables), map_options(options)
+    work, items = _work(fn, iterables)
+    chosen = Options.for_map(options)
     if identity.own is not None:
         return in_place.run_all(work, list(items), chosen)
-    return start(mapping.new_map(default.chosen(pool), work, list(items), chosen))
+    return run_or_start(mapping.new_map(default.chosen(pool), work, list(items), chosen))
 
 
 @without_own_frames
@@ -31,14 +33,14 @@ def imap(
     """Yield the values as they come. The input may be endless; closing the iterator cancels the rest."""
     work, items = _work(fn, iterables)
     if identity.own is not None:
-        return in_place.stream(work, items, map_options(options))
+        return in_place.stream(work, items, Options.for_map(options))
     return default.chosen(pool)._stream(work, items, options, ordered=ordered)
 
 
 @without_own_frames
 def setup(fn: Callable[..., Any], *args: Any, pool: Any = None) -> None:
     """Run `fn(*args)` once in every worker, now and in later ones. It returns a dict of the names to keep."""
-    default.chosen(pool)._setup(fn, args, returns_names=True)
+    everywhere.setup_function(default.chosen(pool)._engine(), fn, args, returns_names=True)
 
 
 def _work(fn: Callable[..., Any], iterables: tuple[Iterable[Any], ...]) -> tuple[Work, Iterator[Any]]:

@@ -44,6 +44,16 @@ class Options:
                 raise OptionError(f"{where} has no option {name!r}. {fix}")
         return cls(**given)
 
+    @classmethod
+    def for_map(cls, given: Mapping[str, Any]) -> "Options":
+        """Those of a function's map, which has no name to find earlier results under."""
+        options = cls.parse(given)
+        if options.resume and options.checkpoint is None:
+            raise OptionError(
+                "resume=True needs a checkpoint. To fill in earlier Results, call their .retry()."
+            )
+        return options
+
     def __post_init__(self) -> None:
         if not (is_whole(self.retries) and self.retries >= 0):
             _refuse("retries", "a whole number, 0 or more", self.retries)

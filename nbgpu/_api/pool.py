@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import dataclasses
-import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -63,7 +62,7 @@ class Pool:
         self._start()
         try:
             if initializer is not None:
-                self._setup(initializer, tuple(initargs), returns_names=False)
+                everywhere.setup_function(self._engine(), initializer, tuple(initargs), returns_names=False)
         except BaseException:
             self.terminate()
             raise
@@ -73,14 +72,14 @@ class Pool:
         self, func: Function, iterable: Iterable[Any], chunksize: int | None = None, **options: Any
     ) -> Any:
         """`Results` of `func(item)`, or with `background=True` a `Job`. Batches size themselves."""
-        return start(self._map(func, iterable, "item", chunksize, options))
+        return background.run_or_start(self._map(func, iterable, "item", chunksize, options))
 
     @without_own_frames
     def starmap(
         self, func: Function, iterable: Iterable[Any], chunksize: int | None = None, **options: Any
     ) -> Any:
         """Like `map`, for `func(*item)`."""
-        return start(self._map(func, iterable, "star", chunksize, options))
+        return background.run_or_start(self._map(func, iterable, "star", chunksize, options))
 
     @without_own_frames
     def map_async(
@@ -125,9 +124,8 @@ class Pool:
     def apply(
         self, func: Function, args: Iterable[Any] = (), kwds: Mapping[str, Any] = {}, **options: Any
     ) -> Any:
-        return mapping.single(self, func, args, kwds, Options.parse(options, "apply", _ONLY_FOR_MAPS)).run()[
-            0
-        ]
+        chosen = Options.parse(options, "apply", _ONLY_FOR_MAPS)
+        return mapping.single(self, func, args, kwds, chosen).run()[0]
 
     @without_own_frames
     def apply_async(
@@ -252,7 +250,7 @@ class Pool:
         self, func: Function, iterable: Iterable[Any], style: Style, chunksize: object, given: Any
     ) -> MapCall:
         _check_chunksize(chunksize)
-        work, options = Work.of(func, style), map_options(given)
+        work, options = Work.of(func, style), Options.for_map(given)
         items = list(iterable) if style == "item" else [tuple(item) for item in iterable]
         return mapping.new_map(self, work, items, options)
 
@@ -260,26 +258,6 @@ class Pool:
         stream = Stream(self._engine(), work, items, Options.parse(given, "imap", _ONLY_FOR_MAPS), ordered)
         self._streams.add(stream)
         return stream
-
-    def _setup(self, function: Function, args: tuple[Any, ...], *, returns_names: bool) -> None:
-        work = Work.of(function, "call")
-        bound = functools.partial(function, *args)
-        bound.__name__ = getattr(function, "__name__", "fn")  # type: ignore[attr-defined]
-        step = everywhere.function_identity(function, args)
-        everywhere.setup(
-            self._engine(), dataclasses.replace(work, function=bound), step, returns_names=returns_names
-        )
-
-
-def start(call: MapCall) -> Any:
-    return background.Job(call) if call.options.background else call.run()
-
-
-def map_options(given: Mapping[str, Any]) -> Options:
-    options = Options.parse(given)
-    if options.resume and options.checkpoint is None:
-        raise OptionError("resume=True needs a checkpoint. To fill in earlier Results, call their .retry().")
-    return options
 
 
 def _check_chunksize(chunksize: Any) -> None:

@@ -65,7 +65,7 @@ class Results(list[Any]):
         self._displaced: tuple[int, int] | None = None  # a slot, and the id of what it held
         self._origin: Any = None  # what `retry` runs
         self._is_running = False
-        self._is_on_host = False  # its CUDA results are
+        self._is_on_host = False  # whether its CUDA results were diverted to the host
 
     @classmethod
     def _awaiting(cls, items: list[Any]) -> "Results":
@@ -89,7 +89,7 @@ class Results(list[Any]):
     @without_own_frames
     def retry(self, fn: Callable[..., Any] | None = None) -> "Results":
         """Run the items that have no value, with today's definitions or with `fn`, and fill their slots."""
-        from nbgpu._api.mapping import retry  # which is built on this class
+        from nbgpu._api.retrying import retry  # It needs a pool, which needs this class.
 
         self._check("retry()")
         return retry(self, fn)

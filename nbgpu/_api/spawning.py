@@ -5,7 +5,7 @@ import socket
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from nbgpu._api import mapping
+from nbgpu._api import latest
 from nbgpu._api.background import Job
 from nbgpu._api.everywhere import EveryCall
 from nbgpu._api.options import Options
@@ -45,19 +45,19 @@ def spawn(
     engine = Engine(
         LocalSite(seats, gpus, _torchrun_variables(nprocs), unpinned=True, torch_first=True), Lasting()
     )
+    goes_on = False
     try:
         snapshot = Snapshot(engine, work, Options(background=not join), waits=False)
         call = EveryCall(snapshot, range(nprocs), [((rank, *args), {}) for rank in range(nprocs)])
         call.fail_fast = True
-        mapping.remember(call.results)
+        latest.remember(call.results)
         if join:
             return call.run()
-        return _Ranks(call, engine.terminate)
-    except BaseException:
-        join = True
-        raise
+        job = _Ranks(call, engine.terminate)
+        goes_on = True
+        return job
     finally:
-        if join:
+        if not goes_on:
             engine.terminate()
             engine.join(10)
 
