@@ -33,9 +33,9 @@ class _Attendant:
         self._ended.put(None)  # It sleeps while it has nothing to watch.
 
     def flush(self) -> None:
-        while threading.current_thread() is not self._thread and any(
-            c.has_ended for c in list(self._callbacks)
-        ):
+        if threading.current_thread() is self._thread:  # A callback would wait for itself.
+            return
+        while any(call.has_ended for call in list(self._callbacks)):
             sleep(0.001)
 
     def _serve(self) -> None:

@@ -81,7 +81,8 @@ class ShownCall(Call):
 
     def take_warnings(self) -> list[str]:
         if self.landing.overflowed:
-            self.landing.overflowed, self.warnings[OVERFLOW] = False, None
+            self.landing.overflowed = False
+            self.warnings.setdefault(OVERFLOW)
         fresh = [text for text in list(self.warnings) if text not in self.remarks]
         self.remarks.update(fresh)
         return fresh
@@ -95,10 +96,9 @@ class ShownCall(Call):
         if self.error is not None:
             return self.error
         if self.failures and not self.options.keep_going:
-            # Where workers wait for each other, later failures follow from the first.
-            return (
-                self.failures[0] if self.fail_fast else min(self.failures, key=lambda f: f.position)
-            ).error
+            if self.fail_fast:  # Where workers wait for each other, later failures follow from the first.
+                return self.failures[0].error
+            return min(self.failures, key=lambda failure: failure.position).error
         return CancelledError("The call was cancelled.") if self.stopped_as else None
 
     def _answer_prompts(self) -> None:

@@ -1,7 +1,6 @@
 """Background calls in the shapes that `concurrent.futures` and `multiprocessing` give them."""
 
 import concurrent.futures
-import contextlib
 import multiprocessing
 import threading
 from collections.abc import Callable
@@ -45,8 +44,12 @@ class Future(concurrent.futures.Future[Any]):
         error = self._call.exception()
         if isinstance(error, concurrent.futures.CancelledError) and self._call.stopped_as:
             super().cancel()
-        if self.set_running_or_notify_cancel():
-            self.set_result(self._call.results[0]) if error is None else self.set_exception(error)
+        if not self.set_running_or_notify_cancel():
+            return
+        if error is None:
+            self.set_result(self._call.results[0])
+        else:
+            self.set_exception(error)
 
 
 class Executor(concurrent.futures.Executor):
@@ -68,8 +71,9 @@ class Executor(concurrent.futures.Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         self._is_shut_down = True
         pending = self._pending.copy()
-        for future in pending if cancel_futures else ():
-            future.cancel()
+        if cancel_futures:
+            for future in pending:
+                future.cancel()
         if wait:
             concurrent.futures.wait(pending)
 
@@ -87,7 +91,8 @@ class AsyncResult:
     ) -> None:
         self._call = call
         self._single = single
-        self._callbacks = callback, error_callback
+        self._callback = callback
+        self._error_callback = error_callback
         self._settled = threading.Event()
         background.start(call, self._settle)
 
@@ -117,10 +122,11 @@ class AsyncResult:
         return self._call.results[0] if self._single else self._call.results
 
     def _settle(self) -> None:
-        (callback, error_callback), error = self._callbacks, self._call.exception()
-        with contextlib.ExitStack() as afterwards:
-            afterwards.callback(self._settled.set)
-            if error is None and callback is not None:
-                callback(self._value())
-            elif error is not None and error_callback is not None:
-                error_callback(error)
+        error = self._call.exception()
+        try:
+            if error is None and self._callback is not None:
+                self._callback(self._value())
+            elif error is not None and self._error_callback is not None:
+                self._error_callback(error)
+        finally:
+            self._settled.set()

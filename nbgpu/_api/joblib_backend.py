@@ -29,8 +29,11 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
         if identity.own is not None:
             return 1
         workers = default_pool()._engine().crew.size
+        n_jobs = -1 if n_jobs is None else n_jobs
+        if n_jobs > 0:
+            return n_jobs
         # Told of one job, joblib would run in the caller even where the pool has a worker to offer.
-        return max(workers + 1 + (n_jobs or -1), 2) if (n_jobs or -1) < 0 else n_jobs or 1
+        return max(workers + 1 + n_jobs, 2)
 
     def configure(self, n_jobs: int = -1, parallel: Any = None, **options: Any) -> int:
         self.parallel = parallel

@@ -102,4 +102,7 @@ def _is_import(value: object) -> bool:
 
 
 def choose_seed(option: int | str | None) -> seeds.Seed | None:
-    return seeds.draw() if option is None else seeds.from_number(option) if isinstance(option, int) else None
+    """For the `seed` option. None stands for "off"."""
+    if option is None:
+        return seeds.draw()
+    return seeds.from_number(option) if isinstance(option, int) else None

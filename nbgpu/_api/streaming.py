@@ -37,7 +37,7 @@ class _StreamCall(ShownCall):
         self.policy = dataclasses.replace(self.policy, keep_going=True)
         self.items: dict[int, object] = {}
         self.arrivals: SimpleQueue[list[tuple[int, object]]] = SimpleQueue()
-        self.is_light = False
+        self.is_light = False  # the latest items were small and quick
 
     def deliver(self, worker: int, successes: Sequence[Success]) -> None:
         light = [self._forget(i) and seconds < _QUICK and is_plain(value) for i, seconds, value in successes]
@@ -54,6 +54,7 @@ class _StreamCall(ShownCall):
         self.arrivals.put([])
 
     def _forget(self, index: int) -> bool:
+        """Drop an item that has ended, and say whether it was plain enough to go as it is."""
         return self.payloads.pop(index) is self.items.pop(index)
 
 

@@ -49,8 +49,8 @@ def snapshot() -> Context:
         log_format=_log_format(),
         recursion_limit=sys.getrecursionlimit(),
         filters=[
-            (a, text, kind.__module__, kind.__name__, at, n)
-            for a, text, kind, at, n in warnings.filters
+            (action, text, kind.__module__, kind.__name__, place, line)
+            for action, text, kind, place, line in warnings.filters
             if isinstance(kind, type)
         ],
     )

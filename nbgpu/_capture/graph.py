@@ -24,7 +24,7 @@ _SHELLS_OWN = {"get_ipython", "exit", "quit", "open"}
 # Unpickling calls these, so their globals cannot wait for their turn.
 _UNPICKLING_HOOKS = {
     *("__new__", "__setstate__", "__hash__", "__eq__", "__getattr__", "__setattr__", "__setitem__"),
-    *("__reduce__", "__reduce_ex__"),  # not these, but what they name
+    *("__reduce__", "__reduce_ex__"),  # for the functions that these name, which unpickling calls
 }
 _REDUCERS = ("__reduce__", "__reduce_ex__")
 _ADVICE = "Create it there with %%gpu_setup, or use only the parts that the cell needs."

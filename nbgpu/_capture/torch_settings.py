@@ -47,9 +47,10 @@ def _settings(torch: Any) -> dict[str, _Setting]:
     for getter, setter in pairs:
         if hasattr(core, getter) and hasattr(core, setter):
             table[getter] = _Setting(getattr(core, getter), partial(_spread, getattr(core, setter)))
-    for place in _PRECISIONS if hasattr(core, "_get_fp32_precision_getter") else ():
+    if hasattr(core, "_get_fp32_precision_getter"):
         get, put = core._get_fp32_precision_getter, core._set_fp32_precision_setter
-        table[" ".join(place)] = _Setting(partial(get, *place), partial(put, *place))
+        for place in _PRECISIONS:
+            table[" ".join(place)] = _Setting(partial(get, *place), partial(put, *place))
     for device in ("cpu", "cuda"):
         for name, get, put in (
             ("autocast", torch.is_autocast_enabled, torch.set_autocast_enabled),
@@ -60,7 +61,10 @@ def _settings(torch: Any) -> dict[str, _Setting]:
 
 
 def _spread(setter: Callable[..., object], value: object) -> None:
-    setter(*value) if isinstance(value, tuple) else setter(value)
+    if isinstance(value, tuple):
+        setter(*value)
+    else:
+        setter(value)
 
 
 def _default_device(torch: Any) -> str:
@@ -104,7 +108,9 @@ def write(torch: Any, values: Mapping[str, object]) -> None:
             if _plain(setting.get()) == values[name]:
                 continue
         value = values[name]
-        setting.set(getattr(torch, value[6:]) if isinstance(value, str) and value[:6] == "torch." else value)
+        if isinstance(value, str) and value.startswith("torch."):  # a dtype
+            value = getattr(torch, value.removeprefix("torch."))
+        setting.set(value)
 
 
 def quick_reader(torch: Any) -> Callable[[], object]:

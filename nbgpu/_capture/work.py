@@ -56,14 +56,10 @@ class Work:
 
     def stores(self) -> frozenset[str]:
         """The globals that it may assign itself."""
+        if self.body is not None:
+            return self.body.stores
         function = self._notebook_function()
-        return (
-            self.body.stores
-            if self.body
-            else code_facts(function.__code__).stores
-            if function
-            else frozenset()
-        )
+        return code_facts(function.__code__).stores if function else frozenset()
 
     def warnings(self, graph: Graph) -> list[str]:
         """About what will not act as it does in a plain loop."""
@@ -94,11 +90,8 @@ class Work:
             function = function.func
         if isinstance(function, FunctionType):
             function = inspect.unwrap(function)
-        return (
-            function
-            if isinstance(function, FunctionType) and function.__globals__ is self.namespace
-            else None
-        )
+        is_notebooks = isinstance(function, FunctionType) and function.__globals__ is self.namespace
+        return function if is_notebooks else None
 
 
 def _plain_names(target: str) -> frozenset[str]:

@@ -11,9 +11,12 @@ _MOST_INDICES = 5
 
 
 def line(noun: str, index: int, value: object, error: BaseException) -> str:
-    name = f"item {index} ({brief(value, 60)})" if noun == "item" else f"{noun} {index}"
-    if noun == "call":
+    if noun == "item":
+        name = f"item {index} ({brief(value, 60)})"
+    elif noun == "call":
         name = f"a call with {brief(value, 60)}" if value else "a call"
+    else:
+        name = f"{noun} {index}"
     return f"nbgpu: {name} failed: {brief_error(error)}"
 
 

@@ -43,8 +43,9 @@ def _ends(row: Callable[[int], Row], total: int) -> list[Row | None]:
 def _result_cells(row: Row | None) -> list[str]:
     if row is None:
         return ["…", "", "", "", ""]
-    values = {"not run": "not run", "failed": "failed: "}
-    value = values.get(row.status, "") + ("" if row.status == "not run" else brief(row.value, 70))
+    value = "not run" if row.status == "not run" else brief(row.value, 70)
+    if row.status == "failed":
+        value = f"failed: {value}"
     worker = "" if row.worker is None else str(row.worker)
     time = "" if row.seconds is None else layout.duration(row.seconds)
     return [str(row.position), brief(row.item, 40), value, worker, time]

@@ -52,18 +52,18 @@ class Call:
         self.stopped_as: str | None = None  # "interrupted" or "cancelled"
         self.error: BaseException | None = None  # one that is no item's
         self.failures: list[Failure] = []  # the final ones, as they came
-        self.attempts: dict[int, Failure] = {}
+        self.attempts: dict[int, Failure] = {}  # each item's latest failure, final or not
         self.bound: dict[int, Bound] = {}  # by worker
         self.replaced: set[int] = set()  # workers that ended during the call
         self.interrupted: set[int] = set()
         self.warnings: dict[str, None] = {}
-        self.remarks: set[str] = set()
+        self.remarks: set[str] = set()  # the lines and warnings that have been shown
         self.prompts: deque[tuple[str, Callable[[str], None]]] = deque()
         self.done = 0
         self.spans: list[Span] = []
         self.began = monotonic()
         self.at_end: Callable[[], None] | None = None
-        self._lent = lent
+        self._lent = lent  # held only to keep it alive while workers may read it
         self._latch = threading.Lock()  # unlike an Event, it is safe to interrupt
         self._latch.acquire()
 

@@ -28,7 +28,7 @@ class Dispatcher:
         self.calls: dict[int, Call] = {}
         self.crew = Crew(self, site, lasting)
         self.alarms = Alarms()
-        self.news: dict[str, None] = {}  # for the next call to show
+        self._news: dict[str, None] = {}  # for the next call to show
         self._lasting = lasting
         self._scheduler = Scheduler()
         self._sizing = Sizing(site, self.crew, lasting, self._scheduler.backlog) if auto else None
@@ -94,9 +94,10 @@ class Dispatcher:
             case m.Bound() if message.call in self.calls:
                 self.calls[message.call].bound[process.slot] = message
                 process.steps.add(message.call)
-            case m.Remark(number, text, is_warning) if number in self.calls:
-                call = self.calls[number]
-                call.warnings.setdefault(text) if is_warning else call.say(text)
+            case m.Remark(number, text, is_warning=True) if number in self.calls:
+                self.calls[number].warnings.setdefault(text)
+            case m.Remark(number, text) if number in self.calls:
+                self.calls[number].say(text)
             case m.Prompt(number, text) if number in self.calls:
                 self.calls[number].prompts.append((text, lambda line: process.send(m.Answer(line))))
 
@@ -143,7 +144,8 @@ class Dispatcher:
         if resident is None or resident.call or slot in self.crew.guests:
             return
         if resident.is_ready and not self.crew.is_shrinking:  # wait for the memory of those that leave
-            return self._scheduler.ready(slot)
+            self._scheduler.ready(slot)
+            return
         self._scheduler.withdraw(slot)
         if slot >= self.crew.size:
             resident.dismiss()
@@ -160,12 +162,12 @@ class Dispatcher:
         had_worked = process.is_ready or process.is_dismissed
         if self._lasting.has_unreplayed_work and had_worked and process.slot < self.crew.size:
             text = f"worker {process.slot} was replaced, without what %%gpu_all cells had done in it."
-            self.news[text] = None
+            self._news[text] = None
             self._tell_news()
 
     def _tell_news(self) -> None:
-        if self.calls and self.news:
-            news, self.news = self.news, {}
+        if self.calls and self._news:
+            news, self._news = self._news, {}
             for text in news:
                 next(reversed(self.calls.values())).say(text)
 
@@ -237,7 +239,8 @@ class Dispatcher:
                 process.opened.remove(call.number)
                 process.send(m.Close(call.number, undo=is_setup and call.outcome != "done"))
         self.calls.pop(call.number).end()  # only now: if the above raises, the engine ends what is listed
-        for process in self.crew.residents.values() if is_setup else ():
-            self.crew.catch_up(process)
+        if is_setup:
+            for process in self.crew.residents.values():
+                self.crew.catch_up(process)
         if self._sizing and not self.calls:
             self._sizing.rest()

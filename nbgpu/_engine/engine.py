@@ -95,7 +95,8 @@ class Engine:
         calls = list(self._dispatcher.calls.values())
         while not self._events.empty():
             handler, args = self._events.get()
-            calls += args[:1] if handler == self._dispatcher.submit else ()
+            if handler == self._dispatcher.submit:
+                calls.append(args[0])
         try:
             self.site.close()
         finally:

@@ -45,9 +45,10 @@ class Process:
         self.is_dismissed = False  # nbgpu is ending it, so its death is no item's fault
         self.trouble = ""  # why it will not become ready
         self.steps: set[int] = set()  # the setup calls that it has run, or has been sent
-        self.opened: set[int] = set()
+        self.opened: set[int] = set()  # the calls whose plans it has been sent
         self.call: Call | None = None  # of the batch that it is running
-        self.is_interrupted = self.has_timed_out = self.is_crowded = False
+        self.is_interrupted = self.has_timed_out = False
+        self.is_crowded = False  # it shared its GPU when it was given its batch
         self._printed: tuple[Ticket | None, int] = None, 0  # characters, under the latest ticket
         self._owner = owner
         self.worker = site.start(slot, self)

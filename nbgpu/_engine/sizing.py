@@ -12,7 +12,7 @@ from nbgpu._scheduler.tuner import Tuner
 from nbgpu._workers import gpus, placement
 
 _MOST_PER_GPU = 16
-_DWARFS_WARMING_UP = 20  # seconds
+_DWARFS_WARMING_UP = 20  # seconds; beside an item this long, a worker's start does not matter
 
 
 def most_per_gpu(count: int) -> int:

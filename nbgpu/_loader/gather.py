@@ -71,9 +71,8 @@ class Table:
         else:
             order = _permutation(count, sampler.generator)
         placed = self._placed(order).by_device
-        parts = zip(
-            *(torch.split(rows, size) for rows in placed.values()), strict=True
-        )  # quicker than slicing
+        # One split is quicker than a slice for each batch.
+        parts = zip(*(torch.split(rows, size) for rows in placed.values()), strict=True)
         batches = (Rows(dict(zip(placed, part, strict=True))) for part in parts)
         yield from itertools.islice(batches, count // size)
         if is_shuffle and sampler.generator is not None:

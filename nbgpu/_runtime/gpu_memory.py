@@ -5,7 +5,7 @@ import sys
 from typing import Any
 
 _WORTH_COLLECTING = 32 << 20  # a collection can take a tenth of a second
-_SHARE_CACHED = 16  # more cache than this share of the GPU may be missed by the next item, in another worker
+_SHARE_CACHED = 16  # a worker may cache a sixteenth of the GPU; other workers may need the rest
 
 
 class GpuMemory:
@@ -61,12 +61,12 @@ def _cuda() -> Any:
 
 def _empty_cupy_cache(above: int) -> None:
     get_pool = getattr(sys.modules.get("cupy"), "get_default_memory_pool", None)
-    if get_pool and cuda_context_exists() and get_pool().total_bytes() > above:
+    if get_pool and _cupy_has_context() and get_pool().total_bytes() > above:
         gc.collect()
         get_pool().free_all_blocks()
 
 
-def cuda_context_exists() -> bool:
+def _cupy_has_context() -> bool:
     try:
         return bool(sys.modules["cupy"].cuda.driver.ctxGetCurrent())
     except Exception:  # CUDA has not been started

@@ -62,4 +62,7 @@ def _open_store(address: str, port: int, **options: Any) -> Any:
 def _leave(distributed: Any) -> None:
     # NCCL's orderly shutdown would wait for ranks that are gone.
     abort = getattr(distributed.distributed_c10d, "_abort_process_group", None)
-    abort() if abort and distributed.get_backend() == "nccl" else distributed.destroy_process_group()
+    if abort and distributed.get_backend() == "nccl":
+        abort()
+    else:
+        distributed.destroy_process_group()

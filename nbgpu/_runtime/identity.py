@@ -32,7 +32,9 @@ def device() -> "torch.device":
     """The device to use here: in a worker its own, and in the notebook the current GPU or else the CPU."""
     import torch
 
-    index = None if not torch.cuda.is_available() else own_device if own else current_gpu()
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index = own_device if own else current_gpu()
     return torch.device("cpu") if index is None else torch.device("cuda", index)
 
 

@@ -29,9 +29,6 @@ with _without_debugpy():
     from IPython.core.interactiveshell import InteractiveShell
     from traitlets.config import Config
 
-PRELOAD: tuple[str, ...] = (__name__,)
-"""Modules to import before a fork, so that `start_kernel` is quick after it."""
-
 
 class _WorkerApp(IPKernelApp):
     """A kernel that takes nothing from the user's IPython profile, and leaves the process as it is."""

@@ -112,10 +112,12 @@ class Modules:
             return
         for difference in _differences(module, notebooks):
             if (name, difference) not in self._set_by_setup:
-                path, there, here = difference
-                how = "was replaced in the notebook but not" if there == "Ellipsis" else ""
+                if difference.in_notebook == repr(...):  # how `constants` marks a notebook's function
+                    how = "was replaced in the notebook but not"
+                else:
+                    how = f"is {difference.in_notebook} in the notebook but {difference.in_worker}"
                 yield (
-                    f"`{name}.{path}` {how or f'is {there} in the notebook but {here}'} in the workers, "
+                    f"`{name}.{difference.path}` {how} in the workers, "
                     "which import the module from disk. Set it with %%gpu_setup, or change the file."
                 )
 

@@ -28,7 +28,8 @@ def serve(link: Link) -> None:
     threading.Thread(target=_read, args=(link, inbox, replies, interrupts), name="nbgpu", daemon=True).start()
 
     hello: m.Hello = inbox.get()
-    identity.own, identity.own_device = identity.WorkerInfo(*hello[:3]), hello.device
+    identity.own = identity.WorkerInfo(hello.worker, hello.workers, hello.gpu)
+    identity.own_device = hello.device
     if hello.device:
         when_imported("torch", lambda torch: torch.cuda.set_device(hello.device))
     runner = Runner(link, hello, Output(shell, lambda *rich: _publish(link, *rich)), interrupts, replies)
@@ -80,8 +81,10 @@ def _sort(messages: Any, inbox: SimpleQueue[Any], replies: SimpleQueue[Any], int
     for message in messages:
         if isinstance(message, m.Halt):
             interrupts.halt(*message)
+        elif isinstance(message, m.Received | m.Answer):
+            replies.put(message)
         else:
-            (replies if isinstance(message, m.Received | m.Answer) else inbox).put(message)
+            inbox.put(message)
 
 
 def _publish(link: Link, kind: str, content: dict[str, Any]) -> None:

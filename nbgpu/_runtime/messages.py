@@ -7,6 +7,7 @@ from nbgpu._capture.context import Context
 from nbgpu._capture.seeds import Seed
 from nbgpu._capture.work import Style
 from nbgpu._transfer.parcel import Parcel, Route
+from nbgpu._workers.interface import Ticket
 
 
 @dataclass
@@ -125,7 +126,7 @@ class Bound(NamedTuple):
 
 
 class Rich(NamedTuple):
-    ticket: tuple[int, int] | None
+    ticket: Ticket | None
     kind: str
     content: dict[str, Any]
 

@@ -8,6 +8,7 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from nbgpu._code.names import code_facts
+from nbgpu._errors import Error
 from nbgpu._transfer.definitions import is_importable
 from nbgpu._transfer.packing import ATOMS
 
@@ -23,10 +24,10 @@ class Namespace:
         self.lasting: dict[str, Any] = {}
         self.calls_run: set[int] = set()  # those that bound lasting names
         self.compilers: set[str] = set()  # the names that torch.compile has bound
-        self._shells = dict(self.globals)
+        self._at_start = dict(self.globals)  # IPython's own names
 
     def between_items(self, without: Iterable[str] = ()) -> dict[str, Any]:
-        names = {**self._shells, **self.lasting}
+        names = {**self._at_start, **self.lasting}
         for name in without:
             names.pop(name, None)
         return names
@@ -40,6 +41,18 @@ class Namespace:
                     self.compilers.add(name)
                 else:
                     del self.globals[name]
+
+    def bind(self, names: object) -> frozenset[str]:
+        """Bind what a setup function has returned."""
+        names = {} if names is None else names
+        if not isinstance(names, dict) or not all(
+            isinstance(key, str) and key.isidentifier() for key in names
+        ):
+            raise Error(
+                f"A setup function must return a dict of the names to keep, not {type(names).__name__}."
+            )
+        self.globals.update(names)
+        return frozenset(names)
 
     def keep(self, before: dict[str, Any], stores: frozenset[str]) -> frozenset[str]:
         """Make the names last that have been bound since `before`, and forget those that were deleted."""

@@ -121,7 +121,8 @@ class OpenCall:
         if self._copies == 1 and not self.plan.graph.blocks:
             compilers = self._namespace.compilers
             names = {name: value for name, value in self._namespace.globals.items() if name not in compilers}
-            added = [value for name, value in names.items() if self._blank.get(name, names) is not value]
+            blank = self._blank
+            added = [value for name, value in names.items() if name not in blank or blank[name] is not value]
             self._shared_functions = unchangeable_functions([*entries.values(), *added])
             self._filled = {} if self._shared_functions is None else names
 

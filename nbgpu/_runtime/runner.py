@@ -11,7 +11,6 @@ from time import perf_counter
 from typing import Any
 
 from nbgpu._capture import seeds
-from nbgpu._errors import Error
 from nbgpu._frames import trimmed
 from nbgpu._runtime import debugger, identity, outcomes
 from nbgpu._runtime import messages as m
@@ -165,7 +164,10 @@ class Runner:
                 interrupts.allowed = True
                 if self._entered is not call:
                     self._enter(call)
-                value = (self._run_item if call.plan.stores is None else self._run_lasting)(call, index, item)
+                if call.plan.stores is None:
+                    value = self._start(call, index, call.prepare(item))
+                else:
+                    value = self._run_lasting(call, index, item)
                 if fault := outcomes.cuda_error():
                     raise fault
             finally:
@@ -198,9 +200,6 @@ class Runner:
         self._entered, self._worked = call, 0.0
         self._outbox.skip_time(perf_counter() - start)
 
-    def _run_item(self, call: OpenCall, index: int, item: object) -> object:
-        return self._start(call, index, call.prepare(item))
-
     def _start(self, call: OpenCall, index: int, item: object) -> object:
         plan = call.plan
         if self._modules.have_changed:
@@ -231,7 +230,7 @@ class Runner:
         try:
             value = self._start(call, index, item)
             if plan.returns_names:
-                stores |= _bind(value, namespace.globals)
+                stores |= namespace.bind(value)
             self._surroundings.keep_changes()
             self._streams.keep_changes()
             self._modules.keep_changes()
@@ -260,13 +259,3 @@ class Runner:
         self._link.drain_output()
         self._link.send(m.Prompt(call, prompt))
         return str(self._replies.get().line)
-
-
-def _bind(names: object, namespace: dict[str, Any]) -> frozenset[str]:
-    names = {} if names is None else names
-    if not isinstance(names, dict) or not all(
-        isinstance(name, str) and name.isidentifier() for name in names
-    ):
-        raise Error(f"A setup function must return a dict of the names to keep, not {type(names).__name__}.")
-    namespace.update(names)
-    return frozenset(names)

@@ -36,9 +36,8 @@ def borrow(block: Block) -> Mapping | Loan:
     assert segment is not None
     if segment.key is None or block.size < _WORTH_CHECKING:
         return Mapping(segment.descriptor.number, *place)
-    mapping = _spares.setdefault(segment.key, {}).pop(place, None) or Mapping(
-        segment.descriptor.number, *place
-    )
+    spare = _spares.setdefault(segment.key, {}).pop(place, None)
+    mapping = spare or Mapping(segment.descriptor.number, *place)
     loan = Loan(mapping)
     weakref.finalize(loan, _take_back, segment.key, place, mapping, perf_counter()).atexit = False
     return loan

@@ -2,9 +2,9 @@ import sys
 
 import pytest
 
-from nbgpu._runtime.kernel import PRELOAD
 from tests.workers.puppet import Puppet
 
+PRELOAD = ("nbgpu._runtime.kernel",)
 START = "from nbgpu._runtime.kernel import start_kernel; shell = start_kernel(link.folder)\n"
 
 
