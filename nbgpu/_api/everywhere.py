@@ -10,7 +10,7 @@ from nbgpu._api.calls import MapCall
 from nbgpu._api.options import Options
 from nbgpu._api.preparing import Snapshot, choose_seed
 from nbgpu._api.results import Results
-from nbgpu._capture.items import is_plain
+from nbgpu._api.sameness import step_identity
 from nbgpu._capture.work import Work
 from nbgpu._engine.call import Failure
 from nbgpu._engine.engine import Engine
@@ -84,15 +84,8 @@ def setup_function(
     work = Work.of(function, "call")
     bound = functools.partial(function, *args)
     bound.__name__ = getattr(function, "__name__", "fn")  # type: ignore[attr-defined]
-    identity = _function_identity(function, args)
+    identity = step_identity(function, args)
     setup(engine, dataclasses.replace(work, function=bound), identity, returns_names=returns_names)
-
-
-def _function_identity(function: Any, args: tuple[object, ...]) -> object:
-    """A function that was defined again is the same step, if its arguments are plainly the same."""
-    name = getattr(function, "__qualname__", "<>")
-    plain = tuple(arg if is_plain(arg) else id(arg) for arg in args)
-    return (name, plain) if "<" not in name else (getattr(function, "__code__", None) or id(function), plain)
 
 
 def all_call(

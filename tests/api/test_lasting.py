@@ -35,6 +35,43 @@ def test_a_lasting_function_reads_the_items_names_and_the_notebooks(fresh):
     ]
 
 
+def test_setup_calls_that_only_look_alike_are_all_replayed(fresh):
+    fresh.run("""
+from functools import partial
+def load(names): return dict.fromkeys(names, 1)
+def loader(name): return lambda: load(name)
+class Loader:
+    def __init__(self, name): self.name = name
+    def load(self): return load(self.name)
+for name in "abc":
+    nbgpu.setup(load, {name})  # Each set is freed, and the next may get its address.
+for name in "def":
+    nbgpu.setup(partial(load, name))
+for name in "gh":
+    nbgpu.setup(loader(name))
+for name in "ij":
+    nbgpu.setup(lambda name=name: load(name))
+for name in "kl":
+    nbgpu.setup(Loader(name).load)
+""")
+    fresh.run("%gpu_pool restart")
+    assert fresh.value("nbgpu.map(lambda _: sum([a, b, c, d, e, f, g, h, i, j, k, l]), [0])[0]") == 12
+
+
+def test_a_setup_call_that_is_made_again_is_replayed_once(fresh):
+    fresh.run("from functools import partial\nlisted, unique = [0], {0, 1}")
+    for _ in range(2):
+        fresh.run("""
+def count(steps): return {"total": globals().get("total", 0) + len(steps)}
+nbgpu.setup(count, listed)
+nbgpu.setup(count, unique)
+nbgpu.setup(partial(count, steps="four"))
+nbgpu.setup(lambda: count(range(8)))
+""")
+    fresh.run("%gpu_pool restart")
+    assert fresh.value("nbgpu.map(lambda _: total, [0])[0]") == 15
+
+
 def test_new_workers_replay_the_steps_in_order_with_the_values_first_captured(fresh):
     fresh.run("base = 1\ndef more(n): return {'b': a + n}")
     fresh.run("%%gpu_setup\na = base")
