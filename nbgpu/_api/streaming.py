@@ -91,12 +91,11 @@ class Stream(Iterator[Any]):
         if not self._call.has_ended:
             raise multiprocessing.TimeoutError(f"No result came within {timeout:g} s.")
         self.close()
-        raise (
-            self._call.error
-            or self._input_error
-            or (self._call.stopped_as and self._call.exception())
-            or StopIteration
-        )
+        call = self._call
+        for error in (call.error, self._input_error, call.exception() if call.stopped_as else None):
+            if error is not None:  # The user's exception may be false.
+                raise error
+        raise StopIteration
 
     def close(self) -> None:
         self._is_closed, self._items, self._snapshot = True, None, None

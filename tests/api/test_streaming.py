@@ -83,3 +83,19 @@ def test_an_interrupt_ends_the_stream(notebook):
     notebook.interrupt()
     assert notebook.finish(cell).error == "KeyboardInterrupt"
     assert notebook.value("list(nbgpu.map(abs, [-1, -2]))") == [1, 2]
+
+
+def test_an_error_of_the_input_is_raised_even_if_it_is_false(notebook):
+    notebook.run("""
+class Problems(Exception):
+    def __len__(self): return 0
+def source():
+    yield -1
+    raise Problems
+seen = []
+try:
+    seen.extend(nbgpu.imap(abs, source()))
+except Problems:
+    seen.append("raised")
+""")
+    assert notebook.value("seen") == [1, "raised"]

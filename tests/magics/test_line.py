@@ -172,6 +172,18 @@ def test_the_other_magics_have_only_their_own_options():
         parse_options(GPU_ALL, "--on {[]}", {})
 
 
+def test_a_field_whose_error_cannot_be_printed_gives_a_usage_error():
+    class Unprintable(Exception):
+        def __str__(self):
+            raise ValueError
+
+    def fail():
+        raise Unprintable
+
+    with pytest.raises(UsageError, match="has no value: Unprintable"):
+        parse_map("i in [] --retries {fail()}", {"fail": fail})
+
+
 def test_debug_takes_at_most_one_index():
     assert [parse_debug(line, names()) for line in ("", "0", "$n")] == [None, 0, 3]
     for line in ("x", "-1", "1 2"):
