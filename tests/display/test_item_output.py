@@ -141,7 +141,7 @@ display(Report())""")
 @pytest.mark.parametrize("module", ["tqdm", "tqdm.auto", "tqdm.notebook"])
 def test_a_bar_redraws_in_place_and_leaves_one_line(notebook, module):
     notebook.run(f"{WAIT_FOR}\nfrom {module} import tqdm")
-    cell = notebook.start("%%gpu_map _ in [0] -o r\nfor i in tqdm(range(2), mininterval=0): wait_for(str(i))")
+    cell = notebook.start("%%gpu_map _ in [0]\nfor i in tqdm(range(2), mininterval=0): wait_for(str(i))")
     for step in range(2):
         bar = re.compile(rf"\[item 0\] .*{step}/2")
         notebook.wait_for(lambda bar=bar: any(bar.search(data["text/plain"]) for data in cell.displays))
@@ -152,7 +152,7 @@ def test_a_bar_redraws_in_place_and_leaves_one_line(notebook, module):
 
 
 def test_a_flood_keeps_both_ends_and_accounts_for_every_line(notebook):
-    cell = notebook.run("%%gpu_map _ in [0] -o r\nfor i in range(300_000): print(i)")
+    cell = notebook.run("%%gpu_map _ in [0]\nfor i in range(300_000): print(i)")
     shown = re.findall(r"\[item 0\] (\d+)", cell.stdout)
     left_out = re.findall(r"nbgpu: ([\d,]+) lines? left out here", cell.stdout)
     assert shown[:2000] + shown[-100:] == list(map(str, [*range(2000), *range(299_900, 300_000)]))
@@ -161,7 +161,7 @@ def test_a_flood_keeps_both_ends_and_accounts_for_every_line(notebook):
 
 
 def test_a_flood_of_displays_is_bounded(notebook):
-    cell = notebook.run("%%gpu_map _ in [0] -o r\nfor i in range(2000): display(i)")
+    cell = notebook.run("%%gpu_map _ in [0]\nfor i in range(2000): display(i)")
     shown = [data["text/plain"] for data in on_screen(cell)]
     assert (shown[0], shown[-1]) == ("0", "1999") and len(shown) < 700
     assert "displays left out here" in cell.stderr
