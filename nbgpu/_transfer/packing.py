@@ -35,7 +35,7 @@ _REDUCERS = {
     ("torch", "Generator"): "standard.reduce_generator",
     ("numpy", "ndarray"): "arrays.reduce_array",
     ("cupy", "ndarray"): "arrays.reduce_cupy_array",
-    ("pandas", "NDFrame"): "frames.reduce_frame",
+    ("pandas", "NDFrame"): "dataframes.reduce_frame",
     ("torch", "Tensor"): "tensors.reduce_tensor",
     ("torch", "TypedStorage"): "tensors.reduce_storage",
     ("torch", "UntypedStorage"): "tensors.reduce_storage",
