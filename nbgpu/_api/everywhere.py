@@ -69,13 +69,13 @@ def setup(engine: Engine, work: Work, identity: object, cell_id: str | None = No
     def record(call: EveryCall) -> None:
         if call.outcome == "done":
             lasting.add_step(step, replaces, call.bound)
+        else:
+            call.reporter.notice(
+                "this setup is not kept: the workers have the names that they had before it."
+            )
 
     call.record = record
-    try:
-        call.run()
-    except Exception as error:
-        add_note(error, "This setup is not kept: the workers have the names that they had before it.")
-        raise
+    call.run()
 
 
 def setup_function(

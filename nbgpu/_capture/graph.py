@@ -1,6 +1,7 @@
 """The part of the notebook's globals that some code needs, pickled as one graph."""
 
 import linecache
+import os
 import re
 import sys
 from collections.abc import Iterable, Mapping, Set
@@ -139,7 +140,7 @@ class Graph(Packer):
             self._words |= code_facts(definition.__code__).words
             file = definition.__code__.co_filename
             entry = linecache.cache.get(file, ())
-            if len(entry) == 4 and entry[1] is None:  # a cell: no file holds these lines
+            if len(entry) == 4 and (entry[1] is None or not os.path.exists(file)):  # a cell
                 self.sources[file] = entry[2]
         # The standard pickle, which torch.save uses, looks a definition up by its name.
         name, dot, _ = definition.__qualname__.partition(".")

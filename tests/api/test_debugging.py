@@ -1,5 +1,7 @@
 """`%gpu_debug`, and prompts that nobody can answer."""
 
+import re
+
 from tests.kernel import PATIENCE
 
 
@@ -16,9 +18,8 @@ def test_the_debugger_opens_where_the_item_raised_with_its_locals(notebook):
     notebook.fail("%%gpu_map n in [2, 0] -o r\nshare(43, n)")
     cell = debug(notebook, "%gpu_debug", "p left * 1000", "up", "p ('n is', n)", "p nbgpu.worker", "quit")
     assert cell.error is None
-    assert ("42000" in cell.stdout, "('n is', 0)" in cell.stdout, "left / people" in cell.stdout) == (
-        True,
-    ) * 3
+    shown = re.sub(r"\x1b\[[0-9;]*m", "", cell.stdout)
+    assert [text in shown for text in ("42000", "('n is', 0)", "left / people")] == [True] * 3
     assert notebook.value("r.completed, nbgpu.last() is r") == ({0: 21}, True)
 
 
