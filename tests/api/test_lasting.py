@@ -53,9 +53,13 @@ for name in "ij":
     nbgpu.setup(lambda name=name: load(name))
 for name in "kl":
     nbgpu.setup(Loader(name).load)
+for name in "mn":
+    module = {"__name__": f"module_{name}"}
+    exec(f"def prepare(): return dict({name}=1)", module)
+    nbgpu.setup(module["prepare"])
 """)
     fresh.run("%gpu_pool restart")
-    assert fresh.value("nbgpu.map(lambda _: sum([a, b, c, d, e, f, g, h, i, j, k, l]), [0])[0]") == 12
+    assert fresh.value("nbgpu.map(lambda _: sum([a, b, c, d, e, f, g, h, i, j, k, l, m, n]), [0])[0]") == 14
 
 
 def test_a_setup_call_that_is_made_again_is_replayed_once(fresh):
