@@ -42,10 +42,8 @@ class Host:
 
     def identify(self) -> tuple[str, str, str, str]:
         """Python's and nbgpu's version, and the node's address and id. Every release must answer alike."""
-        python, node_id = (
-            ".".join(platform.python_version_tuple()[:2]),
-            ray.get_runtime_context().get_node_id(),
-        )
+        python = ".".join(platform.python_version_tuple()[:2])
+        node_id = ray.get_runtime_context().get_node_id()
         return python, nbgpu.__version__, ray.util.get_node_ip_address(), node_id
 
     def tell(self, orders: list[p.Order]) -> None:
@@ -127,9 +125,10 @@ class _Listener:
         self._number = number
 
     def on_message(self, message: object) -> None:
-        for *_, kind, content in message.records if isinstance(message, m.Report) else ():
-            if kind >= m.ERROR:
-                self._host._mirror.name_originals(content)
+        if isinstance(message, m.Report):
+            for *_, kind, content in message.records:
+                if kind >= m.ERROR:
+                    self._host._mirror.name_originals(content)
         data, segments = wire.dumps(message)
         arrays = [wire.to_array(segment) for segment in segments]
         self._host._add(p.Message(self._number, data, arrays), len(data) + sum(map(len, arrays)))

@@ -3,13 +3,12 @@
 import atexit
 import dataclasses
 import os
-import secrets
 import threading
 from collections.abc import Iterable, Mapping, Sequence
 from time import monotonic
 from typing import Any
 
-from nbgpu._capture import context
+from nbgpu._capture import context, seeds
 from nbgpu._ray import claim
 from nbgpu._ray.actor import Actor, Shared, host_class
 from nbgpu._ray.connection import Connection, connected
@@ -48,8 +47,7 @@ class RaySite:
         claim.check_options(processes, gpus, per_gpu)
         self.notebook_gpus: Sequence[Gpu] = visible_gpus()
         self._variables = dict(variables)
-        seed = os.environ.get("PYTHONHASHSEED", "")
-        self._hash_seed = seed if seed.isdecimal() else str(secrets.randbits(32))
+        self._hash_seed = seeds.hash_seed()
         self._actors: dict[int, Actor] = {}
         self._reading = threading.Lock()
         self._closing = threading.Lock()

@@ -20,6 +20,8 @@ _PICKLES_KEPT = 4
 
 
 class _Entry:
+    """Unlike the tuple that it holds, it takes a weak reference."""
+
     def __init__(self, stored: wire.Stored) -> None:
         self.stored = stored
 
