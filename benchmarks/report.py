@@ -42,6 +42,8 @@ def hardware(run):
 def caveats(runs):
     if any(run["small"] for run in runs):
         yield "Run with `--small`: the sizes are not those in the titles, and the figures mean little."
+    if len(runs) > 1:
+        yield "Each row is from the last of these runs that has it. Hosts of one kind can differ in speed."
     if len({hardware(run) for run in runs}) > 1:
         yield "These runs are from different machines, so their figures cannot be compared."
 

@@ -98,7 +98,8 @@ class Notebook:
         self.client.start_channels()
         self.client.wait_for_ready(PATIENCE)
         self.cells = {}
-        self.run("%load_ext nbgpu")
+        # IPython 7 puts its extensions' folder first on the path, and that has a package `tests` too.
+        self.run(f"__import__('sys').path.insert(0, {str(ROOT)!r})\n%load_ext nbgpu")
         self.process = psutil.Process(self.value("__import__('os').getpid()"))
 
     def start(self, code, *, stdin=False):

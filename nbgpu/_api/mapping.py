@@ -69,6 +69,6 @@ def call_to_fill(pool: Workers, work: Work, results: Results, options: Options) 
     if saver is not None:
         call.save = saver.save
         call.reporter.notice(f"reusing {saver.reused:,} of {len(items):,} results from {saver.folder.path}")
-    results._origin = Origin(work, options, weakref.ref(pool))
+    results._origin, results._style = Origin(work, options, weakref.ref(pool)), work.style
     remember(results)
     return call

@@ -64,6 +64,7 @@ class Results(list[Any]):
         self._is_intact = True
         self._displaced: tuple[int, int] | None = None  # a slot, and the id of what it held
         self._origin: Any = None  # what `retry` runs
+        self._style: Any = "item"  # how a function takes an item
         self._is_running = False
         self._is_on_host = False  # whether its CUDA results were diverted to the host
 
@@ -170,6 +171,7 @@ class Results(list[Any]):
             "seconds": list(self._seconds),
             "seed": self._seed,
             "intact": self._is_intact,
+            "style": self._style,
         }
         return Results, (), state
 
@@ -177,6 +179,7 @@ class Results(list[Any]):
         if state["format"] > _FORMAT:
             raise Error("These Results were stored by a later release of nbgpu. Upgrade it to open them.")
         list.extend(self, state["values"])
+        self._style = state.get("style", "item")
         self._items, self._errors, self._seed = state["items"], state["errors"], state["seed"]
         self._workers, self._seconds, self._is_intact = state["workers"], state["seconds"], state["intact"]
 

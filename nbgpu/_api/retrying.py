@@ -22,7 +22,7 @@ def retry(results: Results, function: Callable[..., Any] | None) -> Results:
     if results._items is None:
         raise Error("These Results were stored without their items, which pickle refused. Run the map again.")
     if function is not None:
-        work = Work.of(function, origin.work.style if origin else "item")
+        work = Work.of(function, results._style)
     elif origin is not None:
         work = origin.work.today()
     else:

@@ -48,3 +48,8 @@ def test_stored_results_hold_no_code_and_can_be_retried_with_a_function(notebook
     assert notebook.value("b'captured text' in data, b'SECRET' in data, b'nbgpu._' in data") == (False,) * 3
     assert ".retry(fn)" in notebook.fail("back.retry()").message
     assert notebook.value("list(back.retry(lambda i: 'mended'))") == ["mended", 13, 6]
+
+
+def test_stored_results_of_several_iterables_are_retried_with_their_arguments(notebook):
+    notebook.run("import pickle; r = nbgpu.map(divmod, [7, 8], [0, 3], keep_going=True)")
+    assert notebook.value("list(pickle.loads(pickle.dumps(r)).retry(max))") == [7, (2, 2)]

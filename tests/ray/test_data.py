@@ -51,7 +51,9 @@ def test_the_nodes_drop_data_that_the_notebook_has_dropped(notebook):
     notebook.run(f"import numpy\ndata = numpy.ones({size}, 'uint8')")
     notebook.run("%%gpu_all\nint(data[0])")
     actors = [
-        each for each in psutil.process_iter(["cmdline"]) if "ray::Host" in "".join(each.info["cmdline"])
+        each
+        for each in psutil.process_iter(["cmdline"])
+        if "ray::Host" in "".join(each.info["cmdline"] or ())
     ]
     assert [sizes_of_open_files(actor).count(size) for actor in actors] == [1, 1, 1]
     notebook.run("del data")
