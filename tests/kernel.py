@@ -15,6 +15,13 @@ from jupyter_client.manager import KernelManager
 ROOT = Path(__file__).parent.parent
 PATIENCE = 180  # seconds; only a hang takes this long
 
+# In a kernel of IPython 7, `tests` is a package of IPython's own.
+IMPORT_FAKE_NVML = f"""
+from importlib import util
+spec = util.spec_from_file_location("fake_nvml", {str(ROOT / "tests" / "fake_nvml.py")!r})
+spec.loader.exec_module(fake_nvml := util.module_from_spec(spec))
+"""
+
 
 def wait_until(condition, seconds=60):
     """Poll for an event that sends no signal, and return the condition's value."""
@@ -98,8 +105,7 @@ class Notebook:
         self.client.start_channels()
         self.client.wait_for_ready(PATIENCE)
         self.cells = {}
-        # IPython 7 puts its extensions' folder first on the path, and that has a package `tests` too.
-        self.run(f"__import__('sys').path.insert(0, {str(ROOT)!r})\n%load_ext nbgpu")
+        self.run("%load_ext nbgpu")
         self.process = psutil.Process(self.value("__import__('os').getpid()"))
 
     def start(self, code, *, stdin=False):

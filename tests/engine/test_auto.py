@@ -2,10 +2,9 @@
 
 import pytest
 
-from tests.kernel import Notebook, wait_until
+from tests.kernel import IMPORT_FAKE_NVML, Notebook, wait_until
 
 MACHINE = """
-from tests import fake_nvml
 from nbgpu._engine import site
 from nbgpu._workers import placement
 site.template_modules = lambda: ['nbgpu._runtime.main']  # without torch, which takes seconds
@@ -26,7 +25,7 @@ def one_gpu(tmp_path_factory):
 @pytest.fixture
 def notebook(one_gpu, tmp_path):
     one_gpu.folder = tmp_path
-    one_gpu.run(f"%gpu_pool stop\n{MACHINE}")
+    one_gpu.run(f"%gpu_pool stop\n{IMPORT_FAKE_NVML}{MACHINE}")
     return one_gpu
 
 

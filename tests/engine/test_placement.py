@@ -6,7 +6,7 @@ import pytest
 
 from tests.engine.marks import Marks
 from tests.fake_nvml import gpu_uuid, mig_uuid
-from tests.kernel import Notebook
+from tests.kernel import IMPORT_FAKE_NVML, Notebook
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no empty variables")
 
@@ -17,7 +17,7 @@ MASKS = "%%gpu_all -o seen\nnbgpu.worker().gpu, os.environ['CUDA_VISIBLE_DEVICES
 def four_gpus(tmp_path_factory):
     kernel = Notebook(tmp_path_factory.mktemp("placement"), {"CUDA_VISIBLE_DEVICES": None})
     Marks(kernel)
-    kernel.run("from tests import fake_nvml")
+    kernel.run(IMPORT_FAKE_NVML)
     yield kernel
     kernel.close()
 
