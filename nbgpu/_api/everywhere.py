@@ -43,7 +43,6 @@ class EveryCall(MapCall):
         self.step_plan = snapshot.plan(choose_seed(None if draws_seed else 0), **plan)
         super().__init__(snapshot, self.step_plan, payloads, Results._awaiting(list(workers)), positions)
         self.policy = Policy(batched=False, pins=dict(enumerate(workers)), keep_going=True)
-        self.workers = workers
         self.record: Callable[[EveryCall], None] | None = None
 
     def announce(self, failure: Failure, item: object) -> None:
@@ -104,8 +103,9 @@ def all_call(
         if call.interrupted:  # They may have left a collective half done.
             lasting.group = None
         if call.fail_fast and call.failures and len(workers) > 1:
-            add_note(call.failures[0].error, _fate_of_names(call))
-            call.reporter.notice(_fate_of_names(call))
+            fate = _fate_of_names(call)
+            add_note(call.failures[0].error, fate)
+            call.reporter.notice(fate)
 
     call.record = record
     return call

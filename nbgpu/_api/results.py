@@ -196,12 +196,12 @@ def _column(pandas: Any, cells: Any) -> Any:
     """Left to itself, pandas would take tensors and arrays for rows."""
     if not isinstance(cells, list):
         return cells
-    column = pandas.Series([None] * len(cells), dtype=object)
-    boxes = column.to_numpy(copy=True)
+    if all(cell is None or pandas.api.types.is_scalar(cell) for cell in cells):
+        return pandas.Series(cells)
+    boxes = pandas.Series([None] * len(cells), dtype=object).to_numpy(copy=True)
     for position, cell in enumerate(cells):
         boxes[position] = cell
-    is_simple = all(cell is None or pandas.api.types.is_scalar(cell) for cell in cells)
-    return pandas.Series(cells) if is_simple else pandas.Series(boxes, dtype=object)
+    return pandas.Series(boxes, dtype=object)
 
 
 def _survives_pickling(value: object, *, and_loading: bool) -> bool:

@@ -5,7 +5,6 @@ import importlib
 import linecache
 import marshal
 from collections import Counter
-from collections.abc import Callable
 from time import perf_counter
 from types import CodeType, FunctionType
 from typing import Any
@@ -13,6 +12,7 @@ from typing import Any
 from nbgpu._capture.graph import FUNCTION, ITEM
 from nbgpu._code.body import is_async, run_body
 from nbgpu._errors import Error, TransferError, type_and_text
+from nbgpu._runtime.awaiting import wait_for
 from nbgpu._runtime.messages import Plan
 from nbgpu._runtime.namespace import Namespace, unchangeable_functions
 from nbgpu._runtime.reach import only_computes
@@ -71,7 +71,7 @@ class OpenCall:
                 "Create that object there with %%gpu_setup."
             ) from error
 
-    def run(self, item: Any, wait_for: Callable[[Any], object]) -> object:
+    def run(self, item: Any) -> object:
         try:
             if self._code is not None:
                 value = run_body(self._code, self._namespace.globals, item)

@@ -14,7 +14,6 @@ from nbgpu._capture import seeds
 from nbgpu._frames import trimmed
 from nbgpu._runtime import debugger, identity, outcomes
 from nbgpu._runtime import messages as m
-from nbgpu._runtime.awaiting import wait_for
 from nbgpu._runtime.gpu_memory import GpuMemory
 from nbgpu._runtime.interrupts import Interrupts
 from nbgpu._runtime.local_modules import Modules
@@ -137,7 +136,7 @@ class Runner:
         try:
             try:
                 interrupts.allowed = True
-                value = call.run(item, wait_for)
+                value = call.run(item)
             finally:
                 interrupts.allowed = False
             kind, content, _ = self._packed(plan, value)
@@ -211,9 +210,9 @@ class Runner:
         start = perf_counter()
         try:
             if not plan.debug:
-                return call.run(item, wait_for)
+                return call.run(item)
             with debugger.debugging(functools.partial(self._ask, plan.call)):
-                return call.run(item, wait_for)
+                return call.run(item)
         finally:
             if os.getpid() != self._pid:
                 outcomes.end_fork(sys.exc_info()[1])
