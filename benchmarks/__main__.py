@@ -1,11 +1,13 @@
 """Runs nbgpu and its peers on the same work, checks every result, and writes a table and a chart.
 
     python -m benchmarks                              everything
+    python -m benchmarks --only loops --who nbgpu joblib
     python -m benchmarks --only cuda to-gpu --who nbgpu joblib
     python -m benchmarks --report a/results.json b/results.json --out docs
 
 Each run is added to results.json in the folder given by --out, figure by figure. The report there covers all
-of that file, and a later figure replaces an earlier one. The exit status is 1 if a step of nbgpu failed.
+of that file, and a later figure replaces an earlier one. What an earlier report has below its marker line
+is kept. The exit status is 1 if a step of nbgpu failed.
 """
 
 import argparse
@@ -18,7 +20,7 @@ from pathlib import Path
 
 from benchmarks import report
 from benchmarks.rows import UNITS
-from benchmarks.steps import CONTESTANTS, PEERS, SECTIONS, STEPS, jobs_of
+from benchmarks.steps import CONTESTANTS, PEERS, SECTIONS, STEPS, can_run, jobs_of
 from benchmarks.supervisor import Supervisor
 
 
@@ -74,30 +76,37 @@ def command(options):
 def measure(options, runs, path):
     began = time.monotonic()
     supervisor = Supervisor(options.out / "log.txt", small=options.small, effort=options.effort)
-    run = supervisor.describe_machine([peer for peer in PEERS if peer in options.who])
-    print(report.hardware(run), flush=True)
     steps = [name for name, step in STEPS.items() if {name, step.section} & set(options.only)]
-    if skipped := [name for name in steps if STEPS[name].needs_gpu and not run["machine"]["gpu"]]:
+    libraries = sorted({library for name in steps for library in STEPS[name].libraries})
+    run = supervisor.describe_machine([peer for peer in PEERS if peer in options.who], libraries)
+    print(report.hardware(run), flush=True)
+    has_gpu = bool(run["machine"]["gpu"])
+    if skipped := [name for name in steps if not can_run(name, has_gpu=has_gpu, small=options.small)]:
         print(f"Skipped, for lack of a GPU: {', '.join(skipped)}")
     steps = [name for name in steps if name not in skipped]
     run |= {"command": command(options), "small": options.small, "steps": steps, "records": []}
     runs.append(run)
     for contestant in dict.fromkeys(options.who):
-        jobs = jobs_of(contestant, steps)
         if contestant in PEERS and contestant not in run["versions"]:
             print(f"Skipped, as it is not installed: {contestant}")
-        elif jobs or "cold" in steps:
-            # The script's cold start is no row's reference.
-            for record in supervisor.run(
-                contestant, jobs, repeat_cold="cold" in steps and contestant != "script"
-            ):
-                run["records"].append(record)
-                save(runs, path)
-                key = record.get("key", record["step"])
-                failure = "error" in record and f"FAILED: {record['error']}"
-                text = failure or report.amount(record["samples"], UNITS.get(key, "s"))
-                print(f"{time.monotonic() - began:4.0f} s  {record['who']:18}{key:18}{text}", flush=True)
-    return not any("error" in record and record["who"] == "nbgpu" for record in run["records"])
+            continue
+        for record in records_of(contestant, steps, supervisor):
+            run["records"].append(record)
+            save(runs, path)
+            key = record.get("key", record["step"])
+            text = f"FAILED: {record['error']}" if "error" in record else record.get("note")
+            text = text or report.amount(record["samples"], UNITS.get(key, "s"))
+            print(f"{time.monotonic() - began:4.0f} s  {record['who']:18}{key:20}{text}", flush=True)
+    return not any("error" in record and record["who"].startswith("nbgpu") for record in run["records"])
+
+
+def records_of(contestant, steps, supervisor):
+    loops = [name for name in steps if STEPS[name].section == "loops"]
+    yield from supervisor.run_loops(contestant, jobs_of(contestant, loops))
+    jobs = jobs_of(contestant, [name for name in steps if name not in loops])
+    if jobs or "cold" in steps:
+        # The script's cold start is of little interest, so it is not repeated.
+        yield from supervisor.run(contestant, jobs, repeat_cold="cold" in steps and contestant != "script")
 
 
 def write_report(runs, folder):
@@ -109,11 +118,12 @@ def write_report(runs, folder):
     else:
         has_chart = draw(runs, folder / "benchmarks.png")
     text = report.markdown(runs, "benchmarks.png" if has_chart else None)
-    (folder / "benchmarks.md").write_text(text, encoding="utf-8")
-    figures = report.Figures(runs)
-    for rows in (report.TABLE, report.CLAIMS):
-        print(f"\n{report.verdicts(figures, rows)}")
-    print(f"\nThe whole report is in {folder / 'benchmarks.md'}")
+    page = folder / "benchmarks.md"
+    kept = report.hand_written(page.read_text(encoding="utf-8")) if page.exists() else ""
+    page.write_text(f"{text}\n{kept}" if kept else text, encoding="utf-8")
+    for table in report.tables(report.Figures(runs)):
+        print(f"\n{table}")
+    print(f"\nThe whole report is in {page}")
 
 
 def main():

@@ -28,7 +28,7 @@ def check(got, expected):
 class Bench:
     def __init__(self, settings, send):
         self.name, self.device = settings["contestant"], settings["device"]
-        self.small, self.cores = settings["small"], settings["cores"]
+        self.small, self.cores, self.effort = settings["small"], settings["cores"], settings["effort"]
         self.who = self.name  # or its tuned idiom
         self.size = self.scaled(512 * MIB, 4 * MIB)
         self.crew = None
@@ -50,6 +50,10 @@ class Bench:
     def record(self, key, samples, who=None):
         self._send(key=key, who=who or self.who, samples=samples)
 
+    def note(self, text):
+        """Say why this step has no figure."""
+        self._send(note=text)
+
     def timed(self, call):
         """The seconds that it takes, with what it has queued on the GPU, and its value."""
         self._synchronize()
@@ -60,7 +64,7 @@ class Bench:
 
     def repeat(self, sample, *, most=7, least=None, seconds=2.0):
         """Samples for as long as another one fits into `seconds`. A slow peer gets only one."""
-        effort = self._settings["effort"]
+        effort = self.effort
         least = least or (3 if self.name in ("nbgpu", "script") else 1)
         least, most = self.scaled((least, max(least, round(most * effort))), (1, 2))
         samples, start = [], time.perf_counter()

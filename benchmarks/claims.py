@@ -5,7 +5,10 @@ import functools
 import gc
 import itertools
 import statistics
+import textwrap
 import time
+import types
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -13,6 +16,7 @@ import torch
 
 from benchmarks.bench import MIB, check
 from benchmarks.contestants import Nbgpu
+from benchmarks.loops import check_values
 from benchmarks.table import time_global
 
 
@@ -69,7 +73,7 @@ def memory(bench):
 def many(bench):
     for key, count in ("many-tenth", bench.scaled(100_000, 200)), ("many", bench.scaled(1_000_000, 2_000)):
         sample = functools.partial(
-            bench.time_map, bench.cell.square, range(count), [i * i for i in range(count)]
+            bench.time_map, bench.cell.square_by_numpy, range(count), [i * i for i in range(count)]
         )
         bench.record(key, bench.repeat(sample, most=3, least=1, seconds=6))
 
@@ -110,6 +114,61 @@ def isolate(bench):
     bench.record("isolate", bench.repeat(sample, seconds=4))
 
 
+def whole_loop(bench):
+    """Each pass sleeps, and runs a small model that is a global."""
+    count, run = bench.scaled(200, 6), _magic_of(bench)
+    names = {
+        "net": torch.nn.Linear(64, 8).to(bench.device),
+        "rows": torch.rand(count, 32, 64, device=bench.device),
+    }
+    work = "time.sleep(0.02)\nwith torch.no_grad():\n    logits = net(rows[i])\n"
+    loop = textwrap.indent(f"{work}outputs.append(logits.cpu())", "    ")
+    cells = {
+        bench.who: ("", f"outputs = []\nfor i in range({count}):\n{loop}"),
+        "heading": (f"i in range({count}) -o outputs", f"{work}logits.cpu()"),
+    }
+    with mock.patch.dict(vars(bench.cell), names, time=time):
+        expected, samples = (
+            [names["net"](row).detach().cpu() for row in names["rows"]],
+            {who: [] for who in cells},
+        )
+        for _ in range(1 + bench.scaled(5, 1)):
+            for who, cell in cells.items():
+                samples[who].append(bench.timed(functools.partial(run, *cell))[0])
+                check_values(bench.cell.outputs, expected, 1e-3)
+    for who, seconds in samples.items():
+        bench.record("whole-loop", seconds[1:], who=who)
+
+
+def running_sum(bench):
+    results, count = bench.scaled((600, 8 * MIB // 8), (60, MIB // 8))
+    names = {"total": np.zeros(count, np.int64), "held": [], "measure": lambda _: held_bytes()}
+    loop = f"""for i in range({results}):
+    total += large_result((i, {count}))
+    if i % 10 == 0:
+        held.append(measure(len(held)))"""
+    with mock.patch.dict(vars(bench.cell), names):
+        _magic_of(bench)("", loop)
+    check(set(np.unique(names["total"]).tolist()), {sum(range(results))})
+    bench.record("running-sum", [_growth(names["held"])])
+
+
+def _magic_of(bench):
+    """A function that runs a `%%gpu_map` cell on the crew, with `__main__` as the notebook."""
+    from nbgpu._magics.magics import GpuMagics
+
+    shell = types.SimpleNamespace(
+        user_ns=vars(bench.cell), user_global_ns=vars(bench.cell), transform_cell=str
+    )
+    bench.cell.crew_pool = bench.crew.pool
+    return lambda line, cell: GpuMagics(shell).gpu_map(f"--pool crew_pool -q {line}", cell)
+
+
+def _growth(held):
+    third = len(held) // 3
+    return (statistics.median(held[-third:]) - statistics.median(held[:third])) / MIB
+
+
 def imap(bench):
     results, count = bench.scaled((600, 8 * MIB // 8), (60, MIB // 8))
     endless = ((i, count) for i in itertools.count())
@@ -120,8 +179,7 @@ def imap(bench):
             if i % 10 == 0:
                 held.append(held_bytes())
     check(set(np.unique(total).tolist()), {sum(range(results))})
-    third = len(held) // 3
-    bench.record("imap", [(statistics.median(held[-third:]) - statistics.median(held[:third])) / MIB])
+    bench.record("imap", [_growth(held)])
 
 
 def loader(bench):

@@ -96,6 +96,22 @@ class Joblib(Peer):
         """joblib ends its workers when Python exits."""
 
 
+def joblib_with_one_worker(fn, items):
+    """`n_jobs=1` would run in the caller, so this is joblib's default back end with a pool of one."""
+    import joblib
+    from joblib.executor import get_memmapping_executor
+    from joblib.parallel import LokyBackend
+
+    class OneWorker(LokyBackend):
+        def configure(self, n_jobs=1, parallel=None, prefer=None, require=None, **options):
+            self._workers = get_memmapping_executor(1, timeout=300, context_id=parallel._id, **options)
+            self.parallel = parallel
+            return n_jobs
+
+    parallel = joblib.Parallel(2, backend=OneWorker(nesting_level=0), pre_dispatch=2)  # 2 for each worker
+    return parallel(joblib.delayed(fn)(item) for item in items)
+
+
 class Ipyparallel(Peer):
     def __init__(self, workers, scratch):
         import ipyparallel

@@ -15,9 +15,9 @@ import time
 import numpy
 import ray
 from ray.util import ActorPool
+from tests.ray import cluster
 
 import nbgpu
-from tests.ray import cluster
 
 TARGET = 1.05
 SECONDS = 0.1

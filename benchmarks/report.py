@@ -1,22 +1,47 @@
 """Figures as text and as Markdown."""
 
-import math
 import statistics
 
-from benchmarks.rows import CLAIMS, TABLE, Figures
-from benchmarks.steps import PEERS, TUNED
+from benchmarks.rows import CLAIMS, LEFT_OUT, LOOPS, TABLE, Figures
+from benchmarks.steps import BY_HOST, PEERS, PLAIN, TUNED
+
+BY_HAND = "<!-- `python -m benchmarks` writes all above this line, and keeps all below it. -->"
 
 NOTES = """\
 Each figure is a median, with the least and the greatest sample and their number in brackets. A figure
-without brackets was measured once. Every result was checked. Unless a row says otherwise there are 2 workers
-on one GPU, 512 MiB of data with new content for each sample, and default options. "Again" is the next call on
-the same data. Each contestant runs in a Python process of its own, with its functions and data in `__main__`.
+without brackets was measured once. Every result was checked. Each contestant runs in a Python process of its
+own, with its functions and data in `__main__`."""
+
+LOOPS_NOTES = """\
+One worker runs each loop, beside the plain `for` loop in the calling process; "x" is the ratio of the two
+times. The model and the data are globals, and every value is checked against the plain loop's. A time is that
+of the whole call, sending included. The worker is warm: it has run a short loop of the same kind on another
+model and other data, which loads its libraries and kernels, and compiles. The first call is on a model and
+data that it has not seen, and "again" is the same call once more. With `per_gpu="auto"`, the first call
+begins with one worker, and the next with those that the first has added. The items of 20 ms sleep for that
+time.
+
+joblib has one warm worker process, and is given a closure. After a few seconds it gets no more items."""
+
+HOST_NOTES = """\
+`NBGPU_TRANSFER=host` sends CUDA data through host memory, which is the route to a second GPU. Here the worker
+is still on the notebook's GPU."""
+
+MEMORY_NOTES = """\
+The most that the whole GPU had in use during these calls, with every process's CUDA context. Another process
+reads it from NVML every 10 ms."""
+
+TABLE_NOTES = """\
+Unless a row says otherwise there are 2 workers on one GPU, 512 MiB of data with new content for each sample,
+and default options. "Again" is the next call on the same data.
 
 The peers are given a closure. Tuned, they get the data once as a NumPy array (joblib by a memory map,
 ipyparallel by `push`, dask by `scatter`), keep it in each worker, and get one chunk of items per worker; a
 first call includes sending the data. The script uses `torch.multiprocessing` with warm processes, shared
-tensors and functions from a module. Only nbgpu gives each item its own copy of the data.
+tensors and functions from a module. Only nbgpu keeps one item's changes to the data from the next item.
 The page [Limits](limits.md#speed) explains the rows in which nbgpu is slower."""
+
+CLAIMS_NOTES = "Unless a row says otherwise there are 2 workers on one GPU, and default options."
 
 
 def number(value):
@@ -48,16 +73,68 @@ def caveats(runs):
         yield "These runs are from different machines, so their figures cannot be compared."
 
 
-def verdicts(figures, rows):
+def loops_table(figures):
     lines = []
-    for row in rows:
+    for step, title in LOOPS.items():
+        plain = figures.samples(step, PLAIN)
+        calls, joblib = _calls(figures, step, "nbgpu"), _time_of_loop(figures, step, step, "joblib")
+        if calls[0] or joblib:
+            joblib = joblib or LEFT_OUT.get((step, "joblib"), "")
+            lines.append([title, amount(plain) if plain else "", *calls, joblib])
+    return _table(["Loop", "Plain loop", "nbgpu, first call", "nbgpu, again", "joblib"], lines)
+
+
+def host_table(figures):
+    lines = []
+    for step, title in LOOPS.items():
+        first, again = _calls(figures, step, BY_HOST)
+        if first := first or (figures.samples(step, PLAIN) and LEFT_OUT.get((step, BY_HOST))):
+            lines.append([title, first, again])
+    return _table(["Loop", "nbgpu, first call", "nbgpu, again"], lines)
+
+
+def memory_table(figures):
+    lines = []
+    for step, title in LOOPS.items():
+        peaks = [figures.samples(f"{step}-memory", who) for who in (PLAIN, "nbgpu", BY_HOST)]
+        if any(peaks):
+            lines.append([title, *(amount(peak, "GiB") if peak else "" for peak in peaks)])
+    return _table(["Loop", "Plain loop", "nbgpu", "nbgpu, by the host"], lines)
+
+
+def peers_table(figures):
+    """A line for each kind of work, and under it one for the peers' tuned idioms."""
+    lines = []
+    for row in TABLE:
+        own, *others = (_cell(figures, row, who) for who in ("nbgpu", *PEERS, "script"))
+        tuned = [_cell(figures, row, who) for who in TUNED]
+        if row.others:
+            others, tuned = ["as above" if cell else "" for cell in others], []
+        if own or (any(others + tuned) and not row.others):
+            lines.append([row.title, own, *others])
+        if any(tuned):
+            lines.append(["… the peers tuned", "", *tuned, ""])
+    return _table(["Work", "nbgpu", *PEERS, "script"], lines)
+
+
+def claims_table(figures):
+    lines = []
+    for row in CLAIMS:
         if own := _cell(figures, row, "nbgpu"):
-            reference = figures.reference(row) if row.against else None
-            ratio = figures.judged(row) if row.against else None
-            against = f"{row.against.label}: {amount([reference], row.unit)}" if reference else ""
-            verdict = figures.verdict(row).replace("missed", "**missed**")
-            lines.append([row.title, own, against, number(ratio) if ratio else "", _target(row), verdict])
-    return _table(["Work", "nbgpu", "Against", "Ratio", "Target", ""], lines)
+            samples = row.beside and figures.samples(row.beside.key or row.key, row.beside.who)
+            beside = f"{row.beside.label}: {amount(samples, row.unit)}" if samples else ""
+            lines.append([row.title, own, beside])
+    return _table(["Work", "nbgpu", "For comparison"], lines)
+
+
+def tables(figures):
+    makers = loops_table, host_table, memory_table, peers_table, claims_table
+    return [table for make in makers if (table := make(figures))]
+
+
+def hand_written(page):
+    """The part of an earlier report that is kept, from its marker on."""
+    return "".join(page.partition(BY_HAND)[1:])
 
 
 def markdown(runs, chart=None):
@@ -74,30 +151,24 @@ def markdown(runs, chart=None):
         f"{', '.join(f'{name} {version}' for name, version in versions.items())}."
         + (f" Threads in each of 2 workers: {', '.join(threads)}." if threads else ""),
         f"```\n{commands}\n```",
-        f"![The time of nbgpu and of its peers on each kind of work]({chart})" if chart else "",
         NOTES,
     ]
+    picture = f"![The time of nbgpu and of its peers on each kind of work]({chart})" if chart else ""
     failures = [f"- {who}, `{step}`: `{_one_line(text)}`" for (step, who), text in figures.errors.items()]
-    for title, text in [
-        ("Speed", verdicts(figures, TABLE)),
-        ("The peers, given a closure", _side_by_side(figures, PEERS)),
-        ("The peers tuned, and the hand-written script", _side_by_side(figures, (*TUNED, "script"))),
-        ("Memory, growth and other claims", verdicts(figures, CLAIMS)),
-        ("Failures", "\n".join(failures)),
+    for title, introduction, text in [
+        ("Loops beside the plain loop", [LOOPS_NOTES], loops_table(figures)),
+        ("The loops by the host route", [HOST_NOTES], host_table(figures)),
+        ("The loops' peak GPU memory", [MEMORY_NOTES], memory_table(figures)),
+        ("Beside joblib, ipyparallel and dask", [picture, TABLE_NOTES], peers_table(figures)),
+        ("Restarts, memory and growth", [CLAIMS_NOTES], claims_table(figures)),
+        ("Failures", [], "\n".join(failures)),
     ]:
-        parts += [f"## {title}", text] if text else []
+        parts += [f"## {title}", *introduction, text] if text else []
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
 def _one_line(text):
     return text.replace("`", "'").strip().partition("\n")[0][:160]
-
-
-def _target(row):
-    if row.target is None or math.isinf(row.target):
-        return "" if row.target is None else "works"
-    bound = f"{row.target:g}" if row.against else amount([row.target], row.unit)
-    return f"{'≥' if row.at_least else '≤'} {bound}"
 
 
 def _cell(figures, row, who):
@@ -106,9 +177,17 @@ def _cell(figures, row, who):
     return "fails" if (row.step, who) in figures.errors else ""
 
 
-def _side_by_side(figures, others):
-    lines = [[row.title, *(_cell(figures, row, who) for who in ("nbgpu", *others))] for row in TABLE]
-    return _table(["Work", "nbgpu", *others], [line for line in lines if any(line[2:])])
+def _calls(figures, step, who):
+    first, again = (_time_of_loop(figures, step, key, who) for key in (step, f"{step}-again"))
+    return first, again if figures.samples(step, who) else ""
+
+
+def _time_of_loop(figures, step, key, who):
+    samples, plain = figures.samples(key, who), figures.samples(step, PLAIN)
+    if not samples:
+        return "fails" if (step, who) in figures.errors else figures.notes.get((step, who), "")
+    ratio = f"**{statistics.median(samples) / statistics.median(plain):.2f} x**, " if plain else ""
+    return ratio + amount(samples)
 
 
 def _table(head, lines):

@@ -1,16 +1,16 @@
-"""The rows of the report, and their targets."""
+"""The rows of the report, and the figures that some runs have for them."""
 
 import statistics
 from typing import NamedTuple
 
-from benchmarks.steps import PEERS, TUNED
+from benchmarks.steps import BY_HOST
 
 
-class Against(NamedTuple):
-    """The best of `who`, on `key` or else on the row's own."""
+class Reference(NamedTuple):
+    """A figure that stands beside a row's: that of `who`, on `key` or else on the row's own."""
 
     label: str
-    who: tuple[str, ...]
+    who: str
     key: str | None = None
 
 
@@ -18,78 +18,87 @@ class Row(NamedTuple):
     title: str
     step: str
     key: str
-    target: float | None = None  # for the ratio, or without `against` for the figure itself
-    against: Against | None = None
     unit: str = "s"
-    at_least: bool = False
-    others: str | None = None  # the key of the other contestants' figures, if it is not `key`
+    beside: Reference | None = None
+    others: str | None = None  # the key of the row above, if the others' figures there hold for this one too
 
 
-PEER = Against("the fastest peer", PEERS)
-TUNED_PEER = Against("the fastest tuned peer", TUNED)
-SCRIPT = Against("the script", ("script",))
-COLD = Against("its cold start", ("nbgpu",), "cold")
+LOOPS = {
+    "resnet": "ResNet-50 over 150 batches of 32, sliced from one 1.35 GiB host tensor",
+    "llama": "A 12.7 GiB Llama-shaped model, 40 prompts of 256 tokens",
+    "compiled": "The ResNet-50 loop with `torch.compile`",
+    "large-model": "A model that takes 60% of the GPU, 36 batches of 1,024 tokens, with `share=`",
+    "row-sums": "1,000 items that each sum a row of a 512 MiB CUDA tensor, with `share=`",
+    "trainings": '48 trainings of 0.7 s, with `per_gpu="auto"`',
+    "strings": "200 items of 20 ms that slice a list of a million strings",
+    "frame": "200 items of 20 ms that slice a DataFrame of a million strings",
+    "layers": "A module of 450 small layers on the CPU, 300 items",
+}
+
+# Why a loop is not run in some way.
+LEFT_OUT = {
+    ("llama", "joblib"): "not run: it would pickle the model for each item",
+    ("compiled", "joblib"): "not run: it would pickle the images for each item",
+    ("large-model", "joblib"): "not run: one GPU cannot hold the model twice",
+    ("large-model", BY_HOST): "not run: one GPU cannot hold the model twice",
+    ("trainings", BY_HOST): "not run: no CUDA data travels",
+}
 
 TABLE = [
-    Row("Cold start to the first result", "cold", "cold", 1.2, PEER),
-    Row("Restart to the next result", "restart", "restart", 0.25, COLD),
-    Row("Killed workers to the next result", "restart", "replace", 0.25, COLD),
-    Row("Warm map of 2 items", "warm", "warm", 0.5, PEER),
-    Row("5,000 tiny items, seed off", "tiny", "tiny", 1, PEER),
-    Row("5,000 tiny items, seeded", "tiny", "tiny-seeded", None, PEER, others="tiny"),
-    Row("5,000 tiny items that call NumPy, seed off", "tiny", "tiny-numpy", None, PEER),
-    Row("4 items read a NumPy global", "numpy", "numpy", 1, PEER),
-    Row("4 items read a NumPy global again", "numpy", "numpy-again", 0.3, PEER),
-    Row("4 items read a CPU tensor", "tensor", "tensor", 0.1, PEER),
-    Row("4 items read a CPU tensor again", "tensor", "tensor-again", 0.05, PEER),
-    Row("4 items read a CUDA tensor, by IPC", "cuda", "cuda", 0.01, PEER),
-    Row("4 items read a CUDA tensor, by the host", "cuda", "cuda-host", 0.15, PEER, others="cuda"),
-    Row("2 items return CUDA tensors, to the GPU", "to-gpu", "to-gpu", 0.03, PEER),
-    Row("2 items return CUDA tensors, to the CPU", "to-cpu", "to-cpu", 0.3, PEER),
-    Row("1,000 items index a CUDA tensor", "index", "index", 1, TUNED_PEER),
-    Row("1,000 items index a CUDA tensor again", "index", "index-again", None, TUNED_PEER),
-    Row("16 small trainings on 1 worker", "train", "train-1", 1.05, SCRIPT),
-    *(Row(f"16 small trainings on {n} workers", "train", f"train-{n}", 1.05, SCRIPT) for n in (2, 4, 8)),
-    Row("64 uneven items on 4 workers", "uneven", "uneven", 1.05, Against("the ideal schedule", ("ideal",))),
+    Row("Cold start to the first result", "cold", "cold"),
+    Row("Warm map of 2 items", "warm", "warm"),
+    Row("5,000 tiny items that call NumPy, seed off", "tiny", "tiny"),
+    Row("5,000 tiny items that call NumPy, seeded", "tiny", "tiny-seeded", others="tiny"),
+    Row("4 items read a NumPy global", "numpy", "numpy"),
+    Row("4 items read a NumPy global again", "numpy", "numpy-again"),
+    Row("4 items read a CPU tensor", "tensor", "tensor"),
+    Row("4 items read a CPU tensor again", "tensor", "tensor-again"),
+    Row("4 items read a CUDA tensor, by IPC", "cuda", "cuda"),
+    Row("4 items read a CUDA tensor, by the host", "cuda", "cuda-host", others="cuda"),
+    Row("2 items return CUDA tensors, to the GPU", "to-gpu", "to-gpu"),
+    Row("2 items return CUDA tensors, to the CPU", "to-cpu", "to-cpu"),
+    Row("1,000 items index a CUDA tensor", "index", "index"),
+    Row("1,000 items index a CUDA tensor again", "index", "index-again"),
+    Row("16 small trainings on 1 worker", "train", "train-1"),
+    *(Row(f"16 small trainings on {n} workers", "train", f"train-{n}") for n in (2, 4, 8)),
 ]
 
 CLAIMS = [
-    Row("4 items read a CUDA tensor", "cuda", "cuda", 0.05, Against("joblib", ("joblib",))),
+    Row("Restart to the next result", "restart", "restart"),
+    Row("Killed workers to the next result", "restart", "replace"),
+    Row("An isolated item", "isolate", "isolate"),
+    Row("64 uneven items on 4 workers", "uneven", "uneven", beside=Reference("the ideal schedule", "ideal")),
+    Row("Seeding, in a worker's time per item", "tiny", "seeding"),
+    Row("Memory added when 4 workers read an array", "memory", "copies", "copies"),
+    Row("Memory kept after the notebook drops it", "memory", "kept", "copies"),
+    Row("Memory growth while `imap` yields 600 x 8 MiB", "imap", "imap", "MiB"),
     Row(
-        "16 trainings on 1 worker",
-        "train",
-        "train-1",
-        3.5,
-        Against("4 workers", ("nbgpu",), "train-4"),
-        "s",
-        True,
+        "A whole loop of 200 passes of 20 ms",
+        "whole-loop",
+        "whole-loop",
+        beside=Reference("with its heading on the magic's line", "heading"),
     ),
-    Row("Seeding, in a worker's time per item", "tiny", "seeding", 30e-6),
-    Row("An isolated item", "isolate", "isolate", 0.25, COLD),
-    Row("Memory added when 4 workers read an array", "memory", "copies", 1.1, unit="copies"),
-    Row("Memory kept after the notebook drops it", "memory", "kept", 0.1, unit="copies"),
-    Row("Memory growth while `imap` yields 600 x 8 MiB", "imap", "imap", 48, unit="MiB"),
-    Row("3 items overwrite a tensor of 40% of the GPU", "forty", "forty", float("inf")),
-    Row("1,000,000 tiny items", "many", "many", 12, Against("a tenth", ("nbgpu",), "many-tenth")),
-    Row("4 items read a 5 GiB global", "large", "large", 12, Against("a tenth", ("nbgpu",), "large-tenth")),
-    Row("CPU use of an idle pool", "idle", "idle", 0.5, unit="% of a core"),
-    Row("`DataLoader` epoch, 60,000 x 784", "loader", "loader", 1 / 40, Against("torch's", ("torch",))),
+    Row("Memory growth while a whole loop sums 600 x 8 MiB", "running-sum", "running-sum", "MiB"),
+    Row("3 items overwrite a tensor of 40% of the GPU", "forty", "forty"),
+    Row("1,000,000 tiny items", "many", "many", beside=Reference("a tenth", "nbgpu", "many-tenth")),
+    Row("4 items read a 5 GiB global", "large", "large", beside=Reference("a tenth", "nbgpu", "large-tenth")),
+    Row("CPU use of an idle pool", "idle", "idle", "% of a core"),
+    Row("`DataLoader` epoch, 60,000 x 784", "loader", "loader", beside=Reference("torch's", "torch")),
     Row(
         '`per_gpu="auto"`, a minute of trainings',
         "auto",
         "auto",
-        0.8,
-        Against("the best fixed setting", ("best fixed",)),
         "items/s",
-        at_least=True,
+        Reference("the best fixed setting", "best fixed"),
     ),
-    Row('`per_gpu="auto"` then has', "auto", "auto-workers", unit="workers"),
-    Row('`per_gpu="auto"`, items that fill the GPU\'s memory', "fill", "fill-memory", 1, unit="workers"),
-    Row('`per_gpu="auto"`, items that fill its cores: settles on', "fill", "fill-cores", 1, unit="workers"),
-    Row('`per_gpu="auto"`, items that fill its cores: tries', "fill", "fill-cores-tried", unit="workers"),
+    Row('`per_gpu="auto"` then has', "auto", "auto-workers", "workers"),
+    Row('`per_gpu="auto"`, items that fill the GPU\'s memory', "fill", "fill-memory", "workers"),
+    Row('`per_gpu="auto"`, items that fill its cores: settles on', "fill", "fill-cores", "workers"),
+    Row('`per_gpu="auto"`, items that fill its cores: tries', "fill", "fill-cores-tried", "workers"),
 ]
 
 UNITS = {row.key: row.unit for row in TABLE + CLAIMS} | {"threads": "threads", "auto-fixed": "items/s"}
+UNITS |= {f"{step}-memory": "GiB" for step in LOOPS}
 
 
 class Figures:
@@ -111,7 +120,9 @@ class Figures:
             for key, record in records.items()
             if key is not None
         }
-        self.errors = {place: found[None]["error"] for place, found in self._records.items() if None in found}
+        without_figure = {place: found[None] for place, found in self._records.items() if None in found}
+        self.errors = {place: each["error"] for place, each in without_figure.items() if "error" in each}
+        self.notes = {place: each["note"] for place, each in without_figure.items() if "note" in each}
 
     def samples(self, key, who):
         return self._samples.get((key, who))
@@ -122,23 +133,3 @@ class Figures:
     def best(self, row, who):
         medians = [statistics.median(samples) for each in who if (samples := self.of(row, each))]
         return min(medians, default=None)
-
-    def reference(self, row):
-        key = row.against.key
-        return self.best(row._replace(key=key) if key else row, row.against.who)
-
-    def judged(self, row):
-        """The number that the target is for, if it was measured."""
-        own = self.best(row, ["nbgpu"])
-        if own is None or row.against is None:
-            return own
-        reference = self.reference(row)
-        return own / reference if reference else None
-
-    def verdict(self, row):
-        number = self.judged(row)
-        if not self.of(row, "nbgpu") and (row.step, "nbgpu") in self.errors:
-            return "missed"
-        if number is None or row.target is None:
-            return ""
-        return "met" if (number >= row.target if row.at_least else number <= row.target) else "missed"

@@ -1,6 +1,7 @@
 """One contestant's process. It stands for a notebook that has imported torch, and writes a journal."""
 
 import compileall
+import contextlib
 import faulthandler
 import importlib
 import json
@@ -23,7 +24,22 @@ def main():
         def send(**message):
             journal.write(json.dumps(message) + "\n")
 
-        (describe_machine if settings["contestant"] is None else compete)(settings, send)
+        if settings["contestant"] is None:
+            describe_machine(settings, send)
+        else:
+            (run_loops if settings.get("loops") else compete)(settings, send)
+
+
+def run_loops(settings, send):
+    from benchmarks.bench import Bench
+    from benchmarks.loops import Loops
+
+    bench = Bench(settings, send)
+    loops = Loops(bench)
+    with _reporting(send):
+        for step in _steps(bench, settings["jobs"], send):
+            loops.run(step)
+    loops.stop()
 
 
 def compete(settings, send):
@@ -31,19 +47,30 @@ def compete(settings, send):
     from benchmarks.bench import Bench
 
     bench = Bench(settings, send)
-    try:
+    with _reporting(send):
         bench.cold_start()
         if settings["jobs"]:
             bench.record("threads", [bench.warm(bench.crew)])
-        for step, bench.who in settings["jobs"]:
-            send(begin=[step, bench.who])
-            print(f"--- {step}: {bench.who}", flush=True)
+        for step in _steps(bench, settings["jobs"], send):
             getattr(table if STEPS[step].section == "table" else claims, step.replace("-", "_"))(bench)
+    bench.stop_crews()
+
+
+def _steps(bench, jobs, send):
+    for step, bench.who in jobs:
+        send(begin=[step, bench.who])
+        print(f"--- {step}: {bench.who}", flush=True)
+        yield step
+
+
+@contextlib.contextmanager
+def _reporting(send):
+    try:
+        yield
     except Exception as error:  # The workers may be in any state now, so the rest gets a new process.
         traceback.print_exc()
         send(error=f"{type(error).__name__}: {error}"[:500])
     send(ended=True)
-    bench.stop_crews()
 
 
 def describe_machine(settings, send):
@@ -51,7 +78,7 @@ def describe_machine(settings, send):
     import psutil
     import torch
 
-    from nbgpu._workers.placement import usable_cores
+    from nbgpu._devices.placement import usable_cores
 
     # pip has done this for the peers. A checkout may have no bytecode, and would compile at every start.
     compileall.compile_dir(os.path.dirname(sys.modules["nbgpu"].__file__), quiet=2)
@@ -71,6 +98,9 @@ def describe_machine(settings, send):
     versions |= {"torch": torch.__version__} | {
         name: metadata.version(name) for name in ["numpy", *installed]
     }
+    for name in settings["libraries"]:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
     machine = {
         "gpu": torch.cuda.get_device_name() if has_gpu else None,
         "cores": usable_cores(),

@@ -6,8 +6,10 @@ PEERS = ("joblib", "ipyparallel", "dask")
 TUNED = tuple(f"{peer} tuned" for peer in PEERS)
 CONTESTANTS = ("nbgpu", "script", *PEERS)
 MODULES = {"joblib": "joblib", "ipyparallel": "ipyparallel", "dask": "distributed"}
+PLAIN, BY_HOST = "plain loop", "nbgpu by host"
 
 _EVERYONE = (*CONTESTANTS, *TUNED)
+_WITH_HOST, _WITH_JOBLIB = ("nbgpu", BY_HOST), ("nbgpu", "joblib")
 
 
 class Step(NamedTuple):
@@ -15,11 +17,22 @@ class Step(NamedTuple):
     who: tuple[str, ...] = ("nbgpu",)
     needs_gpu: bool = False
     limit: float = 60  # seconds
+    libraries: tuple[str, ...] = ()  # without which it is skipped
 
 
-# In the order in which they run. Each is a function of table.py or claims.py, but for the cold start, with
-# which every process begins. Last come what a peer may not survive, and what stops the first workers.
+# In the order in which they run. Each is a function of loop_cases.py, table.py or claims.py, but for the cold
+# start, with which every process begins that is not for the loops. Last come what a peer may not survive, and
+# what stops the first workers.
 STEPS = {
+    "resnet": Step("loops", (*_WITH_HOST, "joblib"), needs_gpu=True, libraries=("torchvision",)),
+    "llama": Step("loops", _WITH_HOST, needs_gpu=True, limit=90, libraries=("transformers",)),
+    "compiled": Step("loops", _WITH_HOST, needs_gpu=True, limit=180, libraries=("torchvision",)),
+    "row-sums": Step("loops", (*_WITH_HOST, "joblib"), needs_gpu=True, limit=45),
+    "large-model": Step("loops", needs_gpu=True),
+    "trainings": Step("loops", _WITH_JOBLIB, needs_gpu=True, limit=120),
+    "strings": Step("loops", _WITH_JOBLIB, limit=75),
+    "frame": Step("loops", _WITH_JOBLIB, limit=75, libraries=("pandas",)),
+    "layers": Step("loops", _WITH_JOBLIB),
     "cold": Step("table", CONTESTANTS, limit=90),
     "warm": Step("table", _EVERYONE),
     "tiny": Step("table", _EVERYONE),
@@ -35,6 +48,8 @@ STEPS = {
     "idle": Step("claims"),
     "isolate": Step("claims"),
     "imap": Step("claims"),
+    "whole-loop": Step("claims", limit=120),
+    "running-sum": Step("claims"),
     "memory": Step("claims"),
     "many": Step("claims", limit=120),
     "large": Step("claims", limit=90),
@@ -47,6 +62,12 @@ SECTIONS = tuple(dict.fromkeys(step.section for step in STEPS.values()))
 
 
 def jobs_of(contestant, steps):
-    """The (step, who) pairs for one contestant's process, after its cold start."""
-    ways = contestant, f"{contestant} tuned"
+    """The (step, who) pairs for one contestant, without its cold start."""
+    ways = contestant, f"{contestant} tuned", f"{contestant} by host"
     return [(name, who) for name in steps if name != "cold" for who in ways if who in STEPS[name].who]
+
+
+def can_run(name, *, has_gpu, small):
+    """The loops of a small run take the CPU in place of a GPU, which shows that they work."""
+    step = STEPS[name]
+    return has_gpu or not step.needs_gpu or (small and step.section == "loops")

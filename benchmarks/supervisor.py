@@ -25,10 +25,11 @@ _COLD_STARTS = 14  # seconds for them all
 class Supervisor:
     def __init__(self, log, *, small, effort):
         self._log = log
-        self._settings = {"small": small, "effort": effort, "device": "cpu"}
+        self._settings = {"small": small, "effort": effort, "device": "cpu", "cores": os.cpu_count()}
 
-    def describe_machine(self, peers):
-        for message in self._session({"contestant": None, "peers": peers}, limit=180):
+    def describe_machine(self, peers, libraries=()):
+        settings = {"contestant": None, "peers": peers, "libraries": libraries}
+        for message in self._session(settings, limit=180):
             if "error" in message:
                 sys.exit(f"Could not look at this machine: {message['error']}. See {self._log}.")
             found = message
@@ -52,6 +53,21 @@ class Supervisor:
                 if "error" in message and step == "cold":
                     yield from ({"step": s, "who": w, "error": "it did not start"} for s, w in jobs)
                     return
+
+    def run_loops(self, contestant, jobs):
+        """As `run`, in a process without a cold start, whose workers would hold GPU memory."""
+        jobs = list(jobs)
+        while jobs:
+            job = None
+            settings = {"contestant": contestant, "jobs": jobs, "loops": True}
+            for message in self._session(settings, STEPS["cold"].limit):
+                if "begin" in message:
+                    job = jobs.pop(0)
+                elif job:
+                    yield {"step": job[0], "who": job[1], **message}
+            if not job:
+                yield from ({"step": s, "who": w, "error": "it did not start"} for s, w in jobs)
+                return
 
     def _session(self, settings, limit):
         with contextlib.ExitStack() as stack:
@@ -108,6 +124,8 @@ class Supervisor:
             "PYTHONPATH": os.pathsep.join([str(ROOT), *paths]),
             "CUDA_VISIBLE_DEVICES": env.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
             "BENCHMARK_DEVICE": self._settings["device"],
+            "HF_HUB_OFFLINE": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
             "TMPDIR": str(folder),
             "IPYTHONDIR": str(folder / "ipython"),
             "JOBLIB_TEMP_FOLDER": scratch,

@@ -22,15 +22,10 @@ def warm(bench):
 
 def tiny(bench):
     items = range(bench.scaled(TINY_ITEMS, 50))
-    sample = functools.partial(bench.time_map, bench.cell.square, items, [i * i for i in items])
-    by_numpy = functools.partial(bench.time_map, bench.cell.square_by_numpy, *sample.args[1:])
+    sample = functools.partial(bench.time_map, bench.cell.square_by_numpy, items, [i * i for i in items])
     if bench.name != "nbgpu":
-        samples = bench.repeat(sample, most=15, seconds=1)
-        if min(samples) < 2:  # Otherwise the item's own cost makes no difference.
-            bench.record("tiny-numpy", bench.repeat(by_numpy, most=15, seconds=1))
-        return bench.record("tiny", samples)
+        return bench.record("tiny", bench.repeat(sample, most=15, seconds=1))
     off, on = zip(*bench.repeat(lambda: (sample(seed="off"), sample()), most=15), strict=True)
-    bench.record("tiny-numpy", bench.repeat(lambda: by_numpy(seed="off"), most=15, seconds=1))
     bench.record("tiny", off)
     bench.record("tiny-seeded", on)
     # The workers seed at the same time, so an item costs its worker more than it adds to the call.

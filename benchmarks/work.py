@@ -27,7 +27,6 @@ def square(i):
 
 
 def square_by_numpy(i):
-    """nbgpu can see that `square` leaves no trace. After each of these, it has to look."""
     return int(np.square(i))
 
 
@@ -104,3 +103,57 @@ def multiply(item):
     for _ in range(8):
         product = ones @ ones
     return os.getpid(), int(product[0, 0]) + int(held[-1]) + i
+
+
+# The section `loops`. loop_cases.py makes these globals.
+model = images = prompts = batches = matrix = texts = frame = batch_size = None
+
+
+def classify(start):
+    with torch.no_grad():
+        return model(images[start : start + batch_size].to(DEVICE).float()).cpu()
+
+
+def next_token_logits(i):
+    with torch.no_grad():
+        return model(prompts[i : i + 1].to(DEVICE)).logits[0, -1].float().cpu()
+
+
+class Block(torch.nn.Module):
+    def __init__(self, width, **where):
+        super().__init__()
+        self.norm = torch.nn.LayerNorm(width, **where)
+        self.linear = torch.nn.Linear(width, width, **where)
+
+    def forward(self, x):
+        return x + torch.tanh(self.linear(self.norm(x)))
+
+
+def embed(i):
+    with torch.no_grad():
+        return model(batches[i].to(DEVICE)).float().mean(dim=0).cpu()
+
+
+def sum_row(i):
+    return matrix[i].sum().item()
+
+
+def final_loss(item):
+    return train(item)[1]
+
+
+def read_texts(start):
+    batch = texts[start : start + batch_size]
+    time.sleep(0.02)  # stands for a model's work on them
+    return len(batch), batch[0], batch[-1]
+
+
+def read_frame(start):
+    batch = frame["text"].iloc[start : start + batch_size].tolist()
+    time.sleep(0.02)
+    return len(batch), batch[0], batch[-1]
+
+
+def predict(i):
+    with torch.no_grad():
+        return model(batches[i])

@@ -18,8 +18,8 @@ fi
 
 python=${PYTHON:-.venv/bin/python}
 [ -n "${PYTHON:-}" ] || [ -x "$python" ] || python3 -m venv .venv
-if ! "$python" -c "import jupyterlab, matplotlib, playwright, pytest_timeout, torch" 2>/dev/null; then
+if ! "$python" -c "import jupyterlab, matplotlib, playwright, pytest_timeout, torch, xdist" 2>/dev/null; then
     "$python" -m pip install -q -c constraints.txt -e ".[browser]"
 fi
 
-NBGPU_TEST_BROWSER=1 "$python" -m pytest -q tests/browser "$@"
+NBGPU_TEST_BROWSER=1 "$python" -m pytest -n 0 -q tests/browser "$@"

@@ -44,7 +44,10 @@ if [ ! -e "$WINEPREFIX/ready" ]; then
 fi
 
 if [ $# = 0 ]; then
-    set -- -q tests/windows tests/workers/test_{local,lifetime,kernel}.py tests/checkpoint/test_folder.py
+    set -- -q tests/stories/test_windows.py tests/backends/local/{windows,test_{local,lifetime,kernel}.py} \
+        tests/checkpoint/test_folder.py
 fi
+# This Python has no pytest-xdist, so these replace the options of pyproject.toml.
+options=(-o "addopts=--strict-markers --import-mode=importlib --durations=5" -p no:cacheprovider)
 # Python under Wine cannot take a file or a socket as a standard stream, so all three are pipes.
-true | wine "$home/python/python.exe" -m pytest -p no:cacheprovider "$@" 2>&1 | cat
+true | wine "$home/python/python.exe" -m pytest "${options[@]}" "$@" 2>&1 | cat

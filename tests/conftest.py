@@ -1,14 +1,23 @@
+import compileall
 import functools
 import os
 
 import pytest
 
-from tests.kernel import Notebook
+from tests.kernel import ROOT, Notebook
 
-# Undoes whatever a test did to the shared kernel, but leaves its pool warm.
+# These start first in a parallel run, so that none of them runs alone at its end.
+LONGEST_FILES = ["test_benchmarks.py", "test_example_notebooks.py", "test_lasting_names.py", "test_docs.py"]
+
+# Undoes whatever a test did to the shared kernel, but leaves its pool warm. `%reset` collects garbage,
+# which is slow with torch loaded, so newly imported libraries are frozen out of later collections.
 RESET = """
 get_ipython().run_line_magic("reset", "-f")
-import os, sys, warnings
+import gc, os, sys, warnings
+if len(sys.modules) > getattr(sys, "modules_at_last_freeze", 0) + 100:
+    sys.modules_at_last_freeze = len(sys.modules)
+    gc.freeze()
+del gc
 import nbgpu
 os.chdir({folder!r})
 warnings.simplefilter("always", nbgpu.Warning)
@@ -18,9 +27,39 @@ get_ipython().run_line_magic("gpu_pool", {pool!r})
 
 @functools.cache
 def has_gpu():
-    from nbgpu._workers.gpus import visible_gpus
+    from nbgpu._devices.cuda.inventory import visible_gpus
 
     return bool(visible_gpus())
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Use one process more than there are cores, as tests often wait.
+
+    With a GPU, run the tests one by one: some measure its memory, and any pool takes some of it.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return 0 if has_gpu() else min(cores + 1, 8)
+
+
+def pytest_configure(config):
+    # Idle OpenMP threads would spin on the cores that other tests need.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    if not hasattr(config, "workerinput"):
+        # Under PYTHONDONTWRITEBYTECODE, each of some hundred processes would compile the package anew.
+        compileall.compile_dir(ROOT / "nbgpu", quiet=2)
+
+
+def pytest_collection_modifyitems(config, items):
+    """In a parallel run, start with the longest files, and leave the quick unit tests to the end."""
+
+    def rank(item):
+        if item.path.name in LONGEST_FILES:
+            return LONGEST_FILES.index(item.path.name)
+        return len(LONGEST_FILES) + (item.path.parent.name != "stories")
+
+    if hasattr(config, "workerinput"):
+        items.sort(key=rank)
 
 
 def pytest_runtest_setup(item):

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pynvml
 
-from nbgpu import _cuda_driver as cuda_driver
+from nbgpu._devices.cuda import driver as cuda_driver
 
 GIB = 2**30
 

@@ -4,7 +4,9 @@ import ast
 import os
 import re
 import sys
+import tempfile
 import time
+import uuid
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -93,13 +95,20 @@ class ThisPython(KernelManager):
         return KernelSpec(argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"])
 
 
+def private_address():
+    """Options for a kernel with Unix sockets. Two that start at once may choose the same TCP port."""
+    if sys.platform == "win32":
+        return {}
+    return {"transport": "ipc", "ip": os.path.join(tempfile.gettempdir(), f"kernel-{uuid.uuid4().hex[:12]}")}
+
+
 class Notebook:
     def __init__(self, folder, env=None):
         self.folder = Path(folder)
         path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         env = {**os.environ, "PYTHONPATH": path, "IPYTHONDIR": str(self.folder / ".ipython"), **(env or {})}
         env.pop("PYTEST_CURRENT_TEST", None)  # with it, ipykernel captures no descriptors
-        self.manager = ThisPython()
+        self.manager = ThisPython(**private_address())
         self.manager.start_kernel(cwd=str(folder), env={k: v for k, v in env.items() if v is not None})
         self.client = self.manager.client()
         self.client.start_channels()

@@ -1,1 +1,1 @@
-"""The functions and classes that users call."""
+"""The public functions and classes, thin over `_calls`. To add an option, see `_calls/options.py`."""

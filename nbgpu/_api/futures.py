@@ -1,28 +1,98 @@
-"""Background calls in the shapes that `concurrent.futures` and `multiprocessing` give them."""
+"""Handles of background calls: `nbgpu.Job`, and those of `concurrent.futures` and `multiprocessing`."""
 
+import asyncio
 import concurrent.futures
 import multiprocessing
+import sys
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Generator
+from typing import Any, Generic
 
-from nbgpu._api import background
-from nbgpu._api.calls import MapCall
-from nbgpu._frames import without_own_frames
+from nbgpu._api.results import Results
+from nbgpu._calls import background
+from nbgpu._calls.background import start, wait
+from nbgpu._calls.call import CallHandle
+from nbgpu._calls.results import ResultList, T
+from nbgpu._util.frames import without_own_frames
+
+_TimeoutError = TimeoutError
+if sys.version_info < (3, 11):  # There these are two classes, and users expect either.
+    _TimeoutError = type("TimeoutError", (TimeoutError, concurrent.futures.TimeoutError), {})
+
+
+class Job(Generic[T]):
+    """The handle of a map that runs in the background, from `background=True`. It can be awaited."""
+
+    def __init__(
+        self, call: CallHandle, results: Results[T], callback: Callable[[], None] = lambda: None
+    ) -> None:
+        self._call, self._results = call, results
+        self._ended: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._ended.set_running_or_notify_cancel()
+        self._ended.add_done_callback(lambda _: callback())
+        start(call, lambda: self._ended.set_result(None))
+
+    @property
+    def results(self) -> Results[T]:
+        """The values so far, also after a failure or `cancel()`."""
+        return self._results
+
+    def done(self) -> bool:
+        """Whether the job has ended, in whatever way."""
+        return self._call.has_ended
+
+    @without_own_frames
+    def result(self, timeout: float | None = None) -> Results[T]:
+        """Wait, and return or raise what the map would have. After `timeout` seconds, raise TimeoutError."""
+        if not wait(self._call, timeout):
+            raise _TimeoutError(f"The job is still running after {timeout:g} s.")
+        self._call.close_output()
+        if (error := self._call.exception()) is not None:
+            raise error
+        return self.results
+
+    def cancel(self) -> bool:
+        """Stop it, and keep what has finished. False if it had already ended."""
+        if self.done():
+            return False
+        self._call.abort("cancelled")
+        return True
+
+    def __await__(self) -> Generator[Any, None, Results[T]]:
+        try:
+            yield from asyncio.wrap_future(self._ended).__await__()
+        except asyncio.CancelledError:
+            self._call.engine.stop(self._call, "cancelled")
+            raise
+        return self.result()
+
+    def __repr__(self) -> str:
+        call = self._call
+        state = call.outcome if call.has_ended else "running"
+        return f"<nbgpu.Job {state}: {call.done + call.reused:,} of {call.total:,} finished>"
+
+
+def run_or_start(call: CallHandle, results: Results[T]) -> Results[T] | Job[T]:
+    if call.options["background"]:
+        return Job(call, results)
+    call.run()
+    return results
 
 
 class Future(concurrent.futures.Future[Any]):
-    """The one item of a call."""
+    """The future of `Pool.submit`."""
 
-    def __init__(self, call: MapCall) -> None:
+    def __init__(self, call: CallHandle, results: ResultList) -> None:
         super().__init__()
-        self._call = call
+        self._call, self._results = call, results
         background.start(call, self._settle)
 
     def running(self) -> bool:
+        """Whether a worker has begun the call, and it has not ended."""
         return self._call.has_started and not self.done()
 
     def cancel(self) -> bool:
+        """Cancel the call unless it has begun. Return whether it is cancelled."""
         if (self._call.has_started and not self.cancelled()) or not super().cancel():
             return False
         self.stop()
@@ -34,6 +104,7 @@ class Future(concurrent.futures.Future[Any]):
 
     @without_own_frames
     def result(self, timeout: float | None = None) -> Any:
+        """Wait, and return or raise. After `timeout` seconds, raise TimeoutError."""
         try:
             return super().result(timeout)
         except KeyboardInterrupt:
@@ -47,13 +118,13 @@ class Future(concurrent.futures.Future[Any]):
         if not self.set_running_or_notify_cancel():
             return
         if error is None:
-            self.set_result(self._call.results[0])
+            self.set_result(self._results[0])
         else:
             self.set_exception(error)
 
 
 class Executor(concurrent.futures.Executor):
-    """Shutting it down leaves its pool running."""
+    """The executor of `Pool.executor`. Shutting it down leaves its pool running."""
 
     def __init__(self, submit: Callable[..., concurrent.futures.Future[Any]]) -> None:
         self._submit = submit
@@ -61,6 +132,7 @@ class Executor(concurrent.futures.Executor):
         self._is_shut_down = False
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> concurrent.futures.Future[Any]:
+        """Start `fn(*args, **kwargs)` in the pool, and return its future."""
         if self._is_shut_down:
             raise RuntimeError("This executor has been shut down. Get another from pool.executor().")
         future = self._submit(fn, *args, **kwargs)
@@ -69,6 +141,7 @@ class Executor(concurrent.futures.Executor):
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more calls. `cancel_futures` cancels those not begun, and `wait` waits for the rest."""
         self._is_shut_down = True
         pending = self._pending.copy()
         if cancel_futures:
@@ -79,17 +152,18 @@ class Executor(concurrent.futures.Executor):
 
 
 class AsyncResult:
-    """As in `multiprocessing.pool`. A callback has run by the time that `get` returns."""
+    """The handle of an `_async` call, as in `multiprocessing`. A callback has run when `get` returns."""
 
     def __init__(
         self,
-        call: MapCall,
+        call: CallHandle,
+        results: ResultList,
         callback: Callable[[Any], object] | None,
         error_callback: Callable[[BaseException], object] | None,
         *,
         single: bool,
     ) -> None:
-        self._call = call
+        self._call, self._results = call, results
         self._single = single
         self._callback = callback
         self._error_callback = error_callback
@@ -97,20 +171,24 @@ class AsyncResult:
         background.start(call, self._settle)
 
     def ready(self) -> bool:
+        """Whether the call has ended, and its callback has run."""
         return self._settled.is_set()
 
     def successful(self) -> bool:
+        """Whether the call raised nothing. Raises ValueError before it is ready."""
         if not self.ready():
             raise ValueError("The call has not ended yet. Call .wait() first.")
         return self._call.exception() is None
 
     @without_own_frames
     def wait(self, timeout: float | None = None) -> None:
+        """Wait until it is ready, or for at most `timeout` seconds."""
         if background.wait(self._call, timeout):
             self._settled.wait(timeout)
 
     @without_own_frames
     def get(self, timeout: float | None = None) -> Any:
+        """Wait, and return or raise. After `timeout` seconds, raise `multiprocessing.TimeoutError`."""
         self.wait(timeout)
         if not self.ready():
             raise multiprocessing.TimeoutError(f"The call is still running after {timeout:g} s.")
@@ -119,7 +197,7 @@ class AsyncResult:
         return self._value()
 
     def _value(self) -> Any:
-        return self._call.results[0] if self._single else self._call.results
+        return self._results[0] if self._single else self._results
 
     def _settle(self) -> None:
         error = self._call.exception()

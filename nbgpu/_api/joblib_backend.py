@@ -6,14 +6,14 @@ from typing import Any
 
 from joblib._parallel_backends import AutoBatchingMixin, ParallelBackendBase, SequentialBackend
 
-from nbgpu._api.default import default_pool
 from nbgpu._api.futures import Future
-from nbgpu._runtime import identity
+from nbgpu._api.pool import default_pool
+from nbgpu._devices import identity
 
 Pending = concurrent.futures.Future[Any]
 
 
-class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
+class JoblibBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     default_n_jobs = -1  # Without this, an unset `n_jobs` runs everything in the caller.
     supports_retrieve_callback = True
     supports_return_generator = True
@@ -28,7 +28,7 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
             raise ValueError("n_jobs == 0 in Parallel has no meaning")
         if identity.own is not None:
             return 1
-        workers = default_pool()._engine().crew.size
+        workers = default_pool()._workers.engine().workers.size
         n_jobs = -1 if n_jobs is None else n_jobs
         if n_jobs > 0:
             return n_jobs

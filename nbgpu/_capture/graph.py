@@ -1,24 +1,24 @@
 """The part of the notebook's globals that some code needs, pickled as one graph."""
 
+import difflib
+import functools
 import linecache
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Set
-from types import FunctionType, ModuleType
+from collections.abc import Iterable, Mapping, Sequence, Set
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from nbgpu._capture.entries import EntrySerializer
 from nbgpu._code.names import Facts, code_facts
-from nbgpu._errors import TransferError
-from nbgpu._process import current_shell
+from nbgpu._protocol.messages import Entry
 from nbgpu._transfer.blame import blame
-from nbgpu._transfer.packing import ATOMS, Packer
-from nbgpu._transfer.parcel import Route
-
-# Entries of a graph that are not globals.
-FUNCTION = "<function>"
-ITEM = "<item>"
-SHARED = "<shared>"
+from nbgpu._transfer.payload import Route
+from nbgpu._transfer.pickler import ATOMS, is_plain
+from nbgpu._transfer.routing import Draft
+from nbgpu._util.errors import OptionError, TransferError
+from nbgpu._util.process import current_shell
 
 _WORKERS_OWN = {"__name__", "__builtins__", "__builtin__", "__spec__", "__loader__", "__package__", "__doc__"}
 _SHELLS_OWN = {"get_ipython", "exit", "quit", "open"}
@@ -31,8 +31,8 @@ _REDUCERS = ("__reduce__", "__reduce_ex__")
 _ADVICE = "Create it there with %%gpu_setup, or use only the parts that the cell needs."
 
 
-class Graph(Packer):
-    """A run of (name, value) pickles with one memo. Names in `lasting` are the workers' own."""
+class Graph(EntrySerializer):
+    """A run of entries, each the pickle of a (name, value). Names in `lasting` are the workers' own."""
 
     homeward = False
 
@@ -44,6 +44,7 @@ class Graph(Packer):
         self.targets: Set[str] = frozenset()  # assigned before an item's own code can run
         self.captured: dict[str, object] = {}
         self.lasting_read: set[str] = set()
+        self.unbound: set[str] = set()  # the names that its code reads, and the notebook lacks
         self.definitions: list[FunctionType | type] = []
         self.sources: dict[str, list[str]] = {}
         self.imports: set[str] = set()  # the modules that its code may import
@@ -53,13 +54,46 @@ class Graph(Packer):
         self._words: set[str] = set()
         self._wanted: list[str] = []
         self._hinted: list[str] = []
-        self._label = ""
+        self.labels: list[str] = []  # of the entries, for messages
+        self.starts: list[tuple[int, object]] = []  # each entry's first view, and its value
+        self.read_only: Sequence[str] = ()  # the names
+        self._read_only = 0, 0  # how many entries, and views
         self._rebuilds_by_calling = False  # a notebook class has its own `__reduce__`
 
     def add(self, name: str, value: object, label: str) -> None:
         """Add an entry, which messages call `label`, and the globals that it needs."""
         self._dump(name, value, label)
         self.add_globals(())
+
+    def add_read_only(self, names: Sequence[str]) -> None:
+        """Add the variables that `share` names. They come first, so that they own all that they hold."""
+        self.assigned, self.read_only = self.targets, names
+        for name in names:
+            if name not in self.namespace and name not in self.lasting:
+                own = [key for key, value in self.namespace.items() if not _is_ipythons(key, value)]
+                close = difflib.get_close_matches(name, own, n=1)
+                fix = f"Did you mean `{close[0]}`?" if close else "Name a global that the items read."
+                raise OptionError(f"`{name}` cannot be shared: the notebook has no such variable. {fix}")
+            if self._lacks(name):
+                self.captured[name] = self.namespace[name]
+                self._dump(name, self.namespace[name], name)
+        self.assigned, self._read_only = frozenset(), (len(self.labels), len(self._views))
+
+    def draft(self) -> Draft:
+        return super().draft()._replace(read_only=self._read_only[1])
+
+    def entries(self) -> list[Entry]:
+        """Describe the entries for the workers."""
+        starts = [*(views for views, _ in self.starts), len(self._views)]
+        entries = []
+        for number, (label, (first, value)) in enumerate(zip(self.labels, self.starts, strict=True)):
+            is_bound = self.namespace.get(label) is value
+            name = label if is_bound else _variable(value, self.namespace) or label
+            spans = [
+                view.bounds() for view in self._views[first : starts[number + 1]] if view.device is not None
+            ]
+            entries.append(Entry(name, number < self._read_only[0], sum(end - start for start, end in spans)))
+        return entries
 
     def add_cell(self, reads: Mapping[str, frozenset[str]], facts: Facts) -> None:
         """Add what a cell reads. Functions do not need the names that it has assigned before calling them."""
@@ -149,7 +183,7 @@ class Graph(Packer):
             self._wanted.append(name)
 
     def met_shared_state(self, description: str, *, unless_own: bool = False) -> None:
-        self.shared_state.setdefault(self._label, description)
+        self.shared_state.setdefault(self.labels[-1], description)
 
     def _all_reads(self, function: FunctionType) -> list[str]:
         """The globals that it reads, and that the notebook's functions among them read in turn."""
@@ -174,9 +208,10 @@ class Graph(Packer):
         if name in self.lasting:
             self.lasting_read.add(name)
             return False
-        return name in self.namespace and not (
-            name in _SHELLS_OWN and _is_ipythons(name, self.namespace[name])
-        )
+        if name not in self.namespace:
+            self.unbound.add(name)
+            return False
+        return not (name in _SHELLS_OWN and _is_ipythons(name, self.namespace[name]))
 
     def _can_send(self, name: str) -> bool:
         trial = _Trial(self.route, self.namespace, self.lasting)
@@ -188,9 +223,10 @@ class Graph(Packer):
         return True
 
     def _dump(self, name: str, value: object, label: str) -> None:
-        self._label = label
+        self.labels.append(label)
+        self.starts.append((len(self._views), value))
         try:
-            self.dump((name, value))
+            self.dump_entry((name, value))
         except Exception as error:
             reason = blame(label, value, self.latest, error)
             raise TransferError(f"`{label}` cannot be sent to the workers: {reason}.\n{_ADVICE}") from None
@@ -203,6 +239,18 @@ class _Trial(Graph):
         return False
 
 
+def _variable(value: object, namespace: dict[str, Any]) -> str | None:
+    """The notebook's name for an argument of the items, or for what a function is bound to."""
+    if isinstance(value, functools.partial):
+        bound = [*value.args, *value.keywords.values()]
+    else:
+        bound = [value.__self__ if isinstance(value, MethodType) else value]
+    wanted = {id(each) for each in bound if not is_plain(each)}
+    return next(
+        (name for name, each in list(namespace.items()) if id(each) in wanted and name[:1] != "_"), None
+    )
+
+
 def _parts(value: object) -> Iterable[object]:
     if isinstance(value, dict):
         return value.values()
@@ -212,5 +260,5 @@ def _parts(value: object) -> Iterable[object]:
 def _is_ipythons(name: str, value: object) -> bool:
     shell = current_shell()
     return shell is not None and (
-        shell.user_ns_hidden.get(name) is value or getattr(value, "__self__", 0) is shell
+        shell.user_ns_hidden.get(name, shell) is value or getattr(value, "__self__", 0) is shell
     )

@@ -4,19 +4,18 @@ import functools
 import inspect
 import re
 import sys
-from collections.abc import Callable, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
 from types import FunctionType, ModuleType
-from typing import Any, Literal
+from typing import Any
 
-from nbgpu._capture.graph import FUNCTION, Graph
+from nbgpu._capture.graph import Graph
 from nbgpu._code.body import Body
+from nbgpu._code.loops.plan import LoopPlan
 from nbgpu._code.names import code_facts
-from nbgpu._errors import OptionError
-from nbgpu._transfer.parcel import Route
-
-Style = Literal["item", "star", "call"]
-"""How a function takes an item: as it is, as its arguments, or as a pair of arguments and keywords."""
+from nbgpu._protocol.messages import FUNCTION, Style
+from nbgpu._transfer.payload import Route
+from nbgpu._util.errors import OptionError
 
 
 @dataclass(frozen=True)
@@ -27,6 +26,7 @@ class Work:
     body: Body | None = None
     function: Callable[..., Any] | None = None
     style: Style = "item"
+    loop: LoopPlan | None = None  # set where the body is one pass of a loop
 
     @classmethod
     def of(cls, function: Callable[..., Any], style: Style) -> "Work":
@@ -43,11 +43,14 @@ class Work:
             return replace(self, function=self.namespace[name])
         return self
 
-    def capture(self, route: Route, lasting: Set[str]) -> Graph:
+    def capture(self, route: Route, lasting: Set[str], share: Sequence[str] = ()) -> Graph:
+        """Pickle what the work needs of the notebook. `share` names the variables that items only read."""
         graph = Graph(route, self.namespace, lasting)
+        graph.targets = _plain_names(self.body.target or "") if self.body else frozenset()
+        graph.targets |= self.loop.withheld if self.loop else frozenset()
+        graph.add_read_only(share)
         if self.body is not None:
             graph.sources[self.body.filename] = self.body.lines
-            graph.targets = _plain_names(self.body.target or "")
             graph.add_cell(self.body.reads, self.body.facts)
         else:
             name = getattr(self.function, "__name__", "")
@@ -63,18 +66,16 @@ class Work:
 
     def warnings(self, graph: Graph) -> list[str]:
         """About what will not act as it does in a plain loop."""
-        texts = [
-            f"`{name}` is copied for each item, and is or holds {description}."
-            for name, description in graph.shared_state.items()
-        ]
-        changed = [
-            name for name in self._write_backs() & graph.captured.keys() if not _is_module(graph, name)
-        ]
+        if self.loop is not None:  # Each pass has its own random streams, and any other write is refused.
+            return []
+        texts = [copied_state(name, description) for name, description in graph.shared_state.items()]
+        copied = graph.captured.keys() - graph.read_only
+        changed = [name for name in self._write_backs() & copied if not _is_module(graph, name)]
         if changed:
             names = ", ".join(f"`{name}`" for name in sorted(changed))
             texts.append(
                 f"Each item changes only its own copy of {names}, and the notebook sees none of that. "
-                "Return the value instead."
+                "Return the value instead, or put a bare %%gpu_map above the whole `for` loop."
             )
         return texts
 
@@ -92,6 +93,11 @@ class Work:
             function = inspect.unwrap(function)
         is_notebooks = isinstance(function, FunctionType) and function.__globals__ is self.namespace
         return function if is_notebooks else None
+
+
+def copied_state(name: str, description: str) -> str:
+    """The warning about something whose holders expect to see each other's changes."""
+    return f"`{name}` is copied for each item, and is or holds {description}."
 
 
 def _plain_names(target: str) -> frozenset[str]:

@@ -12,7 +12,7 @@ from typing import BinaryIO, TypeVar
 
 _T = TypeVar("_T")
 _CANNOT_SYNC = {errno.EINVAL, errno.ENOSYS, errno.ENOTSUP}
-_BUSY_PATIENCE = 5.0
+_BUSY_TIMEOUT = 5.0
 
 
 @contextlib.contextmanager
@@ -24,7 +24,7 @@ def writing(path: Path) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             _sync(file.fileno())
-        patiently(lambda: os.replace(partial, path))
+        retrying(lambda: os.replace(partial, path))
     except BaseException:
         with contextlib.suppress(OSError):
             partial.unlink()
@@ -49,9 +49,9 @@ def _partial(path: Path) -> Path:
     return path.with_name(f"{path.name}.{secrets.token_hex(6)}.partial")
 
 
-def patiently(action: Callable[[], _T]) -> _T:
-    """Windows will not replace a file that another call has open, nor open one that is being replaced."""
-    deadline = time.monotonic() + _BUSY_PATIENCE
+def retrying(action: Callable[[], _T]) -> _T:
+    """Run `action`, retrying on Windows, which will not replace an open file or open one being replaced."""
+    deadline = time.monotonic() + _BUSY_TIMEOUT
     while True:
         try:
             return action()

@@ -1,4 +1,4 @@
-"""A checkpoint folder, as one call uses it."""
+"""A checkpoint folder as one call uses it, and the manifest that says what computed its results."""
 
 import contextlib
 import dataclasses
@@ -6,32 +6,82 @@ import errno
 import hashlib
 import json
 import os
+import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
-from nbgpu._checkpoint.files import make_folder, writing
+from nbgpu import _devices as devices
+from nbgpu._checkpoint.files import make_folder, retrying, writing
 from nbgpu._checkpoint.keys import keys_of
-from nbgpu._checkpoint.manifest import (
-    NAME,
-    RESULTS_FOLDER,
-    Damaged,
-    Manifest,
-    Seed,
-    read_manifest,
-    write_manifest,
-)
 from nbgpu._checkpoint.pickles import Definitions, Target, read_result, write_result
 from nbgpu._checkpoint.recipes import Recipe, changes, recipe_of_classes
-from nbgpu._errors import Error, type_and_text, warn
+from nbgpu._util.errors import Error, type_and_text, warn
 
+NAME = "nbgpu-checkpoint.json"
+FORMAT = 1
+RESULTS_FOLDER = re.compile(r"results-[0-9a-f]{12}")
+
+Seed = dict[str, int] | None
 _MAX_CHANGES_SHOWN = 6
 _ON_HOST = "on-host"
 _RESUME = "--resume (resume=True)"
 
 
+class Damaged(Exception):
+    """The manifest exists, but cannot be understood."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Manifest:
+    seed: Seed
+    recipe: Recipe
+    item_classes: Recipe
+    results: list[str]
+    """The folders whose results count. New results go in the last."""
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    try:
+        content = retrying((folder / NAME).read_bytes)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    try:
+        fields = json.loads(content)
+        if fields["format"] > FORMAT:
+            raise Error(
+                f"The checkpoint in {folder} has format {fields['format']}, and this version of nbgpu reads "
+                f"format {FORMAT}. Upgrade nbgpu, or choose another folder."
+            )
+        seed = None if fields["seed"] is None else _mapping(fields["seed"], int)
+        results = list(fields["results"])
+        if not results or not all(map(RESULTS_FOLDER.fullmatch, results)):
+            raise Damaged
+        return Manifest(seed, _recipe(fields["recipe"]), _recipe(fields["item_classes"]), results)
+    except (ValueError, KeyError, TypeError):
+        raise Damaged from None
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    fields = dataclasses.asdict(manifest)
+    del fields["recipe"]["as_released"], fields["item_classes"]["as_released"]
+    with writing(folder / NAME) as file:
+        file.write(json.dumps({"format": FORMAT, **fields}, indent=1).encode() + b"\n")
+
+
+def _recipe(fields: Any) -> Recipe:
+    return Recipe(_mapping(fields["code"], str), _mapping(fields["values"], str))
+
+
+def _mapping(fields: object, kind: type) -> dict[str, Any]:
+    if not isinstance(fields, dict) or not all(isinstance(value, kind) for value in fields.values()):
+        raise Damaged
+    return fields
+
+
 class _NoRoom(Exception):
-    """The results must go to the host after all."""
+    """The GPU has no room for the saved results, so they must go to the host."""
 
 
 class Checkpoint:
@@ -67,9 +117,9 @@ class Checkpoint:
         """The seed to run with: the stored one, unless one was given."""
         return self._manifest.seed
 
-    def keys(self, items: Iterable[object]) -> list[str]:
+    def keys(self, items: Sequence[object]) -> list[str]:
         """A key for each item. Raises `Error` if the notebook class of an item changed, unless `resume`."""
-        keys, classes = keys_of(items)
+        keys, classes = keys_of(items, lambda: {name.removesuffix(".pkl") for name in self.files()})
         old, new = self._manifest.item_classes, recipe_of_classes(classes)
         self._refuse(changes(old, new, only_shared=True))
         merged = Recipe({**old.code, **new.code}, {**old.values, **new.values})
@@ -78,20 +128,28 @@ class Checkpoint:
         return keys
 
     def load(
-        self, keys: Sequence[str], *, device: int | None, has_room: Callable[[int], bool] = lambda size: True
+        self,
+        keys: Sequence[str],
+        *,
+        device: int | None,
+        has_room: Callable[[int], bool] = lambda size: True,
+        files: dict[str, Path] | None = None,
     ) -> dict[int, object]:
         """The saved results, by their position in `keys`. CUDA tensors land on `device`, or on the host.
 
         `has_room` is asked about the bytes of each CUDA tensor. If it refuses one, all go to the host.
+        `files` is an earlier listing, for a caller who loads one result at a time.
         """
 
         def claim(size: int) -> None:
             if not has_room(size):
                 raise _NoRoom
 
+        with self._explaining("cannot be read"):
+            files = self.files() if files is None else files
         with contextlib.suppress(_NoRoom):
-            return self._load(keys, Target(device, claim))
-        return self._load(keys, Target(None, claim))
+            return self._load(keys, files, Target(device, claim))
+        return self._load(keys, files, Target(None, claim))
 
     @property
     def is_on_host(self) -> bool:
@@ -99,10 +157,8 @@ class Checkpoint:
         return any((self.path / name / _ON_HOST).exists() for name in self._manifest.results)
 
     def mark_on_host(self) -> None:
-        with (
-            self._explaining("cannot be written"),
-            writing(self.path / self._manifest.results[-1] / _ON_HOST),
-        ):
+        mark = self.path / self._manifest.results[-1] / _ON_HOST
+        with self._explaining("cannot be written"), writing(mark):
             pass
 
     def save(self, key: str, value: object) -> None:
@@ -123,9 +179,7 @@ class Checkpoint:
                     "Return plain data, such as a state_dict() in place of a model."
                 ) from None
 
-    def _load(self, keys: Sequence[str], target: Target) -> dict[int, object]:
-        with self._explaining("cannot be read"):
-            files = self._files()
+    def _load(self, keys: Sequence[str], files: dict[str, Path], target: Target) -> dict[int, object]:
         values, problems = {}, []
         for position, key in enumerate(keys):
             if (path := files.get(f"{key}.pkl")) is None:
@@ -135,7 +189,7 @@ class Checkpoint:
             except _NoRoom:
                 raise
             except Exception as error:
-                if target.gpu is not None and _is_out_of_gpu_memory(error):
+                if target.gpu is not None and devices.is_out_of_memory(error):
                     warn(
                         f"The results in {self.path} do not fit on GPU {target.gpu}, so they are on the host."
                     )
@@ -186,8 +240,8 @@ class Checkpoint:
             write_manifest(self.path, manifest)
             self._manifest = manifest
 
-    def _files(self) -> dict[str, Path]:
-        """One listing per folder: on a mounted drive, each look at a missing file is a round trip."""
+    def files(self) -> dict[str, Path]:
+        """The saved files, from one listing per folder: on a mounted drive each look is a round trip."""
         files: dict[str, Path] = {}
         for name in self._manifest.results:
             with contextlib.suppress(FileNotFoundError):
@@ -195,7 +249,7 @@ class Checkpoint:
         return files
 
     @contextlib.contextmanager
-    def _explaining(self, trouble: str) -> Iterator[None]:
+    def _explaining(self, problem: str) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -205,14 +259,9 @@ class Checkpoint:
                 cause = "a file is in its place. Move that file"
             else:
                 cause = f"{error.strerror or error}. Check that its drive is mounted and writable"
-            message = f"The checkpoint folder {self.path} {trouble}: {cause}, or choose another folder."
+            message = f"The checkpoint folder {self.path} {problem}: {cause}, or choose another folder."
             raise Error(message) from None
 
 
 def _then(names: list[str], last: str) -> list[str]:
     return [*(name for name in names if name != last), last]
-
-
-def _is_out_of_gpu_memory(error: Exception) -> bool:
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(error, torch.cuda.OutOfMemoryError)

@@ -1,27 +1,42 @@
 """Name an item by its content. Saved results are found by these names, so they must never change."""
 
+import base64
 import collections
 import contextlib
 import enum
 import functools
 import hashlib
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
 
-from nbgpu._checkpoint.sources import closure_of, is_notebooks, is_users, text_of
-from nbgpu._errors import Error
+from nbgpu._checkpoint import released
+from nbgpu._checkpoint.sources import is_notebooks, is_users, text_of
+from nbgpu._code.names import closure_of
+from nbgpu._util.errors import Error
 
 _WORTH_REMEMBERING = 100  # elements
 
 
-def keys_of(items: Iterable[object]) -> tuple[list[str], list[type]]:
-    """A key for each item, and the notebook's classes that were met in the items."""
-    hasher = _Hasher()
+def keys_of(
+    items: Sequence[object], saved: Callable[[], Container[str]] = tuple
+) -> tuple[list[str], list[type]]:
+    """A key for each item, and the notebook's classes that were met in the items.
+
+    An item that holds one of nbgpu's functions keeps the key that it was released with, if that is `saved`.
+    """
+    keys = _keys(items, hasher := _Hasher())
+    for form in (0, 1) if hasher.has_met_own else ():
+        there, former = saved(), _keys(items, _Hasher(form))
+        keys = [old if old in there else key for old, key in zip(former, keys, strict=True)]
+    return keys, list(hasher.classes)
+
+
+def _keys(items: Sequence[object], hasher: "_Hasher") -> list[str]:
     repeats: collections.Counter[str] = collections.Counter()
     keys = []
     for position, item in enumerate(items):
@@ -34,7 +49,7 @@ def keys_of(items: Iterable[object]) -> tuple[list[str], list[type]]:
             ) from None
         keys.append(f"{digest}-{repeats[digest]}")
         repeats[digest] += 1
-    return keys, list(hasher.classes)
+    return keys
 
 
 def _hash(kind: str, content: Any) -> bytes:
@@ -44,9 +59,10 @@ def _hash(kind: str, content: Any) -> bytes:
 
 
 class _Hasher:
-    """Unlike a pickle, a digest depends neither on which parts are shared nor on the order of a set."""
+    """Digests values by content: unlike a pickle, regardless of shared parts and of the order of a set."""
 
-    def __init__(self) -> None:
+    def __init__(self, released_form: int | None = None) -> None:
+        self.has_met_own, self._released_form = False, released_form
         self.classes: dict[type, None] = {}
         self._depths: dict[int, int] = {}
         self._cycles = 0
@@ -103,6 +119,11 @@ class _Hasher:
     def _definition(self, value: Any) -> bytes | None:
         if isinstance(value, ModuleType):
             return self._parts("module", [value.__name__])
+        if isinstance(value, type | FunctionType) and (name := released.own_name(value)) in released.DIGESTS:
+            self.has_met_own = True
+            if self._released_form is None:
+                return self._parts("nbgpu", [name])
+            return base64.b64decode(released.DIGESTS[name].split()[self._released_form])
         if isinstance(value, type):
             if is_notebooks(value):
                 self.classes[value] = None
@@ -136,7 +157,7 @@ class _Hasher:
         return None
 
     def _table(self, value: Any) -> bytes | None:
-        """The pickle of a table shows how it was built."""
+        """Digest a pandas object by its content, as its pickle depends on how it was built."""
         pandas = sys.modules.get("pandas")
         if pandas is None:
             return None

@@ -19,7 +19,7 @@ from typing import Any, BinaryIO, NamedTuple
 
 import cloudpickle
 
-from nbgpu._checkpoint.files import make_folder, patiently, writing
+from nbgpu._checkpoint.files import make_folder, retrying, writing
 
 _PROTOCOL = 5
 _CHUNK = 1 << 20
@@ -77,7 +77,7 @@ class Definitions:
             # Bytecode of another version can crash the interpreter.
             if python != sys.implementation.cache_tag:
                 raise LookupError(f"{name.partition(':')[2]} is not defined, and was saved by {python}")
-            content = patiently((self._path / filename).read_bytes)
+            content = retrying((self._path / filename).read_bytes)
             if _digest(content) != digest:
                 raise ValueError(f"{filename} is damaged")
             self._revived[key] = _Unpickler(io.BytesIO(content), target, pkgutil.resolve_name).load()
@@ -94,7 +94,7 @@ def write_result(path: Path, value: object, definitions: Definitions) -> None:
 
 
 def read_result(path: Path, definitions: Definitions, target: Target) -> object:
-    with patiently(lambda: open(path, "rb")) as file:
+    with retrying(lambda: open(path, "rb")) as file:
         needs = _verify(file)
 
         def resolve(name: str) -> object:
@@ -134,7 +134,7 @@ def _present(name: str) -> object:
 
 
 class _Checked:
-    """Sums up what is written to a file."""
+    """A file that keeps a CRC of what is written, and raises OverflowError beyond `limit` bytes."""
 
     def __init__(self, file: BinaryIO, limit: int = sys.maxsize) -> None:
         self.crc = 0
@@ -159,10 +159,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | FunctionType) and str(value.__module__).startswith("nbgpu."):
-            public = f"nbgpu:{value.__qualname__}"
-            if _present(public) is not value:
-                raise TypeError(f"{value.__qualname__} is internal to nbgpu")
-            return pkgutil.resolve_name, (public,)
+            raise TypeError(f"{value.__qualname__} is internal to nbgpu")
         torch = sys.modules.get("torch")
         if torch and isinstance(value, torch.Tensor):
             from nbgpu._checkpoint.tensors import Reducer

@@ -21,20 +21,14 @@ def is_users(function: FunctionType) -> bool:
     filename = function.__code__.co_filename
     if function.__globals__.get("__name__") == "__main__":
         return True
+    if str(function.__globals__.get("__name__")).startswith("nbgpu._"):  # also in a checkout
+        return False
     return not (filename.startswith((_STANDARD_LIBRARY, _INSTALL_FOLDER)) or _INSTALLED.search(filename))
 
 
 def is_notebooks(cls: type) -> bool:
     """Whether a class cannot be imported from a module."""
     return cls.__module__ == "__main__" or "<locals>" in cls.__qualname__
-
-
-def closure_of(function: FunctionType) -> Iterator[tuple[str, object]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            yield name, cell.cell_contents
-        except ValueError:  # not assigned yet
-            continue
 
 
 def text_of(function: FunctionType) -> str:
@@ -45,7 +39,7 @@ def text_of(function: FunctionType) -> str:
 
 
 def source_of(function: FunctionType) -> str | None:
-    """Unlike `inspect.getsource`, gives a lambda without the rest of its line, and follows no wrapper."""
+    """Its source. Unlike `inspect.getsource`, it cuts a lambda out of its line and follows no wrapper."""
     code = function.__code__
     text = "".join(linecache.getlines(code.co_filename))
     nodes = _definitions(text).get((code.co_name, code.co_firstlineno), [])
@@ -63,7 +57,7 @@ def source_of(function: FunctionType) -> str | None:
 
 
 def same_code(one: str, other: str) -> bool:
-    """Comments and layout make no difference."""
+    """Whether two texts are the same code, apart from comments and layout."""
     return one == other or code_lines(one) == code_lines(other)
 
 
@@ -98,7 +92,7 @@ def _definitions(text: str) -> dict[tuple[str, int], list[_Definition]]:
 
 
 def _compiles_to(node: _Definition, code: CodeType) -> bool:
-    """Tells apart the lambdas of one line."""
+    """Whether `node` is the source of `code`. It tells apart the lambdas of one line."""
     text = f"def outer({', '.join(code.co_freevars)}): return {ast.unparse(node)}"
     try:
         [outer] = _nested(compile(text, "<lambda>", "exec", dont_inherit=True))

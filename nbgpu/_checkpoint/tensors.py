@@ -3,12 +3,15 @@
 import collections
 import functools
 import io
-import operator
 import pickle
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any
 
 import torch
+
+from nbgpu._devices import GPU_TYPE, torch_device
+from nbgpu._util import PickledCall
 
 Reduction = tuple[Any, ...]
 
@@ -28,10 +31,11 @@ class Reducer:
         self._first: dict[object, torch.Tensor] = {}
 
     def reduce(self, tensor: torch.Tensor) -> Reduction | None:
-        """None leaves it to torch, which then brings the plain tensors inside it here."""
-        cls = type(tensor)
-        has_own_way = cls.__reduce_ex__ is not torch.Tensor.__reduce_ex__ or _is_wrapper(cls)
-        if has_own_way and cls is not torch.nn.Parameter:
+        """Reduce a tensor. None leaves it to torch, which then brings the plain tensors inside it here."""
+        cls: Any = type(tensor)
+        is_wrapper = cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        has_own_reducer = cls.__reduce_ex__ is not torch.Tensor.__reduce_ex__ or is_wrapper
+        if has_own_reducer and cls is not torch.nn.Parameter:
             return None
         state = _state(tensor)
         if cls is torch.nn.Parameter:
@@ -39,20 +43,22 @@ class Reducer:
             return torch._utils._rebuild_parameter_with_state, arguments
         if cls is not torch.Tensor or state:
             plain = tensor.detach() if cls is torch.Tensor else tensor.as_subclass(torch.Tensor).detach()
-            bare = _Call(torch._tensor._rebuild_from_type_v2, _method("detach"), cls, (plain,), state)
-            return _method("requires_grad_", tensor.requires_grad), (bare,)
+            bare = PickledCall(
+                torch._tensor._rebuild_from_type_v2, methodcaller("detach"), cls, (plain,), state
+            )
+            return methodcaller("requires_grad_", tensor.requires_grad), (bare,)
         if tensor.requires_grad:
-            return _method("requires_grad_"), (tensor.detach(),)
+            return methodcaller("requires_grad_"), (tensor.detach(),)
         if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested or tensor.is_meta:
             return _saved(tensor if tensor.is_meta else tensor.clone())
         if tensor.is_conj() or tensor.is_neg():
             return _saved(tensor.resolve_conj().resolve_neg())
         if tensor.dtype not in _CLASSIC:
-            return _method("view", tensor.dtype), (tensor.view(_INTEGERS[tensor.element_size()]),)
+            return methodcaller("view", tensor.dtype), (tensor.view(_INTEGERS[tensor.element_size()]),)
         # Tied weights in a state dict are two tensors over the same memory.
         place = (tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
         if (first := self._first.setdefault(place, tensor)) is not tensor:
-            return _method("detach"), (first,)
+            return methodcaller("detach"), (first,)
         return _saved(tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor)
 
 
@@ -60,20 +66,18 @@ def load_onto(gpu: int | None, claim: Callable[[int], None], file: io.BytesIO, *
     """Stands in for `torch.load` while a result is read. What was on a GPU goes to `gpu`."""
 
     def place(storage: Any, location: str) -> Any:
-        if gpu is None or not location.startswith("cuda"):
+        if gpu is None or not location.startswith(GPU_TYPE):
             return storage
         claim(storage.nbytes())
-        return storage.cuda(gpu)
+        return storage.to(device=torch_device(gpu))
 
     return torch.load(file, map_location=place, weights_only=False)
 
 
-def device_onto(gpu: int | None, *arguments: Any) -> torch.device:
+def device_onto(gpu: int | None, *arguments: Any) -> Any:
     """Stands in for `torch.device`, so that a model's `self.device` stays where its weights are."""
     device = torch.device(*arguments)
-    if device.type != "cuda":
-        return device
-    return torch.device("cpu") if gpu is None else torch.device("cuda", gpu)
+    return torch_device(gpu) if device.type == GPU_TYPE else device
 
 
 def _state(tensor: torch.Tensor) -> Any:
@@ -84,26 +88,8 @@ def _state(tensor: torch.Tensor) -> Any:
     return state
 
 
-def _is_wrapper(cls: Any) -> bool:
-    return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-
-
-def _method(name: str, *arguments: object) -> operator.methodcaller:
-    return operator.methodcaller(name, *arguments)
-
-
 def _saved(tensor: torch.Tensor) -> Reduction:
     file = io.BytesIO()
     torch.save(tensor, file)
     load = functools.partial(torch.load, map_location="cpu", weights_only=False)
-    return load, (_Call(io.BytesIO, pickle.PickleBuffer(file.getvalue())),)
-
-
-class _Call:
-    """Pickles as the outcome of a call."""
-
-    def __init__(self, function: object, *arguments: object) -> None:
-        self._reduction = function, arguments
-
-    def __reduce__(self) -> Reduction:
-        return self._reduction
+    return load, (PickledCall(io.BytesIO, pickle.PickleBuffer(file.getvalue())),)

@@ -26,15 +26,8 @@ _NEVER_SWALLOW = {
 }
 
 
-def follow(target: ast.expr | None, tree: ast.Module) -> "Flow":
-    """Follow a cell that has compiled without errors, starting with the assignment to `target`."""
-    flow = Flow()
-    flow.run(flow.assigned, target, *tree.body)
-    return flow
-
-
 class Flow(ast.NodeVisitor):
-    """Visits a cell in the order in which it runs."""
+    """Visits a cell that has compiled without errors, in the order in which it runs."""
 
     def __init__(self) -> None:
         self.reads: dict[str, frozenset[str]] = {}
@@ -129,7 +122,7 @@ class Flow(ast.NodeVisitor):
         outer = self._comprehension_variables
         steps: list[ast.expr] = []
         for position, loop in enumerate(node.generators):
-            self._comprehension_variables |= _stored_names(loop.target)
+            self._comprehension_variables |= stored_names(loop.target)
             steps += [loop.iter] if position else []
             steps += [loop.target, *loop.ifs]
         self._maybe(*steps, *([node.key, node.value] if isinstance(node, ast.DictComp) else [node.elt]))
@@ -140,20 +133,20 @@ class Flow(ast.NodeVisitor):
     # Nested scopes
 
     def visit_Lambda(self, node: ast.Lambda) -> None:
-        self._read_all(_globals_of(ast.copy_location(ast.Expr(node), node)))
+        self._read_all(globals_of(ast.copy_location(ast.Expr(node), node)))
 
     def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef) -> None:
         header = [part for each in (node.args, node.returns) if each for part in ast.walk(each)]
         in_header = any(isinstance(part, ast.Name) and part.id == node.name for part in header)
         # Only a decorator can call a function before its name is bound.
         recursion = set() if node.decorator_list or in_header else {node.name}
-        self._read_all(_globals_of(node) - recursion)
+        self._read_all(globals_of(node) - recursion)
         self._assign(node.name)
 
     visit_AsyncFunctionDef = visit_FunctionDef
 
     def visit_ClassDef(self, node: ast.ClassDef) -> None:
-        self._read_all(_globals_of(node))
+        self._read_all(globals_of(node))
         self._assign(node.name)
 
     def _read_all(self, names: Iterable[str]) -> None:
@@ -242,13 +235,13 @@ class Flow(ast.NodeVisitor):
         self._then(node.guard, *node.body)
 
 
-def _stored_names(target: ast.expr) -> set[str]:
+def stored_names(target: ast.expr) -> set[str]:
     return {
         part.id for part in ast.walk(target) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)
     }
 
 
-def _globals_of(definition: ast.stmt) -> frozenset[str]:
+def globals_of(definition: ast.stmt) -> frozenset[str]:
     """The globals that a definition uses. The compiler knows the rules of nested scopes, so ask it."""
     module = ast.Module([definition], type_ignores=[])
     with warnings.catch_warnings():

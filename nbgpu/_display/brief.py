@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 _FEW_ELEMENTS = 8  # an array up to this size shows its values
-_MANY_ELEMENTS = 1000  # a stranger's `repr` is not asked to print more
+_MANY_ELEMENTS = 1000  # another library's `repr` is not asked to print more
 _BRACKETS: dict[type[Collection[Any]], tuple[str, str]] = {
     list: ("[", "]"),
     tuple: ("(", ")"),

@@ -1,14 +1,28 @@
-"""Gathers what workers say, from any thread and in bounded memory, until it is shown."""
+"""Gathers the text and rich output of workers, from any thread and in bounded memory, until it is shown."""
 
 import itertools
 import threading
+import uuid
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from nbgpu._display.backlog import Backlog, Budget
-from nbgpu._display.displays import Display, Displays
-from nbgpu._display.layout import counted
+from nbgpu._display.formatting import counted
 from nbgpu._display.lines import Lines
+
+T = TypeVar("T")
+_REMEMBERED = 500  # an item can update or clear this many of its latest displays
+
+
+class Budget(NamedTuple):
+    """How much may be shown, in any unit of cost."""
+
+    burst: float
+    per_second: float
+    tail: float  # how much of the newest is kept while the budget is spent
+
 
 _LINE = 100  # the least that a line costs, in characters
 _DISPLAY = 50_000  # the least that a display costs, in bytes
@@ -20,6 +34,113 @@ _BUDGETS = {
 }
 _MOST_OPEN_LINES = 32
 _OPEN_LINE_WIDTH = 160
+
+
+class Backlog(Generic[T]):
+    """A queue that keeps both ends of a flood. Credit comes back only in `take`, which bounds the memory."""
+
+    def __init__(self, budget: Budget, now: float) -> None:
+        self._budget = budget
+        self._credit = budget.burst
+        self._credited_at = now
+        self._head: list[T] = []
+        self._tail: deque[tuple[T, float]] = deque()
+        self._tail_cost = 0.0
+        self._left_out = 0
+
+    def add(self, entry: T, cost: float) -> None:
+        if self._credit > 0 and not self._tail:
+            self._credit -= cost
+            self._head.append(entry)
+            return
+        self._tail.append((entry, cost))
+        self._tail_cost += cost
+        while self._tail_cost > self._budget.tail and len(self._tail) > 1:
+            self._tail_cost -= self._tail.popleft()[1]
+            self._left_out += 1
+
+    def take(self, now: float, *, everything: bool = False) -> tuple[list[T], int, list[T]]:
+        """What may be shown now: some entries, the number left out after them, and those that follow."""
+        earned = (now - self._credited_at) * self._budget.per_second
+        self._credit = min(self._credit + earned, self._budget.burst)
+        self._credited_at = now
+        head, self._head = self._head, []
+        if not everything and self._credit < min(self._tail_cost, self._budget.tail):
+            return head, 0, []
+        left_out, tail = self._left_out, [entry for entry, _ in self._tail]
+        self._credit -= self._tail_cost
+        self._tail.clear()
+        self._tail_cost, self._left_out = 0.0, 0
+        return head, left_out, tail
+
+
+@dataclass(eq=False)
+class Display:
+    """One place under the cell, and the latest content for it."""
+
+    label: str
+    content: dict[str, Any]  # "data" and "metadata", as in the Jupyter protocol
+    name: str | None = None  # the display id that the item gave it
+    shown: bool = False
+    id: str = field(default_factory=lambda: uuid.uuid4().hex)
+
+    def size(self) -> int:
+        """Roughly its bytes."""
+        values = self.content["data"].values()
+        return sum(len(value if isinstance(value, str | bytes) else str(value)) for value in values)
+
+
+class Displays:
+    """Follows one item's display messages. Each display gets its own id, so no item can change another's."""
+
+    def __init__(
+        self, label: str, added: Callable[[Display], None], changed: Callable[[Display], None]
+    ) -> None:
+        self._label = label
+        self._added = added
+        self._changed = changed
+        self._filled: deque[Display] = deque(maxlen=_REMEMBERED)
+        self._cleared: deque[Display] = deque(maxlen=_REMEMBERED)
+        self._clear_on_next = False
+
+    def handle(self, kind: str, message: dict[str, Any]) -> None:
+        if kind == "clear_output":
+            self._clear_on_next = True
+            if not message.get("wait"):
+                self._clear()
+            return
+        name = (message.get("transient") or {}).get("display_id")
+        content = {"data": message.get("data") or {}, "metadata": message.get("metadata") or {}}
+        if kind == "display_data" and self._clear_on_next:
+            self._clear()
+        named = [display for display in self._filled if display.name == name] if name else []
+        for display in named:
+            self._fill(display, content)
+        if kind == "display_data":
+            self._add(content, name)
+        elif name and not named:  # The item has captured the handle of a display in the notebook.
+            self._changed(Display(self._label, content, name, shown=True, id=name))
+
+    def _add(self, content: dict[str, Any], name: str | None) -> None:
+        if self._cleared:  # A loop that clears and draws again stays in one place.
+            display = self._cleared.popleft()
+            display.name = name
+            self._fill(display, content)
+        else:
+            display = Display(self._label, content, name)
+            self._added(display)
+        self._filled.append(display)
+
+    def _clear(self) -> None:
+        self._clear_on_next = False
+        while self._filled:
+            display = self._filled.pop()
+            self._fill(display, {"data": {"text/plain": ""}, "metadata": {}})
+            self._cleared.appendleft(display)
+
+    def _fill(self, display: Display, content: dict[str, Any]) -> None:
+        display.content = content
+        self._changed(display)
 
 
 class Text(NamedTuple):

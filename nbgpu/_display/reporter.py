@@ -2,20 +2,23 @@
 
 import itertools
 import threading
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from time import monotonic
 from typing import Any
 
-from nbgpu._display import failures, panel
-from nbgpu._display.displays import Display
-from nbgpu._display.inbox import Inbox, Text
+from nbgpu._display import panel
+from nbgpu._display.brief import brief, brief_error
+from nbgpu._display.formatting import counted
+from nbgpu._display.inbox import Display, Inbox, Text
 from nbgpu._display.screens import current_screen
 from nbgpu._display.views import Progress
 
 _QUICK_SECONDS = 1.0  # a shorter call shows no panel
 _REDRAW_SECONDS = 0.5
 _MOST_STREAM_CHANGES = 10  # in one batch of lines; each change between stdout and stderr costs a message
+_MOST_KINDS = 8
+_MOST_INDICES = 5
 
 
 class Reporter:
@@ -31,7 +34,7 @@ class Reporter:
         now = monotonic()
         self._progress = progress
         self._quiet = quiet
-        self._noun = noun
+        self.noun = noun
         self._screen = current_screen()
         self._inbox = Inbox(now)
         self._showing = threading.RLock()
@@ -52,17 +55,17 @@ class Reporter:
 
     def failure(self, item: int, value: object, error: BaseException) -> None:
         if not self._quiet:
-            self._inbox.say("failure", failures.line(self._noun, item, value, error))
+            self._inbox.say("failure", _failure_line(self.noun, item, value, error))
 
     def notice(self, text: str) -> None:
         """Take a line from nbgpu itself, which even a quiet call shows."""
         self._inbox.say("notice", f"nbgpu: {text.removeprefix('nbgpu: ')}")
 
     def summarize_failures(self, errors: Mapping[int, BaseException], total: int) -> None:
-        """Even a quiet call shows this: with nothing raised, it is the only sign of the failures."""
+        """Take a summary of the failures. Even a quiet call shows it: it may be the only sign of them."""
         if errors:
             self._inbox.end_lines()
-            self._inbox.say("notice", failures.summary(self._noun, errors, total))
+            self._inbox.say("notice", _failure_summary(self.noun, errors, total))
 
     def refresh(self) -> None:
         with self._showing:
@@ -74,7 +77,7 @@ class Reporter:
                 self._redraw_at = now + _REDRAW_SECONDS
                 self._show_changes()
                 progress = self._progress() if self._progress else None
-                self._panel = panel.running(progress, self._inbox.open_lines(), self._noun)
+                self._panel = panel.running(progress, self._inbox.open_lines(), self.noun)
                 self._screen.draw(self._panel, now)
             elif wrote and self._panel:  # On a terminal, the output has erased it.
                 self._screen.draw(self._panel, now)
@@ -87,12 +90,12 @@ class Reporter:
             self._show_output(monotonic())
             self._show_changes()
             if self._panel:
-                last = panel.summary(self._progress(), outcome, self._noun) if self._progress else None
+                last = panel.summary(self._progress(), outcome, self.noun) if self._progress else None
                 self._screen.finish(last or panel.Panel())
             self._panel = self._progress = None
 
     def _label(self, worker: int, item: int | None) -> str:
-        return f"[worker {worker}]" if item is None or self._noun != "item" else f"[{self._noun} {item}]"
+        return f"[worker {worker}]" if item is None or self.noun != "item" else f"[{self.noun} {item}]"
 
     def _show_output(self, now: float) -> bool:
         if taken := self._inbox.take(now, everything=self._closed):
@@ -131,3 +134,32 @@ def _joined(lines: list[Text]) -> Iterator[Text]:
         lines = sorted(lines, key=lambda line: line.stream == "stderr")
     for stream, run in itertools.groupby(lines, key=lambda line: line.stream):
         yield Text(stream, "".join(line.text for line in run))
+
+
+def _failure_line(noun: str, index: int, value: object, error: BaseException) -> str:
+    if noun == "item":
+        name = f"item {index} ({brief(value, 60)})"
+    elif noun == "call":
+        name = f"a call with {brief(value, 60)}" if value else "a call"
+    else:
+        name = f"{noun} {index}"
+    return f"nbgpu: {name} failed: {brief_error(error)}"
+
+
+def _failure_summary(noun: str, errors: Mapping[int, BaseException], total: int) -> str:
+    """One line for each type of exception, the commonest first, with the text of its first case."""
+    by_type: defaultdict[type, list[int]] = defaultdict(list)
+    for index in sorted(errors):
+        by_type[type(errors[index])].append(index)
+    kinds = sorted(by_type.values(), key=len, reverse=True)
+    lines = [f"nbgpu: {len(errors):,} of {counted(total, noun)} failed:"]
+    lines += [f"  {_named(noun, kind)}: {brief_error(errors[kind[0]])}" for kind in kinds[:_MOST_KINDS]]
+    if rest := kinds[_MOST_KINDS:]:
+        lines.append(f"  and {sum(map(len, rest)):,} more, with {counted(len(rest), 'other type')} of error")
+    return "\n".join(lines)
+
+
+def _named(noun: str, indices: list[int]) -> str:
+    shown = ", ".join(map(str, indices[:_MOST_INDICES]))
+    more = f" and {len(indices) - _MOST_INDICES:,} more" if len(indices) > _MOST_INDICES else ""
+    return f"{noun}{'s' if len(indices) > 1 else ''} {shown}{more}"

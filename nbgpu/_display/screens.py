@@ -11,9 +11,9 @@ from collections.abc import Sequence
 from typing import Any, Protocol, TextIO
 
 from nbgpu._display.brief import shorten
-from nbgpu._display.displays import Display
+from nbgpu._display.inbox import Display
 from nbgpu._display.panel import Panel
-from nbgpu._process import current_shell
+from nbgpu._util.process import current_shell
 
 _ERASE_DOWN = "\r\x1b[J"
 _NO_WRAP, _WRAP = "\x1b[?7l", "\x1b[?7h"
@@ -44,7 +44,7 @@ def current_screen() -> Screen:
     return Terminal(publisher if hasattr(publisher, "outputs") else None)
 
 
-class _Pace:
+class _RateLimit:
     """Keeps all calls together under a limit of Jupyter's server, which drops what exceeds it."""
 
     def __init__(self, per_second: float) -> None:
@@ -62,8 +62,8 @@ class _Pace:
 
 
 # The server allows 1000 messages and 1 MB of stream text a second, as a mean over three seconds.
-_messages = _Pace(600)
-_stream_bytes = _Pace(600_000)
+_messages = _RateLimit(600)
+_stream_bytes = _RateLimit(600_000)
 _MOST_CHARACTERS = 50_000  # in one message; as JSON, a character takes up to six bytes
 
 
@@ -183,7 +183,7 @@ def _drawing(lines: Sequence[str]) -> str:
 
 
 def _write(file: TextIO | None, text: str) -> None:
-    """A stream that is closed, missing or not Unicode is no reason to fail a call."""
+    """Write and flush. A stream that is closed, missing or not Unicode is no reason to fail a call."""
     if file is not None:
         encoding = getattr(file, "encoding", None) or "utf-8"
         with contextlib.suppress(OSError, ValueError):

@@ -43,6 +43,7 @@ class Progress:
     seconds: float
     workers: Sequence[WorkerStatus]
     spans: Sequence[Span]  # at most a few thousand: neighbours are merged as a call grows
+    advice: str | None = None  # a line for the summary
 
 
 class Row(NamedTuple):

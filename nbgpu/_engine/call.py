@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
+from nbgpu._display.brief import brief
 from nbgpu._display.reporter import Reporter
 from nbgpu._display.views import Span
-from nbgpu._runtime.messages import Bound, Plan
+from nbgpu._protocol.messages import Bound, Plan
 from nbgpu._scheduler.scheduler import Policy
-from nbgpu._transfer.landing import Landing
+from nbgpu._transfer.result_placement import ResultPlacement
+from nbgpu._util.errors import Error, add_note
 
 _MOST_SPANS = 2000
 
@@ -26,28 +28,46 @@ class Failure(NamedTuple):
     seconds: float
 
 
+class Sink:
+    """Where a call's values and failures go. The engine's thread calls it, except where a method says so."""
+
+    def begin(self) -> None:
+        """Take note, in the caller's thread, that the call is about to be submitted."""
+
+    def opened(self, index: int, value: object) -> None:
+        """See a value before it is delivered, in the thread that reads the worker. This may take its time."""
+
+    def deliver(self, call: "Call", worker: int, successes: Sequence[Success]) -> None:
+        raise NotImplementedError
+
+    def fail(self, call: "Call", failure: Failure) -> None:
+        raise NotImplementedError
+
+    def conclude(self, call: "Call") -> None:
+        """Take note that nothing more will be delivered."""
+
+
 class Call:
-    """The engine's thread calls the methods that a subclass fills in, except where they say otherwise."""
+    """The state of one call, which the engine's thread changes and the caller reads."""
 
     def __init__(
         self,
         plan: Plan,
         payloads: Any,
         policy: Policy,
-        landing: Landing,
+        placement: ResultPlacement,
+        sink: Sink,
         reporter: Reporter,
-        lent: list[object],
     ) -> None:
         self.number = plan.call
         self.plan: Plan | None = plan  # None after the end, so that its data is not kept
         self.payloads = payloads  # by index: what a worker is sent for each item
         self.policy = policy
-        self.landing = landing
+        self.placement = placement
+        self.sink = sink
         self.reporter = reporter
-        self.timeout: float | None = None
-        self.isolate = False
-        self.fail_fast = False  # its workers may be waiting for each other
 
+        self.last: int | None = None  # as in `Batch`
         self.has_started = self.has_ended = False
         self.stopped_as: str | None = None  # "interrupted" or "cancelled"
         self.error: BaseException | None = None  # one that is no item's
@@ -63,7 +83,8 @@ class Call:
         self.spans: list[Span] = []
         self.began = monotonic()
         self.at_end: Callable[[], None] | None = None
-        self._lent = lent  # held only to keep it alive while workers may read it
+        self.lent: list[object] = []  # kept alive while workers may read it
+        self.definitions: list[object] = []  # the functions and classes that results come back as
         self._latch = threading.Lock()  # unlike an Event, it is safe to interrupt
         self._latch.acquire()
 
@@ -77,16 +98,22 @@ class Call:
         return self.has_ended
 
     def opened(self, index: int, value: object) -> None:
-        """Called in the thread that reads the worker, before the value is delivered. It may take its time."""
+        """Show the sink a value. If it cannot store it, the call ends with that error."""
+        try:
+            self.sink.opened(index, value)
+        except Exception as error:
+            add_note(error, "The results so far are kept in memory: see nbgpu.last().")
+            self.error = self.error or (error if isinstance(error, Error) else Error(repr(error)))
 
-    def deliver(self, worker: int, successes: Sequence[Success]) -> None:
-        raise NotImplementedError
-
-    def fail(self, failure: Failure) -> None:
-        raise NotImplementedError
-
-    def conclude(self) -> None:
-        """Nothing more will be delivered."""
+    def announce(self, failure: Failure, item: object) -> None:
+        """Show an item's final failure, and note on its error where it came from."""
+        noun, (position, error, worker, _) = self.reporter.noun, failure
+        if noun == "call":  # It has no index to go by: of many futures, each would be item 0.
+            origin = f" by a call with {brief(item)}" if item else " by a call"
+        else:
+            origin = f" by item {position} ({brief(item)})" if noun == "item" else ""
+        add_note(error, f"Raised{origin} in worker {worker}.")
+        self.reporter.failure(worker if noun == "worker" else position, item, error)
 
     def say(self, text: str) -> None:
         """Show a line under the cell, once."""
@@ -102,11 +129,11 @@ class Call:
 
     def end(self) -> None:
         try:
-            with contextlib.closing(self.landing):
-                self.conclude()
+            with contextlib.closing(self.placement):
+                self.sink.conclude(self)
         finally:
             self.plan = self.payloads = None
-            self._lent = []
+            self.lent, self.definitions = [], []
             self.has_ended = True
             self._latch.release()
             at_end, self.at_end = self.at_end, None

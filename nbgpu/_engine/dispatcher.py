@@ -5,36 +5,65 @@ import itertools
 from collections.abc import Callable, Iterable
 from time import monotonic
 
-from nbgpu._engine.alarms import Alarms
+from nbgpu._backends.interface import Backend, Exit
+from nbgpu._engine.autoscaler import Autoscaler
 from nbgpu._engine.call import Call
-from nbgpu._engine.crew import Crew
 from nbgpu._engine.lasting import Lasting
-from nbgpu._engine.process import Outcomes, Process
-from nbgpu._engine.site import Site
-from nbgpu._engine.sizing import Sizing
-from nbgpu._engine.verdicts import Verdicts
-from nbgpu._runtime import messages as m
+from nbgpu._engine.outcomes import OutcomeHandler
+from nbgpu._engine.verification import Verification
+from nbgpu._engine.worker_handle import Outcomes, WorkerHandle
+from nbgpu._engine.worker_set import WorkerSet
+from nbgpu._protocol import messages as m
 from nbgpu._scheduler.scheduler import End, Fail, Instruction, Run, Scheduler, Stop
-from nbgpu._workers.interface import Exit
 
 _GRACE = 1.5  # seconds between an interrupt and a kill
 _RANKS_GRACE = 1.0  # for the other ranks to fail, or finish, by themselves
-_BOOT_PATIENCE = 300
+_BOOT_TIMEOUT = 300
+
+
+class Timers:
+    """Deadlines for the engine's thread. Each owner has at most one."""
+
+    def __init__(self) -> None:
+        self._deadlines: dict[object, tuple[float, Callable[[], None]]] = {}
+        self._next = float("inf")
+
+    def set(self, owner: object, seconds: float, action: Callable[[], None]) -> None:
+        due = monotonic() + seconds
+        self._deadlines[owner] = due, action
+        self._next = min(self._next, due)
+
+    def clear(self, owner: object) -> None:
+        self._deadlines.pop(owner, None)
+
+    def seconds_to_next(self) -> float | None:
+        """How long the thread may sleep, or None if no deadline is set."""
+        return min(max(self._next - monotonic(), 0), 3600) if self._deadlines else None
+
+    def run_due(self) -> None:
+        if self._deadlines and (now := monotonic()) >= self._next:
+            for owner, (due, action) in list(self._deadlines.items()):
+                if due <= now and owner in self._deadlines:
+                    del self._deadlines[owner]
+                    action()
+            self._next = min((due for due, _ in self._deadlines.values()), default=float("inf"))
 
 
 class Dispatcher:
-    def __init__(self, site: Site, lasting: Lasting, post: Callable[..., None], *, auto: bool) -> None:
+    def __init__(self, backend: Backend, lasting: Lasting, post: Callable[..., None], *, auto: bool) -> None:
         self.post = post
         self.calls: dict[int, Call] = {}
-        self.crew = Crew(self, site, lasting)
-        self.alarms = Alarms()
-        self._news: dict[str, None] = {}  # for the next call to show
+        self.workers = WorkerSet(self, backend, lasting)
+        self.timers = Timers()
+        self._notices: dict[str, None] = {}  # for the next call to show
         self._lasting = lasting
         self._scheduler = Scheduler()
-        self._sizing = Sizing(site, self.crew, lasting, self._scheduler.backlog) if auto else None
-        self._verdicts = Verdicts(self._scheduler, site, self.crew, self._sizing)
-        self._arranged_for = self.crew.size
-        self._serials: dict[Process, int] = {}
+        backlog = self._scheduler.backlog
+        self._autoscaler = Autoscaler(backend, self.workers, lasting, backlog) if auto else None
+        self._outcomes = OutcomeHandler(self._scheduler, backend, self.workers, self._autoscaler)
+        self._verification = Verification(self._end)
+        self._arranged_for = self.workers.size
+        self._serials: dict[WorkerHandle, int] = {}
         self._next_serial = itertools.count()
 
     # What the pool asks for.
@@ -44,13 +73,13 @@ class Dispatcher:
             return
         self.calls[call.number] = call
         if call.plan is not None:
-            self.crew.follow_segments(call.plan)
+            self.workers.follow_segments(call.plan)
         self._scheduler.open(call.number, indices, call.policy, growing=growing)
-        if self._sizing:
-            self._sizing.admit(call)
-        self.crew.try_again()
+        if self._autoscaler:
+            self._autoscaler.admit(call)
+        self.workers.try_again()
         self.start_workers()
-        self._tell_news()
+        self._show_notices()
 
     def extend(self, call: Call, indices: Iterable[int], growing: bool) -> None:
         self._scheduler.extend(call.number, indices, growing=growing)
@@ -61,120 +90,128 @@ class Dispatcher:
         call.stopped_as, call.error = call.stopped_as or outcome, call.error or error
         if call.number in self.calls:
             self._scheduler.stop(call.number, interrupt=True)
+            self._verification.give_up(call)
         else:  # An interrupt came before it was submitted.
             call.end()
+
+    def drain(self, call: Call) -> None:
+        self._scheduler.stop(call.number, interrupt=False)
 
     def restart(self, error: BaseException) -> None:
         for call in list(self.calls.values()):
             self.stop(call, "cancelled", error)
-        for process in self.crew.processes:
+        for process in self.workers.processes:
             self._scheduler.withdraw(process.slot)
-            process.dismiss()
+            process.terminate()
         self._lasting.has_unreplayed_work = False  # the user knows
-        self.crew.try_again()
+        self.workers.warm_up = None
+        self.workers.try_again()
         self.start_workers()
 
     def start_workers(self) -> None:
-        for process in self.crew.fill():
-            self.alarms.set(process, _BOOT_PATIENCE, functools.partial(self._give_up_on, process))
+        for process in self.workers.fill():
+            self.timers.set(process, _BOOT_TIMEOUT, functools.partial(self._fail_start, process))
 
     # What workers do.
 
-    def on_notice(self, process: Process, message: object) -> None:
+    def on_notice(self, process: WorkerHandle, message: object) -> None:
         match message:
             case m.Booted() if process.call is None:
-                self.alarms.clear(process)
+                self.timers.clear(process)
             case m.Ready():
-                self.crew.arrived(process)
+                self.workers.mark_ready(process)
                 self._offer(process.slot)
+            case m.Verified(number):
+                self._verification.answered(process, number)
             case m.SetupFailed(text):
-                process.trouble = f"could not replay the setup:\n{text.rstrip()}"
-            case m.Started() if process.call and process.call.timeout and not process.is_interrupted:
-                self.alarms.set(process, process.call.timeout, functools.partial(self._time_out, process))
+                process.start_error = f"could not replay the setup:\n{text.rstrip()}"
+            case m.Started() if (call := process.call) and call.policy.timeout and not process.is_interrupted:
+                self.timers.set(process, call.policy.timeout, functools.partial(self._time_out, process))
             case m.Bound() if message.call in self.calls:
                 self.calls[message.call].bound[process.slot] = message
                 process.steps.add(message.call)
-            case m.Remark(number, text, is_warning=True) if number in self.calls:
+            case m.Notice(number, text, is_warning=True) if number in self.calls:
                 self.calls[number].warnings.setdefault(text)
-            case m.Remark(number, text) if number in self.calls:
+            case m.Notice(number, text) if number in self.calls:
                 self.calls[number].say(text)
             case m.Prompt(number, text) if number in self.calls:
                 self.calls[number].prompts.append((text, lambda line: process.send(m.Answer(line))))
 
-    def on_report(self, process: Process, report: m.Report, outcomes: Outcomes) -> None:
-        done = self._verdicts.absorb(process, outcomes, report.seconds)
+    def on_report(self, process: WorkerHandle, report: m.Report, outcomes: Outcomes) -> None:
+        done = self._outcomes.record(process, outcomes, report.seconds)
         if report.returned:
             self._scheduler.returned(process.slot, report.returned)
-        if self._sizing and done:
-            self._sizing.observe(process, done, report.seconds, report.peak)
-        if report.over and (report.broken or process.is_guest):
-            process.dismiss()  # Its batch ends when it has gone, and its GPU memory with it.
+        if self._autoscaler and done:
+            self._autoscaler.observe(process, done, report)
+        if report.over and (report.broken or process.is_isolated):
+            process.terminate()  # Its batch ends when it has gone, and its GPU memory with it.
         elif report.over:
             self._end_batch(process)
             self._offer(process.slot)
 
-    def on_exit(self, process: Process, exit: Exit, outcomes: Outcomes) -> None:
+    def on_exit(self, process: WorkerHandle, exit: Exit, outcomes: Outcomes) -> None:
         if call := process.call:
-            self._verdicts.absorb(process, outcomes, sum(seconds for _, seconds, _ in outcomes.successes))
-            self._verdicts.blame(process, call, exit)
+            self._outcomes.record(process, outcomes, sum(seconds for _, seconds, _ in outcomes.successes))
+            self._outcomes.blame(process, call, exit)
             call.replaced.add(process.slot)
             self._end_batch(process)
-        self.alarms.clear(process)
-        error = self.crew.remove(process, exit)
-        if not process.is_guest:
+        self.timers.clear(process)
+        error = self.workers.remove(process, exit)
+        self._verification.lose(process)
+        if not process.is_isolated:
             self._scheduler.withdraw(process.slot)
             self._note_loss(process)
         if process.is_ready and not self.calls:
-            self.crew.note_idle_loss(process.slot)
-        if error and not (self._sizing and self._sizing.does_without(process.slot)):
-            others_go_on = exit.node_lost and self.crew.residents
+            self.workers.note_idle_loss(process.slot)
+        if error and not (self._autoscaler and self._autoscaler.does_without(process.slot)):
+            others_go_on = exit.node_lost and self.workers.residents
             for waiting in list(self.calls.values()):
                 if not others_go_on or process.slot in (waiting.policy.pins or {}).values():
                     self.stop(waiting, None, error)  # The next call tries again.
         self._arrange()
 
-    def _end_batch(self, process: Process) -> None:
+    def _end_batch(self, process: WorkerHandle) -> None:
         process.call = None
         self._serials.pop(process, None)
-        self.alarms.clear(process)
+        self.timers.clear(process)
         self._scheduler.finished(process.slot)
 
     def _offer(self, slot: int) -> None:
-        resident = self.crew.residents.get(slot)
-        if resident is None or resident.call or slot in self.crew.guests:
+        resident = self.workers.residents.get(slot)
+        if resident is None or resident.call or slot in self.workers.isolated:
             return
-        if resident.is_ready and not self.crew.is_shrinking:  # wait for the memory of those that leave
+        if resident.is_ready and not self.workers.is_shrinking:  # wait for the memory of those that leave
             self._scheduler.ready(slot)
             return
         self._scheduler.withdraw(slot)
-        if slot >= self.crew.size:
-            resident.dismiss()
+        if slot >= self.workers.size:
+            resident.terminate()
 
     def _arrange(self) -> None:
-        """After a change of the crew, or of its size."""
-        self._arranged_for = self.crew.size
+        """Start, offer or end workers, after a change of the workers or of their number."""
+        self._arranged_for = self.workers.size
         self.start_workers()
-        for slot in list(self.crew.residents):
+        for slot in list(self.workers.residents):
             self._offer(slot)
 
-    def _note_loss(self, process: Process) -> None:
+    def _note_loss(self, process: WorkerHandle) -> None:
         self._lasting.group = None
-        had_worked = process.is_ready or process.is_dismissed
-        if self._lasting.has_unreplayed_work and had_worked and process.slot < self.crew.size:
+        had_worked = process.is_ready or process.is_terminated
+        if self._lasting.has_unreplayed_work and had_worked and process.slot < self.workers.size:
             text = f"worker {process.slot} was replaced, without what %%gpu_all cells had done in it."
-            self._news[text] = None
-            self._tell_news()
+            self._notices[text] = None
+            self._show_notices()
 
-    def _tell_news(self) -> None:
-        if self.calls and self._news:
-            news, self._news = self._news, {}
-            for text in news:
+    def _show_notices(self) -> None:
+        if self.calls and self._notices:
+            notices, self._notices = self._notices, {}
+            for text in notices:
                 next(reversed(self.calls.values())).say(text)
 
-    # What the scheduler and the alarms say.
+    # What the scheduler and the timers say.
 
     def advance(self) -> None:
-        self.alarms.ring()
+        self.timers.run_due()
         while instructions := self._instructions():
             for instruction in instructions:
                 match instruction:
@@ -185,28 +222,30 @@ class Dispatcher:
                     case Fail(number, index):
                         self._fail(self.calls[number], index)
                     case End(number):
-                        self._end(self.calls[number])
+                        self._verification.finish(self.calls[number])
 
     def _instructions(self) -> list[Instruction]:
-        if self._sizing:
-            self._sizing.restore_pins()
-            if self.crew.size != self._arranged_for:
+        if self._autoscaler:
+            self._autoscaler.restore_pins()
+            if self.workers.size != self._arranged_for:
                 self._arrange()
         return self._scheduler.instructions()
 
     def _run(self, slot: int, call: Call, indices: list[int]) -> None:
-        process = self.crew.invite(slot) if call.isolate else self.crew.residents[slot]
+        process = self.workers.start_isolated(slot) if call.policy.isolate else self.workers.residents[slot]
         process.call, call.has_started = call, True
         process.busy_since = monotonic()
         process.is_interrupted = process.has_timed_out = False
-        process.is_crowded = bool(self._sizing and self._sizing.is_shared)
+        process.shares_gpu = bool(self._autoscaler and self._autoscaler.is_shared)
+        self._verification.before_batch(process, call)
         serial = self._serials[process] = next(self._next_serial)
-        batch = m.Batch(serial, call.number, indices, [call.payloads[i] for i in indices], self.crew.size)
+        items = [call.payloads[index] for index in indices]
+        batch = m.Batch(serial, call.number, indices, items, self.workers.size, call.last)
         process.send(*([] if call.number in process.opened else [call.plan]), batch)
         process.opened.add(call.number)
 
     def _halt(self, slot: int, interrupt: bool) -> None:
-        process = self.crew.guests.get(slot) or self.crew.residents.get(slot)
+        process = self.workers.isolated.get(slot) or self.workers.residents.get(slot)
         if process is None or process.call is None or process.is_interrupted:
             return
         process.send(m.Halt(self._serials[process], interrupt))
@@ -214,33 +253,33 @@ class Dispatcher:
             process.is_interrupted = True
             process.call.interrupted.add(slot)
             process.worker.interrupt()
-            self.alarms.set(process, _GRACE, process.dismiss)
+            self.timers.set(process, _GRACE, process.terminate)
 
-    def _time_out(self, process: Process) -> None:
+    def _time_out(self, process: WorkerHandle) -> None:
         process.has_timed_out = True
         self._halt(process.slot, interrupt=True)
 
-    def _give_up_on(self, process: Process) -> None:
-        process.trouble = f"could not start within {_BOOT_PATIENCE} s"
+    def _fail_start(self, process: WorkerHandle) -> None:
+        process.start_error = f"could not start within {_BOOT_TIMEOUT} s"
         process.worker.kill()
 
     def _fail(self, call: Call, index: int) -> None:
         failure = call.attempts[index]
         call.failures.append(failure)
-        call.fail(failure)
-        if call.fail_fast and len(call.failures) == 1:
-            self.alarms.set(call, _RANKS_GRACE, functools.partial(self.stop, call, None))
+        call.sink.fail(call, failure)
+        if call.policy.fail_fast and len(call.failures) == 1:
+            self.timers.set(call, _RANKS_GRACE, functools.partial(self.stop, call, None))
 
     def _end(self, call: Call) -> None:
-        self.alarms.clear(call)
+        self.timers.clear(call)
         is_setup = call.plan is not None and call.plan.stores is not None and not call.plan.returns_value
-        for process in self.crew.processes:
+        for process in self.workers.processes:
             if call.number in process.opened:
                 process.opened.remove(call.number)
                 process.send(m.Close(call.number, undo=is_setup and call.outcome != "done"))
         self.calls.pop(call.number).end()  # only now: if the above raises, the engine ends what is listed
         if is_setup:
-            for process in self.crew.residents.values():
-                self.crew.catch_up(process)
-        if self._sizing and not self.calls:
-            self._sizing.rest()
+            for process in self.workers.residents.values():
+                self.workers.catch_up(process)
+        if self._autoscaler and not self.calls:
+            self._autoscaler.rest()

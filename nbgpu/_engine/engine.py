@@ -7,45 +7,50 @@ from collections.abc import Callable, Iterable
 from queue import Empty, SimpleQueue
 from typing import Any
 
+from nbgpu._backends.interface import Backend
 from nbgpu._engine.call import Call
 from nbgpu._engine.dispatcher import Dispatcher
 from nbgpu._engine.lasting import Lasting
-from nbgpu._engine.site import Site
-from nbgpu._errors import Error
+from nbgpu._util.errors import Error
 
 
 class Engine:
-    """No method waits, but for `join`."""
+    """A pool's thread, and the methods that post to it. None of them waits, but for `join`."""
 
-    def __init__(self, site: Site, lasting: Lasting, *, auto: bool = False) -> None:
-        self.site = site
+    def __init__(self, backend: Backend, lasting: Lasting, *, auto: bool = False) -> None:
+        self.backend = backend
         self.lasting = lasting
+        self.is_auto = auto
         self._pid = os.getpid()
         self._events: SimpleQueue[tuple[Callable[..., None], tuple[Any, ...]]] = SimpleQueue()
-        self._dispatcher = Dispatcher(site, lasting, self._post, auto=auto)
-        self.crew = self._dispatcher.crew
+        self._dispatcher = Dispatcher(backend, lasting, self._post, auto=auto)
+        self.workers = self._dispatcher.workers
         self._is_closing = False
-        self._last_word: BaseException | None = None  # set when it takes no more calls
-        self._door = threading.RLock()
+        self._refusal: BaseException | None = None  # set when it takes no more calls
+        self._submit_lock = threading.RLock()
         self._post(self._dispatcher.start_workers)
         self._thread = threading.Thread(target=self._serve, name="nbgpu-engine", daemon=True)
         self._thread.start()
 
     @property
     def is_usable(self) -> bool:
-        return self._last_word is None and self._pid == os.getpid()
+        return self._refusal is None and self._pid == os.getpid()
 
     def submit(self, call: Call, indices: Iterable[int], *, growing: bool = False) -> None:
-        with self._door:
-            if self._last_word is None:
+        with self._submit_lock:
+            if self._refusal is None:
                 return self._post(self._dispatcher.submit, call, indices, growing)
-        _abandon(call, self._last_word)
+        _abandon(call, self._refusal)
 
     def extend(self, call: Call, indices: Iterable[int], *, growing: bool) -> None:
         self._post(self._dispatcher.extend, call, indices, growing)
 
-    def stop(self, call: Call, outcome: str) -> None:
+    def stop(self, call: Call, outcome: str | None) -> None:
         self._post(self._dispatcher.stop, call, outcome)
+
+    def drain(self, call: Call) -> None:
+        """Let the call's running items finish, and start no more."""
+        self._post(self._dispatcher.drain, call)
 
     def restart(self) -> None:
         self._post(self._dispatcher.restart, Error("The pool was restarted before this call had finished."))
@@ -67,8 +72,8 @@ class Engine:
 
     def _serve(self) -> None:
         try:
-            while self._last_word is None:
-                self._turn()
+            while self._refusal is None:
+                self._handle_next()
                 if self._is_closing and not self._dispatcher.calls:
                     self._refuse_calls(Error("The pool is closed."))
         except BaseException as cause:  # Whatever it was, nobody may be left waiting.
@@ -76,11 +81,11 @@ class Engine:
             error.__cause__ = cause
             self._refuse_calls(error)
         finally:
-            self._wind_up()
+            self._shut_down()
 
-    def _turn(self) -> None:
+    def _handle_next(self) -> None:
         try:
-            handler, args = self._events.get(timeout=self._dispatcher.alarms.patience())
+            handler, args = self._events.get(timeout=self._dispatcher.timers.seconds_to_next())
         except Empty:
             pass
         else:
@@ -88,22 +93,22 @@ class Engine:
         self._dispatcher.advance()
 
     def _refuse_calls(self, error: BaseException) -> None:
-        with self._door:
-            self._last_word = error
+        with self._submit_lock:
+            self._refusal = error
 
-    def _wind_up(self) -> None:
+    def _shut_down(self) -> None:
         calls = list(self._dispatcher.calls.values())
         while not self._events.empty():
             handler, args = self._events.get()
             if handler == self._dispatcher.submit:
                 calls.append(args[0])
         try:
-            self.site.close()
+            self.backend.close()
         finally:
             self._dispatcher.calls.clear()
-            self.crew.residents, self.crew.guests = {}, {}
+            self.workers.residents, self.workers.isolated = {}, {}
             for call in calls:
-                _abandon(call, self._last_word)
+                _abandon(call, self._refusal)
 
 
 def _abandon(call: Call, error: BaseException | None) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from nbgpu._runtime.messages import Bound, Plan
+from nbgpu._protocol.messages import Bound, Plan
 from nbgpu._transfer.definitions import import_path
 
 
@@ -20,7 +20,7 @@ class Step:
 
 
 class Lasting:
-    """The engine's thread replaces these collections and never changes them, so any thread may read them."""
+    """A pool's setup steps and lasting names. Collections are replaced, not changed: any thread may read."""
 
     def __init__(self) -> None:
         self.steps: list[Step] = []
@@ -40,7 +40,7 @@ class Lasting:
         return next((step for step in edited if step.names and step.names <= stores), None)
 
     def names(self, before: Step | None = None) -> set[str]:
-        """Those that hide the notebook's. A step that is run again sees only the steps before it."""
+        """The lasting names, which hide the notebook's. A step that is run again sees only earlier steps'."""
         steps = self.steps[: self.steps.index(before)] if before in self.steps else self.steps
         return {name for step in steps for name in step.names} | self.unreplayed.keys()
 

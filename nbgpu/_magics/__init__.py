@@ -1,4 +1,4 @@
-"""The IPython magics: parse a line, call the Python API."""
+"""The IPython magics: parse a line, and make the call. A call's options come from `_calls/options.py`."""
 
 from typing import TYPE_CHECKING
 
@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     from IPython.core.interactiveshell import InteractiveShell
 
 
-def register(shell: "InteractiveShell") -> None:
+def load_ipython_extension(shell: "InteractiveShell") -> None:
     """Add the magics and their Tab completion to `shell`. It starts nothing."""
     # Imported here, so that a script's `import nbgpu` does not pay for IPython.
     from nbgpu._magics.completion import register_completion

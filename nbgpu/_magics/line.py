@@ -14,12 +14,106 @@ from typing import Any
 
 from IPython.core.error import UsageError
 
-from nbgpu._errors import OptionError
-from nbgpu._magics.options import ENV, GPU_DEBUG, GPU_MAP, GPU_POOL, POOL, Grammar, Option, whole_number
-from nbgpu._magics.words import Field, Word, evaluate, expand, first_word, outline
+from nbgpu._calls.options import Option, whole_number
+from nbgpu._magics.options import ENV, GPU_DEBUG, GPU_MAP, GPU_POOL, POOL, Grammar
+from nbgpu._util.errors import OptionError, type_and_text
 
+_STRING = "|".join(rf"{quote}(?:\\.|[^\\])*?{quote}" for quote in ("'''", '"""', "'", '"'))
+_PYTHON_PIECE = re.compile(rf"{_STRING}|.", re.DOTALL)
+_DOLLAR_NAME = re.compile(r"\$([^\W\d]\w*(?:\.[^\W\d]\w*)*)")
 _ITEMS_FILE = "<items of %%gpu_map>"
 _LIKE_AN_OPTION = re.compile(r"(?<!\S)--?([A-Za-z]\w*)[\w-]*(?![^\s=])")
+
+
+@dataclass(frozen=True)
+class Field:
+    """A `{expr}` or `$name` in a word."""
+
+    text: str
+    code: str
+
+
+@dataclass(frozen=True)
+class Word:
+    text: str
+    """As it was typed."""
+    parts: tuple[str | Field, ...]
+
+
+def outline(python: str) -> str:
+    """`python` up to its comment, with an `@` for each character in a string or between brackets."""
+    return "".join(
+        piece if depth == 0 and len(piece) == 1 else "@" * len(piece) for piece, depth in _scan(python)
+    )
+
+
+def _scan(python: str) -> Iterator[tuple[str, int]]:
+    """Each string and each other character, with the number of brackets that are open after it."""
+    depth = 0
+    for match in _PYTHON_PIECE.finditer(python):
+        piece = match.group()
+        if piece == "#":
+            return
+        depth = max(0, depth + (piece in ("(", "[", "{")) - (piece in (")", "]", "}")))
+        yield piece, depth
+
+
+def first_word(line: str) -> Word | None:
+    """The first word, read as a shell would; but a backslash is itself, for the sake of Windows paths."""
+    if line[:1] in ("", "#"):
+        return None
+    parts: list[str | Field] = []
+    at, quote = 0, ""
+    while at < len(line) and (quote or not line[at].isspace()):
+        character, step = line[at], 1
+        if character == quote or (not quote and character in "'\""):
+            quote = "" if quote else character
+        elif line.startswith(("{{", "}}", "$$"), at):
+            parts.append(character)
+            step = 2
+        elif field := _field_at(line, at):
+            parts.append(field)
+            step = len(field.text)
+        else:
+            parts.append(character)
+        at += step
+    if quote:
+        raise OptionError(f"The quote in `{line}` is never closed.")
+    return Word(line[:at], tuple(parts))
+
+
+def _field_at(line: str, start: int) -> Field | None:
+    if name := _DOLLAR_NAME.match(line, start):
+        return Field(name.group(), name.group(1))
+    if not line.startswith(("{", "${"), start):
+        return None
+    inside = end = line.index("{", start)
+    for piece, depth in _scan(line[inside:]):
+        end += len(piece)
+        if depth == 0:
+            return Field(line[start:end], line[inside + 1 : end - 1].strip())
+    raise OptionError(f"The brace in `{line[start:]}` is never closed. For a plain brace, write {{{{.")
+
+
+def expand(parts: tuple[str | Field, ...], namespace: dict[str, Any]) -> object:
+    """A word's text; or the very object, where the word is a single field."""
+    values = [part if isinstance(part, str) else evaluate(part, namespace) for part in parts]
+    return values[0] if len(values) == 1 else "".join(map(str, values))
+
+
+def evaluate(field: Field, namespace: dict[str, Any]) -> object:
+    try:
+        try:
+            code = compile(field.code, "<option>", "eval", dont_inherit=True)
+        except SyntaxError:  # It may have a format, as {rate:.0e} has.
+            code = compile(f'f"""{{{field.code}}}"""', "<option>", "eval", dont_inherit=True)
+        return eval(code, namespace)
+    except NameError as error:
+        raise OptionError(f"`{field.text}` has no value: {error} in the notebook.") from None
+    except SyntaxError:
+        raise OptionError(f"`{field.text}` is not a Python expression.") from None
+    except Exception as error:
+        raise OptionError(f"`{field.text}` has no value: {type_and_text(error)}") from None
 
 
 @dataclass(frozen=True)
@@ -31,14 +125,34 @@ class MapLine:
     options: dict[str, Any]
 
 
-def parse_map(line: str, namespace: dict[str, Any]) -> MapLine:
+BOTH_FORMS = """Put it above a cell that has a `for` loop, or give it the loop's heading:
+
+    %%gpu_map                     %%gpu_map x in items -o results
+    for x in items:               work(x)
+        results.append(work(x))
+"""
+
+
+def parse_map(line: str, namespace: dict[str, Any]) -> MapLine | dict[str, Any]:
+    """The loop's heading with the options; or only these, for a cell that has its own loops."""
     with _usage(GPU_MAP):
         reader = _Reader(GPU_MAP, line, namespace)
         reader.read_options()
+        if reader.is_at_end:
+            if "background" in reader.options:
+                raise OptionError(
+                    "--background needs the loop's heading on this line, "
+                    "since the bookkeeping of a whole loop runs in the cell."
+                )
+            return reader.options
         target, expression = reader.read_loop()
         reader.read_to_end()
         items = _compile_loop(target, expression, namespace)
         options = reader.options
+        for key in sorted(options.keys() & {"copy", "explain"}):
+            raise OptionError(
+                f"--{key} is for a cell with a whole `for` loop, and no `TARGET in EXPR` on this line."
+            )
         if "resume" in options and not options.keys() & {"out", "checkpoint"}:
             raise OptionError(
                 "--resume needs earlier results to go on from: add -o NAME or --checkpoint DIR."
@@ -73,7 +187,7 @@ def parse_pool(line: str, namespace: dict[str, Any]) -> tuple[str, dict[str, Any
 def parse_debug(line: str, namespace: dict[str, Any]) -> int | None:
     with _usage(GPU_DEBUG):
         word = _Reader(GPU_DEBUG, line, namespace).read_around_one_word()
-        index = Option(("INDEX",), "index", "the index of a failed item, 0 or more", whole_number)
+        index = Option(("INDEX",), "the index of a failed item, 0 or more", whole_number)
         return None if word is None else whole_number(_convert(index, "INDEX", expand(word.parts, namespace)))
 
 
@@ -111,9 +225,13 @@ class _Reader:
             else:
                 self.options[option.key] = value
 
+    @property
+    def is_at_end(self) -> bool:
+        return self._rest[:1] in ("", "#")
+
     def read_to_end(self) -> None:
         self.read_options()
-        if self._rest[:1] not in ("", "#"):
+        if not self.is_at_end:
             below = " Code goes on the lines below." if self._grammar.magic.startswith("%%") else ""
             raise OptionError(f"`{self._rest}` is not an option.{below}")
 
@@ -149,7 +267,7 @@ class _Reader:
     def _read_value(self, option: Option, name: str) -> object:
         is_joined = self._rest.startswith("=")
         self._rest = self._rest[1:] if is_joined else self._rest.lstrip()
-        if option.convert is None:
+        if option.parse is None:
             if is_joined:
                 raise OptionError(f"{name} takes no value.")
             return True
@@ -166,9 +284,9 @@ class _Reader:
 
 
 def _convert(option: Option, name: str, value: object) -> object:
-    assert option.convert is not None
+    assert option.parse is not None
     try:
-        return value if isinstance(value, str) and value in option.choices else option.convert(value)
+        return value if isinstance(value, str) and value in option.choices else option.parse(value)
     except (TypeError, ValueError, OverflowError):
         raise OptionError(f"{name} must be {option.wants}, not {reprlib.repr(value)}.") from None
 

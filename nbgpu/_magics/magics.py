@@ -1,19 +1,29 @@
 """The five magics. Their docstrings are the help that `%%gpu_map?` shows."""
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import needs_local_scope, no_var_expand
 
-from nbgpu._api import cells, default
+from nbgpu._api.futures import Job
+from nbgpu._api.pool import workers_of
+from nbgpu._api.results import Results
+from nbgpu._calls import broadcast, mapping, results, worker_pool
+from nbgpu._calls.call import CallHandle, Request
+from nbgpu._calls.inputs import Input
+from nbgpu._calls.options import with_defaults
+from nbgpu._calls.pool_options import PoolOptions
+from nbgpu._calls.prepare import prepare
+from nbgpu._calls.sinks import ListSink
+from nbgpu._capture.work import Work
 from nbgpu._code.body import Body, compile_body
-from nbgpu._errors import OptionError
-from nbgpu._frames import without_own_frames
-from nbgpu._magics.line import parse_debug, parse_map, parse_options, parse_pool
-from nbgpu._magics.options import GPU_ALL, GPU_POOL, GPU_SETUP, GRAMMARS
+from nbgpu._magics.line import BOTH_FORMS, parse_debug, parse_map, parse_options, parse_pool
+from nbgpu._magics.options import GPU_ALL, GPU_SETUP, GRAMMARS
+from nbgpu._util.errors import OptionError, warn
+from nbgpu._util.frames import without_own_frames
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -47,13 +57,25 @@ class GpuMagics:
 
     @_as_magic
     def gpu_map(self, line: str, cell: str) -> object:
-        """Run the cell once for each item, side by side on all GPUs, and get the values back.
+        """Run a loop's passes side by side on all GPUs.
 
         Form::
 
+            %%gpu_map [options]
             %%gpu_map [options] [for] TARGET in EXPR[:] [options]
 
-        Example::
+        Example of the first form, which takes a cell as it is::
+
+            %%gpu_map
+            scores = []
+            for lr in (0.1, 0.01):
+                scores.append(train(lr))
+
+        The work of each outermost `for` loop runs in the workers, and its bookkeeping here,
+        in order. The notebook ends as the plain cell would leave it, but for random numbers,
+        or an error names the variable that makes one pass depend on another.
+
+        The second form runs the cell once for each item, and gives the values back::
 
             %%gpu_map j in range(4) -o results
             X.to(nbgpu.device()) ** j
@@ -79,9 +101,14 @@ class GpuMagics:
             --to cpu|cuda     Where CUDA results land. Default: the GPU, if they fit.
             --seed N|off      Derive the items' random streams from N, not from the
                               notebook's generators; off seeds each worker once.
+            --share NAME,...  Promise that items only read these variables. They are not
+                              copied for the worker on this GPU, nor checked between items.
             --isolate         Run each item in a process of its own.
-            --background      Give an nbgpu.Job at once; its .result() has the values.
+            --background      Second form: give an nbgpu.Job at once; .result() has the values.
             -q, --quiet       Show no progress and no output of the workers.
+            --copy NAME,...   First form: every pass starts from these variables' present
+                              values, and its changes to them are dropped.
+            --explain         First form: show where each line would run, and run nothing.
 
         In an option's value, {expr} and $name are expanded; {{, }} and $$ stand for
         themselves. EXPR is plain Python. Options are never abbreviated.
@@ -90,14 +117,16 @@ class GpuMagics:
         """
         namespace = self.shell.user_ns
         parsed = parse_map(line, namespace)
+        if isinstance(parsed, dict):
+            return _loop_cell(cell, self.shell, **parsed)
         body = self._compile(cell, parsed.target)
         items = eval(parsed.items, self.shell.user_global_ns, namespace)
         if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
             hint = f" Did you mean range({parsed.expression})?" if isinstance(items, int) else ""
             raise UsageError(f"`{parsed.expression}` has no items: its type is {type(items).__name__}.{hint}")
         out = parsed.options.pop("out", None)
-        results = cells.map_cell(body, items, namespace, out=out, **parsed.options)
-        return None if out else results
+        values = _map_cell(body, items, namespace, out=out, **parsed.options)
+        return None if out else values
 
     @_as_magic
     def gpu_setup(self, line: str, cell: str) -> None:
@@ -130,7 +159,8 @@ class GpuMagics:
         """
         namespace = self.shell.user_ns
         options = parse_options(GPU_SETUP, line, namespace)
-        cells.setup_cell(self._compile(cell), namespace, pool=options.get("pool"), cell_id=self._cell_id())
+        body, workers = self._compile(cell), workers_of(options.get("pool"))
+        broadcast.setup(workers.engine(), Work(namespace, body), body.source.strip(), self._cell_id())
 
     @_as_magic
     def gpu_all(self, line: str, cell: str) -> object:
@@ -162,11 +192,10 @@ class GpuMagics:
             --pool NAME     Use this nbgpu.Pool, not the default one.
         """
         namespace = self.shell.user_ns
-        unset = {option.key: None if option.wants else False for option in GPU_ALL.options}
-        options: dict[str, Any] = unset | parse_options(GPU_ALL, line, namespace)
-        results = cells.all_cell(self._compile(cell), namespace, **options)
+        options = parse_options(GPU_ALL, line, namespace)
+        values = _all_cell(self._compile(cell), namespace, **options)
         # Like any cell, one that ends in a statement or a print() shows no value.
-        return None if options["out"] or all(value is None for value in results) else results
+        return None if "out" in options or all(value is None for value in values) else values
 
     @needs_local_scope
     @_as_magic
@@ -205,16 +234,15 @@ class GpuMagics:
         """
         action, options = parse_pool(line, self._names(local_ns))
         if action == "stop":
-            default.stop()
+            worker_pool.stop_default()
             return None
-        pool = default.current()
-        layout = pool and pool._layout
+        pool = worker_pool.running_default()
+        before = pool and pool.options
         if action != "status":
-            unset = dict.fromkeys(option.key for option in GPU_POOL.options)
-            pool = default.configure(**unset | options) if options else default.default_pool()
-            if action == "restart" and pool._layout == layout:  # Other options have restarted it already.
+            pool = worker_pool.default(PoolOptions.of(**options) if options else None)
+            if action == "restart" and pool.options == before:  # Other options have restarted it already.
                 pool.restart()
-            pool._wait_ready()
+            pool.wait_ready()
         if pool is None:
             print("No workers are running. They start on first use, or with %gpu_pool start.")
             return None
@@ -237,7 +265,7 @@ class GpuMagics:
         The debugger runs in the worker, with the item's variables and its GPU. Type
         `p name` to see a value, `u` and `d` to move among the frames, and `q` to leave.
         """
-        cells.debug_item(parse_debug(line, self._names(local_ns)))
+        _debug_item(parse_debug(line, self._names(local_ns)))
 
     def _compile(self, cell: str, target: str | None = None) -> Body:
         if not cell.strip():
@@ -257,3 +285,114 @@ class GpuMagics:
         metadata = getattr(self.shell, "parent_header", {}).get("metadata") or {}
         cell_id: str | None = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
         return cell_id
+
+
+def _loop_cell(
+    source: str,
+    shell: InteractiveShell,
+    *,
+    out: str | None = None,
+    pool: object = None,
+    copy: Sequence[str] = (),
+    explain: bool = False,
+    **given: Any,
+) -> object:
+    from nbgpu._calls.loops import explanation, running  # Most calls need not pay for these imports.
+    from nbgpu._code.loops.cell import LoopCell
+
+    cell, namespace = LoopCell(source, shell.transform_cell), shell.user_ns
+    if not cell.loops:
+        raise UsageError(f"%%gpu_map has no loop to map. {BOTH_FORMS}")
+    if explain:
+        print(explanation.explain(cell, namespace, frozenset(copy)))
+        return None
+    workers = functools.partial(workers_of, pool)
+    return running.CellRun(
+        cell, namespace, workers, with_defaults(given), Results, out=out, copied=frozenset(copy)
+    ).run()
+
+
+def _map_cell(
+    body: Body,
+    items: Iterable[Any],
+    namespace: dict[str, Any],
+    *,
+    out: str | None,
+    pool: object = None,
+    **given: Any,
+) -> Results | Job:
+    options = with_defaults(given)
+    if out is not None and not body.has_value:
+        warn(f"The cell gives no value, so `{out}` will hold only None. End it with the value that you want.")
+    earlier = namespace.get(out) if out else None
+    earlier = earlier.results if isinstance(earlier, Job) else earlier
+    workers = workers_of(pool)
+    values: Results = Results()
+    call = mapping.new_map(workers, Work(namespace, body), Input(items), values, options, earlier)
+    del earlier  # Its values may be large, and the name may soon be all that holds them.
+    if options["resume"] and options["checkpoint"] is None and call.reused:
+        call.reporter.notice(f"reusing {call.reused:,} of {call.total:,} results from `{out}`")
+    if not options["background"]:
+        return _run(call, values, namespace, out)
+    job = Job(call, values)
+    if out is not None:
+        namespace[out] = job
+    return job
+
+
+def _all_cell(
+    body: Body,
+    namespace: dict[str, Any],
+    *,
+    out: str | None = None,
+    on: Sequence[int] | None = None,
+    distributed: bool = False,
+    pool: object = None,
+    **given: Any,
+) -> Results:
+    engine = workers_of(pool).engine()
+    values: Results = Results._awaiting(broadcast.chosen_workers(engine, on))
+    call = broadcast.all_call(engine, Work(namespace, body), with_defaults(given), values, distributed)
+    results.remember(values)
+    return _run(call, values, namespace, out)
+
+
+def _debug_item(index: int | None) -> None:
+    latest = results.latest_map
+    if not isinstance(latest, Results) or latest._items is None:
+        raise OptionError("There is no map to debug yet. Run the %%gpu_map cell first.")
+    if index is None and not latest.errors:
+        raise OptionError(
+            "No item of the last map failed. To stop at a breakpoint(), give an index: %gpu_debug 0"
+        )
+    index = min(latest.errors) if index is None else index
+    if not 0 <= index < len(latest._items):
+        raise OptionError(f"The last map has no item {index}: its items are 0 to {len(latest._items) - 1}.")
+    origin: mapping.Origin = latest._origin
+    if origin.work.loop is not None and latest._items[index] is ...:
+        raise OptionError(
+            f"A whole loop keeps only the items of failed passes, and pass {index} has not failed."
+        )
+    scratch: Results = Results([None] * len(latest._items))  # With `resume`, only its empty slot runs.
+    scratch._items, scratch._seed, scratch[index] = latest._items, latest._seed, results.NOT_RUN
+    options = with_defaults(isolate=origin.options["isolate"], share=origin.options["share"], resume=True)
+    request = Request(
+        origin.work.today(), options, latest._items, latest._seed, returns_value=False, debug=True
+    )
+    call = prepare(origin.open_pool().engine(), request, ListSink(scratch))
+    call.attend(call.wait, first=call.submit)
+    if call.outcome == "done":
+        call.reporter.notice(f"item {index} ran to its end without an error.")
+    call.close_output()
+    if call.error is not None:
+        raise call.error
+
+
+def _run(call: CallHandle, values: Results, namespace: dict[str, Any], out: str | None) -> Results:
+    try:
+        call.run()
+        return values
+    finally:
+        has_values = call.done or call.reused or (call.has_ended and call.exception() is None)
+        if out is not None and (has_values or out not in namespace):
+            namespace[out] = values

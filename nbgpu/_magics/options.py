@@ -1,26 +1,11 @@
-"""Each magic's form and options, and the values that an option takes."""
+"""Each magic's form and options. Those of a call come from `_calls.options`."""
 
 import keyword
-import math
-import operator
-import os
 import unicodedata
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-
-@dataclass(frozen=True)
-class Option:
-    names: tuple[str, ...]
-    key: str
-    """Its keyword in the Python API."""
-    wants: str = ""
-    """What its value must be, in words. A flag has none."""
-    convert: Callable[[Any], object] | None = None
-    """Takes text, or the object that a `{expr}` gave. Raises ValueError or TypeError."""
-    choices: tuple[str, ...] = ()
-    """Words that stand for themselves."""
+from nbgpu._calls.options import OPTIONS, Option, text, variable_names, whole_number
 
 
 @dataclass(frozen=True)
@@ -42,21 +27,8 @@ def _name(value: object) -> str:
     return unicodedata.normalize("NFKC", value)  # as Python does with the names in code
 
 
-def whole_number(value: Any, least: int = 0) -> int:
-    number = int(value) if isinstance(value, str) else operator.index(value)
-    if isinstance(value, bool) or number < least:
-        raise ValueError
-    return number
-
-
 def _count(value: object) -> int:
     return whole_number(value, least=1)
-
-
-def _seconds(value: Any) -> float:
-    if not 0 < float(value) < math.inf:
-        raise ValueError
-    return float(value)
 
 
 def _indices(value: Any) -> list[int]:
@@ -74,52 +46,25 @@ def _workers(value: object) -> list[int]:
     return indices
 
 
-def _text(value: Any) -> str:
-    text = os.fspath(value)
-    if not isinstance(text, str) or not text or "\0" in text:
-        raise ValueError
-    return text
-
-
-def _folder(value: object) -> str:
-    return os.path.expanduser(_text(str(value) if isinstance(value, int) else value))
-
-
 def _variable(value: object) -> tuple[str, str]:
-    name, equals, text = _text(value).partition("=")
+    name, equals, content = text(value).partition("=")
     if not (name and equals):
         raise ValueError
-    return name, text
+    return name, content
 
 
-def _choices_only(value: object) -> object:
-    raise ValueError
-
-
-OUT = Option(("-o", "--out"), "out", "a variable's name", _name)
-POOL = Option(("--pool",), "pool", "the name of an nbgpu.Pool", lambda value: value)
-TO = Option(("--to",), "to", "cpu or cuda", _choices_only, ("cpu", "cuda"))
-TIMEOUT = Option(("--timeout",), "timeout", "a number of seconds above 0", _seconds)
-ENV = Option(("--env",), "env", "KEY=VALUE", _variable)
+OUT = Option(("-o", "--out"), "a variable's name", _name, key="out")
+POOL = Option(("--pool",), "the name of an nbgpu.Pool", lambda value: value, key="pool")
+ENV = Option(("--env",), "KEY=VALUE", _variable, key="env")
+COPY = Option(("--copy",), "the names of notebook variables", variable_names, key="copy")
+EXPLAIN = Option(("--explain",), key="explain")
+_GPUS = "different indices such as 0,2, all or none"
 
 GPU_MAP = Grammar(
     "%%gpu_map",
     "[options] [for] TARGET in EXPR[:] [options]",
     "j in range(4) -o results",
-    (
-        OUT,
-        POOL,
-        Option(("--keep-going",), "keep_going"),
-        Option(("--retries",), "retries", "a whole number, 0 or more", whole_number),
-        TIMEOUT,
-        Option(("--resume",), "resume"),
-        Option(("--checkpoint",), "checkpoint", "a folder", _folder),
-        TO,
-        Option(("--seed",), "seed", "a whole number, 0 or more, or off", whole_number, ("off",)),
-        Option(("--isolate",), "isolate"),
-        Option(("--background",), "background"),
-        Option(("-q", "--quiet"), "quiet"),
-    ),
+    (OUT, POOL, *OPTIONS.values(), COPY, EXPLAIN),
 )
 GPU_SETUP = Grammar("%%gpu_setup", "[--pool NAME]", "--pool big", (POOL,))
 GPU_ALL = Grammar(
@@ -128,10 +73,10 @@ GPU_ALL = Grammar(
     "--on 0 -o weights",
     (
         OUT,
-        Option(("--on",), "on", "different worker indices such as 0,2", _workers),
-        Option(("--distributed",), "distributed"),
-        TO,
-        TIMEOUT,
+        Option(("--on",), "different worker indices such as 0,2", _workers, key="on"),
+        Option(("--distributed",), key="distributed"),
+        OPTIONS["to"],
+        OPTIONS["timeout"],
         POOL,
     ),
 )
@@ -141,11 +86,13 @@ GPU_POOL = Grammar(
     "[--ray ADDRESS]",
     "--per-gpu 2",
     (
-        Option(("-n",), "processes", "a whole number, 1 or more", _count),
-        Option(("--gpus",), "gpus", "different indices such as 0,2, all or none", _indices, ("all", "none")),
-        Option(("--per-gpu",), "per_gpu", "a whole number, 1 or more, or auto", _count, ("auto",)),
+        Option(("-n",), "a whole number, 1 or more", _count, key="processes"),
+        Option(("--gpus",), _GPUS, _indices, choices=("all", "none"), key="gpus"),
+        Option(
+            ("--per-gpu",), "a whole number, 1 or more, or auto", _count, choices=("auto",), key="per_gpu"
+        ),
         ENV,
-        Option(("--ray",), "ray", "the address of a Ray cluster", _text),
+        Option(("--ray",), "the address of a Ray cluster", text, key="ray"),
     ),
     ("status", "start", "restart", "stop"),
 )

@@ -6,17 +6,47 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from nbgpu._scheduler.batching import Batching
+_SECONDS_PER_BATCH = 0.02
+_SHORTEST_BATCH = 0.005  # below this, a finer split of the last items costs more than it evens out
+_GROWTH = 16
+_LARGEST = 4096
+_MOST_EARLY_DEATHS = 3
 
-_MOST_STRIKES = 3
+
+class Batching:
+    """Chooses how many items to send at once: many while they are quick, one when they are slow."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0  # for one item
+        self._most = 1
+
+    def observe(self, count: int, seconds: float) -> None:
+        latest = max(seconds / count, 1e-6)
+        # Slow items count at once, but one quick item among them proves little.
+        self._seconds = max(latest, self._seconds / _GROWTH) if count == 1 else latest
+        self._most = min(max(count * _GROWTH, self._most), _LARGEST)
+
+    def start_over(self) -> None:
+        self._seconds = max(self._seconds, _SECONDS_PER_BATCH)
+
+    def size(self, pending: int, workers: int) -> int:
+        if not self._seconds:
+            return 1
+        share = max(pending / (2 * workers), min(_SHORTEST_BATCH / self._seconds, pending / workers))
+        return max(1, int(min(_SECONDS_PER_BATCH / self._seconds, share, self._most)))
 
 
 @dataclass(frozen=True)
 class Policy:
+    """How a call's items are run. The last three fields are for the engine."""
+
     retries: int = 0
     keep_going: bool = False
     batched: bool = True
     pins: Mapping[int, int] | None = None  # the one worker that may run each item
+    timeout: float | None = None
+    isolate: bool = False
+    fail_fast: bool = False  # its workers may be waiting for each other
 
 
 class Run(NamedTuple):
@@ -58,7 +88,7 @@ class _Call:
     is_queued: bool = False
     workers: set[int] = field(default_factory=set)
     failures: dict[int, int] = field(default_factory=dict)  # of the items that may still succeed
-    strikes: dict[int, int] = field(default_factory=dict)  # workers lost just before they began an item
+    early_deaths: dict[int, int] = field(default_factory=dict)  # workers lost just before they began an item
     batching: Batching = field(default_factory=Batching)
 
 
@@ -110,7 +140,7 @@ class Scheduler:
         return sum(len(call.pending) for call in calls if call.policy.pins is None)
 
     def succeeded(self, worker: int, indices: Sequence[int], seconds: float) -> None:
-        """`indices` are among those that the worker holds, here and below."""
+        """Note that items are done. `indices` are among those that the worker holds, here and below."""
         call, held = self._batches[worker]
         for index in indices:
             del held[index]
@@ -122,7 +152,7 @@ class Scheduler:
     def failed(self, worker: int, index: int) -> None:
         call, held = self._batches[worker]
         del held[index]
-        call.strikes.pop(index, None)
+        call.early_deaths.pop(index, None)
         call.failures[index] = call.failures.get(index, 0) + 1
         if call.failures[index] <= call.policy.retries and not call.is_stopping:
             self._put_back(call, [index])
@@ -133,7 +163,7 @@ class Scheduler:
             self._stop(call, interrupt=False)
 
     def returned(self, worker: int, indices: Sequence[int]) -> None:
-        """The worker has not started these, and will not."""
+        """Take back items that the worker has not started, and will not."""
         call, held = self._batches[worker]
         for index in indices:
             del held[index]
@@ -151,10 +181,10 @@ class Scheduler:
         held = self.held(worker)
         if not held or running in held:
             return running if held else None
-        strikes, first = self._batches[worker].call.strikes, next(iter(held))
-        strikes[first] = strikes.get(first, 0) + 1
+        early_deaths, first = self._batches[worker].call.early_deaths, next(iter(held))
+        early_deaths[first] = early_deaths.get(first, 0) + 1
         # Receiving the call may be what kills them, and then it would never end.
-        return first if strikes[first] >= _MOST_STRIKES else None
+        return first if early_deaths[first] >= _MOST_EARLY_DEATHS else None
 
     def instructions(self) -> list[Instruction]:
         """What to do about the events so far."""

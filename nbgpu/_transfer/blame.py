@@ -8,10 +8,10 @@ from collections.abc import Iterator, Mapping
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
-from nbgpu._code.names import code_facts
-from nbgpu._errors import type_and_text
+from nbgpu._code.names import closure_of, code_facts
 from nbgpu._transfer.definitions import is_importable
-from nbgpu._transfer.packing import ATOMS
+from nbgpu._transfer.pickler import ATOMS
+from nbgpu._util.errors import type_and_text
 
 _MOST_VISITED = 1_000_000
 
@@ -24,11 +24,8 @@ def blame(name: str, value: object, culprit: object, error: BaseException) -> st
     if path is None:
         return f"pickling {name} raised {type_and_text(error)}"
     kind = type(culprit)
-    what = (
-        kind.__qualname__
-        if kind.__module__ in ("builtins", "__main__")
-        else f"{kind.__module__}.{kind.__name__}"
-    )
+    is_bare = kind.__module__ in ("builtins", "__main__")
+    what = kind.__qualname__ if is_bare else f"{kind.__module__}.{kind.__name__}"
     if isinstance(culprit, io.IOBase):
         return f"{path} is an open file"
     is_plain_refusal = isinstance(error, TypeError) and "pickle" in type_and_text(error)
@@ -79,9 +76,7 @@ def _parts(value: Any) -> Iterator[tuple[str, object]]:
 
 
 def _function_parts(function: FunctionType) -> Iterator[tuple[str, object]]:
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with contextlib.suppress(ValueError):
-            yield f"'s variable {name}", cell.cell_contents
+    yield from ((f"'s variable {name}", value) for name, value in closure_of(function))
     yield from ((".__defaults__", function.__defaults__), (".__kwdefaults__", function.__kwdefaults__))
     for name in code_facts(function.__code__).reads & function.__globals__.keys():
         yield f"'s global {name}", function.__globals__[name]

@@ -2,17 +2,20 @@
 
 import functools
 import io
+import sys
+import warnings
 from types import FunctionType
 from typing import Any
 
-from nbgpu._transfer import arrival
-from nbgpu._transfer.packing import Packer
+from nbgpu import _devices as devices
+from nbgpu._transfer import deserializer
+from nbgpu._transfer.pickler import BasePickler
 
 _TRITON_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 
 
 def reduce_compiled_function(function: FunctionType) -> Any:
-    """None unless torch.compile made this function. A decorator around one copies its attributes."""
+    """Reduce what torch.compile made, or give None, also for a decorator that copied its attributes."""
     if not str(function.__globals__.get("__name__")).startswith("torch._dynamo"):
         return None
     original = getattr(function, "_torchdynamo_orig_callable", None)
@@ -22,12 +25,12 @@ def reduce_compiled_function(function: FunctionType) -> Any:
     return _compile, (original, _compile_options(cells["self"].cell_contents))
 
 
-def reduce_compiled_module(packer: Packer, module: Any) -> Any:
+def reduce_compiled_module(serializer: BasePickler, module: Any) -> Any:
     return _compile, (module._orig_mod, _compile_options(module.dynamo_ctx))
 
 
-def reduce_module(packer: Packer, module: Any) -> Any:
-    """torch's own pickle drops what `module.compile()` did."""
+def reduce_module(serializer: BasePickler, module: Any) -> Any:
+    """Reduce a module with what `module.compile()` did to it, which torch's own pickle drops."""
     compiled = vars(module).get("_compiled_call_impl")
     if compiled is None:
         return NotImplemented
@@ -38,7 +41,7 @@ def reduce_module(packer: Packer, module: Any) -> Any:
 
 
 def _compile_options(context: Any) -> dict[str, Any] | None:
-    """torch keeps the arguments of `compile` only in the layers that it built from them."""
+    """Recover the arguments of `compile`, which torch keeps only in the layers that it built from them."""
     if not context.callback:
         return None  # torch.compiler.disable
     layers = [context.callback]
@@ -52,19 +55,11 @@ def _compile_options(context: Any) -> dict[str, Any] | None:
     if names[-1] == "_TorchCompileInductorWrapper":
         return {**options, "options": dict(backend.config) or None}
     if names[-1] == "_TorchCompileWrapper":
-        is_named = isinstance(backend.compiler_name, str) and backend.compiler_name in _backend_names()
-        return {
-            **options,
-            "backend": backend.compiler_name if is_named else backend.compiler_fn,
-            **backend.kwargs,
-        }
+        list_backends = sys.modules["torch"].compiler.list_backends
+        name = backend.compiler_name
+        is_named = isinstance(name, str) and name in list_backends(exclude_tags=())
+        return {**options, "backend": name if is_named else backend.compiler_fn, **backend.kwargs}
     return {**options, "backend": backend}
-
-
-def _backend_names() -> list[str]:
-    import torch
-
-    return list(torch.compiler.list_backends(exclude_tags=()))
 
 
 def _compile(original: Any, options: dict[str, Any] | None) -> Any:
@@ -73,15 +68,15 @@ def _compile(original: Any, options: dict[str, Any] | None) -> Any:
     return torch.compiler.disable(original) if options is None else torch.compile(original, **options)  # type: ignore[no-untyped-call]
 
 
-def reduce_script(packer: Packer, script: Any) -> Any:
+def reduce_script(serializer: BasePickler, script: Any) -> Any:
     import torch
 
     is_module = isinstance(script, torch.nn.Module)
     # They go by themselves as well, to stay the very tensors that an optimizer holds.
     lists = (script.named_parameters, script.named_buffers) if is_module else ()
     tensors = {path: tensor for named in lists for path, tensor in named(remove_duplicate=False)}
-    on_gpu = any(tensor.is_cuda for tensor in tensors.values())
-    packer.cuda |= on_gpu
+    on_gpu = any(tensor.device.type == devices.GPU_TYPE for tensor in tensors.values())
+    serializer.on_gpu |= on_gpu
     return _load_script, (script.save_to_buffer(), on_gpu, is_module), tensors, None, None, _bind_tensors
 
 
@@ -92,29 +87,27 @@ def _bind_tensors(script: Any, tensors: dict[str, Any]) -> None:
 
 
 def _load_script(data: bytes, on_gpu: bool, is_module: bool) -> Any:
-    import warnings
-
     import torch
 
-    dock = arrival.current().dock
-    if data in dock.kept:
-        return dock.kept[data]
-    where = ("cpu" if dock.device is None else f"cuda:{dock.device}") if on_gpu else None
+    buffers = deserializer.current().buffers
+    if data in buffers.kept:
+        return buffers.kept[data]
+    where = devices.torch_device(buffers.device) if on_gpu else None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The user has already been told that TorchScript is deprecated.
         script = torch.jit.load(io.BytesIO(data), where)  # type: ignore[no-untyped-call]
     if not is_module:  # A function has no state, so all items may share what it has optimised.
-        dock.kept[data] = script
+        buffers.kept[data] = script
     return script
 
 
-def reduce_triton_kernel(packer: Packer, kernel: Any) -> Any:
+def reduce_triton_kernel(serializer: BasePickler, kernel: Any) -> Any:
     options = {name: getattr(kernel, name) for name in _TRITON_OPTIONS if hasattr(kernel, name)}
     return _triton_kernel, (type(kernel), kernel.fn, options)
 
 
 def _triton_kernel(kind: Any, function: FunctionType, options: dict[str, Any]) -> Any:
-    kept = arrival.current().dock.kept
+    kept = deserializer.current().buffers.kept
     if function.__code__ not in kept:  # All items share one, which holds the binaries.
         kept[function.__code__] = kind(function, **options)
     return kept[function.__code__]

@@ -12,11 +12,11 @@ from typing import Any
 import cloudpickle
 
 from nbgpu._code.names import code_facts
-from nbgpu._installed import is_installed
-from nbgpu._transfer import arrival, compiled, skeletons
-from nbgpu._transfer.packing import Packer
+from nbgpu._transfer import compiled, deserializer, skeletons
+from nbgpu._transfer.pickler import BasePickler
+from nbgpu._util.installed import is_installed
 
-_FUNCTION_ATTRIBUTES = (
+FUNCTION_ATTRIBUTES = (
     *("__name__", "__qualname__", "__module__", "__doc__", "__annotations__"),
     *("__defaults__", "__kwdefaults__", "__dict__"),
 )
@@ -65,19 +65,24 @@ def import_path(value: Any) -> str | None:
     return f"{value.__module__}:{value.__qualname__}" if is_definition and is_importable(value) else None
 
 
+def is_import(value: object) -> bool:
+    """Whether it is a module, or a callable that a module has under its name."""
+    return isinstance(value, ModuleType) or (callable(value) and is_importable(value))
+
+
 def _is_registered_by_value(name: str) -> bool:
     return any(f"{name}.".startswith(f"{each}.") for each in cloudpickle.list_registry_pickle_by_value())
 
 
-def reduce_module(packer: Packer, module: ModuleType) -> Any:
-    packer.met(module)
+def reduce_module(serializer: BasePickler, module: ModuleType) -> Any:
+    serializer.met(module)
     name = module.__name__
     if sys.modules.get(name) is module and not _is_registered_by_value(name):
         return importlib.import_module, (name,)
     return NotImplemented
 
 
-def reduce_cell(packer: Packer, cell: CellType) -> Any:
+def reduce_cell(serializer: BasePickler, cell: CellType) -> Any:
     """A cell keeps its identity, so that two closures over one variable still share it."""
     try:
         return _new_cell, (), (cell.cell_contents,), None, None, _fill_cell
@@ -93,27 +98,27 @@ def _fill_cell(cell: CellType, contents: tuple[object]) -> None:
     (cell.cell_contents,) = contents
 
 
-def reduce_function(packer: Packer, function: FunctionType) -> Any:
+def reduce_function(serializer: BasePickler, function: FunctionType) -> Any:
     if is_importable(function):
         return NotImplemented
-    if packer.homeward and _is_copy(function):
+    if serializer.homeward and _is_copy(function):
         return _original, (_tokens[function], function.__name__)
     if (reduced := compiled.reduce_compiled_function(function)) is not None:
         return reduced
     if function.__globals__ is vars(functools) and hasattr(function, "registry"):
         registry = dict(function.registry)
         return functools.singledispatch, (registry[object],), registry, None, None, _register_all
-    packer.met(function)
+    serializer.met(function)
     token = None
-    names = packer.notebook_globals(function)
+    names = serializer.notebook_globals(function)
     if names is None:
-        home, names = _home_and_globals(packer, function)
+        home, names = _home_and_globals(serializer, function)
     else:
         home = "__main__"
         # Any other closure comes back as a copy, with the state that it has then.
         if not function.__closure__ or function.__globals__.get(function.__name__) is function:
             token = _token(function)
-    attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
+    attributes = {name: getattr(function, name) for name in FUNCTION_ATTRIBUTES}
     arguments = marshal.dumps(function.__code__), home, function.__closure__, token
     return _new_function, arguments, (attributes, names), None, None, _fill_function
 
@@ -123,14 +128,18 @@ def _register_all(dispatcher: Any, registry: dict[type, Any]) -> None:
         dispatcher.register(kind, function)
 
 
-def _home_and_globals(packer: Packer, function: FunctionType) -> tuple[str | dict[str, Any], dict[str, Any]]:
+def _home_and_globals(
+    serializer: BasePickler, function: FunctionType
+) -> tuple[str | dict[str, Any], dict[str, Any]]:
     """A library's inner function finds its globals by import. Any other takes along those that it uses."""
     own = function.__globals__
     name = str(own.get("__name__"))
     module = sys.modules.get(name)
     if module and vars(module) is own and is_installed(module) and not _is_registered_by_value(name):
         return name, {}
-    home = packer.globals_ref.setdefault(id(own), {key: own[key] for key in _MODULE_ATTRIBUTES if key in own})
+    home = serializer.globals_ref.setdefault(
+        id(own), {key: own[key] for key in _MODULE_ATTRIBUTES if key in own}
+    )
     reads = sorted(code_facts(function.__code__).reads - {"__builtins__", "get_ipython"})
     return home, {key: own[key] for key in reads if key in own}
 
@@ -161,16 +170,16 @@ def _fill_function(function: FunctionType, state: tuple[dict[str, Any], dict[str
     function.__globals__.update(names)
 
 
-def reduce_class(packer: Packer, kind: type) -> Any:
-    if packer.homeward and _is_copy(kind):
+def reduce_class(serializer: BasePickler, kind: type) -> Any:
+    if serializer.homeward and _is_copy(kind):
         return _original, (_tokens[kind], kind.__name__)
-    reduced = cloudpickle.Pickler.reducer_override(packer, kind)
+    reduced = cloudpickle.Pickler.reducer_override(serializer, kind)
     if reduced is NotImplemented or len(reduced) < 6:  # it can be imported, or is built in
         return reduced
-    packer.met(kind)
+    serializer.met(kind)
     make, arguments, state = skeletons.take_apart(kind, reduced)
     arguments = _token(kind), kind.__qualname__, type(kind), kind.__bases__, make, arguments
-    return _class, arguments, (state, packer.homeward), None, None, _fill_class
+    return _class, arguments, (state, serializer.homeward), None, None, _fill_class
 
 
 def _class(
@@ -183,7 +192,8 @@ def _class(
             kind = _copied_classes[token] = make(*arguments)
         kind.__qualname__ = qualname
         _tokens[kind] = token
-    arrival.current().dock.kept[token] = kind
+    deserializer.current().buffers.kept[token] = kind
+    deserializer.current().classes.append(kind)
     return kind
 
 

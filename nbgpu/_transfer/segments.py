@@ -1,19 +1,22 @@
 """Writes large regions to shared memory, or reuses what an earlier call wrote for the same content."""
 
+import itertools
 import mmap
 import os
 import threading
 import weakref
 from collections import OrderedDict
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import psutil
 import xxhash
 
-from nbgpu._descriptor import Descriptor
-from nbgpu._transfer import cuda, host
-from nbgpu._transfer.layout import Region
-from nbgpu._transfer.parcel import Segment
+from nbgpu import _devices as devices
+from nbgpu._devices import host
+from nbgpu._transfer.payload import Segment
+from nbgpu._transfer.regions import Region
+from nbgpu._util.process import Descriptor
 
 _MOST_KEPT = 32  # each costs a descriptor
 _SHARE_OF_MEMORY = 4  # what is kept stays below a quarter of the machine's memory
@@ -46,13 +49,13 @@ def write(regions: list[Region], key: bytes | None = None) -> Segment:
         if region.device is None:
             host.copy(mapping.address + start, region.start, region.size)
         else:
-            cuda.to_host(region.device, mapping.address + start, region.start, region.size)
+            devices.memory.to_host(region.device, mapping.address + start, region.start, region.size)
     return Segment(descriptor, size, key)
 
 
 def write_or_reuse(regions: list[Region]) -> Segment:
     """Only the content can tell what is unchanged: `Tensor._version` misses writes through `.numpy()`."""
-    key = xxhash.xxh3_128(b"".join(map(_digest, regions))).digest()
+    key = xxhash.xxh3_128(b"".join(digests(regions))).digest()
     places = {(region.start, region.end) for region in regions}
     with _lock:
         earlier = _kept.pop(key, None)
@@ -71,10 +74,20 @@ def forget_all() -> None:
     _kept.clear()
 
 
+def digests(regions: list[Region]) -> Iterator[bytes]:
+    for device, group in itertools.groupby(regions, lambda region: region.device):
+        run = list(group)
+        sums = None if device is None else devices.Checksums(device, [(r.start, r.size) for r in run]).read()
+        if sums is None:
+            yield from map(_digest, run)
+        else:  # A checksum takes in a few bytes beside its region.
+            yield repr([(r.start % 16, r.size, total) for r, total in zip(run, sums, strict=True)]).encode()
+
+
 def _digest(region: Region) -> bytes:
     if region.device is None:
         return host.digest([(region.start, region.size)])
-    with cuda.download(region.device, region.start, region.size) as windows:
+    with devices.memory.download(region.device, region.start, region.size) as windows:
         return host.digest(windows)
 
 

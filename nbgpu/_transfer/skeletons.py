@@ -42,7 +42,7 @@ def _with_slots(meta: type, name: str, bases: tuple[type, ...], body: dict[str, 
 
 
 def _enum(meta: type, name: str, bases: tuple[type, ...], base: Any, seeds: dict[str, Any]) -> type:
-    """The arguments of the enum's own `__new__` and `__init__` are gone, so these two stand in."""
+    """Make an enum with stand-ins for its own `__new__` and `__init__`, whose arguments are gone."""
     coming = iter(seeds.values())
 
     def new(kind: type, *_: object) -> object:
@@ -62,7 +62,7 @@ def _enum(meta: type, name: str, bases: tuple[type, ...], base: Any, seeds: dict
 
 @contextlib.contextmanager
 def without_hooks(metaclasses: list[type], bases: list[type]) -> Iterator[None]:
-    """These have run where the class was defined, and what they did there comes with the copy."""
+    """Hide the hooks of class creation. They ran where it was defined, and the copy has their effects."""
     hooks = [(meta, name) for meta in metaclasses for name in ("__prepare__", "__new__", "__init__")]
     hooks += [(base, "__init_subclass__") for base in bases]
     hidden = [(owner, name, vars(owner)[name]) for owner, name in hooks if name in vars(owner)]
@@ -76,7 +76,7 @@ def without_hooks(metaclasses: list[type], bases: list[type]) -> Iterator[None]:
 
 
 def fill(kind: Any, state: State, born_with: frozenset[str]) -> None:
-    """Also undoes what an earlier item did to it."""
+    """Give a class its attributes, and undo what an earlier item did to it."""
     attributes, members = state
     for added in vars(kind).keys() - born_with - attributes.keys():
         delattr(kind, added)

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
-from nbgpu._transfer import arrival
-from nbgpu._transfer.layout import View
-from nbgpu._transfer.packing import Packer
+from nbgpu._devices import GPU_TYPE
+from nbgpu._transfer import deserializer
+from nbgpu._transfer.pickler import BasePickler
+from nbgpu._transfer.regions import View
 
 # Some dtypes have no kernel that copies them, but every one can be viewed as one of these.
 _BY_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
@@ -19,29 +20,30 @@ _COMPRESSED = {
 _PLAIN_REDUCERS: tuple[object, ...] = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
 
 
-def reduce_device(packer: Packer, device: torch.device) -> Any:
-    return (_landing_device, (device.index is not None,)) if device.type == "cuda" else NotImplemented
+def reduce_device(serializer: BasePickler, device: torch.device) -> Any:
+    return (_target_device, (device.index is not None,)) if device.type == GPU_TYPE else NotImplemented
 
 
-def _landing_device(has_index: bool = True) -> torch.device:
-    index = arrival.current().dock.device
+def _target_device(has_index: bool = True) -> torch.device:
+    index = deserializer.current().buffers.device
     if index is None:
         return torch.device("cpu")
-    return torch.device("cuda", index) if has_index or index else torch.device("cuda")
+    return torch.device(GPU_TYPE, index) if has_index or index else torch.device(GPU_TYPE)
 
 
-def reduce_tensor(packer: Packer, tensor: Any) -> Any:
+def reduce_tensor(serializer: BasePickler, tensor: Any) -> Any:
     kind = type(tensor)
-    has_own_way = kind.__reduce_ex__ not in _PLAIN_REDUCERS
-    if has_own_way or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    has_own_reducer = kind.__reduce_ex__ not in _PLAIN_REDUCERS
+    if has_own_reducer or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return NotImplemented
     with torch._C.DisableTorchFunctionSubclass():
         is_usual = tensor.layout in (torch.strided, torch.sparse_coo, *_COMPRESSED)
-        if tensor.is_quantized or tensor.is_nested or not is_usual or not (tensor.is_cpu or tensor.is_cuda):
+        on_gpu = tensor.device.type == GPU_TYPE
+        if tensor.is_quantized or tensor.is_nested or not is_usual or not (tensor.is_cpu or on_gpu):
             return NotImplemented
-        packer.cuda |= tensor.is_cuda
+        serializer.on_gpu |= on_gpu
         data = tensor.detach()
-        build, arguments = _dense(packer, data) if data.layout is torch.strided else _sparse(data)
+        build, arguments = _dense(serializer, data) if data.layout is torch.strided else _sparse(data)
         grad = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
         hooks = [("register_hook", hook) for hook in (tensor._backward_hooks or {}).values()]
         for hook in (tensor._post_accumulate_grad_hooks or {}).values():
@@ -71,15 +73,15 @@ def _fill_tensor(tensor: Any, state: tuple[Any, list[Any], Any]) -> None:
         torch._utils._set_obj_state(tensor, own)  # type: ignore[no-untyped-call]
 
 
-def _dense(packer: Packer, data: torch.Tensor) -> tuple[Any, tuple[Any, ...]]:
+def _dense(serializer: BasePickler, data: torch.Tensor) -> tuple[Any, tuple[Any, ...]]:
     if not data.numel():
         return _empty, (tuple(data.shape), data.dtype, data.device)
     if data.is_cpu and data.is_shared():  # type: ignore[no-untyped-call]
         is_whole = data.nbytes == data.untyped_storage().nbytes()  # as a data loader's batches are
         what = "a tensor in shared memory, so what items write to it is lost"
-        packer.met_shared_state(what, unless_own=is_whole)
+        serializer.met_shared_state(what, unless_own=is_whole)
     view = _view(data.resolve_conj().resolve_neg())
-    return _over_memory, (packer.refer_to(view), view.shape, data.dtype)
+    return _over_memory, (serializer.refer_to(view), view.shape, data.dtype)
 
 
 def _view(data: torch.Tensor) -> View:
@@ -89,7 +91,7 @@ def _view(data: torch.Tensor) -> View:
         return _view(data.view(_BY_SIZE[size]).clone())
 
     strides = tuple(stride * size for stride in data.stride())
-    device = data.device.index if data.is_cuda else None
+    device = None if data.is_cpu else data.device.index
     view = View(data.data_ptr(), tuple(data.shape), strides, size, device, data.untyped_storage(), compact)
     storage = data.untyped_storage()
     if view.bounds()[1] > storage.data_ptr() + storage.nbytes():
@@ -102,7 +104,7 @@ def _empty(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> 
 
 
 def _over_memory(view: int, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    memory, offset, strides = arrival.current().locate(view)
+    memory, offset, strides = deserializer.current().locate(view)
     storage, size = memory.storage(), dtype.itemsize
     if offset % size:
         storage, offset = storage[offset:], 0
@@ -127,10 +129,10 @@ def _compressed(packed: Any, plain: Any, values: Any, shape: tuple[int, ...], la
     return torch.sparse_compressed_tensor(packed, plain, values, shape, **options)
 
 
-def reduce_storage(packer: Packer, storage: Any) -> Any:
-    """Quantized tensors, and subclasses that pickle themselves, come down to storages."""
+def reduce_storage(serializer: BasePickler, storage: Any) -> Any:
+    """Reduce a storage. Quantized tensors, and subclasses that pickle themselves, come down to these."""
     untyped = getattr(storage, "_untyped_storage", storage)
-    if untyped.device.type not in ("cpu", "cuda"):
+    if untyped.device.type not in ("cpu", GPU_TYPE):
         return NotImplemented
     as_bytes = torch.empty(0, dtype=torch.uint8, device=untyped.device).set_(untyped)
     return _storage, (as_bytes, None if untyped is storage else storage.dtype)

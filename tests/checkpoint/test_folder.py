@@ -8,7 +8,7 @@ import pytest
 
 from nbgpu._checkpoint import Checkpoint, recipe
 from nbgpu._checkpoint import folder as folder_module
-from nbgpu._errors import Error, Warning
+from nbgpu._util.errors import Error, Warning
 
 OLD, NEW = (recipe(None, None, {"LR": rate}) for rate in (0.1, 0.2))
 SEED, OTHER_SEED = ({"random": n, "numpy": 2**63 + n, "torch": n} for n in (1, 2))

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-import nbgpu._errors
+import nbgpu._util.errors
 from nbgpu._checkpoint.keys import keys_of
 from tests.kernel import ROOT
 
@@ -108,7 +108,7 @@ def test_repeated_items_are_told_apart_by_their_turn():
 
 
 def test_an_item_without_content_is_refused():
-    with pytest.raises(nbgpu._errors.Error, match=r"Item 1 \(a list\) cannot be recognised.*lock"):
+    with pytest.raises(nbgpu._util.errors.Error, match=r"Item 1 \(a list\) cannot be recognised.*lock"):
         keys_of([0, [threading.Lock()]])
 
 

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from nbgpu._errors import Warning, WorkerDied
+from nbgpu._util.errors import Warning, WorkerDied
 
 CLASSES = """
 import collections, dataclasses, enum

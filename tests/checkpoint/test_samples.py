@@ -11,7 +11,7 @@ import torch
 import nbgpu
 from nbgpu._checkpoint import Checkpoint, recipe
 from nbgpu._code.body import compile_body
-from nbgpu._errors import Warning
+from nbgpu._util.errors import Warning
 
 SAMPLES = Path(__file__).parent / "samples"
 

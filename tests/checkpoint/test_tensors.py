@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import torch
 
-from nbgpu._errors import Warning
-from nbgpu._transfer.landing import Landing
+from nbgpu._transfer.result_placement import ResultPlacement
+from nbgpu._util.errors import Warning
 
 QUANTIZED = {torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4}
 DTYPES = sorted({each for each in vars(torch).values() if isinstance(each, torch.dtype)} - QUANTIZED, key=str)
@@ -104,10 +104,10 @@ def test_cuda_results_open_on_the_host(saved_from_a_gpu, folder):
 
 
 def test_results_that_do_not_fit_on_the_gpu_do_not_run_again(saved_from_a_gpu, monkeypatch):
-    def full(storage, gpu):
+    def full(storage, device):
         raise torch.cuda.OutOfMemoryError
 
-    monkeypatch.setattr(torch.UntypedStorage, "cuda", full)
+    monkeypatch.setattr(torch.UntypedStorage, "to", full)
     with pytest.warns(Warning, match="do not fit on GPU 0"):
         assert saved_from_a_gpu.load(["key"], device=0)[0][0].tolist() == [0, 1, 2]
 
@@ -122,12 +122,12 @@ def test_saved_results_count_against_a_calls_share_of_the_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (400, 400))
     for name in "memory_reserved", "memory_allocated":
         monkeypatch.setattr(torch.cuda, name, lambda gpu: 0)
-    landing = Landing(0, None)
+    landing = ResultPlacement(0, None)
     assert landing.claim(60)
     landing.earlier = {3: torch.ones(2)}
     assert not landing.claim(60)
     assert (landing.overflowed, landing.moved) == (True, {})  # that one is on the host already
-    assert Landing(0, "cuda").claim(1000)
+    assert ResultPlacement(0, "cuda").claim(1000)
 
 
 @pytest.mark.gpu

@@ -1,6 +1,6 @@
 import pytest
 
-from nbgpu._display import layout, panel
+from nbgpu._display import formatting, panel
 from nbgpu._display.views import Progress, Span, WorkerStatus
 
 WORKERS = [WorkerStatus(0, "busy", 0, item=2), WorkerStatus(1, "idle", 1)]
@@ -45,7 +45,7 @@ def test_a_long_call_leaves_a_small_summary_with_its_failure_in_sight():
     spans = [Span(0, i, i + 1, i, 1, i == 2500) for i in range(5000)]
     html = panel.summary(Progress(5000, 4999, 1, 0, 5000, WORKERS, spans), "done", "item").html
     assert len(html) < 25_000
-    assert html.count(layout.RED) == 1
+    assert html.count(formatting.RED) == 1
 
 
 def test_a_bars_text_stays_text():
@@ -58,4 +58,4 @@ def test_a_bars_text_stays_text():
     [(0.0012, "1.2 ms"), (0.9996, "1.0 s"), (9.96, "10 s"), (59.7, "1 min 00 s"), (7380, "2 h 03 min")],
 )
 def test_durations(seconds, words):
-    assert layout.duration(seconds) == words
+    assert formatting.duration(seconds) == words

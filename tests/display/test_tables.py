@@ -37,7 +37,7 @@ def test_only_the_ends_of_many_results_are_read():
 def test_the_users_text_stays_text():
     rows = [Row(0, SCRIPT, SCRIPT, "done", 0, 1), Row(1, 1, ValueError(SCRIPT), "failed", 0, 1)]
     html = tables.results_html(rows.__getitem__, 2, 1, 0)
-    html += tables.status_html([WorkerStatus(0, "idle", node=SCRIPT)], {"env": SCRIPT})
+    html += tables.Status([WorkerStatus(0, "idle", node=SCRIPT)], {"env": SCRIPT})._repr_html_()
     assert "<script" not in html
     assert html.count("&lt;script&gt;") == 5
 
@@ -47,10 +47,10 @@ def test_status_as_text():
         WorkerStatus(0, "busy", 1, "T4", 41, item=7, memory=2**30, memory_total=2**34, load=0.9),
         WorkerStatus(1, "starting"),
     ]
-    assert tables.status_text(workers, {"env": "A"}).splitlines() == [
+    assert repr(tables.Status(workers, {"env": "A"})).splitlines() == [
         "worker  device      state             memory  load  pid",
         "     0  GPU 1 (T4)  item 7    1.0 / 16.0 GiB   90%   41",
         "     1  CPU         starting",
         "env: A",
     ]
-    assert tables.status_text([], {}) == "No workers are running."
+    assert repr(tables.Status([], {})) == "No workers are running."

@@ -73,7 +73,8 @@ def test_options_mean_the_same_before_and_after_the_loop(text, options):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("", "needs a loop"),
+        ("--background", "needs the loop's heading"),
+        ("j in ranks --copy x", "is for a cell with a whole `for` loop"),
         ("range(4)", "needs a loop"),
         ("j -q in ranks", "needs a loop"),
         ("-o j in ranks", "name for the item is missing"),
@@ -209,6 +210,8 @@ lines = (
 def test_any_text_gives_a_parse_or_a_usage_error(line):
     def map_with_its_body(line, namespace):
         parsed = parse_map(line, namespace)
+        if isinstance(parsed, dict):  # The cell is to have the loop.
+            return
         assert parsed.options.keys() <= {option.key for option in GPU_MAP.options}
         compile_body("1", parsed.target)
 

@@ -1,4 +1,4 @@
-from nbgpu._scheduler.batching import Batching
+from nbgpu._scheduler.scheduler import Batching
 
 PLENTY = 1_000_000
 

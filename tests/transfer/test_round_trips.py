@@ -1,4 +1,4 @@
-"""Any array, tensor or set of views comes out of a parcel as it went in."""
+"""Any array, tensor or set of views comes out of a payload as it went in."""
 
 import warnings
 
@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from nbgpu._transfer.arrival import unpack
-from nbgpu._transfer.packing import pack
+from nbgpu._transfer.deserializer import unpack
+from nbgpu._transfer.serializer import pack
 
 quick = settings(
     max_examples=150, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

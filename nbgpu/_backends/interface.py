@@ -1,0 +1,84 @@
+"""The one small interface behind which workers live, on this machine or on a cluster."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from nbgpu._devices import Gpu
+from nbgpu._environment import context
+from nbgpu._protocol.messages import Hello, ItemId
+from nbgpu._transfer.payload import Route
+
+
+@dataclass(frozen=True)
+class Exit:
+    """How a worker ended, and what it left behind."""
+
+    cause: str  # completes "the worker ...": "exited with code 1", "was killed by SIGSEGV"
+    item_id: ItemId | None = None  # what it was running
+    journal: Sequence[bytes] = ()  # records that it had written and not yet cleared
+    output: str = ""  # the end of what it printed
+    node_lost: bool = False  # its whole machine went away, which is no item's fault
+    is_final: bool = False  # it could not start, and another try would end alike
+
+
+class Listener(Protocol):
+    """Receives one worker's events. The calls come from other threads, one at a time and in order."""
+
+    def on_message(self, message: object) -> None: ...
+
+    def on_output(self, stream: str, text: str, item_id: ItemId | None) -> None:
+        """The worker, or a child of it, wrote to "stdout" or "stderr" while it ran `item_id`."""
+
+    def on_exit(self, exit: Exit) -> None:
+        """The last call. It comes exactly once, also for a worker that could not start or was killed."""
+
+
+class Worker(Protocol):
+    """One worker process. No method blocks, and none raises because the worker is gone."""
+
+    @property
+    def pid(self) -> int | None: ...
+
+    @property
+    def item_id(self) -> ItemId | None:
+        """What it is running now."""
+
+    def send(self, message: object) -> None:
+        """Queue a picklable message, which may hold `Descriptor`s."""
+
+    def interrupt(self) -> None:
+        """Raise SIGINT in the worker and its children."""
+
+    def kill(self) -> None:
+        """End the worker and everything that it started."""
+
+
+class Backend(Protocol):
+    """Where a pool's workers live: on this machine, or on a Ray cluster."""
+
+    seats: Sequence[Gpu | None]
+    """The GPU of each worker that the pool starts with. Further workers take them in turn."""
+    notebook_gpus: Sequence[Gpu]
+    is_local: bool
+
+    @property
+    def is_intact(self) -> bool:
+        """Whether it still has a place for every worker."""
+
+    def start(self, index: int, listener: Listener) -> Worker: ...
+
+    def hello(self, index: int, workers: int) -> Hello: ...
+
+    def context(self, imports: Iterable[str]) -> context.Context:
+        """What the workers are to have of the notebook's surroundings now, for code with these imports."""
+
+    def route_out(self) -> Route: ...
+
+    def route_home(self, gpu: Gpu | None) -> Route:
+        """For results that are to land on that GPU of the notebook, or on its host."""
+
+    def describe(self, index: int, worker: Worker) -> dict[str, Any]:
+        """The fields of a `WorkerStatus` that tell of hardware."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,169 @@
+"""The backend that starts a pool's workers on this machine."""
+
+import atexit
+import contextlib
+import importlib.util
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import psutil
+
+from nbgpu import _devices as devices
+from nbgpu._backends.interface import Exit, Listener, Worker
+from nbgpu._backends.local.folder import make_folder, remove_folder
+from nbgpu._backends.local.relay import FailedWorker, could_not_start
+from nbgpu._devices import Gpu, placement
+from nbgpu._environment import context, seeds
+from nbgpu._protocol.messages import Hello
+from nbgpu._transfer.payload import Route, best_route
+from nbgpu._util.errors import OptionError
+
+if sys.platform == "win32":
+    from nbgpu._backends.local.windows.spawner import Spawner
+else:
+    from nbgpu._backends.local.posix.spawner import Spawner
+
+ENTRY = "nbgpu._worker.main:serve"
+
+
+class Launcher:
+    """Starts workers that share one environment, and sees to it that none outlives this process.
+
+    Each worker calls `entry`, given as "module:function", with its `Link`. On Linux the modules in
+    `preload` are imported once, and workers are forked from the process that holds them.
+    """
+
+    def __init__(self, env: Mapping[str, str], *, entry: str, preload: Sequence[str] = ()) -> None:
+        self.is_closed = False
+        self._owner = os.getpid()
+        self.folder: str | None = None
+        self._spawner: Spawner | None = None
+        self._failure = Exit("could not start: its launcher was closed")
+        try:
+            with contextlib.ExitStack() as cleanup:
+                cleanup.callback(remove_folder, folder := make_folder())
+                self._spawner, self.folder = Spawner(env, entry, preload, folder), folder
+                cleanup.pop_all()
+        except (OSError, ValueError) as error:
+            self._failure = Exit(could_not_start(error))
+        else:
+            atexit.register(self.close)
+
+    @property
+    def alive(self) -> bool:
+        spawner = self._spawner
+        return spawner is not None and os.getpid() == self._owner and spawner.alive
+
+    def start(self, listener: Listener, *, env: Mapping[str, str] = {}) -> Worker:
+        """Return at once. A failure to start reaches the listener as the worker's exit."""
+        spawner = self._spawner
+        if spawner is None:
+            return FailedWorker(listener, self._failure)
+        try:
+            return spawner.start(listener, env)
+        except (OSError, ValueError) as error:
+            return FailedWorker(listener, Exit(could_not_start(error)))
+
+    def close(self) -> None:
+        """Kill all workers and what they started, and remove their folder."""
+        self.is_closed = True
+        spawner, self._spawner = self._spawner, None
+        if spawner is not None and os.getpid() == self._owner:
+            atexit.unregister(self.close)
+            spawner.close()
+
+
+class LocalBackend:
+    """Workers on this machine, with the user's `variables`. If `unpinned`, they see every GPU."""
+
+    is_local = is_intact = True
+
+    def __init__(
+        self,
+        seats: Sequence[Gpu | None],
+        notebook_gpus: Sequence[Gpu],
+        variables: Mapping[str, str],
+        *,
+        sharing_cores: int | None = None,
+        unpinned: bool = False,  # each one's own GPU is then its current one
+        torch_first: bool = False,
+    ) -> None:
+        self.seats = seats
+        self.notebook_gpus = notebook_gpus
+        self._variables = variables
+        self._unpinned = unpinned
+        self._threads = placement.thread_variables(sharing_cores or len(seats), {**os.environ, **variables})
+        self._environ = {**os.environ, **self._threads, "PYTHONHASHSEED": seeds.hash_seed()}
+        # The user's variables must be set before anything is imported, which rules out a template.
+        self._preload = template_modules() if torch_first or not variables else ()
+        self._launcher: Launcher | None = None
+        self._processes: dict[int, psutil.Process] = {}
+
+    def start(self, index: int, listener: Listener) -> Worker:
+        # One that was closed as the interpreter exits must not be replaced.
+        if self._launcher is None or not (self._launcher.alive or self._launcher.is_closed):
+            self.close()
+            self._launcher = Launcher(self._environ, entry=ENTRY, preload=self._preload)
+        return self._launcher.start(listener, env=self._own_variables(index))
+
+    @property
+    def folder(self) -> str | None:
+        """The workers' private folder, which is removed when they end."""
+        return self._launcher.folder if self._launcher else None
+
+    def hello(self, index: int, workers: int) -> Hello:
+        gpu = self._gpu(index)
+        device = None if gpu is None else list(self.notebook_gpus).index(gpu) if self._unpinned else 0
+        return Hello(index, workers, gpu.index if gpu else None, device, self._own_variables(index))
+
+    def context(self, imports: Iterable[str]) -> context.Context:
+        return context.snapshot()
+
+    def route_out(self) -> Route:
+        return best_route(frozenset(gpu.uuid if gpu else None for gpu in self.seats))
+
+    def route_home(self, gpu: Gpu | None) -> Route:
+        return best_route(frozenset([gpu.uuid if gpu else None]))
+
+    def describe(self, index: int, worker: Worker) -> dict[str, Any]:
+        gpu = self._gpu(index)
+        if gpu is not None:
+            now = devices.usage(gpu, worker.pid)
+            hardware = {"gpu": gpu.index, "gpu_name": gpu.name}
+            return {**hardware, "memory": now.memory, "memory_total": now.total, "load": now.load}
+        try:
+            if worker.pid is None:
+                return {}
+            if index not in self._processes or self._processes[index].pid != worker.pid:
+                self._processes[index] = psutil.Process(worker.pid)  # it remembers the last look at the load
+            process = self._processes[index]
+            return {"memory": process.memory_info().rss, "load": min(process.cpu_percent() / 100, 1)}
+        except psutil.Error:
+            return {}
+
+    def close(self) -> None:
+        if self._launcher is not None:
+            self._launcher.close()
+
+    def _gpu(self, index: int) -> Gpu | None:
+        return self.seats[index % len(self.seats)]
+
+    def _own_variables(self, index: int) -> dict[str, str]:
+        gpu = self._gpu(index)
+        visible = self.notebook_gpus if self._unpinned else [gpu] if gpu else []
+        # Windows has no empty variables.
+        mask = ",".join(each.uuid for each in visible) or ("-1" if sys.platform == "win32" else "")
+        users = {name: value.replace("{worker}", str(index)) for name, value in self._variables.items()}
+        return {**self._threads, **users, devices.MASK: mask}
+
+
+def template_modules() -> tuple[str, ...]:
+    """What a template imports before it forks workers. With none, each worker is spawned."""
+    start = os.environ.get("NBGPU_START", "")
+    if start not in ("", "spawn"):
+        raise OptionError(f"NBGPU_START is {start!r}. Set it to 'spawn', or unset it.")
+    has_torch = "torch" in sys.modules or importlib.util.find_spec("torch") is not None
+    libraries = ("torch", "numpy.random", "nbgpu._transfer.tensors") if has_torch else ()
+    return () if start else (*libraries, ENTRY.partition(":")[0])

@@ -1,0 +1,78 @@
+"""A little memory that a worker shares with the notebook, and that outlasts the worker's death."""
+
+import mmap
+import struct
+
+from nbgpu._protocol.messages import ItemId
+
+SIZE = 1 << 20
+
+# The memory starts with eight words. Each change is prepared out of sight and then published by
+# storing one word, so a kill at any instant leaves either the old state or the new one.
+_TURN = 0  # counts the items, and its lowest bit picks a slot; 0 while nothing runs
+_JOURNAL_LENGTH = 1
+_SLOTS = 2  # two pairs of (call, index)
+_OUTPUT_ROUNDS = 6  # the only word that the notebook writes
+_JOURNAL_START = 64
+
+_LENGTH = struct.Struct("I")
+
+
+class SharedStatus:
+    """Holds the worker's current item, and a journal of what it has not sent yet."""
+
+    def __init__(self, memory: mmap.mmap) -> None:
+        self._memory = memory
+        self._words = memoryview(memory)[:_JOURNAL_START].cast("q")
+        self._turn = 0
+
+    def begin(self, call: int, index: int) -> None:
+        words = self._words
+        turn = self._turn = self._turn + 1
+        slot = _SLOTS + 2 * (turn & 1)
+        words[slot] = call
+        words[slot + 1] = index
+        words[_TURN] = turn
+
+    def end(self) -> None:
+        self._words[_TURN] = 0
+
+    @property
+    def item_id(self) -> ItemId | None:
+        words = self._words
+        while turn := words[_TURN]:
+            slot = _SLOTS + 2 * (turn & 1)
+            item_id = words[slot], words[slot + 1]
+            if words[_TURN] == turn:  # otherwise the worker moved on while we read
+                return item_id
+        return None
+
+    def record(self, data: bytes) -> bool:
+        """Add to the journal, or return False if there is no room."""
+        start = _JOURNAL_START + self._words[_JOURNAL_LENGTH]
+        end = start + _LENGTH.size + len(data)
+        if end > SIZE:
+            return False
+        self._memory[start:end] = _LENGTH.pack(len(data)) + data
+        self._words[_JOURNAL_LENGTH] = end - _JOURNAL_START
+        return True
+
+    def clear(self) -> None:
+        self._words[_JOURNAL_LENGTH] = 0
+
+    def journal(self) -> list[bytes]:
+        data = self._memory[_JOURNAL_START : _JOURNAL_START + self._words[_JOURNAL_LENGTH]]
+        records = []
+        end = 0
+        while (start := end + _LENGTH.size) <= len(data):
+            end = start + _LENGTH.unpack_from(data, end)[0]
+            records.append(data[start:end])
+        return records
+
+    @property
+    def output_rounds(self) -> int:
+        """How often the notebook has emptied the worker's output pipes."""
+        return self._words[_OUTPUT_ROUNDS]
+
+    def count_output_round(self) -> None:
+        self._words[_OUTPUT_ROUNDS] += 1

@@ -1,0 +1,307 @@
+"""The notebook's side of one actor and its workers: one thread places and commands it, one listens."""
+
+import contextlib
+import dataclasses
+import itertools
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from queue import SimpleQueue
+from time import monotonic
+from typing import Any, NamedTuple
+
+import ray
+from ray.exceptions import GetTimeoutError, RayActorError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from nbgpu._backends.interface import Exit, Listener
+from nbgpu._backends.local.relay import describe_error
+from nbgpu._backends.ray import wire
+from nbgpu._backends.ray.connection import RayConnection
+from nbgpu._backends.ray.host import Host
+from nbgpu._backends.ray.reservation import Reservation
+from nbgpu._backends.ray.sources import Source, Sources
+from nbgpu._backends.ray.store import Store
+from nbgpu._protocol import messages as m
+from nbgpu._protocol.messages import ItemId
+from nbgpu._util import VERSION
+
+_PLACEMENT_TIMEOUT = 20
+_POLL_SECONDS = 0.5
+_NODE_TIMEOUT = 25
+_PYTHON = "{}.{}".format(*sys.version_info)
+_INSTALL = f"Every node needs Python {_PYTHON} and nbgpu {VERSION}, as the notebook has"
+_RESTART = "Restart the pool (%gpu_pool restart)"
+
+_DISCONNECTED = Exit(f"could not go on: the connection to Ray was closed. {_RESTART}", is_final=True)
+
+
+class PendingSend(NamedTuple):
+    """Messages for the actor's thread to pack into a `Send`, as putting data into Ray's store takes time."""
+
+    worker: int
+    messages: Sequence[object]
+
+
+class RayWorker:
+    def __init__(
+        self, number: int, listener: Listener, post: Callable[[wire.Order | PendingSend], None]
+    ) -> None:
+        self.snapshot = wire.WorkerSnapshot()
+        self.node: str | None = None
+        self.is_killed = False
+        self._number = number
+        self._listener: Listener | None = listener
+        self._post = post
+        self._only_item: ItemId | None = None  # of the last batch, if it had just one
+        self._cause: str | None = None
+
+    @property
+    def pid(self) -> int | None:
+        return self.snapshot.pid
+
+    @property
+    def item_id(self) -> ItemId | None:
+        return self._only_item or self.snapshot.item_id
+
+    def send(self, message: Any) -> None:
+        for batch in message:
+            if isinstance(batch, m.Batch):
+                self._only_item = (batch.call, batch.indices[0]) if len(batch.indices) == 1 else None
+        self._post(PendingSend(self._number, message))
+
+    def interrupt(self) -> None:
+        self._post(wire.Interrupt(self._number))
+
+    def kill(self) -> None:
+        self.is_killed = True
+        self._post(wire.Kill(self._number))
+
+    def deliver(self, event: wire.Message | wire.Printed) -> None:
+        assert self._listener is not None
+        try:
+            if isinstance(event, wire.Printed):
+                self._listener.on_output(event.stream, event.text, event.item_id)
+            else:
+                self._listener.on_message(wire.loads(event.data, list(map(wire.to_segment, event.aside))))
+        except BaseException as error:
+            cause = f"was stopped, as the notebook could not handle its message: {describe_error(error)}"
+            self._cause = self._cause or cause
+            self.kill()
+
+    def end(self, exit: Exit) -> None:
+        listener, self._listener = self._listener, None
+        assert listener is not None
+        listener.on_exit(dataclasses.replace(exit, cause=self._cause or exit.cause))
+
+    def lose(self, exit: Exit) -> None:
+        """Report the exit after its actor is gone, and with that the exact record of what was running."""
+        self.end(dataclasses.replace(exit, item_id=self._only_item))
+
+
+@dataclass
+class PoolResources:
+    """What the actors of one pool have in common."""
+
+    connection: RayConnection
+    reservation: Reservation
+    store: Store
+    sources: Sources
+    host_class: Any
+    is_closing: bool = False
+
+    @property
+    def is_open(self) -> bool:
+        return not self.is_closing and self.connection.is_open
+
+
+def host_class() -> Any:
+    return ray.remote(max_concurrency=2, max_restarts=0, enable_task_events=False)(Host)  # type: ignore[call-overload]
+
+
+class Actor:
+    """One Ray actor, until it is lost. It outlasts its workers, so that a new one is forked at once."""
+
+    def __init__(self, shared: PoolResources, slot: int, settings: wire.Configure) -> None:
+        self._shared = shared
+        self._slot = slot
+        self._orders: SimpleQueue[wire.Order | PendingSend | None] = SimpleQueue()
+        self._orders.put(settings)
+        self._numbers = itertools.count()
+        self._workers: dict[int, RayWorker] = {}
+        self._lock = threading.Lock()
+        self._is_gone = False
+        self._handle: Any = None
+        self._address = self._node = ""
+        self._send_error: str | None = None
+        self._modules: dict[str, Source] = {}  # as the actor has them
+        self._stored: set[int] = set()
+        self._threads: list[threading.Thread] = []
+
+    def start(self, listener: Listener) -> RayWorker | None:
+        """Start a worker in the actor. None if the actor is gone."""
+        with self._lock:
+            if self._is_gone:
+                return None
+            number = next(self._numbers)
+            worker = self._workers[number] = RayWorker(number, listener, self._orders.put)
+            self._orders.put(wire.Start(number, self._slot))
+            if number == 0:
+                self._in_thread(self._serve)
+            return worker
+
+    def forget(self, name: int) -> None:
+        """Have the actor drop its copy of a stored object. Safe in a finalizer."""
+        if name in self._stored:
+            self._orders.put(wire.DropObject(name))
+
+    def join(self, deadline: float) -> None:
+        for thread in self._threads:
+            if thread is not threading.current_thread():
+                thread.join(max(deadline - monotonic(), 0))
+
+    def _in_thread(self, target: Any) -> None:
+        thread = threading.Thread(target=target, name="nbgpu-ray", daemon=True)
+        thread.start()
+        self._threads.append(thread)
+
+    def _serve(self) -> None:
+        try:
+            refusal = self._place()
+        except Exception as error:
+            refusal = _failed_start(error) if self._shared.is_open else _DISCONNECTED
+        if refusal is not None:
+            return self._end(refusal)
+        self._in_thread(self._listen)
+        try:
+            while self._tell_next():
+                continue
+        except RayActorError:
+            self._kill()  # An order may be lost, even if the actor lives. The listener finds the cause.
+        except Exception as error:
+            reason = describe_error(getattr(error, "cause", error))
+            self._send_error = f"was stopped, as a message could not reach it on {self._address}: {reason}"
+            self._kill()
+
+    def _place(self) -> Exit | None:
+        shared, reservation = self._shared, self._shared.reservation
+        if not shared.is_open:
+            return _DISCONNECTED
+        self._handle = shared.host_class.options(**reservation.actor_options(self._slot)).remote()
+        answer, deadline = self._handle.identify.remote(), monotonic() + _PLACEMENT_TIMEOUT
+        while shared.is_open:
+            with contextlib.suppress(GetTimeoutError):
+                python, version, self._address, self._node = ray.get(answer, timeout=_POLL_SECONDS)
+                return _version_mismatch(python, version, self._address)
+            if monotonic() > deadline and not reservation.is_placed(self._slot):
+                return _no_room(reservation.resource)
+            for number, worker in list(self._workers.items()):
+                if worker.is_killed:
+                    self._workers.pop(number).end(Exit("was killed while it started"))
+        return _DISCONNECTED
+
+    def _tell_next(self) -> bool:
+        """Send the waiting orders in one call. One call at a time keeps them in sequence."""
+        waiting = [self._orders.get()]
+        while not self._orders.empty():
+            waiting.append(self._orders.get())
+        if self._is_gone or not self._shared.is_open:
+            return False
+        ray.get(self._handle.tell.remote([order for each in waiting for order in self._prepare(each)]))
+        return True
+
+    def _prepare(self, order: wire.Order | PendingSend | None) -> Iterator[wire.Order]:
+        if isinstance(order, PendingSend) and order.worker in self._workers:
+            had, self._modules = self._modules, self._shared.sources.latest
+            if had is not self._modules:
+                names = [name for name in had | self._modules if had.get(name) != self._modules.get(name)]
+                yield wire.UpdateModules({name: self._modules.get(name) for name in names})
+            data, aside = self._shared.store.pack(order.messages)
+            self._stored.update(stored.name for stored in aside)
+            yield wire.Send(order.worker, data, aside)
+        elif isinstance(order, wire.DropObject):
+            self._stored.discard(order.name)
+            yield order
+        elif isinstance(order, wire.Configure) or (
+            isinstance(order, wire.Start | wire.Interrupt | wire.Kill) and order.worker in self._workers
+        ):
+            yield order
+
+    def _listen(self) -> None:
+        exit = _DISCONNECTED
+        try:
+            while self._shared.is_open:
+                self._deliver(*ray.get(self._handle.listen.remote()))
+        except Exception as error:
+            if self._send_error:
+                exit = Exit(self._send_error)
+            elif self._shared.is_open:
+                exit = _lost(error, self._address, self._node)
+        finally:
+            self._end(exit)
+
+    def _deliver(self, events: list[wire.Event], snapshots: dict[int, wire.WorkerSnapshot]) -> None:
+        for number, snapshot in snapshots.items():
+            self._workers[number].snapshot, self._workers[number].node = snapshot, self._address
+        for event in events:
+            if isinstance(event, wire.Exited):
+                self._workers.pop(event.worker).end(event.exit)
+            else:
+                self._workers[event.worker].deliver(event)
+
+    def _end(self, exit: Exit) -> None:
+        self._kill()
+        with self._lock:
+            self._is_gone = True
+            workers, self._workers = self._workers, {}
+        self._orders.put(None)
+        for worker in reversed(workers.values()):  # an isolated one first, while its slot is still filled
+            worker.lose(exit)
+
+    def _kill(self) -> None:
+        if self._handle is not None and self._shared.is_open:
+            with contextlib.suppress(Exception):  # whatever has broken, its workers must deliver of their end
+                ray.kill(self._handle)
+
+
+def _version_mismatch(python: str, version: str, address: str) -> Exit | None:
+    if (python, version) == (_PYTHON, VERSION):
+        return None
+    cause = f"could not start: node {address} has Python {python} and nbgpu {version}. {_INSTALL}"
+    return Exit(cause, is_final=True)
+
+
+def _failed_start(error: BaseException) -> Exit:
+    text = str(error)
+    if "No module named 'nbgpu" in text:
+        return Exit(
+            f"could not start: its node lacks nbgpu, or has another version. {_INSTALL}", is_final=True
+        )
+    # Its node may just have gone, so another try is worth it.
+    return Exit(f"could not start: Ray could not run its actor. {_INSTALL}", output=text)
+
+
+def _no_room(resource: str) -> Exit:
+    cause = (
+        f"could not start: the Ray cluster has no free {resource} for it, perhaps because a node was lost. "
+        f"{_RESTART} to go on with what there is"
+    )
+    return Exit(cause, node_lost=True, is_final=True)
+
+
+def _lost(error: BaseException, address: str, node: str) -> Exit:
+    """The exit for a lost actor. On a live node the item may be to blame: Ray kills for lack of memory."""
+    if _answers(node):
+        return Exit(f"was lost with its Ray actor on {address}", output=str(error))
+    return Exit(f"was lost with its node {address}", node_lost=True)
+
+
+def _answers(node: str) -> bool:
+    there = NodeAffinitySchedulingStrategy(node, soft=False)
+    try:
+        question = ray.remote(lambda: None).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
+        ray.get(question.remote(), timeout=_NODE_TIMEOUT)
+    except Exception:
+        return False
+    return True

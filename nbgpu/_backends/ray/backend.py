@@ -1,0 +1,128 @@
+"""A Ray cluster as the place where a pool's workers live."""
+
+import atexit
+import contextlib
+import dataclasses
+import os
+import threading
+from collections.abc import Iterable, Mapping, Sequence
+from time import monotonic
+from typing import Any
+
+from nbgpu._backends.interface import Listener, Worker
+from nbgpu._backends.ray import reservation
+from nbgpu._backends.ray.actor import Actor, PoolResources, RayWorker, host_class
+from nbgpu._backends.ray.connection import RayConnection
+from nbgpu._backends.ray.sources import Sources
+from nbgpu._backends.ray.store import Store
+from nbgpu._backends.ray.wire import Configure
+from nbgpu._devices import Gpu, visible_gpus
+from nbgpu._environment import context, seeds
+from nbgpu._protocol.messages import Hello
+from nbgpu._transfer.payload import Route, best_route
+
+_CLOSING_TIMEOUT = 5
+
+
+def check(address: str, processes: int | None, gpus: object, per_gpu: int | None) -> None:
+    """Raise if the cluster is too small. What is in use counts as free: the old pool may hold it."""
+    reservation.check_options(processes, gpus, per_gpu)
+    with contextlib.closing(RayConnection(address)):
+        reservation.choose(processes, gpus, per_gpu, free_only=False)
+
+
+class RayBackend:
+    """Workers on a Ray cluster. The pool numbers its GPUs from 0, whichever ones Ray gives it."""
+
+    is_local = False
+
+    def __init__(
+        self,
+        address: str,
+        processes: int | None,
+        gpus: object,
+        per_gpu: int | None,
+        variables: Mapping[str, str],
+    ) -> None:
+        reservation.check_options(processes, gpus, per_gpu)
+        self.notebook_gpus: Sequence[Gpu] = visible_gpus()
+        self._variables = dict(variables)
+        self._hash_seed = seeds.hash_seed()
+        self._actors: dict[int, Actor] = {}
+        self._reading = threading.Lock()
+        self._closing = threading.Lock()
+        self._owner = os.getpid()
+        connection = RayConnection(address)
+        try:
+            demand = reservation.choose(processes, gpus, per_gpu, free_only=True)
+            self._shared = PoolResources(
+                connection, reservation.Reservation(demand), Store(self._forget), Sources(), host_class()
+            )
+        except BaseException:
+            connection.close()
+            raise
+        units = [Gpu(index, f"ray-{index}", "", 0) for index in range(demand.units)]
+        self.seats: Sequence[Gpu | None] = [
+            units[slot % len(units)] if demand.resource == "GPU" else None for slot in range(demand.workers)
+        ]
+        atexit.register(self.close)  # before Ray's own shutdown, which must find no thread of ours at work
+
+    @property
+    def is_intact(self) -> bool:
+        return self._shared.is_open and all(self._shared.reservation.placed())
+
+    def start(self, index: int, listener: Listener) -> Worker:
+        worker = self._actors[index].start(listener) if index in self._actors else None
+        if worker is None:
+            gpu = self.seats[index]
+            settings = Configure(
+                self._variables, self._hash_seed, gpu.index if gpu else None, self._shared.reservation.share
+            )
+            self._actors[index] = Actor(self._shared, index, settings)
+            worker = self._actors[index].start(listener)
+        assert worker is not None
+        return worker
+
+    def hello(self, index: int, workers: int) -> Hello:
+        gpu = self.seats[index]
+        return Hello(index, workers, gpu.index if gpu else None, 0 if gpu else None, {})
+
+    def context(self, imports: Iterable[str]) -> context.Context:
+        here = context.snapshot()
+        with self._reading:
+            self._shared.sources.update([*here.modules, *imports])
+        return dataclasses.replace(here, path=None, environ=None)
+
+    def route_out(self) -> Route:
+        """The route through the host, even for a worker that happens to be on the notebook's GPU."""
+        return best_route(frozenset([None]), same_files=False)
+
+    def route_home(self, gpu: Gpu | None) -> Route:
+        return self.route_out()
+
+    def describe(self, index: int, worker: Worker) -> dict[str, Any]:
+        assert isinstance(worker, RayWorker)
+        gpu = self.seats[index]
+        return {"gpu": gpu.index if gpu else None, "node": worker.node, **worker.snapshot.hardware}
+
+    def close(self) -> None:
+        shared = self._shared
+        with self._closing:
+            if shared.is_closing or os.getpid() != self._owner:
+                return
+            shared.is_closing = True
+            atexit.unregister(self.close)
+            try:
+                if shared.connection.is_open:
+                    shared.reservation.release()
+                deadline = monotonic() + _CLOSING_TIMEOUT
+                for actor in list(self._actors.values()):
+                    actor.join(deadline)
+            finally:
+                self._actors = {}
+                shared.store.clear()
+                shared.connection.close()
+
+    def _forget(self, name: int) -> None:
+        for actor in list(self._actors.values()):
+            actor.forget(name)

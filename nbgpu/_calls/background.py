@@ -1,0 +1,113 @@
+"""Calls that nobody waits for: one thread shows their output and runs their callbacks."""
+
+import contextlib
+import os
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from queue import Empty, SimpleQueue
+from time import monotonic, sleep
+
+from nbgpu._calls.call import REFRESH, CallHandle
+
+
+class _Watcher:
+    """The thread that serves this process's background calls."""
+
+    def __init__(self) -> None:
+        self._callbacks: dict[CallHandle, Callable[[], None]] = {}
+        self.shown: set[CallHandle] = set()  # calls whose caller may be too busy to show their output
+        self._ended: SimpleQueue[CallHandle | None] = SimpleQueue()
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+
+    def watch(self, call: CallHandle, callback: Callable[[], None]) -> None:
+        """Run `callback` when the call ends. The call must not have been submitted yet."""
+        call.at_end = lambda: self._ended.put(call)
+        self._callbacks[call] = callback
+        self.wake()
+
+    def wake(self) -> None:
+        with self._lock:
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._serve, name="nbgpu-background", daemon=True)
+                self._thread.start()
+        self._ended.put(None)  # It sleeps while it has nothing to watch.
+
+    def flush(self) -> None:
+        if threading.current_thread() is self._thread:  # A callback would wait for itself.
+            return
+        while any(call.has_ended for call in list(self._callbacks)):
+            sleep(0.001)
+
+    def _serve(self) -> None:
+        refresh_at = 0.0
+        while True:
+            try:
+                self._finish(self._ended.get(timeout=REFRESH if self._callbacks or self.shown else None))
+            except Empty:
+                pass
+            except Exception:  # a user's callback
+                traceback.print_exc()
+            if monotonic() >= refresh_at:
+                self._refresh()
+                refresh_at = monotonic() + REFRESH
+
+    def _refresh(self) -> None:
+        for call in list(self.shown):
+            call.reporter.refresh()
+        for position, call in enumerate(list(self._callbacks)):
+            if call.has_started or position == 0:
+                call.reporter.refresh()
+
+    def _finish(self, call: CallHandle | None) -> None:
+        if call is not None:
+            try:
+                for text in call.take_warnings():
+                    call.reporter.notice(text)
+                if call.error is not None:
+                    call.reporter.notice(str(call.error))
+                call.close_output()
+            finally:
+                try:
+                    self._callbacks[call]()
+                finally:
+                    del self._callbacks[call]
+
+
+_watchers: dict[int, _Watcher] = {}  # by process, since a fork has no threads
+
+
+def _watcher() -> _Watcher:
+    return _watchers.get(os.getpid()) or _watchers.setdefault(os.getpid(), _Watcher())
+
+
+def start(call: CallHandle, callback: Callable[[], None]) -> None:
+    _watcher().watch(call, callback)
+    call.submit()
+
+
+@contextlib.contextmanager
+def showing(call: CallHandle) -> Iterator[None]:
+    """Keep showing a call's output while its caller is held up, as by a slow input."""
+    watcher = _watcher()
+    try:
+        watcher.shown.add(call)
+        watcher.wake()
+        yield
+    finally:
+        watcher.shown.discard(call)
+
+
+def flush() -> None:
+    """Wait for the callbacks of the calls that have ended."""
+    _watcher().flush()
+
+
+def wait(call: CallHandle, timeout: float | None) -> bool:
+    """Wait for a background call. An interrupt stops it."""
+    deadline = monotonic() + (float("inf") if timeout is None else timeout)
+    call.attend(
+        lambda seconds: call.wait(max(0, min(seconds, deadline - monotonic()))) or monotonic() > deadline
+    )
+    return call.has_ended

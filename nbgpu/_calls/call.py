@@ -1,0 +1,185 @@
+"""A call as its caller has it: its description, what it shows, how it is waited for, and what it raises."""
+
+from collections.abc import Callable, Sequence, Set
+from concurrent.futures import CancelledError
+from dataclasses import dataclass, replace
+from time import monotonic
+from typing import Any, NamedTuple
+
+from nbgpu._calls.idle_gpu import IdleWatch
+from nbgpu._calls.options import Options
+from nbgpu._capture.items import LateItems
+from nbgpu._capture.work import Work
+from nbgpu._display.reporter import Reporter
+from nbgpu._display.views import Progress
+from nbgpu._engine.call import Call, Sink
+from nbgpu._engine.engine import Engine
+from nbgpu._environment.seeds import Seed
+from nbgpu._protocol.messages import Plan
+from nbgpu._scheduler.scheduler import Policy
+from nbgpu._transfer.result_placement import ResultPlacement
+from nbgpu._util.errors import warn
+from nbgpu._util.signals import interrupts_ignored
+
+REFRESH = 0.1  # seconds
+_AFTER_INTERRUPT = 2.5  # seconds; by then a worker has obeyed, or has been killed
+
+OVERFLOW = (
+    "The CUDA results would take more than a quarter of the GPU's free memory, so all of them are on the "
+    "host. Choose with --to cpu or --to cuda."
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    """The description of a call."""
+
+    work: Work
+    options: Options
+    items: Sequence[Any] | None  # None where they are added while it runs
+    seed: Seed | None
+    noun: str = "item"  # what the display calls one: "item", "call" or "worker"
+    workers: Sequence[int] | None = None  # the one worker for each item
+    yields: bool = False  # its values are handed over one by one, while the caller goes on
+    is_live: bool = False  # the user's code makes the items that are added
+    fail_fast: bool = False  # its workers may be waiting for each other
+    outlives_wait: bool = False  # its data is read after the caller has gone on, as in a replay
+    lasting: Set[str] | None = None  # the names that hide the notebook's, if not all of the pool's
+    stores: frozenset[str] | None = None  # this and the rest are as in `Plan`
+    returns_names: bool = False
+    returns_value: bool = True
+    debug: bool = False
+
+
+class Snapshot(NamedTuple):
+    """What was taken from the notebook for a request."""
+
+    plan: Plan
+    payloads: list[object]  # what a worker is sent for each item
+    positions: Sequence[int]  # of the items that are to run
+    lent: list[object]  # memory that workers read in place
+    definitions: list[object]
+    late: LateItems | None  # for the items to come
+
+
+class CallHandle(Call):
+    """A prepared call, with its output and progress under the cell that made it."""
+
+    def __init__(
+        self, engine: Engine, request: Request, snapshot: Snapshot, placement: ResultPlacement, sink: Sink
+    ) -> None:
+        has_panel = request.noun != "call" and not request.debug
+        quiet, items = request.options["quiet"], request.items
+        reporter = Reporter(self._progress if has_panel else None, quiet=quiet, noun=request.noun)
+        payloads = {} if items is None else snapshot.payloads
+        super().__init__(snapshot.plan, payloads, _policy(request), placement, sink, reporter)
+        self.engine = engine
+        self.options = request.options
+        self.total = None if items is None else len(items)
+        self.reused = len(items or ()) - len(snapshot.positions)
+        self.late = snapshot.late
+        self.feeder: Callable[[], None] | None = None  # submits the call, adds its items and waits for it
+        self.lent, self.definitions = snapshot.lent, snapshot.definitions
+        self._is_growing = items is None
+        self._positions = snapshot.positions
+        self._is_output_closed = False
+        self._idle_watch = IdleWatch(engine)
+
+    def submit(self) -> None:
+        self.sink.begin()
+        self.engine.submit(self, self._positions, growing=self._is_growing)
+
+    def run(self) -> None:
+        """Submit the call, wait for its end, and raise its error if it has one."""
+        feeder, self.feeder = self.feeder, None
+        if feeder is None:
+            self.attend(self.wait, first=self.submit)
+        else:
+            feeder()
+        self.close_output()
+        self.warn()
+        if (error := self.exception()) is not None:
+            raise error
+
+    def attend(self, until: Callable[[float], bool], first: Callable[[], None] = lambda: None) -> None:
+        """Do `first`, then show output while waiting. An interrupt stops the call."""
+        try:
+            first()
+            while not until(REFRESH):
+                self.reporter.refresh()
+                self._answer_prompts()
+        except BaseException as error:
+            self.abort("interrupted" if isinstance(error, KeyboardInterrupt) else "cancelled")
+            raise
+
+    def abort(self, outcome: str) -> None:
+        with interrupts_ignored():  # It is already as quick as it can be.
+            if not self.has_ended:
+                self.engine.stop(self, outcome)
+                self.wait(_AFTER_INTERRUPT)
+            self.close_output()
+
+    def close_output(self) -> None:
+        """Show the last of the output."""
+        if not self._is_output_closed:
+            self._is_output_closed = True
+            if self.options["keep_going"]:
+                errors = {failure.position: failure.error for failure in self.failures}
+                self.reporter.summarize_failures(errors, self.total or self.done + len(errors))
+            self.reporter.close(self.outcome)
+
+    def take_warnings(self) -> list[str]:
+        if self.placement.overflowed:
+            self.placement.overflowed = False
+            self.warnings.setdefault(OVERFLOW)
+        fresh = [text for text in list(self.warnings) if text not in self.remarks]
+        self.remarks.update(fresh)
+        return fresh
+
+    def warn(self) -> None:
+        for text in self.take_warnings():
+            warn(text)
+
+    def exception(self) -> BaseException | None:
+        """What the call is to raise, once it has ended."""
+        if self.error is not None:
+            return self.error
+        if self.failures and not self.options["keep_going"]:
+            if (
+                self.policy.fail_fast
+            ):  # Where workers wait for each other, later failures follow from the first.
+                return self.failures[0].error
+            return min(self.failures, key=lambda failure: failure.position).error
+        return CancelledError("The call was cancelled.") if self.stopped_as else None
+
+    def _answer_prompts(self) -> None:
+        while self.prompts:
+            prompt, answer = self.prompts.popleft()
+            self.reporter.refresh()
+            answer(input(prompt))
+
+    def _progress(self) -> Progress:
+        seconds, workers = monotonic() - self.began, self.engine.workers.status()
+        progress = Progress(
+            self.total, self.done, len(self.failures), self.reused, seconds, workers, list(self.spans)
+        )
+        if not self.has_ended:
+            self._idle_watch.sample(progress)
+        elif self.outcome == "done":
+            return replace(progress, advice=self._idle_watch.advice(progress))
+        return progress
+
+
+def _policy(request: Request) -> Policy:
+    options, workers = request.options, request.workers
+    one_by_one = options["timeout"] is not None or options["isolate"] or options["checkpoint"] is not None
+    return Policy(
+        options["retries"],
+        # `imap` and a loop need the items before a failed one, and every worker is to run a broadcast.
+        keep_going=options["keep_going"] or request.yields or bool(request.work.loop) or workers is not None,
+        batched=not one_by_one and workers is None,
+        pins=None if workers is None else dict(enumerate(workers)),
+        timeout=options["timeout"],
+        isolate=options["isolate"],
+        fail_fast=request.fail_fast,
+    )

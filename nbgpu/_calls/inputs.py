@@ -1,0 +1,147 @@
+"""The input of a map: how long it is, and whether reading it runs any of the user's code."""
+
+import collections
+import contextlib
+import gc
+import itertools
+import math
+import operator
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import psutil
+
+from nbgpu._transfer.pickler import ATOMS
+from nbgpu._util.errors import OptionError
+
+_BYTES_PER_ITEM = 100  # the least that its slots in the notebook's lists take
+_SURE_TO_FIT = 1 << 20
+_MOST_NESTED = 8
+_DICTS: tuple[dict[int, int], ...] = ({}, collections.OrderedDict())
+_VIEWS = [view for each in _DICTS for view in (each, each.values(), each.items())]
+_CONTAINERS: list[Any] = [[], (), range(0), "", "é", b"", bytearray(), set(), collections.deque(), *_VIEWS]
+_OVER_CONTAINERS = {
+    *(type(iter(each)) for each in (*_CONTAINERS, range(1 << 64))),
+    *(type(reversed(each)) for each in ([0], *_VIEWS)),
+}
+# These have read their own inputs when they were made.
+_COMBINING = {
+    *(itertools.product, itertools.permutations),
+    *(itertools.combinations, itertools.combinations_with_replacement),
+}
+_BY_INDEX = {type(iter(type("Indexed", (), {"__getitem__": None})())), reversed}
+_GROUP = type(next(itertools.groupby([0]))[1])
+
+
+class Input(Iterator[Any]):
+    """The items of `iterables`, which are zipped if there are several. With `star`, each becomes a tuple."""
+
+    def __init__(self, *iterables: Iterable[Any], star: bool = False) -> None:
+        iterators = [iter(each) for each in iterables]
+        self.iterator = iterators[0] if len(iterators) == 1 else zip(*iterators, strict=False)
+        self.is_live = not all(map(_is_plain, iterators))  # whether the user's code makes the items
+        self._sources, self._star = list(zip(iterables, iterators, strict=True)), star
+        self._read_by_last: dict[int, object] = {}
+
+    def __next__(self) -> Any:
+        item = next(self.iterator)
+        if self.is_live and type(item) not in ATOMS:
+            item = _with_groups_read(item)
+            self._check_for_shared_source(item)
+        return tuple(item) if self._star else item
+
+    def _check_for_shared_source(self, item: object) -> None:
+        """Lazy chunks of one iterator would each get a copy of it, and so repeat each other's data."""
+        earlier, self._read_by_last = self._read_by_last, _sources_of(item)
+        if not earlier.keys().isdisjoint(self._read_by_last):
+            raise OptionError(
+                "The items are iterators that read from one and the same iterator, which workers cannot "
+                "share. Yield each one's values, as in `yield list(chunk)`."
+            )
+
+    def read_all(self) -> list[Any]:
+        """All items of an input that is not live."""
+        return list(map(tuple, self.iterator) if self._star else self.iterator)
+
+    def length(self) -> int | None:
+        """The number of items, if it is known. Raises if no list could hold them."""
+        lengths = [_length(iterable, iterator) for iterable, iterator in self._sources]
+        if (length := _shortest(lengths)) is None:
+            return None
+        if length > _SURE_TO_FIT and length * _BYTES_PER_ITEM > psutil.virtual_memory().total:
+            what = "has no end" if length == math.inf else f"has {length:,} items"
+            raise OptionError(
+                f"The input {what}, and a map keeps a result for each, which cannot fit in memory. "
+                "Use nbgpu.imap, which reads its input as it goes and keeps nothing."
+            )
+        return int(length)
+
+
+def _inner(iterator: Any) -> list[Any] | None:
+    """The iterators that this one only passes on."""
+    kind = type(iterator)
+    if kind is zip or kind is enumerate:
+        return list(iterator.__reduce__()[1][: 1 if kind is enumerate else None])
+    return None
+
+
+def _is_plain(iterator: Any) -> bool:
+    kind = type(iterator)
+    if kind in _OVER_CONTAINERS or kind in _COMBINING or kind in (itertools.count, itertools.repeat):
+        return True
+    if kind in _BY_INDEX:
+        arrays = [getattr(sys.modules.get(name), "ndarray", None) for name in ("numpy", "cupy")]
+        return type(iterator.__reduce__()[1][0]) in (tuple, str, *arrays)
+    if kind is itertools.islice:
+        return all(_is_plain(each) for each in gc.get_referents(iterator) if each is not kind)
+    inner = _inner(iterator)
+    return inner is not None and all(map(_is_plain, inner))
+
+
+def _length(iterable: Any, iterator: Any) -> float | None:
+    kind = type(iterator)
+    if (inner := _inner(iterator)) is not None:
+        return _shortest([_length(each, each) for each in inner])
+    if kind is itertools.count or (kind is itertools.repeat and operator.length_hint(iterator, -1) < 0):
+        return math.inf
+    if kind is itertools.product:
+        pools = [each for each in gc.get_referents(iterator) if type(each) is tuple]
+        return math.prod(map(len, pools[0])) if len(pools) == 1 else None  # With two, it has been started.
+    if (kind in _OVER_CONTAINERS or kind is itertools.repeat) and hasattr(kind, "__length_hint__"):
+        return int(iterator.__length_hint__())
+    with contextlib.suppress(Exception):  # A DataLoader over a stream has `__len__`, and no length.
+        return len(iterable)
+    return None
+
+
+def _shortest(lengths: list[float | None]) -> float | None:
+    known = [length for length in lengths if length is not None]
+    return min(known, default=0) if len(known) == len(lengths) else None
+
+
+def _sources_of(item: Any) -> dict[int, object]:
+    """By id, the iterators that an item, or a part of a tuple, reads from."""
+    level: list[Any] = [
+        part for part in (item if type(item) is tuple else [item]) if isinstance(part, Iterator)
+    ]
+    sources: dict[int, object] = {}
+    for _ in range(_MOST_NESTED if level else 0):
+        parts = [part for part in gc.get_referents(*level[:_MOST_NESTED]) if id(part) not in sources]
+        level = [
+            part
+            for part in parts
+            if isinstance(part, Iterator) or (type(part) is tuple and len(part) <= _MOST_NESTED)
+        ]
+        sources |= {id(part): part for part in level if type(part) not in (tuple, itertools.repeat)}
+    return sources
+
+
+def _with_groups_read(item: Any) -> Any:
+    """A group of `itertools.groupby` is empty once the next has been asked for."""
+    if type(item) is _GROUP:
+        return iter(list(item))
+    if type(item) is tuple and not {tuple, _GROUP}.isdisjoint(map(type, item)):
+        parts = tuple(map(_with_groups_read, item))
+        return item if all(map(operator.is_, parts, item)) else parts
+    return item

@@ -1,0 +1,48 @@
+"""Keeps the records of a loop's passes in a checkpoint."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import cast
+
+from nbgpu._calls.loops.reading import Pass
+from nbgpu._calls.options import Options
+from nbgpu._capture.work import Work
+from nbgpu._checkpoint import Checkpoint, recipe
+from nbgpu._environment.seeds import Seed
+from nbgpu._protocol.records import FORMAT, Record
+
+
+class RecordFolder:
+    """Records are read one by one, so that a resumed loop needs no more memory than the first run did."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        work: Work,
+        captured: Mapping[str, object],
+        items: Sequence[object],
+        seed: Seed | None,
+        options: Options,
+    ) -> None:
+        computed, is_given = recipe(work.body, None, captured), options["seed"] is not None
+        self._folder = Checkpoint(path, computed, seed, seed_given=is_given, resume=options["resume"])
+        self._keys = self._folder.keys(items)
+        self._files = self._folder.files()
+        self._shape = work.loop and work.loop.shape
+        self.path, self.seed = self._folder.path, self._folder.seed
+        self.count = sum(f"{key}.pkl" in self._files for key in self._keys)
+
+    def load(self, current: Pass, device: int | None) -> Record | None:
+        """The pass's record, if it was made for the bookkeeping and the counters that the loop has now."""
+        saved = self._folder.load([self._keys[current.index]], device=device, files=self._files)
+        record = cast(Record | None, saved.get(0))
+        fits = record and (record["format"], record["shape"], record["counters"]) == (
+            FORMAT,
+            self._shape,
+            current.counters,
+        )
+        return record if fits else None
+
+    def save(self, index: int, record: Record) -> None:
+        if record["refusal"] is None:
+            self._folder.save(self._keys[index], record)

@@ -1,0 +1,122 @@
+"""Maps and single calls: requests whose values fill a `ResultList`."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from nbgpu._calls import worker_pool
+from nbgpu._calls.call import CallHandle, Request
+from nbgpu._calls.inputs import Input
+from nbgpu._calls.live_map import Feeder, GrowingSink
+from nbgpu._calls.options import Options, with_defaults
+from nbgpu._calls.prepare import prepare
+from nbgpu._calls.results import ResultList, remember
+from nbgpu._calls.resume import take_over
+from nbgpu._calls.sinks import ListSink
+from nbgpu._calls.worker_pool import WorkerPool
+from nbgpu._calls.yielded import read_first
+from nbgpu._capture.work import Work
+from nbgpu._environment.seeds import choose_seed, peek
+from nbgpu._util.errors import Error, OptionError, warn
+
+
+class Origin(NamedTuple):
+    """How some results were made."""
+
+    work: Work
+    options: Options
+    pool: "weakref.ref[WorkerPool]"
+
+    def open_pool(self) -> WorkerPool:
+        """The pool that made the results, or the default one once that has gone."""
+        pool = self.pool()
+        return pool if pool is not None and pool.is_open else worker_pool.default()
+
+
+def new_map(
+    pool: WorkerPool, work: Work, items: Input, results: ResultList, options: Options, earlier: object = None
+) -> CallHandle:
+    """Prepare the map that fills the empty `results`. `earlier` is what their name holds, for `resume`."""
+    length = items.length()
+    if items.is_live and not (
+        options["resume"] or options["background"] or options["checkpoint"] is not None
+    ):
+        return _fill_while_reading(pool, work, items, length, results, options)
+    results._await(read_first(items))
+    if options["resume"] and earlier is not None:
+        take_over(results, earlier)
+    if options["seed"] is not None or results._seed is None:
+        results._seed = choose_seed(options["seed"])
+    return _fill(pool, work, results, options)
+
+
+def single(
+    pool: WorkerPool, function: Callable[..., Any], args: Any, kwargs: Any, options: Options
+) -> tuple[CallHandle, ResultList]:
+    """Prepare one call of a function. Its value will be the list's only one."""
+    work, args = Work.of(function, "call"), tuple(args)
+    results: ResultList = ResultList._awaiting([args])
+    request = Request(work, options, [(args, dict(kwargs))], choose_seed(options["seed"]), noun="call")
+    return prepare(pool.engine(), request, ListSink(results)), results
+
+
+def retry(results: ResultList, function: Callable[..., Any] | None) -> None:
+    """Run the items that have no value, with `function` or else as they were first run."""
+    origin: Origin | None = results._origin
+    if origin is not None and origin.work.loop is not None:
+        raise Error(
+            "These are the passes of a whole loop. To go on with it, run its cell again with --resume."
+        )
+    if results._is_running and (results._lacking() or results._yielded is not None):
+        raise Error("These Results are still being filled. Wait for their job, or cancel it.")
+    if results._yielded is not None:
+        results._yielded.read_the_rest(results._grow)
+        results._yielded.settle()
+        if results._yielded.is_cut_short:
+            warn(
+                f"The input was cut short after {len(results):,} items, so .retry() has only these. "
+                "For the rest, run the map again with --resume."
+            )
+    if not results._lacking():
+        return
+    if changed := results._yielded and ", ".join(f"`{name}`" for name in sorted(results._yielded.changed)):
+        warn(
+            f"The input changed {changed} from item to item, but .retry() gives all items the present value. "
+            "Yield what changes as part of the item."
+        )
+    if results._items is None:
+        raise Error("These Results were stored without their items, which pickle refused. Run the map again.")
+    if function is not None:
+        work = Work.of(function, results._style)
+    elif origin is not None:
+        work = origin.work.today()
+    else:
+        raise OptionError("These Results do not hold their code. Give the function to run: .retry(fn).")
+    options = with_defaults(origin.options if origin else {}, resume=True, background=False)
+    if origin is None and results._seed is None:
+        results._seed = choose_seed(None)
+    _fill(origin.open_pool() if origin else worker_pool.default(), work, results, options).run()
+
+
+def _fill(pool: WorkerPool, work: Work, results: ResultList, options: Options) -> CallHandle:
+    call = prepare(
+        pool.engine(), Request(work, options, results._items or [], results._seed), ListSink(results)
+    )
+    _note_origin(pool, work, results, options)
+    return call
+
+
+def _fill_while_reading(
+    pool: WorkerPool, work: Work, items: Input, length: int | None, results: ResultList, options: Options
+) -> CallHandle:
+    results._seed = peek() if options["seed"] is None else choose_seed(options["seed"])
+    sink = GrowingSink(results)
+    call = prepare(pool.engine(), Request(work, options, None, results._seed, is_live=True), sink)
+    call.total, call.feeder = length, Feeder(call, sink, items, results)
+    _note_origin(pool, work, results, options)
+    return call
+
+
+def _note_origin(pool: WorkerPool, work: Work, results: ResultList, options: Options) -> None:
+    results._origin, results._style = Origin(work, options, weakref.ref(pool)), work.style
+    remember(results)

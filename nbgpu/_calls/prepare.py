@@ -1,0 +1,123 @@
+"""The one way to make a call: describe it in a `Request`, and give `prepare` a sink for its results."""
+
+import itertools
+import marshal
+from collections.abc import Callable, Mapping, Sequence, Set
+
+from nbgpu import _devices as devices
+from nbgpu._calls.call import CallHandle, Request, Snapshot
+from nbgpu._capture.baseline import Baseline
+from nbgpu._capture.graph import Graph
+from nbgpu._capture.items import ItemSerializer, LateItems
+from nbgpu._engine.call import Sink
+from nbgpu._engine.engine import Engine
+from nbgpu._environment.seeds import Seed
+from nbgpu._protocol.messages import Plan
+from nbgpu._transfer.chunks import for_queue
+from nbgpu._transfer.definitions import is_import
+from nbgpu._transfer.payload import Payload
+from nbgpu._transfer.result_placement import ResultPlacement
+from nbgpu._transfer.routing import ship
+from nbgpu._util.errors import warn
+
+_numbers = itertools.count(1)
+
+
+class ResultSink(Sink):
+    """A sink that also has a say in which items run."""
+
+    def __init__(self) -> None:
+        self.notices: list[str] = []  # lines to show under the cell
+
+    def select(
+        self, request: Request, placement: ResultPlacement, captured: Callable[[], Mapping[str, object]]
+    ) -> tuple[Sequence[int], Seed | None]:
+        """The positions of the items to run, and their seed. `captured` gives the globals that are sent."""
+        return range(len(request.items or ())), request.seed
+
+
+def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
+    """Take a snapshot of what the request needs from the notebook. The call is then ready to submit."""
+    work, options, items = request.work, request.options, request.items or ()
+    backend, lasting = engine.backend, engine.lasting
+    # Only while the caller waits does its GPU memory stay as it is, so that workers may read it in place.
+    waits = not (options["background"] or request.yields or request.outlives_wait)
+    route = backend.route_out() if waits else backend.route_out().by_host()
+    imports = lasting.shared_imports(work.namespace)
+    hiding = (lasting.names() if request.lasting is None else request.lasting) - imports
+    graph = work.capture(route, hiding, options["share"] or ())
+    serializer = ItemSerializer(graph)
+    gpu = next((gpu for gpu in backend.notebook_gpus if gpu.index == devices.current_gpu()), None)
+    to = options["to"] or (
+        work.loop and devices.GPU_TYPE
+    )  # Bookkeeping needs values where the loop had them.
+    placement = ResultPlacement(gpu.index if gpu else None, to, streaming=request.yields)
+
+    def captured() -> Mapping[str, object]:
+        serializer.pack_all(items, range(len(items)))  # The items' own functions count too.
+        return graph.captured
+
+    positions, seed = sink.select(request, placement, captured)
+    shared, payloads, lent = _seal(serializer, graph, items, positions, lasting.needs)
+    if options["background"]:  # Many such calls may be queued, each with the same variables.
+        shared = for_queue(shared)
+        payloads = [for_queue(each) if type(each) is Payload else each for each in payloads]
+    for text in work.warnings(graph):
+        warn(text)
+    plan = Plan(
+        call=next(_numbers),
+        code=marshal.dumps(work.body.code) if work.body else None,
+        style=work.style,
+        graph=shared,
+        entries=graph.entries(),
+        imports=graph.submodules(),
+        sources=graph.sources,
+        context=backend.context(graph.imports),
+        seed=seed,
+        route_home=backend.route_home(None if options["to"] == "cpu" else gpu),
+        unreplayed={name: calls for name, calls in lasting.unreplayed.items() if name not in imports},
+        stores=request.stores,
+        returns_names=request.returns_names,
+        returns_value=request.returns_value,
+        stop_at_failure=not options["keep_going"],
+        announce=options["timeout"] is not None,
+        debug=request.debug,
+        is_single=work.loop is None and (0 < len(positions) <= engine.workers.size or options["isolate"]),
+        isolate=options["isolate"],
+        loop=work.loop,
+    )
+    late = None
+    if request.items is None:
+        late = LateItems(graph, shared, Baseline(graph, lent) if request.is_live else None, lasting.needs)
+    snapshot = Snapshot(plan, payloads, positions, lent, list(graph.definitions), late)
+    call = CallHandle(engine, request, snapshot, placement, sink)
+    for text in [*_hidden(graph), *sink.notices]:
+        call.reporter.notice(text)
+    return call
+
+
+def _seal(
+    serializer: ItemSerializer,
+    graph: Graph,
+    items: Sequence[object],
+    positions: Sequence[int],
+    needs: Set[str],
+) -> tuple[Payload, list[object], list[object]]:
+    """Copy the data. Gives the graph's payload, what is sent for each item, and what must stay alive."""
+    drafts = serializer.pack_all(items, positions)
+    if graph.dynamic:
+        graph.add_names_in([*graph.captured.values(), *items])
+    if graph.lasting_read:
+        graph.add_globals((), if_possible=sorted(needs))
+    (shared, *packed), lent = ship([graph.draft(), *drafts.values()], graph.route, again=True)
+    payloads = list(items)
+    for position, payload in zip(drafts, packed, strict=True):
+        payloads[position] = payload
+    return shared, payloads, lent
+
+
+def _hidden(graph: Graph) -> list[str]:
+    """A notice about lasting names that the notebook has too. The same import in both is no clash."""
+    names = sorted(graph.lasting_read & graph.namespace.keys())
+    listed = ", ".join(f"`{name}`" for name in names if not is_import(graph.namespace[name]))
+    return [f"the workers' lasting {listed} hides the notebook's, which is not sent."] if listed else []

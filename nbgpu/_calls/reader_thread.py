@@ -1,0 +1,135 @@
+"""The thread in which `imap` reads an input that may block, with the surroundings of its caller."""
+
+import contextvars
+import functools
+import gc
+import io
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from queue import SimpleQueue
+from types import FunctionType, GeneratorType, ModuleType
+from typing import Any
+
+from nbgpu import _devices as devices
+from nbgpu._environment import torch_settings
+from nbgpu._util.installed import is_installed
+
+_PER_THREAD = ("grad", "device", "autocast")  # how the names of such settings of torch begin
+# Objects of these work only in the thread that made them, or only in the main one.
+_BOUND_PACKAGES = {"sqlite3", "_sqlite3", "sqlalchemy", "tkinter", "_tkinter", "greenlet", "playwright"}
+_MOST_SEARCHED = 5000
+_MOST_PARTS = 100  # of one object
+
+Settings = dict[str, object]
+
+
+class ReaderThread:
+    """Runs one job at a time. It ends after `stop`, as soon as its job does."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._idle = threading.Event()
+        self._idle.set()
+        self._variables: dict[contextvars.ContextVar[Any], object] = {}
+        self._settings: Settings = {}
+        self._inference: Any = None
+        threading.Thread(target=self._serve, name="nbgpu-reader", daemon=True).start()
+
+    def start(self, job: Callable[[], None]) -> None:
+        self._idle.clear()
+        self._jobs.put(functools.partial(self._run, job, contextvars.copy_context(), _torch_state()))
+
+    def wait(self, seconds: float) -> bool:
+        """Say whether it is without a job."""
+        return self._idle.wait(seconds)
+
+    def stop(self) -> None:
+        self._jobs.put(None)
+
+    def _serve(self) -> None:
+        while (job := self._jobs.get()) is not None:
+            try:
+                job()
+            finally:
+                del job
+                self._idle.set()
+
+    def _run(self, job: Callable[[], None], context: contextvars.Context, settings: Settings) -> None:
+        """Only what the caller has changed is set, so a `with` block in a generator stays in force."""
+        for variable, value in context.items():
+            if self._variables.get(variable, self) is not value:
+                variable.set(value)
+        changed = {name: value for name, value in settings.items() if self._settings.get(name) != value}
+        self._variables, self._settings = dict(context), settings
+        if changed:
+            self._set_torch_state(changed)
+        job()
+
+    def _set_torch_state(self, changed: Settings) -> None:
+        torch = sys.modules["torch"]
+        if changed.get("inference"):
+            self._inference = torch.inference_mode()
+            self._inference.__enter__()
+        elif "inference" in changed and self._inference is not None:
+            self._inference.__exit__(None, None, None)
+        torch_settings.write(torch, changed)
+        if isinstance(gpu := changed.get("gpu"), int):
+            devices.select(gpu)
+
+
+def _torch_state() -> Settings:
+    torch: Any = sys.modules.get("torch")
+    if not hasattr(torch, "compile"):
+        return {}
+    state = {
+        name: value for name, value in torch_settings.read(torch).items() if name.startswith(_PER_THREAD)
+    }
+    gpu = devices.current_gpu() if devices.started() else None
+    return {**state, "inference": torch.is_inference_mode_enabled(), "gpu": gpu}
+
+
+def is_bound_to_thread(iterator: object) -> bool:
+    """Whether it holds, or its code names, something that another thread cannot use, as a SQLite cursor."""
+    found, seen = [iterator], {id(iterator)}
+    for value in found:
+        kind = type(value)
+        package = str(kind.__module__).partition(".")[0]
+        if (
+            package in _BOUND_PACKAGES
+            or issubclass(kind, threading.local)
+            or value is sys.modules.get("signal")
+        ):
+            return True
+        for part in _parts(value) if len(found) < _MOST_SEARCHED else ():
+            if id(part) not in seen and type(part) not in (str, int, float):
+                seen.add(id(part))
+                found.append(part)
+    return False
+
+
+def _parts(value: Any) -> Iterable[object]:
+    """What it holds, and what the notebook's code in it names. A library's globals would lead everywhere."""
+    kind = type(value)
+    if issubclass(kind, ModuleType | io.IOBase):  # The notebook's streams have a `threading.local`.
+        return ()
+    if issubclass(kind, type):
+        return [*vars(value).values(), *value.__bases__] if value.__module__ == "__main__" else ()
+    if kind is FunctionType:
+        return [*(value.__closure__ or ()), value.__defaults__, *_named(value.__code__, value.__globals__)]
+    if kind is GeneratorType:
+        frame = value.gi_frame
+        named = _named(frame.f_code, frame.f_globals) if frame else []
+        return [*named, *(frame.f_locals.values() if frame else ()), *gc.get_referents(value)]
+    if kind in (list, tuple) and len(value) > _MOST_PARTS:
+        return list(value[:_MOST_PARTS])
+    is_globals = kind is dict and ("__builtins__" in value or "__spec__" in value)
+    return () if is_globals else gc.get_referents(value)[:_MOST_PARTS]
+
+
+def _named(code: Any, names: dict[str, Any]) -> list[object]:
+    module = sys.modules.get(home := names.get("__name__", ""))
+    if home != "__main__" and module is not None and is_installed(module):
+        return []
+    inner = [part for each in code.co_consts if type(each) is type(code) for part in _named(each, names)]
+    return [*inner, *(names[name] for name in code.co_names if name in names)]

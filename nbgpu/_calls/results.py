@@ -1,0 +1,140 @@
+"""The list that a map fills, and the latest such list. The public `Results` extends it."""
+
+import functools
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from typing_extensions import Self, TypeVar
+
+from nbgpu._calls.yielded import Yielded
+from nbgpu._display.brief import brief_error
+from nbgpu._util.errors import Error
+
+T = TypeVar("T", default=Any)
+
+
+class Missing:
+    """Stands in a slot that has no value. `reason` says why."""
+
+    def __init__(self, reason: str) -> None:
+        self.reason = reason
+
+    def __repr__(self) -> str:
+        return f"Missing({self.reason})"
+
+    def __bool__(self) -> NoReturn:
+        raise Error(f"This item has no value ({self.reason}). See .errors and .completed, or call .retry().")
+
+
+NOT_RUN = Missing("not run")
+
+
+def failed(error: BaseException) -> Missing:
+    return Missing(f"failed with {brief_error(error)}")
+
+
+def _reordering(method: Any) -> Any:
+    @functools.wraps(method)
+    def change(self: "ResultList", *args: Any, **options: Any) -> Any:
+        self._is_intact = False
+        return method(self, *args, **options)
+
+    return change
+
+
+class ResultList(list[T]):
+    """Values in input order, with each one's item, error, worker and time. It notices being reordered."""
+
+    def __init__(self, values: Iterable[Any] = ()) -> None:
+        super().__init__(values)
+        self._listed: list[Any] | None = list(range(len(self)))
+        self._yielded: Yielded | None = None  # in place of that list, where a live input has made the items
+        self._errors: dict[int, BaseException] = {}
+        self._workers: list[int | None] = [None] * len(self)
+        self._seconds: list[float | None] = [None] * len(self)
+        self._seed: dict[str, int] | None = None
+        self._is_intact = True
+        self._displaced: tuple[int, int] | None = None  # a slot, and the id of what it held
+        self._origin: Any = None  # what `retry` runs
+        self._style: Any = "item"  # how a function takes an item
+        self._loops: Any = None  # of a cell with whole loops: what `--resume` goes on from
+        self._is_running = False
+        self._is_on_host = False  # whether its CUDA results were diverted to the host
+
+    @property
+    def _items(self) -> list[Any] | None:
+        return self._listed if self._yielded is None else self._yielded.values()
+
+    @_items.setter
+    def _items(self, items: list[Any] | None) -> None:
+        self._listed, self._yielded = items, None
+
+    @classmethod
+    def _awaiting(cls, items: list[Any]) -> Self:
+        results = cls()
+        results._await(items)
+        return results
+
+    def _await(self, items: list[Any]) -> None:
+        """Give an empty list its items, and a slot for each."""
+        self._items = items
+        self._grow(len(items))
+
+    def _grow(self, count: int = 1) -> None:
+        self._workers += [None] * count
+        self._seconds += [None] * count
+        list[Any].extend(self, [NOT_RUN] * count)
+
+    def _truncate(self, count: int) -> None:
+        del self._workers[count:], self._seconds[count:], (self._listed or [])[count:]
+        list.__delitem__(self, slice(count, None))
+
+    def _glimpse(self, index: int) -> object:
+        """An item, for a message or a table on the screen."""
+        if self._yielded is not None:
+            return self._yielded.glimpse(index)
+        return self._listed[index] if self._listed else None
+
+    def _check(self, member: str) -> None:
+        if not self._is_intact or len(self) != len(self._workers):
+            raise Error(
+                f"These Results were reordered or resized, so .{member} cannot tell which value is whose. "
+                "Next time, change a copy: sorted(results), or list(results)."
+            )
+
+    def _lacking(self) -> list[int]:
+        return [index for index, value in enumerate(self) if type(value) is Missing]
+
+    def _values(self) -> dict[int, T]:
+        return {index: value for index, value in enumerate(self) if type(value) is not Missing}
+
+    def _put(self, index: int, value: Any, worker: int | None, seconds: float | None) -> None:
+        if self._is_intact:
+            list.__setitem__(self, index, value)
+            self._workers[index], self._seconds[index] = worker, seconds
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        if isinstance(index, slice):
+            self._is_intact = False
+        else:  # `random.shuffle` swaps, which puts into one slot what has just left another.
+            position, old = range(len(self))[index], self[index]
+            if self._displaced and self._displaced[0] != position and self._displaced[1] == id(value):
+                self._is_intact &= old is not self[self._displaced[0]] or old is value
+            self._displaced = position, id(old)
+        super().__setitem__(index, value)
+
+    append, extend, insert = map(_reordering, (list.append, list.extend, list.insert))
+    pop, remove, clear = map(_reordering, (list.pop, list.remove, list.clear))
+    sort, reverse = map(_reordering, (list.sort, list.reverse))
+    __delitem__, __iadd__, __imul__ = map(_reordering, (list.__delitem__, list.__iadd__, list.__imul__))
+
+
+latest: ResultList | None = None  # for `nbgpu.last`
+latest_map: ResultList | None = None  # for %gpu_debug
+
+
+def remember(results: ResultList) -> None:
+    global latest, latest_map
+    latest = results
+    if results._origin is not None:
+        latest_map = results

@@ -1,0 +1,67 @@
+"""Spares a map the items that have a value already: in earlier results, or in a checkpoint."""
+
+from collections.abc import Mapping
+
+from nbgpu._calls.call import Request
+from nbgpu._calls.results import Missing, ResultList
+from nbgpu._transfer.result_placement import ResultPlacement
+from nbgpu._util.errors import OptionError
+
+
+class Saver:
+    """Fills the results from a checkpoint, and the checkpoint from the results."""
+
+    def __init__(
+        self,
+        request: Request,
+        captured: Mapping[str, object],
+        results: ResultList,
+        placement: ResultPlacement,
+    ) -> None:
+        from nbgpu._checkpoint import Checkpoint, recipe  # Most calls need not pay for this import.
+
+        work, options, items = request.work, request.options, results._items or []
+        computed = recipe(work.body, work.function, captured)
+        given = options["seed"] is not None
+        self.folder = Checkpoint(
+            options["checkpoint"] or "", computed, results._seed, seed_given=given, resume=options["resume"]
+        )
+        self._keys = self.folder.keys(items)
+        results._seed = self.folder.seed
+        self._placement, self._is_marked = placement, self.folder.is_on_host
+        if self._is_marked:
+            placement.stay_on_host()
+        saved = self.folder.load(self._keys, device=placement.chosen_device, has_room=placement.claim)
+        self.reused = len(saved)
+        for index, value in enumerate(results):
+            if type(value) is not Missing and index not in saved:
+                self.save(index, value)
+            elif type(value) is Missing and index in saved:
+                results._put(index, saved[index], None, None)
+
+    def save(self, index: int, value: object) -> None:
+        if self._placement.has_diverted and not self._is_marked:
+            self.folder.mark_on_host()
+            self._is_marked = True
+        self.folder.save(self._keys[index], value)
+
+
+def take_over(results: ResultList, earlier: object) -> None:
+    """Reuse a value only for an equal item."""
+    from nbgpu._checkpoint.keys import keys_of  # Most calls need not pay for this import.
+
+    if not isinstance(earlier, ResultList):
+        raise OptionError(
+            f"--resume needs the Results of an earlier run, but the name holds a {type(earlier).__name__}."
+        )
+    earlier._check("resume")
+    if earlier._is_running or earlier._items is None:
+        raise OptionError(
+            "--resume cannot use Results that are still being filled, or have lost their items."
+        )
+    places = {key: place for place, key in enumerate(keys_of(earlier._items)[0])}
+    for index, key in enumerate(keys_of(results._items or [])[0]):
+        place = places.get(key)
+        if place is not None and type(earlier[place]) is not Missing:
+            results._put(index, earlier[place], earlier._workers[place], earlier._seconds[place])
+    results._seed, results._is_on_host = earlier._seed, earlier._is_on_host and bool(results._values())

@@ -1,0 +1,70 @@
+"""The sink that puts a call's values into a `ResultList`, and into its checkpoint."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from nbgpu._calls.call import Request
+from nbgpu._calls.prepare import ResultSink
+from nbgpu._calls.results import ResultList, failed
+from nbgpu._calls.resume import Saver
+from nbgpu._engine.call import Call, Failure, Success
+from nbgpu._environment.seeds import Seed
+from nbgpu._transfer.result_placement import ResultPlacement
+
+
+class ListSink(ResultSink):
+    """Fills the slots of `results` that have no value. `at_end` runs before the call counts as ended."""
+
+    def __init__(self, results: ResultList, at_end: Callable[[Call], None] | None = None) -> None:
+        super().__init__()
+        self._results = results
+        self._at_end = at_end
+        self._saver: Saver | None = None
+
+    def select(
+        self, request: Request, placement: ResultPlacement, captured: Callable[[], Mapping[str, object]]
+    ) -> tuple[Sequence[int], Seed | None]:
+        results, options = self._results, request.options
+        if results._is_on_host:
+            placement.stay_on_host()
+        if options["checkpoint"] is not None:
+            self._saver = Saver(request, captured(), results, placement)
+        elif not options["resume"]:
+            return super().select(request, placement, captured)
+        placement.earlier = results._values()
+        if placement.has_diverted and not placement.overflowed and options["to"] != "cpu":
+            self.notices.append("earlier CUDA results are on the host, so the others go there too.")
+        if saver := self._saver:
+            self.notices.append(
+                f"reusing {saver.reused:,} of {len(results):,} results from {saver.folder.path}"
+            )
+        return results._lacking(), results._seed
+
+    def begin(self) -> None:
+        self._results._is_running = True
+
+    def opened(self, index: int, value: object) -> None:
+        if self._saver is not None:
+            self._saver.save(index, value)
+
+    def deliver(self, call: Call, worker: int, successes: Sequence[Success]) -> None:
+        put = self._results._put
+        for index, seconds, value in successes:
+            put(index, value, worker, seconds)
+        if errors := self._results._errors:
+            for index, _, _ in successes:
+                errors.pop(index, None)
+
+    def fail(self, call: Call, failure: Failure) -> None:
+        results = self._results
+        call.announce(failure, results._glimpse(failure.position))
+        results._errors[failure.position] = failure.error
+        results._put(failure.position, failed(failure.error), failure.worker, failure.seconds)
+
+    def conclude(self, call: Call) -> None:
+        results = self._results
+        for index, value in call.placement.moved.items():
+            results._put(index, value, results._workers[index], results._seconds[index])
+        results._is_on_host, results._is_running = call.placement.has_diverted, False
+        at_end, self._at_end, self._saver = self._at_end, None, None
+        if at_end is not None:
+            at_end(call)

@@ -1,0 +1,146 @@
+"""Starts, replaces and stops a pool's engine, and keeps the default pool."""
+
+import threading
+import weakref
+
+from nbgpu._calls import background, broadcast
+from nbgpu._calls.pool_options import PoolOptions, say
+from nbgpu._calls.streaming import Stream
+from nbgpu._devices import identity
+from nbgpu._display.tables import Status
+from nbgpu._engine.engine import Engine
+from nbgpu._engine.lasting import Lasting
+from nbgpu._environment.context import start_up_variables
+from nbgpu._transfer import segments
+from nbgpu._util.errors import OptionError
+
+
+class WorkerPool:
+    """What stands behind an `nbgpu.Pool`, whose methods of the same names have the help."""
+
+    def __init__(self, options: PoolOptions) -> None:
+        if identity.own is not None:
+            raise OptionError("A worker cannot start a pool. Use nbgpu.map, which runs in place there.")
+        self.options = options
+        self._lasting = Lasting()
+        self._lock = threading.RLock()
+        self.streams: weakref.WeakSet[Stream] = weakref.WeakSet()
+        self._engines: list[Engine] = []  # the last takes new calls; any others are finishing theirs
+        self.is_open = True
+        weakref.finalize(self, _close_all, self._engines).atexit = False
+        self._start()
+
+    @property
+    def size(self) -> int:
+        return self._engines[-1].workers.size
+
+    def status(self) -> Status:
+        lasting = ", ".join(sorted(self._lasting.names()))
+        facts = {
+            "Ray": self.options.ray or "",
+            "Variables": ", ".join(self.options.env),
+            "Lasting names": lasting,
+        }
+        return Status(self._engines[-1].workers.status(), facts)
+
+    def restart(self) -> None:
+        engine = self._engines[-1]
+        if self.is_open and not engine.backend.is_intact:  # A cluster has lost a node: take what it has now.
+            with self._lock:
+                self._stop_engines()
+                self._start()
+        elif self.engine() is engine:
+            engine.restart()
+        broadcast.wait_ready(self.engine())
+
+    def close(self) -> None:
+        self.is_open = False
+        _close_all(self._engines)
+
+    def join(self) -> None:
+        if self.is_open:
+            raise OptionError("The pool is still running. Call close() or terminate() before join().")
+        for stream in list(self.streams):
+            stream.read_all()
+        for engine in self._engines:
+            while not engine.join(0.1):  # On Windows, an endless wait cannot be interrupted.
+                continue
+        background.flush()
+
+    def terminate(self) -> None:
+        self.is_open = False
+        self._stop_engines()
+
+    def wait_ready(self) -> None:
+        if not self.engine().workers.is_ready:
+            broadcast.wait_ready(self.engine())
+
+    def engine(self) -> Engine:
+        """The engine for a new call."""
+        with self._lock:
+            if not self.is_open:
+                raise OptionError("Pool not running: it has been closed. Make a new one.")
+            now = start_up_variables() if self.options.ray is None else self._variables
+            if now != self._variables:
+                changed = sorted(name for name, _ in now.items() ^ self._variables.items())
+                say(f"{', '.join(dict.fromkeys(changed))} has changed, so the workers restart.")
+            if now != self._variables or not self._engines[-1].is_usable:
+                self._start()
+            return self._engines[-1]
+
+    def rearrange(self, options: PoolOptions) -> None:
+        with self._lock:
+            if options != self.options:
+                options.check()  # A wrong option must not cost the workers that are running.
+                self._stop_engines()
+                self.options = options
+                self._start()
+
+    def _stop_engines(self) -> None:
+        for engine in self._engines:
+            engine.terminate()
+        for engine in self._engines:
+            engine.join(10)
+
+    def _start(self) -> None:
+        variables, backend = start_up_variables(), self.options.open_backend()
+        _close_all(self._engines)
+        auto = self.options.per_gpu == "auto" and backend.seats[0] is not None
+        self._lasting.group, self._lasting.has_unreplayed_work = None, False
+        self._engines[:] = [
+            *(each for each in self._engines if not each.join(0)),
+            Engine(backend, self._lasting, auto=auto),
+        ]
+        self._variables = variables
+
+
+def _close_all(engines: list[Engine]) -> None:
+    for engine in engines:
+        engine.close()
+
+
+_default: WorkerPool | None = None
+_lock = threading.RLock()
+
+
+def running_default() -> WorkerPool | None:
+    return _default if _default is not None and _default.is_open else None
+
+
+def default(options: PoolOptions | None = None) -> WorkerPool:
+    """The default pool, started if need be. Other `options` than it has restart it, with its setup steps."""
+    global _default
+    with _lock:
+        _default = running_default() or WorkerPool(options or PoolOptions.of())
+        if options is not None:
+            _default.rearrange(options)
+        return _default
+
+
+def stop_default() -> None:
+    global _default
+    with _lock:
+        pool, _default = _default, None
+    if pool is not None:
+        pool.terminate()
+    segments.forget_all()

@@ -1,0 +1,81 @@
+"""A pickler for a run of entries, of which a worker can open each again without the others."""
+
+import contextlib
+import marshal
+from collections.abc import Iterator
+from typing import Any
+
+from nbgpu._transfer.payload import Route, reference
+from nbgpu._transfer.pickler import ATOMS, is_bulky, is_plain
+from nbgpu._transfer.serializer import Serializer
+from nbgpu._util.process import collector_paused
+
+_CONTAINERS = frozenset([list, tuple, dict, set, frozenset])
+
+
+class _Flat:
+    """Stands for a long container of strings and numbers, which `marshal` writes ten times as fast."""
+
+    def __init__(self, container: object) -> None:
+        self.container, self._data = container, marshal.dumps(container)  # type: ignore[arg-type]
+
+    def __reduce__(self) -> Any:
+        return marshal.loads, (self._data,)
+
+
+class EntrySerializer(Serializer):
+    """Each entry has its own memo. For an object of an earlier entry, it has a `reference`."""
+
+    def __init__(self, route: Route) -> None:
+        super().__init__(route)
+        self._memos: list[dict[int, tuple[int, object]]] = []  # of the ended entries: position and object
+        self._entry_of: dict[int, int] = {}
+        self._flats: dict[int, _Flat] = {}
+        self._is_open = False
+
+    def dump_entry(self, value: object) -> None:
+        self.end_entry()
+        self._is_open = True
+        self.dump(value)
+
+    def end_entry(self) -> None:
+        """Let what is pickled from now on refer to the objects of the entries so far."""
+        if not self._is_open:
+            return
+        with collector_paused():
+            memo, self._is_open = self.memo.copy(), False
+        self.clear_memo()
+        while self._flats:
+            key, flat = self._flats.popitem()
+            memo[key] = memo.pop(id(flat))[0], flat.container
+            memo.pop(id(flat._data), None)
+        self._entry_of.update(dict.fromkeys(memo, len(self._memos)))
+        self._memos.append(memo)
+
+    def persistent_id(self, obj: object) -> object:
+        """What to pickle in place of an object, if anything. The pickler asks about every one."""
+        if id(obj) in self._entry_of:
+            return self.reference_to(obj)
+        return self.flattened(obj) if type(obj) in _CONTAINERS and is_bulky(obj) else None
+
+    def reference_to(self, obj: object) -> int | None:
+        """The reference to an object that an ended entry has."""
+        entry = self._entry_of.get(id(obj))
+        return None if entry is None or is_plain(obj) else reference(entry, self._memos[entry][id(obj)][0])
+
+    def flattened(self, obj: Any) -> _Flat | None:
+        """What stands for a long container that holds only strings and numbers."""
+        if type(obj) in _CONTAINERS and is_bulky(obj) and id(obj) not in self._flats:
+            parts = (obj, obj.values()) if type(obj) is dict else (obj,)
+            if all(ATOMS.issuperset(map(type, each)) for each in parts):
+                with contextlib.suppress(ValueError):  # a string of more than 2 GiB
+                    self._flats[id(obj)] = _Flat(obj)
+        return self._flats.get(id(obj))
+
+    def entry_of(self, obj: object) -> int | None:
+        """The number of the ended entry that has this object."""
+        return self._entry_of.get(id(obj))
+
+    def objects(self) -> Iterator[tuple[int, object]]:
+        """The objects of the ended entries, each after its entry's number."""
+        return ((entry, obj) for entry, memo in enumerate(self._memos) for _, obj in memo.values())

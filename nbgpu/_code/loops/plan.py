@@ -1,0 +1,35 @@
+"""What a worker is told about a divided loop, beside its code."""
+
+import enum
+from typing import NamedTuple
+
+PASS = "<pass>"  # the worker's global through which that code records
+
+
+class Reach(enum.IntEnum):
+    """What a step may look into, and so must find in the notebook as it is in the worker."""
+
+    OPERANDS = 0
+    SENT = 1  # also what the pass has sent before
+    ALL = 2  # also the item, and the notebook's models
+
+
+class StepPlan(NamedTuple):
+    names: tuple[str, ...]  # the pass's own variables that the step reads
+    watched: tuple[str, ...]  # the notebook's variables that both the step and the work read
+    reach: Reach
+    is_exposed: bool  # work may follow it, and read or change what it was sent
+    has_settings: bool  # it stands in a `with`, which may have changed torch's settings
+
+
+class LoopPlan(NamedTuple):
+    shape: str  # equal for loops with the same bookkeeping, whose records fit each other
+    steps: tuple[StepPlan, ...]
+    inputs: tuple[str, ...]  # an item holds the values of these targets, and then of the counters
+    counters: tuple[str, ...]
+    results: frozenset[str]  # the names that the work binds, whose last values come home
+    always_bound: frozenset[str]  # by every pass, so that only the last need send them
+    deleted: frozenset[str]
+    withheld: frozenset[str]  # the names whose values in the notebook no worker gets
+    echoed: frozenset[str]  # as in `Roles`
+    copied: frozenset[str]  # by `--copy`

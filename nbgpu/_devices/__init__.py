@@ -1,0 +1,28 @@
+"""All that knows a kind of device. The rest of nbgpu uses only the names below and the modules here.
+
+To add a kind of device, give it a folder beside `cuda` that offers these names, and choose it here.
+"""
+
+# ruff: noqa: F401
+from nbgpu._devices.cuda import memory
+from nbgpu._devices.cuda.allocator import MemoryCache
+from nbgpu._devices.cuda.checksum import Checksums
+from nbgpu._devices.cuda.inventory import MASK, SET_BY_TORCH, START_UP, Gpu, holders, usage, visible_gpus
+from nbgpu._devices.cuda.libraries import (
+    GPU_TYPE,
+    allocate,
+    borrow,
+    cupy_array,
+    current_gpu,
+    explain,
+    free_memory,
+    generators,
+    is_available,
+    is_out_of_memory,
+    pending_error,
+    seed,
+    select,
+    started,
+    torch_device,
+)
+from nbgpu._devices.cuda.memory import DriverError

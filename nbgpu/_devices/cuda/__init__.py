@@ -1,0 +1,1 @@
+"""NVIDIA's GPUs, through NVML, the CUDA driver and `torch.cuda`."""

@@ -1,0 +1,70 @@
+"""Gives back the GPU memory that items no longer use."""
+
+import gc
+import sys
+from typing import Any
+
+from nbgpu._devices.cuda.libraries import started
+
+_WORTH_COLLECTING = 32 << 20  # a collection can take a tenth of a second
+_SHARE_CACHED = 16  # a worker may cache a sixteenth of the GPU; other workers may need the rest
+
+
+class MemoryCache:
+    def __init__(self) -> None:
+        self.peak = 0
+        self._lasting = 0  # what stayed allocated after the last collection
+        self._total = 0
+
+    def after_item(self, *, failed: bool) -> None:
+        cuda = started()
+        if cuda is not None:
+            allocated, reserved = self._measure(cuda)
+            if failed or allocated > self._lasting + _WORTH_COLLECTING:
+                allocated = self._collect(cuda)
+            self._total = self._total or cuda.get_device_properties(cuda.current_device()).total_memory
+            if failed or reserved - allocated > self._total // _SHARE_CACHED:
+                cuda.empty_cache()
+        _empty_cupy_cache(above=0 if failed else self._total // _SHARE_CACHED or 1 << 30)
+
+    def after_call(self, *, has_lasting: bool) -> None:
+        self.peak = 0
+        cuda = started()
+        if cuda is not None:
+            if not has_lasting:  # a lasting CUDA graph may use them
+                getattr(sys.modules["torch"]._C, "_cuda_clearCublasWorkspaces", lambda: None)()
+            allocated, reserved = self._measure(cuda)
+            if allocated > self._lasting:
+                self._collect(cuda)
+            self._lasting = min(self._lasting, allocated)
+            if reserved:
+                cuda.empty_cache()
+            self.peak = 0
+        _empty_cupy_cache(above=0)
+
+    def _measure(self, cuda: Any) -> tuple[int, int]:
+        stats = cuda.memory_stats_as_nested_dict()
+        allocated, reserved = (
+            stats[name]["all"]["current"] for name in ("allocated_bytes", "reserved_bytes")
+        )
+        self.peak = max(self.peak, reserved)
+        return allocated, reserved
+
+    def _collect(self, cuda: Any) -> int:
+        gc.collect()
+        self._lasting = self._measure(cuda)[0]
+        return self._lasting
+
+
+def _empty_cupy_cache(above: int) -> None:
+    get_pool = getattr(sys.modules.get("cupy"), "get_default_memory_pool", None)
+    if get_pool and _cupy_has_context() and get_pool().total_bytes() > above:
+        gc.collect()
+        get_pool().free_all_blocks()
+
+
+def _cupy_has_context() -> bool:
+    try:
+        return bool(sys.modules["cupy"].cuda.driver.ctxGetCurrent())
+    except Exception:  # CUDA has not been started
+        return False

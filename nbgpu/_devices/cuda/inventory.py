@@ -1,0 +1,232 @@
+"""Which GPUs the notebook may use, and who uses them. Nothing here imports torch or initialises CUDA."""
+
+import contextlib
+import itertools
+import os
+import re
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import psutil
+import pynvml
+
+from nbgpu._devices.cuda import driver
+from nbgpu._devices.cuda.driver import Device
+from nbgpu._util import byte_size, errors
+
+T = TypeVar("T")
+
+MASK = "CUDA_VISIBLE_DEVICES"  # the variable that limits a process to some GPUs
+START_UP = ("CUDA_", "CUBLAS_")  # the prefixes of variables that act only as CUDA starts
+SET_BY_TORCH = ("CUDA_MODULE_LOADING", "LAZY")
+
+_HOST_PID_NAMESPACE = 0xEFFFFFFC  # Linux gives the first namespace this fixed inode.
+_HOLDERS_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """A GPU or MIG instance. `index` is the notebook's "cuda:index"; `uuid` is a worker's device mask."""
+
+    index: int
+    uuid: str
+    name: str
+    memory: int
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Bytes, and the load from 0 to 1. What NVML cannot tell is None."""
+
+    memory: int | None = None
+    free: int | None = None
+    total: int | None = None
+    load: float | None = None
+
+
+@dataclass
+class _Inventory:
+    """The machine's GPUs in PCI order, and their MIG instances under each id that CUDA accepts."""
+
+    cards: list[Device] = field(default_factory=list)
+    instances: dict[str, Device] = field(default_factory=dict)
+
+
+def visible_gpus() -> list[Gpu]:
+    """The GPUs that CUDA_VISIBLE_DEVICES names now, by rising index.
+
+    CUDA reads that variable once. If it was changed since, it still chooses the GPUs, but each keeps
+    the index that it has in this process, and one that this process cannot see gets an unused index.
+    """
+    chosen = _chosen_devices(os.environ.get(MASK))
+    in_use = driver.devices_in_use() or []
+    order = list(dict.fromkeys(device.uuid for device in [*in_use, *chosen]))
+    if order != [device.uuid for device in chosen]:
+        _warn(
+            "CUDA_VISIBLE_DEVICES changed after this notebook began to use CUDA. The workers follow the "
+            "new value, but the notebook keeps its GPUs and their numbers until the kernel restarts."
+        )
+    gpus = [Gpu(order.index(device.uuid), *device) for device in chosen]
+    return sorted(gpus, key=lambda gpu: gpu.index)
+
+
+def _chosen_devices(mask: str | None) -> list[Device]:
+    inventory = _ask(_read_inventory)
+    if inventory is not None and _nvml_is_enough(inventory, mask):
+        return _apply_mask(inventory, mask)
+    answer = driver.devices_of_a_new_process()
+    if answer is not None:
+        return answer
+    if driver.library() is not None:
+        _warn(
+            "The CUDA driver did not list its GPUs, so nbgpu may miss some or number them unlike torch. "
+            "Check the driver with nvidia-smi."
+        )
+    return _apply_mask(inventory or _Inventory(), mask)
+
+
+def _nvml_is_enough(inventory: _Inventory, mask: str | None) -> bool:
+    """Whether NVML suffices. Only the driver puts the fastest GPU first, and picks among MIG instances."""
+    mask = (mask or "").strip()
+    if inventory.instances:
+        return mask.startswith("MIG-")
+    alike = len({(card.name, card.memory) for card in inventory.cards}) <= 1
+    return alike or mask.startswith("GPU-") or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+
+
+def _apply_mask(inventory: _Inventory, mask: str | None) -> list[Device]:
+    """CUDA's rules: the first entry sets the form, an invalid one ends the list, a repeat empties it."""
+    if mask is None:
+        return inventory.cards
+    entries = [entry.strip() for entry in mask.split(",")]
+    if entries[0].startswith("MIG-"):
+        found = [_by_id(inventory.instances, entry) for entry in entries]
+    elif entries[0].startswith("GPU-"):
+        found = [_by_id({card.uuid: card for card in inventory.cards}, entry) for entry in entries]
+    else:
+        found = [_by_index(inventory.cards, entry) for entry in entries]
+    devices = list(filter(None, itertools.takewhile(bool, found)))
+    return devices if len(set(devices)) == len(devices) else []
+
+
+def _by_id(devices: Mapping[str, Device], entry: str) -> Device | None:
+    if entry in devices:
+        return devices[entry]
+    matches = {device for key, device in devices.items() if key.startswith(entry)}
+    return matches.pop() if len(matches) == 1 and len(entry) > len("GPU-") else None
+
+
+def _by_index(cards: list[Device], entry: str) -> Device | None:
+    number = re.match(r"\+?[0-9]+", entry)  # Like CUDA, ignore what follows the digits.
+    return cards[int(number[0])] if number and int(number[0]) < len(cards) else None
+
+
+def _read_inventory() -> _Inventory:
+    pynvml.nvmlInit()
+    inventory = _Inventory()
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        card = _describe(handle)
+        inventory.cards.append(card)
+        for part in _mig_handles(handle):
+            instance = _describe(part)
+            place = pynvml.nvmlDeviceGetGpuInstanceId(part), pynvml.nvmlDeviceGetComputeInstanceId(part)
+            inventory.instances[instance.uuid] = instance
+            inventory.instances[f"MIG-{card.uuid}/{place[0]}/{place[1]}"] = instance
+    return inventory
+
+
+def _mig_handles(card: Any) -> Iterator[Any]:
+    for slot in range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0):
+        with contextlib.suppress(pynvml.NVMLError):  # The slot is empty, or MIG is off.
+            yield pynvml.nvmlDeviceGetMigDeviceHandleByIndex(card, slot)
+
+
+def _describe(handle: Any) -> Device:
+    # Older releases of nvidia-ml-py return bytes.
+    uuid, name = os.fsdecode(pynvml.nvmlDeviceGetUUID(handle)), os.fsdecode(pynvml.nvmlDeviceGetName(handle))
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)  # Not allowed for a GPU that MIG divides.
+    return Device(uuid, name, memory.total if memory else 0)
+
+
+def usage(gpu: Gpu, pid: int | None) -> Usage:
+    """How busy the GPU is. `memory` is that process's share where NVML can tell, else all that is used."""
+    handle = _ask(_handle_of, gpu)
+    if handle is None:
+        return Usage()
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
+    rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
+    share = None if pid is None else _share_of(pid, handle)
+    load = None if rates is None else rates.gpu / 100
+    if memory is None:
+        return Usage(share, load=load)
+    return Usage(memory.used if share is None else share, memory.free, memory.total, load)
+
+
+def holders(gpu: Gpu, known: Mapping[int, str]) -> str:
+    """A few lines on who holds the GPU's memory. `known` has labels, such as "worker 1", by process id."""
+    title = f"GPU {gpu.index} ({gpu.name})"
+    now = usage(gpu, None)
+    if now.free is None or now.total is None:
+        return f"NVML cannot tell who holds the memory of {title}; try nvidia-smi."
+    lines = [f"{title} has {_size(now.free)} free of {_size(now.total)}."]
+    shares = _ask(lambda: _shares(_handle_of(gpu))) or {}
+    pids_are_ours = _in_host_namespace() or not shares.keys().isdisjoint(known)
+    largest = sorted(shares, key=lambda pid: shares[pid] or 0, reverse=True)
+    for pid in largest[:_HOLDERS_SHOWN]:
+        label = known.get(pid) or (_other_program(pid) if pids_are_ours else f"process {pid}")
+        lines.append(f"  {label}: {_size(shares[pid])}")
+    if len(largest) > _HOLDERS_SHOWN:
+        lines.append(f"  and {len(largest) - _HOLDERS_SHOWN} more")
+    if shares and not pids_are_ours:
+        lines.append("These ids come from outside this container: some may be the notebook or its workers.")
+    return "\n".join(lines)
+
+
+def _handle_of(gpu: Gpu) -> Any:
+    pynvml.nvmlInit()  # Only the first call costs anything.
+    return pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid.encode())
+
+
+def _shares(handle: Any) -> dict[int, int | None]:
+    return {entry.pid: entry.usedGpuMemory for entry in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)}
+
+
+def _share_of(pid: int, handle: Any) -> int | None:
+    shares = _ask(_shares, handle)
+    if shares is None:
+        return None
+    # In a container, a process that is not listed may be there under another id.
+    return shares.get(pid, 0 if _in_host_namespace() else None)
+
+
+def _in_host_namespace() -> bool:
+    try:
+        return os.stat("/proc/self/ns/pid").st_ino == _HOST_PID_NAMESPACE
+    except OSError:
+        return not psutil.LINUX
+
+
+def _other_program(pid: int) -> str:
+    try:
+        return f"another program ({psutil.Process(pid).name()}, process {pid})"
+    except psutil.Error:
+        return f"another program (process {pid})"
+
+
+def _size(count: int | None) -> str:
+    return "an unknown amount" if count is None else byte_size(count)
+
+
+def _ask(question: Callable[..., T], *args: object) -> T | None:
+    """NVML's answer, or None: what it supports varies with the GPU, the driver and the container."""
+    try:
+        return question(*args)
+    except (pynvml.NVMLError, OSError, UnicodeError):
+        return None
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, errors.Warning, stacklevel=2)

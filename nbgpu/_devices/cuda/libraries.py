@@ -1,0 +1,133 @@
+"""CUDA as torch and CuPy present it: devices, allocations, generators and errors."""
+
+import functools
+import sys
+from types import SimpleNamespace
+from typing import Any
+
+from nbgpu._devices.cuda import memory
+
+GPU_TYPE = "cuda"  # of a `torch.device`
+_OUT_OF_MEMORY = (
+    "CUDA out of memory",
+    "CUDA error: out of memory",
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "MemoryAllocation",
+)
+
+
+def started() -> Any:
+    """`torch.cuda` if torch has started CUDA in this process, and otherwise None."""
+    cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda is not None and cuda.is_initialized() else None
+
+
+def is_available() -> bool:
+    return bool(sys.modules["torch"].cuda.is_available())
+
+
+def current_gpu() -> int:
+    """The index of torch's current GPU. Unlike `torch.cuda.current_device`, this does not start CUDA."""
+    return int(cuda.current_device()) if (cuda := started()) else 0
+
+
+def select(index: int) -> None:
+    sys.modules["torch"].cuda.set_device(index)
+
+
+def torch_device(index: int | None) -> Any:
+    """That GPU, or for None the CPU."""
+    import torch
+
+    return torch.device("cpu") if index is None else torch.device(GPU_TYPE, index)
+
+
+def allocate(index: int | None, size: int) -> Any:
+    """An untyped torch storage of `size` bytes on that GPU, or for None on the host."""
+    import torch
+
+    return torch.empty(size, dtype=torch.uint8, device=torch_device(index)).untyped_storage()
+
+
+def borrow(index: int, address: int, size: int, owner: object) -> Any:
+    """An untyped torch storage over GPU memory that lasts as long as `owner`, which it keeps alive."""
+    import torch
+
+    interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
+    holder = SimpleNamespace(__cuda_array_interface__=interface, owner=owner)
+    return torch.as_tensor(holder, device=torch_device(index)).untyped_storage()
+
+
+def generators() -> list[Any]:
+    """torch's default GPU generators, if it has started CUDA."""
+    return list(cuda.default_generators) if (cuda := started()) else []
+
+
+def free_memory(index: int) -> int:
+    """The bytes that torch can still allocate on that GPU, those in its own cache included."""
+    import torch
+
+    cached = torch.cuda.memory_reserved(index) - torch.cuda.memory_allocated(index)
+    return torch.cuda.mem_get_info(index)[0] + cached
+
+
+def seed(number: int) -> None:
+    """Seed torch's GPU generators, now or as CUDA starts. `manual_seed_all` is much slower."""
+    cuda = sys.modules["torch"].cuda
+    if cuda.is_initialized():
+        _seed_now(cuda, number)
+    elif tracker := getattr(cuda, "_lazy_seed_tracker", None):
+        tracker.queue_seed_all(functools.partial(_seed_now, cuda, number), [])
+    else:
+        cuda.manual_seed_all(number)
+
+
+def _seed_now(cuda: Any, number: int) -> None:
+    for generator in cuda.default_generators:
+        generator.manual_seed(number)
+
+
+def cupy_array(index: int, shape: Any, dtype: Any, place: tuple[Any, int, Any] | None) -> Any:
+    """A CuPy array at a `place`, which is a torch storage, an offset and strides; without one, empty."""
+    import cupy
+
+    with cupy.cuda.Device(index):
+        if place is None:
+            return cupy.empty(shape, dtype)
+        storage, offset, strides = place
+        borrowed = cupy.cuda.UnownedMemory(storage.data_ptr(), storage.nbytes(), storage, index)
+        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(borrowed, offset), strides)
+
+
+def pending_error() -> Exception | None:
+    """Wait for this thread's kernels, and give the error of one that has broken the context."""
+    text = memory.fault()
+    if text is None:
+        return None
+    try:
+        if cuda := started():
+            cuda.synchronize()
+    except Exception as error:
+        return error.with_traceback(None)
+    return RuntimeError(f"CUDA error: {text}")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return type(error).__name__ == "OutOfMemoryError" or any(sign in _text(error) for sign in _OUT_OF_MEMORY)
+
+
+def explain(error: BaseException) -> str | None:
+    """What a CUDA error means in a worker, where that differs from the notebook."""
+    text = _text(error)
+    if "invalid device ordinal" in text or "Invalid device id" in text:
+        return (
+            'A worker sees only its own GPU, as "cuda:0". Use nbgpu.device() or "cuda" in place of a number.'
+        )
+    if "device-side assert" in text or "illegal memory access" in text:
+        return "This has broken the worker's CUDA context, so the worker was replaced."
+    return None
+
+
+def _text(error: BaseException) -> str:
+    args = vars(BaseException)["args"].__get__(error)  # a subclass may have put anything under that name
+    return args[0] if args and isinstance(args[0], str) else ""

@@ -1,0 +1,197 @@
+"""GPU memory through the CUDA driver: sharing it between processes, and copying it to and from the host.
+
+torch's own sharing keeps counters in /dev/shm, which leak when a process is killed.
+"""
+
+import contextlib
+import ctypes
+import functools
+import threading
+import weakref
+from collections.abc import Iterator
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+from typing import NamedTuple
+
+from nbgpu._devices import host
+from nbgpu._devices.cuda import driver as cuda_driver
+from nbgpu._util.errors import TransferError
+
+_NO_CONTEXT = (3, 201)  # CUDA_ERROR_NOT_INITIALIZED, CUDA_ERROR_INVALID_CONTEXT
+_STAGE = 32 << 20  # bytes in each of the two pinned buffers
+_WORTH_STAGING = 8 << 20
+
+
+class Export(NamedTuple):
+    """GPU memory of the sender that a process on the same GPU can open."""
+
+    gpu: str
+    handle: bytes
+    offset: int
+
+
+class DriverError(TransferError):
+    """The CUDA driver has refused to copy or share memory."""
+
+
+class _Handle(ctypes.Structure):
+    _fields_ = (("bytes", ctypes.c_ubyte * 64),)
+
+
+def call(name: str, *args: object) -> None:
+    """Call a function of the driver, and raise `DriverError` if it fails."""
+    driver = cuda_driver.library()
+    if driver is None:
+        raise DriverError("CUDA data cannot travel without NVIDIA's driver. Move it with .cpu() first.")
+    if code := getattr(driver, name)(*args):
+        raise DriverError(f"CUDA error in {name}: {_describe(driver, code)}")
+
+
+def _describe(driver: ctypes.CDLL, code: int) -> str:
+    text = ctypes.c_char_p()
+    driver.cuGetErrorString(code, byref(text))
+    return text.value.decode() if text.value else f"code {code}"
+
+
+def fault() -> str | None:
+    """Wait for this thread's GPU, if it uses one. What this reports has broken the context for good."""
+    driver = cuda_driver.library()
+    code = driver.cuCtxSynchronize() if driver else 0
+    return _describe(driver, code) if driver and code and code not in _NO_CONTEXT else None
+
+
+@functools.cache
+def uuid(device: int) -> str:
+    return (cuda_driver.devices_in_use() or [])[device].uuid
+
+
+@functools.cache
+def _context(device: int) -> c_void_p:
+    context = c_void_p()
+    call("cuInit", 0)
+    call("cuDevicePrimaryCtxRetain", byref(context), device)
+    return context
+
+
+@contextlib.contextmanager
+def on(device: int) -> Iterator[None]:
+    """The functions below work inside this."""
+    call("cuCtxPushCurrent_v2", _context(device))
+    try:
+        yield
+    finally:
+        call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+def synchronize() -> None:
+    call("cuCtxSynchronize")
+
+
+def free() -> int:
+    """The bytes that the GPU has left."""
+    left = c_size_t()
+    call("cuMemGetInfo_v2", byref(left), byref(c_size_t()))
+    return left.value
+
+
+def copy(target: int, source: int, size: int) -> None:
+    """Queue a copy on the default stream. Either address may be the host's."""
+    call("cuMemcpyAsync", c_uint64(target), c_uint64(source), c_size_t(size), None)
+
+
+def finish_copies() -> None:
+    call("cuStreamSynchronize", None)
+
+
+def export(device: int, address: int, handles: dict[int, bytes]) -> Export:
+    """Make memory readable for other processes. `handles` remembers the allocations exported so far."""
+    base, handle = c_uint64(), _Handle()
+    call("cuMemGetAddressRange_v2", byref(base), byref(c_size_t()), c_uint64(address))
+    if base.value not in handles:
+        call("cuIpcGetMemHandle", byref(handle), base)
+        handles[base.value] = bytes(handle)
+    return Export(uuid(device), handles[base.value], address - base.value)
+
+
+def _release(device: int, function: str, address: c_uint64) -> None:
+    with contextlib.suppress(DriverError), on(device):  # a broken context has let go of everything
+        synchronize()
+        call(function, address)
+
+
+class Allocation:
+    """GPU memory that can be exported whatever allocator torch was told to use."""
+
+    def __init__(self, device: int, size: int) -> None:
+        address = c_uint64()
+        call("cuMemAlloc_v2", byref(address), c_size_t(size))
+        self.address = address.value
+        weakref.finalize(self, _release, device, "cuMemFree_v2", address).atexit = False
+
+
+class Import:
+    """Another process's allocation, open for as long as this object lives."""
+
+    def __init__(self, device: int, handle: bytes) -> None:
+        address = c_uint64()
+        try:
+            call("cuIpcOpenMemHandle_v2", byref(address), _Handle.from_buffer_copy(handle), 1)
+        except DriverError as error:
+            raise DriverError(f"{error}. To go without CUDA IPC, set NBGPU_TRANSFER=host.") from None
+        self.address = address.value
+        weakref.finalize(self, _release, device, "cuIpcCloseMemHandle", address).atexit = False
+
+
+_staging = threading.RLock()
+
+
+@functools.cache
+def _stages() -> tuple[int, int]:
+    address = c_void_p()
+    call("cuMemHostAlloc", byref(address), c_size_t(2 * _STAGE), 1)  # pinned for every context
+    return address.value or 0, (address.value or 0) + _STAGE
+
+
+@contextlib.contextmanager
+def download(device: int, address: int, size: int) -> Iterator[Iterator[host.Window]]:
+    """GPU memory as consecutive windows of host memory. The next one arrives while one is being read."""
+
+    def windows() -> Iterator[host.Window]:
+        copy(_stages()[0], address, min(_STAGE, size))
+        for turn, offset in enumerate(range(0, size, _STAGE)):
+            finish_copies()
+            if (ahead := offset + _STAGE) < size:
+                copy(_stages()[1 - turn % 2], address + ahead, min(_STAGE, size - ahead))
+            yield _stages()[turn % 2], min(_STAGE, size - offset)
+
+    with _staging, on(device):
+        try:
+            yield windows()
+        finally:
+            finish_copies()
+
+
+def to_host(device: int, target: int, source: int, size: int) -> None:
+    if size < _WORTH_STAGING:
+        with on(device):
+            copy(target, source, size)
+            finish_copies()
+        return
+    with download(device, source, size) as windows:
+        for address, count in windows:
+            host.copy(target, address, count)
+            target += count
+
+
+def from_host(target: int, source: int, size: int) -> None:
+    if size < _WORTH_STAGING:
+        copy(target, source, size)
+        return finish_copies()
+    with _staging:
+        try:
+            for turn, offset in enumerate(range(0, size, _STAGE)):
+                stage, count = _stages()[turn % 2], min(_STAGE, size - offset)
+                host.copy(stage, source + offset, count)  # while the other stage is on its way
+                finish_copies()
+                copy(target + offset, stage, count)
+        finally:
+            finish_copies()

@@ -1,0 +1,114 @@
+"""How many workers to start, on which GPU each one runs, and how many threads it gets."""
+
+import math
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from nbgpu._devices.cuda.inventory import Gpu
+from nbgpu._util import is_whole
+from nbgpu._util.errors import OptionError
+
+MOST_CPU_WORKERS = 8
+
+_THREAD_VARIABLES = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "BLIS_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+)
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+
+
+def place(
+    available: Sequence[Gpu], processes: int | None, gpus: Sequence[int] | None, per_gpu: int | None
+) -> list[Gpu | None]:
+    """The GPU of each worker, taking the chosen GPUs in turn. None stands for the CPU."""
+    check_count("processes (-n)", processes)
+    check_count("per_gpu (--per-gpu)", per_gpu)
+    chosen = list(available) if gpus is None else _choose(available, gpus)
+    if not chosen:
+        if gpus is not None and per_gpu is not None:
+            raise OptionError("per_gpu has no meaning for CPU workers. Give their number as processes (-n).")
+        # A notebook written for GPUs still runs on a machine that has none.
+        return [None] * (processes or per_gpu or min(usable_cores(), MOST_CPU_WORKERS))
+    count = len(chosen) * (per_gpu or 1)
+    if per_gpu is not None and processes not in (None, count):
+        raise OptionError(
+            f"per_gpu={per_gpu} on {len(chosen)} GPU(s) makes {count} workers, but processes={processes}. "
+            "Give only one of the two."
+        )
+    return [chosen[worker % len(chosen)] for worker in range(processes or count)]
+
+
+def check_count(name: str, value: int | None) -> None:
+    if value is not None and not (is_whole(value) and value >= 1):
+        raise OptionError(f"{name} must be a whole number of at least 1, not {value!r}.")
+
+
+def _choose(available: Sequence[Gpu], wanted: object) -> list[Gpu]:
+    indices = list(wanted) if isinstance(wanted, Iterable) and not isinstance(wanted, str) else None
+    if indices is None or not all(map(is_whole, indices)):
+        raise OptionError(
+            f"gpus must list GPU indices, such as [0, 2], or be [] for the CPU; not {wanted!r}."
+        )
+    by_index = {gpu.index: gpu for gpu in available}
+    for index in indices:
+        if index not in by_index:
+            raise OptionError(f"There is no GPU {index}. {_what_there_is(available)}")
+        if indices.count(index) > 1:
+            raise OptionError(
+                f"GPU {index} is listed twice. For several workers on a GPU, use per_gpu (--per-gpu)."
+            )
+    return [by_index[index] for index in indices]
+
+
+def _what_there_is(available: Sequence[Gpu]) -> str:
+    mask = os.environ.get("CUDA_VISIBLE_DEVICES")
+    within = "" if mask is None else f" within CUDA_VISIBLE_DEVICES={mask!r}"
+    if not available:
+        return f"This notebook sees no GPU{within}. Leave out gpus (--gpus) to run on the CPU."
+    listing = ", ".join(f"{gpu.index} ({gpu.name})" for gpu in available)
+    return f"Choose from the GPUs{within}: {listing}."
+
+
+def thread_variables(workers: int, environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables that share the cores among the workers, less those that `environ` already has."""
+    # MKL and OpenBLAS fall back on OMP_NUM_THREADS, so a share of our own would overrule the user's.
+    chosen = environ.get("OMP_NUM_THREADS", "")
+    threads = chosen if chosen.isdecimal() else str(max(1, usable_cores() // workers))
+    return {name: threads for name in _THREAD_VARIABLES if name not in environ}
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, and that its container's quota pays for."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quotas = filter(None, map(_quota, _cgroup_folders()))
+    return min([cores, *quotas])
+
+
+def _cgroup_folders() -> Iterator[Path]:
+    """This process's CPU groups and all their parents, any of which may set a quota."""
+    try:
+        lines = _OWN_CGROUPS.read_text().splitlines()
+    except OSError:
+        return
+    for line in lines:
+        _, controllers, name = line.split(":", 2)
+        if not controllers or "cpu" in controllers.split(","):
+            mount, group = _CGROUP_ROOT / ("cpu" if controllers else ""), Path(name.lstrip("/"))
+            yield from (mount / folder for folder in (group, *group.parents))
+
+
+def _quota(folder: Path) -> int | None:
+    for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # cgroup v2, then v1
+        try:
+            quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())
+        except (OSError, ValueError):  # No such group, or "max".
+            continue
+        if quota > 0 and period > 0:
+            return math.ceil(quota / period)
+    return None

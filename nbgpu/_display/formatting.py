@@ -1,0 +1,106 @@
+"""Numbers in words, and tables as HTML or text.
+
+The HTML has inline styles only, takes its text colour from the page and uses greys that are translucent, so
+it suits any theme. Whatever a colour or a width shows is also said in words, for viewers that strip styles.
+"""
+
+from collections.abc import Collection, Sequence
+from html import escape
+
+from nbgpu._display.views import WorkerStatus
+from nbgpu._util import byte_size
+
+BLUE = "#4a8fdb"
+PALE_BLUE = "#82b3e8"
+AMBER = "#d9a441"
+RED = "#e0605a"
+GREY = "rgba(128,128,128,0.2)"
+
+_NO_MATH = "tex2jax_ignore mathjax_ignore"  # or MathJax would typeset what lies between two dollar signs
+_CELL = "padding:2px 16px 2px 0;border:none;background:transparent;vertical-align:middle;white-space:nowrap"
+
+
+class Html(str):
+    """Markup that nbgpu made. Any other string is escaped on its way into a page."""
+
+
+def markup(text: str) -> str:
+    return text if isinstance(text, Html) else escape(text)
+
+
+def muted(text: str) -> Html:
+    return Html(f'<span style="opacity:0.65">{markup(text)}</span>')
+
+
+def code(text: str, colour: str = "inherit") -> Html:
+    style = f"font-family:monospace;white-space:pre-wrap;color:{colour}"
+    return Html(f'<span style="{style}">{markup(text)}</span>')
+
+
+def block(*parts: str) -> Html:
+    """The parts that are not empty, one under the other."""
+    body = "".join(f'<div style="margin:4px 0">{markup(part)}</div>' for part in parts if part)
+    return Html(f'<div class="{_NO_MATH}" style="font-size:13px;line-height:1.5">{body}</div>')
+
+
+def html_table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[str] = ()) -> Html:
+    """A table; `right` names the columns that hold numbers."""
+
+    def line(tag: str, cells: Sequence[str], style: str = "") -> str:
+        aligns = ("right" if name in right else "left" for name in header)
+        body = "".join(
+            f'<{tag} style="{_CELL};text-align:{align}{style}">{markup(cell)}</{tag}>'
+            for cell, align in zip(cells, aligns, strict=True)
+        )
+        return f'<tr style="background:transparent">{body}</tr>'
+
+    if not rows:
+        return Html()
+    head = line("th", [muted(name) for name in header], f";font-weight:normal;border-bottom:1px solid {GREY}")
+    body = "".join(line("td", row) for row in rows)
+    style = "border-collapse:collapse;border:none;margin:0;font-size:12px;color:inherit;table-layout:auto"
+    return Html(
+        f'<table style="{style}"><thead style="border:none">{head}</thead><tbody>{body}</tbody></table>'
+    )
+
+
+def text_table(
+    header: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[str] = ()
+) -> list[str]:
+    """The lines of the same table as plain text."""
+    if not rows:
+        return []
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    formats = [f"{'>' if name in right else '<'}{width}" for name, width in zip(header, widths, strict=True)]
+    return ["  ".join(map(format, row, formats)).rstrip() for row in (header, *rows)]
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.{1 if seconds < 0.00995 else 0}f} ms"
+    if seconds < 9.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes >= 60:
+        return f"{minutes // 60} h {minutes % 60:02} min"
+    return f"{minutes} min {rest:02} s" if minutes else f"{rest} s"
+
+
+def device(worker: WorkerStatus) -> str:
+    name = "CPU" if worker.gpu is None else f"GPU {worker.gpu}"
+    name += f" ({worker.gpu_name})" if worker.gpu_name else ""
+    return f"{name} on {worker.node}" if worker.node else name
+
+
+def worker_cells(worker: WorkerStatus, noun: str = "item") -> list[str]:
+    """A worker's index, device, activity, memory and load, as the cells of a table's row."""
+    activity = f"item {worker.item}" if worker.item is not None and noun == "item" else worker.state
+    memory = "" if worker.memory is None else byte_size(worker.memory)
+    if worker.memory is not None and worker.memory_total:
+        memory = f"{worker.memory / 2**30:.1f} / {worker.memory_total / 2**30:.1f} GiB"
+    load = "" if worker.load is None else f"{worker.load:.0%}"
+    return [str(worker.index), device(worker), activity, memory, load]

@@ -1,0 +1,115 @@
+"""Decides what a worker's reports, or its death, mean for the items that it held."""
+
+import os
+import sys
+from collections.abc import Iterable
+from time import monotonic
+
+from nbgpu import _devices as devices
+from nbgpu._backends.interface import Backend, Exit
+from nbgpu._engine.autoscaler import Autoscaler
+from nbgpu._engine.call import Call, Failure
+from nbgpu._engine.worker_handle import Outcomes, WorkerHandle
+from nbgpu._engine.worker_set import WorkerSet, last_output, start_failure
+from nbgpu._scheduler.scheduler import Scheduler
+from nbgpu._util.errors import ItemTimeout, WorkerDied, add_note
+
+
+class OutcomeHandler:
+    def __init__(
+        self, scheduler: Scheduler, backend: Backend, workers: WorkerSet, autoscaler: Autoscaler | None
+    ) -> None:
+        self._scheduler = scheduler
+        self._backend = backend
+        self._workers = workers
+        self._autoscaler = autoscaler
+
+    def record(self, process: WorkerHandle, outcomes: Outcomes, seconds: float) -> int:
+        """Record outcomes, and count the items done. A dead worker's journal may repeat its last report."""
+        call, slot, held = process.call, process.slot, self._scheduler.held(process.slot)
+        if call is None or call is not outcomes.call:
+            return 0
+        if outcomes.successes or outcomes.failures or outcomes.interruptions:
+            process.busy_since = monotonic()
+        if successes := [success for success in outcomes.successes if success[0] in held]:
+            self._scheduler.succeeded(slot, [success[0] for success in successes], seconds)
+            call.sink.deliver(call, slot, successes)
+            call.done += len(successes)
+            call.note_span(slot, successes[0][0], len(successes), seconds, failed=False)
+        for failure in outcomes.failures:
+            if failure.position in held:
+                self._failed(process, call, failure)
+        for failure in outcomes.interruptions:
+            if process.has_timed_out:
+                error = _timeout_error(call.policy.timeout, failure.error)
+                self._failed(process, call, failure._replace(error=error))
+                continue
+            call.note_span(slot, failure.position, 0, failure.seconds, failed=False)
+            if not process.is_interrupted:  # the user has quit the debugger
+                call.stopped_as = call.stopped_as or "cancelled"
+                self._scheduler.stop(call.number, interrupt=True)
+        if call.error is not None:
+            self._scheduler.stop(call.number, interrupt=False)
+        return len(successes)
+
+    def blame(self, process: WorkerHandle, call: Call, exit: Exit) -> None:
+        """Fail at most one item for the worker's death."""
+        running = exit.item_id[1] if exit.item_id and exit.item_id[0] == call.number else None
+        error: BaseException = _death_error(process, exit)
+        if process.has_timed_out:
+            index = next(iter(self._scheduler.held(process.slot)), None)
+            error = _timeout_error(call.policy.timeout, None)
+        elif process.is_terminated or process.is_interrupted or (exit.node_lost and not call.policy.pins):
+            index = None
+        else:
+            index = self._scheduler.culprit(process.slot, running)
+        seconds = monotonic() - process.busy_since
+        if index is not None:
+            self._failed(process, call, Failure(index, error, process.slot, seconds))
+        elif running is not None:
+            call.note_span(process.slot, running, 0, seconds, failed=False)
+
+    def _failed(self, process: WorkerHandle, call: Call, failure: Failure) -> None:
+        call.note_span(process.slot, failure.position, 1, failure.seconds, failed=True)
+        lacked_room = process.shares_gpu and devices.is_out_of_memory(failure.error)
+        if lacked_room and self._autoscaler and self._autoscaler.make_room():
+            return self._scheduler.returned(process.slot, [failure.position])
+        if hint := _hint(failure.error, self._backend, process.slot, self._workers.processes):
+            add_note(failure.error, hint)
+            if not _shows_notes() and not call.attempts:
+                call.say(hint)
+        call.attempts[failure.position] = failure
+        self._scheduler.failed(process.slot, failure.position)
+
+
+def _shows_notes() -> bool:
+    ipython = sys.modules.get("IPython")
+    return sys.version_info >= (3, 11) and (ipython is None or ipython.version_info >= (8, 14))
+
+
+def _hint(error: BaseException, backend: Backend, slot: int, processes: Iterable[WorkerHandle]) -> str | None:
+    """Explain a failure that comes from running in a worker, and not from the item's own code."""
+    gpu = backend.seats[slot % len(backend.seats)]
+    if devices.is_out_of_memory(error) and gpu is not None and backend.is_local:
+        known = {each.worker.pid or 0: f"worker {each.slot}" for each in processes}
+        return devices.holders(gpu, {**known, os.getpid(): "this notebook"})
+    if explanation := devices.explain(error):
+        return explanation
+    name = getattr(error, "name", None) if isinstance(error, NameError) else None
+    if name and name in vars(sys.modules["__main__"]) and not isinstance(error, UnboundLocalError):
+        return f"The notebook's `{name}` was not sent, since no code names it. Mention it in the cell."
+    return None
+
+
+def _death_error(process: WorkerHandle, exit: Exit) -> WorkerDied:
+    if process.start_error or exit.cause.startswith("could not start"):
+        return start_failure(process, exit)
+    why = " The system does that when it runs out of memory." if "SIGKILL" in exit.cause else ""
+    return WorkerDied(f"Worker {process.slot} {exit.cause}.{why}{last_output(exit)}")
+
+
+def _timeout_error(seconds: float | None, interruption: BaseException | None) -> ItemTimeout:
+    """The error for an item that timed out. Its traceback shows where the item had got to."""
+    how = " It ignored an interrupt, so its worker was replaced." if interruption is None else ""
+    error = ItemTimeout(f"The item ran for longer than its timeout of {seconds:g} s.{how}")
+    return error.with_traceback(None if interruption is None else interruption.__traceback__)

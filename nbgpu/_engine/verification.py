@@ -1,0 +1,57 @@
+"""Holds back the end of a call with `share` until its workers have checked the promise."""
+
+from collections.abc import Callable
+
+from nbgpu._engine.call import Call
+from nbgpu._engine.worker_handle import WorkerHandle
+from nbgpu._protocol import messages as m
+
+
+class Verification:
+    """Asks each worker as it leaves such a call. It is idle then, so no other item delays the answer."""
+
+    def __init__(self, end: Callable[[Call], None]) -> None:
+        self._end = end
+        self._working: dict[WorkerHandle, Call] = {}
+        self._asked: list[tuple[WorkerHandle, Call]] = []
+        self._ending: set[Call] = set()
+
+    def before_batch(self, worker: WorkerHandle, call: Call) -> None:
+        if self._working.get(worker, call) is not call:
+            self._ask(worker)
+        # A process for one isolated item checks unasked, before it ends.
+        if call.plan and not call.plan.isolate and call.plan.entries and call.plan.entries[0].is_read_only:
+            self._working[worker] = call
+
+    def finish(self, call: Call) -> None:
+        """End a call that has no more items, now or with the last answer."""
+        for worker in [worker for worker, its in self._working.items() if its is call]:
+            self._ask(worker)
+        self._ending.add(call)
+        self._end_those_answered()
+
+    def answered(self, worker: WorkerHandle, number: int) -> None:
+        first = next((pair for pair in self._asked if pair[0] is worker and pair[1].number == number), None)
+        if first is not None:
+            self._asked.remove(first)
+            self._end_those_answered()
+
+    def lose(self, worker: WorkerHandle) -> None:
+        self._working.pop(worker, None)
+        self._asked = [pair for pair in self._asked if pair[0] is not worker]
+        self._end_those_answered()
+
+    def give_up(self, call: Call) -> None:
+        """The user has stopped the call, and is not to wait for a worker that is stuck."""
+        self._asked = [pair for pair in self._asked if pair[1] is not call]
+        self._end_those_answered()
+
+    def _ask(self, worker: WorkerHandle) -> None:
+        call = self._working.pop(worker)
+        self._asked.append((worker, call))
+        worker.send(m.Verify(call.number))
+
+    def _end_those_answered(self) -> None:
+        for call in self._ending - {call for _, call in self._asked}:
+            self._ending.remove(call)
+            self._end(call)

@@ -1,0 +1,129 @@
+"""One worker process as the engine sees it. Its results are opened here, in the thread that reads it."""
+
+import dataclasses
+import pickle
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, Protocol
+
+from nbgpu._backends.interface import Backend, Exit
+from nbgpu._engine.call import Call, Failure, Success
+from nbgpu._protocol import messages as m
+from nbgpu._protocol.messages import ItemId
+from nbgpu._transfer.exceptions import unpack_error
+from nbgpu._util.errors import Error, TransferError, type_and_text
+from nbgpu._util.frames import trimmed
+
+
+class Outcomes(NamedTuple):
+    call: Call | None
+    successes: list[Success]
+    failures: list[Failure]
+    interruptions: list[Failure]
+
+
+class Owner(Protocol):
+    calls: dict[int, Call]
+
+    def post(self, handler: Callable[..., None], *args: object) -> None:
+        """Have the engine's thread call this."""
+
+    def on_report(self, process: "WorkerHandle", report: m.Report, outcomes: Outcomes) -> None: ...
+
+    def on_notice(self, process: "WorkerHandle", message: object) -> None: ...
+
+    def on_exit(self, process: "WorkerHandle", exit: Exit, outcomes: Outcomes) -> None: ...
+
+
+class WorkerHandle:
+    """The engine's state of one worker. An isolated one stands in for its slot's own worker, for one item."""
+
+    def __init__(self, owner: Owner, backend: Backend, slot: int, *, is_isolated: bool = False) -> None:
+        self.slot = slot
+        self.is_isolated = is_isolated
+        self.is_ready = False
+        self.busy_since = 0.0  # when it was given its batch, or last reported an item of it
+        self.is_terminated = False  # nbgpu is ending it, so its death is no item's fault
+        self.start_error = ""  # why it will not become ready
+        self.steps: set[int] = set()  # the setup calls that it has run, or has been sent
+        self.opened: set[int] = set()  # the calls whose plans it has been sent
+        self.call: Call | None = None  # of the batch that it is running
+        self.is_interrupted = self.has_timed_out = False
+        self.shares_gpu = False  # it shared its GPU when it was given its batch
+        self._printed: tuple[ItemId | None, int] = None, 0  # characters, under the latest item
+        self._owner = owner
+        self.worker = backend.start(slot, self)
+
+    def send(self, *messages: object) -> None:
+        self.worker.send(messages)
+
+    def terminate(self) -> None:
+        self.is_terminated, self.is_ready = True, False
+        self.worker.kill()
+
+    def on_message(self, message: object) -> None:
+        owner = self._owner
+        if isinstance(message, m.Report):
+            outcomes = self._open(message.outcomes)
+            message.outcomes = []
+            owner.post(owner.on_report, self, message, outcomes)
+        elif isinstance(message, m.Rich):
+            if call := self._call_of(message.item_id):
+                call.reporter.rich(self.slot, _item(message.item_id), message.kind, message.content)
+        else:
+            owner.post(owner.on_notice, self, message)
+
+    def on_output(self, stream: str, text: str, item_id: ItemId | None) -> None:
+        self._printed = item_id, self._printed_under(item_id) + len(text)
+        if call := self._call_of(item_id):
+            call.reporter.text(self.slot, _item(item_id), stream, text)
+
+    def on_exit(self, exit: Exit) -> None:
+        if exit.item_id:  # What earlier items printed would only mislead.
+            earlier = max(len(exit.output) - self._printed_under(exit.item_id), 0)
+            exit = dataclasses.replace(exit, output=exit.output[earlier:])
+        outcomes = Outcomes(None, [], [], [])
+        try:
+            outcomes = self._open(map(pickle.loads, exit.journal))
+        finally:  # A stray write in C code may have spoilt the journal. The call must still hear of the end.
+            self._owner.post(self._owner.on_exit, self, exit, outcomes)
+
+    def _printed_under(self, item_id: ItemId | None) -> int:
+        return self._printed[1] if self._printed[0] == item_id else 0
+
+    def _call_of(self, item_id: ItemId | None) -> Call | None:
+        return self._owner.calls.get(item_id[0]) if item_id else self.call
+
+    def _open(self, reported: Iterable[tuple[Any, ...]]) -> Outcomes:
+        call, successes, failures, interruptions = Outcomes(None, [], [], [])
+        for number, index, seconds, kind, content in reported:
+            call = call or self._owner.calls.get(number)
+            if kind >= m.ERROR:
+                failure = Failure(index, unpack_error(content), self.slot, seconds)
+                (failures if kind == m.ERROR else interruptions).append(failure)
+                continue
+            try:
+                value = content if kind == m.VALUE or call is None else call.placement.open(index, content)
+            except BaseException as error:
+                failures.append(Failure(index, _unreadable(error), self.slot, seconds))
+                continue
+            finally:
+                if kind == m.PAYLOAD and content.is_lent:
+                    self.send(m.Received())
+            if call is not None:
+                call.opened(index, value)
+                successes.append((index, seconds, value))
+        return Outcomes(call, successes, failures, interruptions)
+
+
+def _item(item_id: ItemId | None) -> int | None:
+    return item_id[1] if item_id else None
+
+
+def _unreadable(cause: BaseException) -> Error:
+    advice = "Return plain data, or only the parts that you need."
+    text = type_and_text(cause)
+    if "out of memory" in text:
+        advice = "Use --to cpu to receive it on the host."
+    error = TransferError(f"The item's result cannot be rebuilt in the notebook: {text}\n{advice}")
+    error.__cause__ = BaseException.with_traceback(cause, trimmed(cause.__traceback__))
+    return error

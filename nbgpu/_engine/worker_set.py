@@ -1,0 +1,135 @@
+"""Keeps a process in each of a pool's slots, and each process up to date with the setup steps."""
+
+import re
+import weakref
+
+from nbgpu._backends.interface import Backend, Exit
+from nbgpu._display.views import WorkerStatus
+from nbgpu._engine.lasting import Lasting
+from nbgpu._engine.worker_handle import Owner, WorkerHandle
+from nbgpu._protocol import messages as m
+from nbgpu._transfer.payload import Segment
+from nbgpu._util.errors import WorkerDied
+
+_MOST_FAILED_STARTS = 3
+_LONGEST_OUTPUT = 4000
+_CRASH_NOISE = re.compile(r'^(Extension modules: .*|  File ".*[/\\]nbgpu[/\\]_.*", line \d+ in .*)\n?', re.M)
+
+
+class WorkerSet:
+    """A pool's workers by slot. Slots below `size` are kept filled; a worker in any other is leaving."""
+
+    def __init__(self, owner: Owner, backend: Backend, lasting: Lasting) -> None:
+        self.size = len(backend.seats)
+        self.residents: dict[int, WorkerHandle] = {}
+        self.isolated: dict[int, WorkerHandle] = {}
+        self.warm_up: m.WarmUp | None = None  # for workers that join the running calls
+        self._failed_starts: dict[int, int] = {}
+        self._idle_losses: dict[int, int] = {}
+        self._given_up: set[int] = set()
+        self._followed: weakref.WeakSet[Segment] = weakref.WeakSet()
+        self._owner = owner
+        self._backend = backend
+        self._lasting = lasting
+
+    @property
+    def processes(self) -> list[WorkerHandle]:
+        return [*self.residents.values(), *self.isolated.values()]
+
+    @property
+    def is_ready(self) -> bool:
+        residents = dict(self.residents)
+        return all(slot in residents and residents[slot].is_ready for slot in range(self.size))
+
+    @property
+    def is_shrinking(self) -> bool:
+        return max(self.residents, default=-1) >= self.size
+
+    def try_again(self) -> None:
+        self._given_up.clear()
+        self._idle_losses.clear()
+
+    def note_idle_loss(self, slot: int) -> None:
+        """Count a death while idle. Workers that keep dying so are replaced only by the next call."""
+        self._idle_losses[slot] = self._idle_losses.get(slot, 0) + 1
+        if self._idle_losses[slot] >= _MOST_FAILED_STARTS:
+            self._given_up.add(slot)
+
+    def fill(self) -> list[WorkerHandle]:
+        """Start a worker in each empty slot, except where they have kept dying."""
+        passed_over = self.residents.keys() | self._given_up
+        empty = [slot for slot in range(self.size) if slot not in passed_over]
+        for slot in empty:
+            self.residents[slot] = self._start(slot, is_isolated=False)
+        return [self.residents[slot] for slot in empty]
+
+    def start_isolated(self, slot: int) -> WorkerHandle:
+        self.isolated[slot] = self._start(slot, is_isolated=True)
+        return self.isolated[slot]
+
+    def catch_up(self, process: WorkerHandle) -> None:
+        for step in self._lasting.steps:
+            if step.plan.call not in process.steps:
+                process.steps.add(step.plan.call)
+                process.send(m.Replay(step.plan, step.outdated))
+
+    def follow_segments(self, plan: m.Plan) -> None:
+        """Have the workers drop their mappings of a plan's segments when the notebook drops the segments."""
+        for block in plan.graph.blocks:
+            if (segment := block.segment) and segment.key and segment not in self._followed:
+                self._followed.add(segment)
+                drop = m.DropSegment(segment.key)
+                weakref.finalize(segment, self._owner.post, self._send_to_all, drop).atexit = False
+
+    def _send_to_all(self, message: object) -> None:
+        for process in self.processes:
+            process.send(message)
+
+    def mark_ready(self, process: WorkerHandle) -> None:
+        process.is_ready = not process.is_terminated
+        self._failed_starts.pop(process.slot, None)
+
+    def remove(self, process: WorkerHandle, exit: Exit) -> WorkerDied | None:
+        """Empty its slot. Where workers keep dying at the start, give the error for the calls that wait."""
+        del (self.isolated if process.is_isolated else self.residents)[process.slot]
+        if process.is_isolated or process.is_ready or process.is_terminated:
+            return None
+        failures = self._failed_starts[process.slot] = self._failed_starts.get(process.slot, 0) + 1
+        if failures < _MOST_FAILED_STARTS and not exit.is_final:
+            return None
+        del self._failed_starts[process.slot]
+        self._given_up.add(process.slot)
+        return start_failure(process, exit)
+
+    def status(self) -> list[WorkerStatus]:
+        """Describe each worker. Any thread may call this."""
+        rows = []
+        for slot, process in sorted({**self.residents, **self.isolated}.items()):
+            item_id = process.worker.item_id if process.call else None
+            state = "busy" if process.call else "idle" if process.is_ready else "starting"
+            hardware = self._backend.describe(slot, process.worker)
+            item = item_id[1] if item_id else None
+            rows.append(WorkerStatus(slot, state, pid=process.worker.pid, item=item, **hardware))
+        return rows
+
+    def _start(self, slot: int, *, is_isolated: bool) -> WorkerHandle:
+        process = WorkerHandle(self._owner, self._backend, slot, is_isolated=is_isolated)
+        process.send(self._backend.hello(slot, self.size))
+        self.catch_up(process)
+        if not is_isolated:
+            if self.warm_up:
+                process.send(self.warm_up)
+            process.send(m.Ping())
+        return process
+
+
+def start_failure(process: WorkerHandle, exit: Exit) -> WorkerDied:
+    cause = process.start_error or exit.cause
+    what = cause if cause.startswith("could not") else f"could not start: it {cause}"
+    return WorkerDied(f"Worker {process.slot} {what}.{last_output(exit)}")
+
+
+def last_output(exit: Exit) -> str:
+    """The end of a dead worker's output, with a crash's report cut down to the user's own frames."""
+    text = _CRASH_NOISE.sub("", exit.output).rstrip()[-_LONGEST_OUTPUT:]
+    return f"\nIts last output:\n{text}" if text.strip() else ""

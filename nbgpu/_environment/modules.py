@@ -1,0 +1,176 @@
+"""The user's own modules as this process has them: their files, their reloads and their constants."""
+
+import functools
+import itertools
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from importlib.machinery import SourceFileLoader
+from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import psutil
+
+from nbgpu._util.installed import is_installed, source_file
+from nbgpu._util.process import current_shell
+
+Stamp = tuple[int, int] | None
+
+_CONSTANTS = frozenset([bool, int, float, str, type(None)])
+_LONGEST_CONSTANT = 1000
+_MOST_PARTS = 100  # a larger dict is data, and would slow every call
+
+
+class LocalModule(NamedTuple):
+    file: str
+    is_stale: bool  # the file has changed since it was imported
+    constants: dict[str, object]
+
+
+class _ReloadCounter:
+    """Counts reloads, as a finder that finds nothing: only a reload asks for a module with a `target`."""
+
+    def __init__(self) -> None:
+        self.reloads: dict[str, int] = {}
+        self._turns = itertools.count(1)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> None:
+        if target is not None:
+            self.count(name)
+
+    def count(self, name: str) -> None:
+        self.reloads[name] = next(self._turns)
+
+
+class LocalModules:
+    """Finds the modules that are not installed ones. A look costs little while nothing new is imported."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+        self._known: set[str] = set()
+        self._local: list[str] = []
+
+    def __iter__(self) -> Iterator[tuple[str, ModuleType, str]]:
+        names = list(sys.modules)
+        if names != self._names:
+            self._local = [name for name in names if name not in self._known or name in self._local]
+            self._local = [name for name in self._local if _is_local(name, sys.modules.get(name))]
+            self._names, self._known = names, set(names)
+        for name in self._local:
+            if (module := sys.modules.get(name)) and (file := source_file(module)):
+                yield name, module, file
+
+
+def _is_local(name: str, module: ModuleType | None) -> bool:
+    if module is None or source_file(module) is None or is_installed(module) or name.startswith("__"):
+        return False
+    spec = vars(module).get("__spec__")
+    return getattr(spec, "name", None) == name and type(getattr(spec, "loader", None)) is SourceFileLoader
+
+
+def stamp(file: str) -> Stamp:
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return status.st_mtime_ns, status.st_size
+
+
+def constants(module: ModuleType) -> dict[str, object]:
+    """Its public numbers and strings, and those in its classes, dicts and settings objects, by their path.
+
+    A function that the notebook has put in its place is `...`.
+    """
+    found: dict[str, object] = {}
+    for name, value in list(vars(module).items()):
+        if name[:1] == "_":
+            continue
+        kind = type(value)
+        if kind is dict:
+            if len(value) <= _MOST_PARTS:
+                _add(found, ((f"{name}[{k!r}]", part) for k, part in list(value.items()) if type(k) is str))
+        elif kind in _CONSTANTS or kind is FunctionType:
+            _add(found, [(name, value)])
+        elif (
+            kind is SimpleNamespace
+            or (value if issubclass(kind, type) else kind).__module__ == module.__name__
+        ):
+            parts = list(getattr(value, "__dict__", {}).items()) if kind.__dictoffset__ else []
+            _add(found, ((f"{name}.{key}", part) for key, part in parts if str(key)[:1] != "_"))
+    return found
+
+
+def _add(found: dict[str, object], values: Iterable[tuple[str, Any]]) -> None:
+    for path, value in values:
+        kind = type(value)
+        if kind is FunctionType and value.__globals__.get("__name__") == "__main__":
+            found[path] = ...
+        elif kind in _CONSTANTS and value == value and not (kind is str and len(value) > _LONGEST_CONSTANT):
+            found[path] = value
+
+
+class _Import(NamedTuple):
+    spec: object
+    stamp: Stamp  # None where the file had changed before the first look
+
+
+_counter = _ReloadCounter()
+_local = LocalModules()
+_imports: dict[str, _Import] = {}
+
+
+def snapshot() -> tuple[dict[str, LocalModule], dict[str, int]]:
+    """The notebook's local modules, and the turn at which it last reloaded any module."""
+    if _counter not in sys.meta_path:
+        sys.meta_path.insert(0, _counter)
+    modules = {}
+    for name, module, file in _local:
+        now = stamp(file)
+        if name not in _imports or _imports[name].spec is not module.__spec__:
+            if name in _imports:
+                _counter.count(name)
+            _imports[name] = _Import(module.__spec__, now if _matches_file(module, file, now) else None)
+        is_stale = _imports[name].stamp != now and not _autoreloads()
+        modules[name] = LocalModule(file, is_stale, constants(module))
+    return modules, dict(_counter.reloads)
+
+
+def _autoreloads() -> bool:
+    """Whether %autoreload is on for all modules. It may patch one without reloading it."""
+    shell = current_shell()
+    reloader = getattr(shell and shell.magics_manager.registry.get("AutoreloadMagics"), "_reloader", None)
+    return bool(reloader and reloader.enabled and reloader.check_all)
+
+
+@functools.cache
+def _process_start() -> float:
+    return psutil.Process().create_time() - 2  # its clock is coarse
+
+
+def _matches_file(module: ModuleType, file: str, now: Stamp) -> bool:
+    """Whether the module was imported from the file as it is now, going by the code of its functions."""
+    if now is None or now[0] / 1e9 < _process_start():
+        return True
+    try:
+        with open(file, "rb") as source:
+            on_disk = set(_nested(compile(source.read(), file, "exec", dont_inherit=True)))
+    except (OSError, SyntaxError, ValueError):
+        return False
+    functions = _functions(module)
+    return all(f.__code__ in on_disk for f in functions if f.__code__.co_filename == file)
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _nested(constant)
+
+
+def _functions(module: ModuleType) -> Iterator[FunctionType]:
+    for name, value in list(vars(module).items()):
+        members = vars(value).items() if issubclass(type(value), type) else [(name, value)]
+        for key, member in members:
+            while type(member) is FunctionType and member.__name__ == key:
+                yield member
+                member = vars(member).get("__wrapped__")

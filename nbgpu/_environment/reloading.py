@@ -1,0 +1,143 @@
+"""Keeps a worker's copies of the user's modules up to date, and notices where the notebook's differ."""
+
+import importlib
+import importlib.util
+import os
+import reprlib
+import sys
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from nbgpu._code.names import code_facts
+from nbgpu._environment.context import Context
+from nbgpu._environment.modules import LocalModule, LocalModules, Stamp, constants, stamp
+
+
+class _Difference(NamedTuple):
+    path: str
+    in_notebook: str
+    in_worker: str
+
+
+class Modules:
+    def __init__(self) -> None:
+        self._local = LocalModules()
+        self._notebooks: dict[str, LocalModule] = {}
+        self._reloads: dict[str, int] = {}
+        self._stamps: dict[str, Stamp] = {}
+        self._set_by_setup: set[tuple[str, _Difference]] = set()
+        self._unchecked: set[str] = set()
+        self._imported = 0
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        """Use the notebook's file, even if its folder is no longer on the path."""
+        module = self._notebooks.get(name)
+        if module is None or not os.path.exists(module.file):
+            return None
+        return importlib.util.spec_from_file_location(name, module.file)
+
+    def enter(self, context: Context) -> None:
+        self._notebooks = context.modules
+        self._unchecked, self._imported = set(context.modules), 0
+        outdated = {name for name, turn in context.reloads.items() if turn > self._reloads.get(name, 0)}
+        for name, _, file in self._local:
+            is_other_file, now = name in context.modules and context.modules[name].file != file, stamp(file)
+            if is_other_file or self._stamps.setdefault(name, now) != now:
+                outdated.add(name)
+        # In the notebook's order; and of the rest, those that others import first, as `sys.modules` has them.
+        imported = [name for name in list(sys.modules) if name in outdated] if outdated else []
+        imported.sort(key=lambda name: context.reloads.get(name, 0))
+        for name in self._with_importers(imported) if imported else ():
+            self._reload(name, sys.modules[name])
+        self._reloads.update({name: context.reloads[name] for name in outdated & context.reloads.keys()})
+
+    def _with_importers(self, outdated: list[str]) -> list[str]:
+        """Add the modules that import these, last: `from a import f` would keep the old `f`."""
+        imports = {name: _last_names_imported(module) for name, module, _ in self._local}
+
+        def needs(name: str, other: str) -> bool:
+            return other.rpartition(".")[2] in imports.get(name, ())
+
+        affected = list(outdated)
+        for other in affected:
+            affected += [name for name in imports if name not in affected and needs(name, other)]
+        ordered: list[str] = []
+
+        def place(name: str) -> None:
+            affected.remove(name)
+            while needed := next((other for other in affected if needs(name, other)), None):
+                place(needed)
+            ordered.append(name)
+
+        while affected:
+            place(affected[0])
+        return ordered
+
+    def _reload(self, name: str, module: ModuleType) -> None:
+        self._stamps.pop(name, None)
+        try:
+            importlib.reload(module)
+        except Exception:  # Whoever needs it will import it, and meet the error then.
+            sys.modules.pop(name, None)
+
+    @property
+    def have_changed(self) -> bool:
+        return len(sys.modules) != self._imported
+
+    def mismatches(self) -> Iterator[str]:
+        """Warnings of how the imported modules differ from the notebook's, once in a call for each."""
+        self._imported = len(sys.modules)
+        for name, module, file in self._local:
+            if name not in self._stamps:
+                self._stamps[name] = stamp(file)
+            if name in self._unchecked:
+                self._unchecked.remove(name)
+                yield from self._compare(name, module, self._notebooks[name])
+
+    def keep_changes(self) -> None:
+        """Accept the values that a setup cell has given to modules' constants as the worker's own."""
+        for name, module, _ in self._local:
+            if name in self._notebooks:
+                self._set_by_setup |= {(name, each) for each in _differences(module, self._notebooks[name])}
+
+    def _compare(self, name: str, module: ModuleType, notebooks: LocalModule) -> Iterator[str]:
+        if notebooks.is_stale:
+            yield (
+                f"{os.path.basename(notebooks.file)} has changed since the notebook imported `{name}`, and "
+                f"the workers run the new file. Call importlib.reload({name}) to have one version."
+            )
+            return
+        for difference in _differences(module, notebooks):
+            if (name, difference) not in self._set_by_setup:
+                if difference.in_notebook == repr(...):  # how `constants` marks a notebook's function
+                    how = "was replaced in the notebook but not"
+                else:
+                    how = f"is {difference.in_notebook} in the notebook but {difference.in_worker}"
+                yield (
+                    f"`{name}.{difference.path}` {how} in the workers, "
+                    "which import the module from disk. Set it with %%gpu_setup, or change the file."
+                )
+
+
+def _differences(module: ModuleType, notebooks: LocalModule) -> Iterator[_Difference]:
+    own = constants(module)
+    for path, value in notebooks.constants.items():
+        if path in own:
+            if own[path] != value:
+                yield _Difference(path, repr(value), repr(own[path]))
+        # A None that has become an object, or a dict that has grown, is most likely a cache.
+        elif value is ... or (value is not None and path.isidentifier()):
+            yield _Difference(
+                path, repr(value), reprlib.repr(vars(module)[path]) if path in vars(module) else "not set"
+            )
+
+
+def _last_names_imported(module: Any) -> set[str]:
+    try:
+        code = module.__spec__.loader.get_code(module.__spec__.name)
+    except Exception:  # Its reload will meet the same error.
+        return set()
+    return {name.rpartition(".")[2] for name in code_facts(code).imports}

@@ -1,1 +1,0 @@
-"""The parts of `nbgpu.DataLoader`. They import torch, and know nothing of nbgpu's workers."""

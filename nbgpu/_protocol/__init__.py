@@ -1,0 +1,1 @@
+"""What the notebook and a worker say to each other."""

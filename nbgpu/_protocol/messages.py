@@ -1,0 +1,200 @@
+"""What the notebook and a worker say to each other. The notebook sends its messages in lists."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from nbgpu._code.loops.plan import LoopPlan
+from nbgpu._environment.context import Context
+from nbgpu._environment.seeds import Seed
+from nbgpu._transfer.payload import Payload, Route
+
+ItemId = tuple[int, int]
+"""What a worker is running: the number of a call, and the index of an item in it."""
+
+Style = Literal["item", "star", "call"]
+"""How a function takes an item: as it is, as its arguments, or as a pair of arguments and keywords."""
+
+NO_ARGUMENTS = ()  # the item of a "call" that has none
+
+# The entries of a graph that are not globals.
+FUNCTION = "<function>"
+ITEM = "<item>"
+SHARED = "<shared>"
+
+
+class Entry(NamedTuple):
+    """What a worker is told about one entry of a graph."""
+
+    label: str  # for messages: the variable's name, where it has one
+    is_read_only: bool  # by the promise of `share`
+    gpu_bytes: int
+
+
+@dataclass
+class Plan:
+    """All that a worker needs to run a call's items."""
+
+    call: int
+    code: bytes | None  # of a cell's body; without it, the graph holds a function
+    style: Style
+    graph: Payload
+    entries: list[Entry]
+    imports: list[str]
+    sources: dict[str, list[str]]
+    context: Context
+    seed: Seed | None
+    route_home: Route
+    unreplayed: dict[str, dict[int, int]]  # the %%gpu_all call that bound a name, for each worker
+    stores: frozenset[str] | None = None  # set where the names that it binds are to last
+    returns_names: bool = False
+    returns_value: bool = True
+    stop_at_failure: bool = True
+    announce: bool = False  # send `Started`
+    debug: bool = False
+    is_single: bool = False  # a worker is to run one item, so nothing is gained by watching its copy
+    isolate: bool = False
+    loop: LoopPlan | None = None  # set where the items are the passes of a loop
+
+
+class Hello(NamedTuple):
+    worker: int
+    workers: int
+    gpu: int | None  # as the notebook counts
+    device: int | None  # as the worker counts
+    variables: dict[str, str]  # its own, which win over the notebook's
+
+
+class Replay(NamedTuple):
+    """Run a setup step. A worker that cannot sends `SetupFailed`, and ends."""
+
+    plan: Plan
+    outdated: frozenset[str]  # names that keep the values which earlier steps gave them
+
+
+class WarmUp(NamedTuple):
+    """Load what the other workers' items have needed, before taking one."""
+
+    context: Context
+    imports: tuple[str, ...]
+    uses_gpu: bool
+
+
+class Ping(NamedTuple):
+    """Answered by `Ready`."""
+
+
+class Batch(NamedTuple):
+    serial: int
+    call: int
+    indices: list[int]
+    items: list[object]  # plain values and payloads
+    workers: int
+    last: int | None = None  # the index of a loop's last pass, once that is known
+
+
+class Halt(NamedTuple):
+    serial: int
+    interrupt: bool
+
+
+class Verify(NamedTuple):
+    """Warn of the read-only variables that items have changed. Answered by `Verified`."""
+
+    call: int
+
+
+class Close(NamedTuple):
+    call: int
+    undo: bool  # forget the names that it has bound
+
+
+class DropSegment(NamedTuple):
+    """The notebook has dropped the segment with this key."""
+
+    key: bytes
+
+
+class Received(NamedTuple):
+    """The notebook has copied the GPU memory that the worker lent it."""
+
+
+class Answer(NamedTuple):
+    line: str
+
+
+# From a worker.
+
+
+class Booted(NamedTuple):
+    """The worker's kernel has started."""
+
+
+class Ready(NamedTuple):
+    """The worker has replayed the setup steps, and takes batches."""
+
+
+class Verified(NamedTuple):
+    call: int
+
+
+class SetupFailed(NamedTuple):
+    text: str
+
+
+class Started(NamedTuple):
+    """The item has its copy of the globals, and begins."""
+
+
+class Outcome(NamedTuple):
+    """How one item ended."""
+
+    call: int
+    position: int
+    seconds: float
+    kind: int  # one of those below
+    content: Any  # a plain value, a `Payload` or a `PackedError`
+
+    @property
+    def has_failed(self) -> bool:
+        return self.kind >= ERROR
+
+
+VALUE, PAYLOAD, ERROR, INTERRUPTED = range(4)
+
+
+@dataclass
+class Report:
+    outcomes: list[tuple[Any, ...]]  # each an `Outcome` as a plain tuple, which pickles much faster
+    seconds: float  # since the last report of this batch, or its start
+    returned: list[int] = field(default_factory=list)
+    over: bool = False
+    broken: bool = False  # the worker is of no more use
+    peak: int = 0  # bytes of GPU memory
+    imports: tuple[str, ...] = ()  # for the `WarmUp` of further workers
+
+
+class Bound(NamedTuple):
+    """The lasting names that a call has bound, and the globals that their functions may read."""
+
+    call: int
+    names: dict[str, str | None]  # with its import path, where it is one
+    needs: frozenset[str]
+
+
+class Rich(NamedTuple):
+    item_id: ItemId | None
+    kind: str
+    content: dict[str, Any]
+
+
+class Notice(NamedTuple):
+    call: int
+    text: str
+    is_warning: bool
+
+
+class Prompt(NamedTuple):
+    """The debugger waits for an `Answer`."""
+
+    call: int
+    text: str

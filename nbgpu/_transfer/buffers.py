@@ -1,0 +1,191 @@
+"""Gives the blocks of a payload memory in this process, on the host or on its GPU."""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from nbgpu import _devices as devices
+from nbgpu._devices import host
+from nbgpu._transfer import mapping_cache
+from nbgpu._transfer.payload import Block
+
+_MOST_MAPPINGS = 20_000  # Linux allows a process 65,530 in all
+_SHARE_FOR_ORIGINALS = 4  # all second copies on the GPU together may take a quarter of what is free
+
+
+class Memory:
+    """One opened block, as NumPy and as torch see it. On the host, whoever asks first allocates it."""
+
+    def __init__(self, block: Block | None, storage: Any = None, *, repeated: bool = False) -> None:
+        self.size: int = storage.nbytes() if block is None else block.size
+        self.on_gpu = storage is not None and storage.device.type == devices.GPU_TYPE
+        self.loan: mapping_cache.Loan | None = None  # set where it is a mapping that can be used again
+        self._block, self._storage, self._repeated = block, storage, repeated
+        self._array: Any = None
+        self._own_references = 0
+
+    @classmethod
+    def on_device(cls, make: Callable[[], Any]) -> "Memory":
+        """The memory of a new storage. It is made here, so that no reference of the caller's is counted."""
+        memory = cls(None, make())
+        memory._own_references = memory._references()
+        return memory
+
+    @property
+    def owners(self) -> list[Any]:
+        """The array and the storage, as far as they exist, on which all views of this memory rest."""
+        return [each for each in (self._array, self._storage) if each is not None]
+
+    @property
+    def address(self) -> int:
+        return int(self._array.ctypes.data if self._storage is None else self._storage.data_ptr())
+
+    @property
+    def is_held(self) -> bool:
+        """Whether any array or tensor still views it."""
+        return self._references() > self._own_references
+
+    def array(self) -> Any:
+        if self._array is None:
+            others = self._references() - self._own_references
+            self._array = self._new_array()
+            self._own_references = self._references() - others
+        return self._array
+
+    def storage(self) -> Any:
+        if self._storage is None:
+            if self._block is None or self._block.data is None:
+                self.array()
+            others = self._references() - self._own_references
+            self._storage = self._new_storage()
+            self._own_references = self._references() - others
+        return self._storage
+
+    def on_host(self) -> "Memory":
+        return Memory.on_device(self._storage.cpu) if self.on_gpu else self
+
+    def _references(self) -> int:
+        count = 0 if self._array is None else sys.getrefcount(self._array)
+        if self._storage is not None:
+            count += sys.modules["torch"]._C._storage_Use_Count(self._storage._cdata)
+            count += sys.getrefcount(self._storage)
+        return count
+
+    def _new_array(self) -> Any:
+        import numpy
+
+        if self._storage is not None:
+            import torch
+
+            return torch.empty(0, dtype=torch.uint8, device="cpu").set_(self._storage).numpy()
+        block = self._take_block()
+        if block.segment is None:
+            return numpy.frombuffer(block.data or b"", numpy.uint8).copy()
+        if self._repeated:
+            self.loan = mapping_cache.Loan(block)
+            return numpy.asarray(self.loan)
+        array = numpy.asarray(host.Mapping(block.segment.descriptor.number, block.offset, block.size))
+        return array if len(host.Mapping.alive) < _MOST_MAPPINGS else array.copy()
+
+    def _new_storage(self) -> Any:
+        import torch
+
+        if self._array is not None:
+            return torch.from_numpy(self._array).untyped_storage()
+        data = self._take_block().data or b""
+        storage = torch.empty(len(data), dtype=torch.uint8, device="cpu").untyped_storage()
+        host.copy(storage.data_ptr(), host.address_of(data), len(data))
+        return storage
+
+    def _take_block(self) -> Block:
+        block, self._block = self._block, None  # Its segment's descriptor need not stay open.
+        assert block is not None
+        return block
+
+
+class BufferCache:
+    """Opens blocks, and holds what is worth keeping between two openings.
+
+    GPU data goes to `device`, or for None to the host. `gpu` is a device that may be used to reach
+    exported memory even so.
+    """
+
+    def __init__(self, device: int | None, *, gpu: int | None = None, repeated: bool = False) -> None:
+        self.device = device
+        self.repeated = repeated
+        self.kept: dict[object, Any] = {}
+        self.keep_calls: Callable[[Any, dict[str, Any]], object] | None = None  # makes a `functools.cache`
+        self._gpu = device if gpu is None else gpu
+        self._opened: set[Block] = set()
+        self._room: int | None = None  # for second copies
+
+    def open(self, block: Block) -> Memory:
+        """Give the block memory of its own."""
+        if not block.on_gpu or (self.device is None and (block.segment or block.data is not None)):
+            return Memory(block, repeated=self.repeated)
+        if block in self._opened:
+            self._keep_original(block)
+        elif self.repeated:
+            self._opened.add(block)
+        return self._filled(block)
+
+    def open_in_place(self, block: Block) -> Memory | None:
+        """Give the sender's own memory, if that is on this GPU."""
+        if self.device is None:
+            return None
+        with devices.memory.on(self.device):
+            address = self._exported(block, self.device)
+        if address is None or block.export is None:
+            return None
+        owner = self.kept[block.export.handle]
+        return Memory.on_device(functools.partial(devices.borrow, self.device, address, block.size, owner))
+
+    def refill(self, memory: Memory, block: Block) -> None:
+        """Undo the writes to a block on the GPU."""
+        self._keep_original(block)
+        self._fill(memory.address, block)
+
+    def _keep_original(self, block: Block) -> None:
+        """A block that is needed a second time, and came through the host, stays on the GPU if it fits."""
+        is_exported = block.export is not None and block.export.handle in self.kept
+        if self.device is None or is_exported or block in self.kept:
+            return
+        if self._room is None:
+            self._room = devices.free_memory(self.device) // _SHARE_FOR_ORIGINALS
+        if block.size <= self._room:
+            self._room -= block.size
+            self.kept[block] = self._filled(block)
+
+    def _filled(self, block: Block) -> Memory:
+        memory = Memory.on_device(lambda: devices.allocate(self.device, block.size))
+        self._fill(memory.address, block)
+        return memory
+
+    def _fill(self, target: int, block: Block) -> None:
+        assert self._gpu is not None
+        with devices.memory.on(self._gpu):
+            source = self.kept[block].address if block in self.kept else self._exported(block, self._gpu)
+            if source is None:
+                _upload(target, block)
+            elif self.device is None:
+                devices.memory.to_host(self._gpu, target, source, block.size)
+            else:
+                devices.memory.copy(target, source, block.size)
+                devices.memory.finish_copies()
+
+    def _exported(self, block: Block, device: int) -> int | None:
+        """The address of the sender's memory, if that is on this GPU."""
+        if block.export is None or block.export.gpu != devices.memory.uuid(device):
+            return None
+        if (handle := block.export.handle) not in self.kept:
+            self.kept[handle] = devices.memory.Import(device, handle)
+        return int(self.kept[handle].address + block.export.offset)
+
+
+def _upload(target: int, block: Block) -> None:
+    if block.segment is None:
+        devices.memory.from_host(target, host.address_of(block.data or b""), block.size)
+    else:
+        mapping = host.Mapping(block.segment.descriptor.number, block.offset, block.size)
+        devices.memory.from_host(target, mapping.address, block.size)

@@ -1,0 +1,61 @@
+"""What counts as a change to a variable that items have promised only to read.
+
+Reading a library's object often fills a cache in it, or moves a counter. That breaks no promise.
+"""
+
+import sys
+from typing import Any
+
+from nbgpu._transfer.object_kinds import Kind, Reader, kind_of
+from nbgpu._transfer.pickler import ATOMS
+from nbgpu._util.installed import is_installed
+
+_BOOKKEEPING = ("cache", "call_count", "warning")  # parts of the names of such attributes
+_CONTAINERS = (dict, list, set, tuple)
+
+
+class Leniency:
+    """Tells a `changes.Watch` how to read each class, so that it finds only what the user has changed.
+
+    Of a library's object that is its public attributes, and the content of those private ones that hold
+    something to begin with, as a module's `_parameters` do.
+    """
+
+    def __init__(self) -> None:
+        self._private: dict[int, list[object]] = {}
+
+    def kind_of(self, cls: type) -> Kind | Reader:
+        kind = kind_of(cls)
+        if kind not in (Kind.VISIBLE, Kind.OPAQUE) or not is_from_a_library(cls):
+            return kind
+        if issubclass(cls, _CONTAINERS) or cls.__name__ in ("Generator", "RandomState"):
+            return kind
+        return self._read if cls.__dictoffset__ else Kind.INERT
+
+    def _read(self, value: Any) -> tuple[object, list[object]]:
+        own = object.__getattribute__(value, "__dict__")
+        own = {name: part for name, part in own.items() if not is_derived(value, name, own)}
+        public = {name: part for name, part in own.items() if name[:1] != "_"}
+        if id(value) not in self._private:
+            self._private[id(value)] = [
+                part
+                for name, part in own.items()
+                if name not in public and not (isinstance(part, _CONTAINERS) and not part)
+            ]
+        facts = {name: repr(part) if type(part) in ATOMS else None for name, part in public.items()}
+        parts = [part for part in public.values() if type(part) not in ATOMS]
+        return facts, parts + self._private[id(value)]
+
+
+def is_from_a_library(cls: type) -> bool:
+    """Whether an installed package defines it. Python's own classes do not count."""
+    package = str(cls.__module__).partition(".")[0]
+    module = sys.modules.get(package)
+    return package not in sys.stdlib_module_names and module is not None and is_installed(module)
+
+
+def is_derived(value: object, name: str, own: dict[str, Any]) -> bool:
+    """Whether the attribute is a cache, a lazy property's value, or a weight that a hook computes."""
+    is_lazy = any(hasattr(type(vars(base).get(name)), "__get__") for base in type(value).__mro__)
+    is_hooks = any(getattr(hook, "name", None) == name for hook in own.get("_forward_pre_hooks", {}).values())
+    return is_lazy or is_hooks or any(word in str(name) for word in _BOOKKEEPING)

@@ -1,0 +1,58 @@
+"""Keeps nbgpu's own frames out of the tracebacks that users read."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import FrameType, TracebackType
+from typing import ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def is_own(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("nbgpu._")
+
+
+def trimmed(traceback: TracebackType | None) -> TracebackType | None:
+    """A copy of `traceback` without nbgpu's frames."""
+    kept = []
+    while traceback is not None:
+        if not is_own(traceback.tb_frame):
+            kept.append(traceback)
+        traceback = traceback.tb_next
+    for entry in reversed(kept):
+        traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return traceback
+
+
+def without_own_frames(function: Callable[P, T]) -> Callable[P, T]:
+    """Make what `function` raises look as if it came straight from the user's call."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        __tracebackhide__ = True  # IPython reads it
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            if _is_own_fault(error):
+                raise
+            if isinstance(error, KeyboardInterrupt) and isinstance(error.__context__, KeyboardInterrupt):
+                error.__context__ = None  # The button was pressed twice.
+            BaseException.with_traceback(error, trimmed(error.__traceback__))
+            if sys.version_info < (3, 11):  # there, a bare `raise` puts the old traceback back
+                raise error
+            raise
+
+    return call
+
+
+def _is_own_fault(error: BaseException) -> bool:
+    """Whether this is a bug in nbgpu, whose report needs the frames."""
+    if isinstance(error, SyntaxError):  # Only the user's code is compiled.
+        return False
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    is_meant = hasattr(error, "__notes__") or type(error).__module__ != "builtins"
+    return last is not None and is_own(last.tb_frame) and isinstance(error, Exception) and not is_meant

@@ -1,0 +1,41 @@
+"""Keeps the stop button from cutting short what must not be left half done."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Callable, Iterator
+
+
+@contextlib.contextmanager
+def _handling_interrupts(handler: Callable[..., None]) -> Iterator[None]:
+    # Only the main thread is interrupted, and a handler that was set in C cannot be put back.
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
+        yield
+        return
+    before = signal.signal(signal.SIGINT, handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+
+
+def interrupts_ignored() -> contextlib.AbstractContextManager[None]:
+    """Drop the interrupts that come during a block, which must end soon by itself."""
+    # Not `SIG_IGN`, which a worker that starts meanwhile would inherit.
+    return _handling_interrupts(lambda *_: None)
+
+
+@contextlib.contextmanager
+def interrupt_deferred() -> Iterator[None]:
+    """Hold an interrupt back until a block has ended. A second one is not held, as the block may hang."""
+    held: list[None] = []
+
+    def hold(*_: object) -> None:
+        held.append(None)
+        if len(held) > 1:
+            raise KeyboardInterrupt
+
+    with _handling_interrupts(hold):
+        yield
+    if held:
+        raise KeyboardInterrupt

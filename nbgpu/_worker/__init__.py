@@ -1,0 +1,1 @@
+"""What runs inside a worker process: its message loop, its item loop and its IPython kernel."""

@@ -1,0 +1,214 @@
+"""Lets a function under `functools.cache` load its model once for a worker, and not once for each item.
+
+An item's own cache begins empty. Beneath it, the values of its first calls are kept from one item to the next
+for as long as no item can tell: the call read and changed nothing that differs between items, and no item
+has changed or stored the value.
+"""
+
+import functools
+import gc
+import os
+import threading
+import weakref
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter
+from types import CodeType, FunctionType
+from typing import Any
+
+from nbgpu._code.names import code_facts
+from nbgpu._environment.seeds import Draws, Seeder
+from nbgpu._transfer.changes import Watch
+from nbgpu._transfer.object_kinds import is_inert
+from nbgpu._worker.copies import Copies
+from nbgpu._worker.namespace import Namespace
+
+_MOST_CALLS = 4  # of a function in one item; one that is called with more arguments than this is no loader
+_SLOW = 0.001  # seconds
+
+Key = tuple[CodeType, str]
+"""A function's code, and its arguments as text."""
+
+
+@dataclass
+class _Kept:
+    box: list[object]  # holds the value
+    watch: Watch
+    surroundings: object
+    draws: Draws
+
+
+class _Gate:
+    """What an item's cache calls when it has no value. It leads through `CachedCalls`, or past it.
+
+    It is a `partial` that is pointed now here and now there, because a wrapper's frames would count against
+    the recursion limit.
+    """
+
+    def __init__(self, calls: "CachedCalls", function: FunctionType, most: int | None) -> None:
+        self.function, self.most = function, most or _MOST_CALLS
+        self.calls = 0  # in this item
+        self.partial: Any = functools.partial(function)
+        self.cache: Callable[[], Any] = lambda: None
+        self._owner = weakref.ref(calls)
+        self.open()
+
+    def open(self) -> None:
+        self.partial.__setstate__((self._pass_on, (), None, None))
+
+    def bypass(self) -> None:
+        self.partial.__setstate__((self.function, (), None, None))
+
+    def clear(self) -> None:
+        """Stands in for `cache_clear`."""
+        if cache := self.cache():
+            type(cache).cache_clear(cache)
+        if owner := self._owner():
+            owner.forget(self)
+
+    def _pass_on(self, /, *args: Any, **keywords: Any) -> Any:
+        owner = self._owner()
+        return owner.call(self, args, keywords) if owner else self.function(*args, **keywords)
+
+
+class CachedCalls:
+    """The caches of one call. `surroundings` gives a value that changes with the worker's settings."""
+
+    def __init__(
+        self, namespace: Namespace, seeder: Seeder, surroundings: Callable[[], object], is_seeded: bool
+    ) -> None:
+        self._is_seeded = is_seeded
+        self.copies: Copies | None = None
+        self.costs: Counter[str] = Counter()  # microseconds of repeated calls, by the function's name
+        self.caches: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._namespace, self._seeder, self._surroundings = namespace, seeder, surroundings
+        self._kept: dict[Key, _Kept] = {}
+        self._used: set[Key] = set()  # by this item
+        self._gates: set[_Gate] = set()  # that this item has passed
+        self._loads: Counter[Key] = Counter()  # of the calls that were worth keeping
+        self._thread = threading.get_ident()
+
+    def make(self, function: Any, parameters: dict[str, Any]) -> object:
+        """Stands in for `functools.lru_cache(**parameters)(function)`."""
+        if type(function) is FunctionType and not function.__closure__ and parameters["maxsize"] != 0:
+            gate = _Gate(self, function, parameters["maxsize"])
+            cache: Any = functools.lru_cache(**parameters)(gate.partial)
+            cache.cache_clear, gate.cache = gate.clear, weakref.ref(cache)
+        else:
+            cache = functools.lru_cache(**parameters)(function)
+        self.caches.add(cache)
+        return cache
+
+    def after_item(self) -> None:
+        """Empty the caches, and drop the values that the item has spoilt."""
+        for cache in self.caches:
+            type(cache).cache_clear(cache)
+        for gate in self._gates:
+            gate.calls = 0
+            gate.open()
+        for key in self._used & self._kept.keys():
+            if self._kept[key].watch.has_changed() or self._kept[key].watch.is_held(thorough=True):
+                del self._kept[key]
+        self._used, self._gates = set(), set()
+
+    def clear(self) -> None:
+        self.copies, self._kept, self._used, self._gates = None, {}, set(), set()
+
+    def forget(self, gate: _Gate) -> None:
+        """Drop the values of a function whose cache an item has cleared."""
+        self._kept = {key: kept for key, kept in self._kept.items() if key[0] != gate.function.__code__}
+
+    def call(self, gate: _Gate, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        if threading.get_ident() != self._thread or self.copies is None:
+            return gate.function(*args, **keywords)
+        self._gates.add(gate)
+        gate.calls += 1
+        gate.bypass()
+        value = self._answer(gate, args, keywords)
+        if gate.calls < _MOST_CALLS and not is_inert(value):  # A helper that gives numbers is no loader.
+            gate.open()
+        return value
+
+    def _answer(self, gate: _Gate, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        function = gate.function
+        text = repr((args, keywords)) if is_inert((*args, *keywords.values())) else None
+        if text is None or " at 0x" in text or (key := (function.__code__, text)) in self._used:
+            return function(*args, **keywords)
+        self._used.add(key)
+        # Without streams of its own, a call that draws numbers would depend on the item that made it.
+        stream = zlib.crc32(f"{function.__qualname__}{text}".encode(errors="replace"))
+        with self._seeder.apart(stream if self._is_seeded else None) as apart:
+            if self._can_reuse(key, function, apart):
+                return self._kept[key].box[0]
+            self._make_room(key, gate.most)
+            return self._load(key, function, args, keywords)
+
+    def _can_reuse(self, key: Key, function: FunctionType, apart: set[str]) -> bool:
+        """Whether the call would give the kept value. If so, the generators move on as it would move them."""
+        kept = self._kept.get(key)
+        is_alike = kept is not None and kept.surroundings == self._surroundings()
+        return bool(kept and is_alike and self._reads_only_the_copy(function) and kept.draws.repeat(apart))
+
+    def _make_room(self, key: Key, most: int) -> None:
+        """Drop the function's other values, but for the latest of those that items have come back to."""
+        self._kept.pop(key, None)
+        others = [each for each in self._kept if each[0] == key[0]]
+        wanted = [each for each in others if each in self._used or self._loads[each] > 1]
+        for each in set(others) - set(wanted[::-1][: min(most, _MOST_CALLS) - 1]):
+            del self._kept[each]
+
+    def _load(self, key: Key, function: FunctionType, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Make the call, and keep its value if that is worth it and has left no other trace."""
+        names, surroundings, uses = dict(self._namespace.globals), self._surroundings(), self._uses()
+        draws, start = Draws(self._seeder), perf_counter()
+        box = [function(*args, **keywords)]
+        seconds = perf_counter() - start
+        # A file, such as a scratch folder, may be the item's to change.
+        is_file = isinstance(box[0], str | os.PathLike) and os.path.exists(box[0])
+        if is_file or (seconds < _SLOW and (args or keywords)):
+            return box[0]
+        draws.end()
+        self.costs[function.__name__] += int(seconds * 1e6) * (key in self._loads)
+        self._loads[key] += 1
+        is_pure = uses == self._uses() and surroundings == self._surroundings()
+        if is_pure and _same_names(names, self._namespace.globals) and self._reads_only_the_copy(function):
+            self._keep(key, box, surroundings, draws)
+        return box[0]
+
+    def _uses(self) -> int:
+        """How often the caches have been asked. A value that came from one may be a part of another."""
+        return sum(sum(cache.cache_info()[:2]) for cache in self.caches)
+
+    def _reads_only_the_copy(self, function: FunctionType) -> bool:
+        """Whether all that it may read is as every item finds it."""
+        assert self.copies is not None
+        names, now, lasting = self.copies.names, self._namespace.globals, self._namespace.lasting
+        functions = [function, *self.copies.functions_without_a_name()]
+        reads: set[str] = set()
+        for each in functions:
+            facts = code_facts(each.__code__)
+            if facts.dynamic:
+                return False
+            values = map(now.get, facts.reads - reads)
+            functions += [
+                value for value in values if type(value) is FunctionType and value.__globals__ is now
+            ]
+            reads |= facts.reads
+        is_bound_alike = all(now.get(name, now) is names.get(name, now) for name in reads)
+        is_watched = all(is_inert(lasting[name]) for name in reads & lasting.keys())
+        return is_bound_alike and is_watched and not self.copies.has_changed()
+
+    def _keep(self, key: Key, box: list[object], surroundings: object, draws: Draws) -> None:
+        assert self.copies is not None
+        watch, in_copy = Watch(box, self.copies.classes()), self.copies.watched()
+        # A value that holds a part of the copy would part from it when that is opened again.
+        if not any(id(each) in in_copy for each in watch.objects):
+            gc.collect(1)
+            watch.count_holders()
+            self._kept[key] = _Kept(box, watch, surroundings, draws)
+
+
+def _same_names(one: dict[str, Any], other: dict[str, Any]) -> bool:
+    return one.keys() == other.keys() and all(value is other[name] for name, value in one.items())

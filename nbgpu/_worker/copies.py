@@ -1,0 +1,361 @@
+"""A worker's copy of a call's graph. Each item gets it as sent, and only what changed is opened again."""
+
+import gc
+import itertools
+from collections.abc import Callable, Container, Iterable
+from time import perf_counter
+from types import FunctionType
+from typing import Any
+
+from nbgpu import _devices as devices
+from nbgpu._protocol.messages import FUNCTION, ITEM, Plan
+from nbgpu._transfer.buffers import BufferCache, Memory
+from nbgpu._transfer.deserializer import Deserializer
+from nbgpu._transfer.mapping_cache import Loan, page_faults
+from nbgpu._transfer.object_kinds import is_inert
+from nbgpu._transfer.payload import Payload, referred
+from nbgpu._util import byte_size
+from nbgpu._util.errors import TransferError
+from nbgpu._util.process import collector_paused
+from nbgpu._worker.gpu_blocks import GpuBlocks
+from nbgpu._worker.groups import Group, OpenEntry
+from nbgpu._worker.namespace import Namespace
+
+_WORTH_COLLECTING = 16 << 20  # bytes that only reference cycles may be holding
+
+Observer = Callable[[Group, Container[int], list[Loan]], None]
+"""Sees each group that has just been opened, the ids of the objects of others, and its mappings."""
+
+
+class Copies:
+    """The opened entries of a graph. `names` are the worker's globals with theirs added."""
+
+    def __init__(self, plan: Plan, buffers: BufferCache, namespace: Namespace, blank: dict[str, Any]) -> None:
+        self.names = blank
+        self.function: Any = None
+        self.always_watches = False  # also a group that keeps changing
+        self.observer: Observer | None = None  # with one, every group is watched
+        self.groups: list[Group] = []
+        self.gpu_cost = self.item_cost = 0.0  # seconds, on the GPU's memory and on the items' own data
+        self._plan, self._buffers, self._namespace, self._blank = plan, buffers, namespace, blank
+        self._item_buffers = BufferCache(buffers.device)
+        self._item_buffers.kept, self._item_buffers.keep_calls = buffers.kept, buffers.keep_calls
+        self._is_watched = not plan.is_single
+        self._entries: list[OpenEntry] = []
+        self._read_only: list[Group] = []
+        self._memories: dict[int, Memory] = {}
+        self._on_gpu: GpuBlocks | None = None
+        self._read_only_on_gpu: GpuBlocks | None = None
+        self._loading: OpenEntry | None = None
+        self._items_refer = self._has_guests = False
+        self._leftovers: list[Memory] = []  # of dropped objects
+        self._garbage = 0  # bytes of pickles whose objects were dropped
+        self._faults: object = None
+        self._since = 0.0
+
+    def open(self) -> None:
+        """Open all entries for the first time."""
+        self._open_gpu_blocks()
+        with collector_paused():
+            self._load_all()
+            self._settle(self.all_groups)
+
+    def renew(self) -> None:
+        """Undo what the last item did to the copy. The globals must be `names`."""
+        stale = [group for group in self.groups if not group.can_serve_again()]
+        if self._plan.graph.blocks:
+            self._renew_memory(stale)
+        elif stale:
+            self._close(stale)
+        if stale:
+            self._collect()
+            with collector_paused():
+                for entry in sorted((e for group in stale for e in group.entries), key=lambda e: e.start):
+                    self._load(entry)
+                self._settle(stale)
+            for group in stale:
+                group.cost += group.seconds
+
+    def open_item(self, payload: Payload) -> object:
+        """Open an item, and bind the globals that only it needs."""
+        if not self._items_refer:  # A memo holds objects, so it must exist before their holders are counted.
+            self._items_refer = True
+            self._count_holders(self.groups)
+        start, opening = perf_counter(), Deserializer(payload, self._item_buffers, source=self)
+        item = None
+        while opening.has_more:
+            name, value = opening.load()
+            if name == ITEM:
+                item = value
+            elif name.isidentifier():
+                self._namespace.globals[name] = value
+        self._leftovers += opening.memories.values()
+        self._garbage += len(payload.data)
+        self.item_cost += perf_counter() - start
+        return item
+
+    def after_item(self) -> None:
+        """Free the memory of the item's own data."""
+        if self._leftovers or self._garbage > _WORTH_COLLECTING:
+            self._collect()
+
+    def close(self) -> None:
+        """Drop all objects, and free the memory of those in reference cycles."""
+        self.names, self.function = {}, None
+        for group in self.all_groups:
+            self._garbage += group.size
+            group.close()
+        self._leftovers += [
+            m for n, m in self._memories.items() if not self._plan.graph.blocks[n].is_read_only
+        ]
+        self._memories, self._on_gpu, self._read_only_on_gpu = {}, None, None
+        self._collect()
+
+    def broken_promises(self) -> list[str]:
+        """The read-only variables that have changed."""
+        on_gpu = self._read_only_on_gpu
+        written = on_gpu.written() if on_gpu and on_gpu.can_tell else set()
+        return [
+            group.label
+            for group in self._read_only
+            if group.blocks & written or group.has_changed() or any(loan.is_written() for loan in group.loans)
+        ]
+
+    def has_changed(self) -> bool:
+        """Whether the running item may have changed anything so far."""
+        loans = (loan for group in self.groups for loan in group.loans)
+        if any(group.has_changed() for group in self.groups) or any(
+            x.is_written() is not False for x in loans
+        ):
+            return True
+        return bool(self._on_gpu and self._on_gpu.written())
+
+    def suspects(self) -> list[Group]:
+        """The groups that the item, which has ended, may have changed."""
+        written = self._on_gpu.written() if self._on_gpu else set()
+        has_faults = page_faults() != self._faults if any(group.loans for group in self.groups) else False
+        for group in self.groups:
+            is_written = has_faults and any(loan.is_written() is not False for loan in group.loans)
+            group.is_known_unchanged = not (is_written or group.blocks & written or group.has_changed())
+        return [group for group in self.groups if not group.is_known_unchanged]
+
+    @property
+    def all_groups(self) -> list[Group]:
+        """The read-only ones too."""
+        return [*self._read_only, *self.groups]
+
+    def watched(self) -> set[int]:
+        """The ids of the objects that are watched."""
+        return _ids(self.all_groups)
+
+    def classes(self) -> set[int]:
+        """The ids of the classes that the graph defines."""
+        return {id(cls) for entry in self._entries if entry.opening for cls in entry.opening.classes}
+
+    def functions_without_a_name(self) -> list[FunctionType]:
+        """The notebook's functions that code reaches through an object, such as methods."""
+        named = {id(self.function), *map(id, self.names.values())}
+        watches = [group.watch for group in self.all_groups if group.watch]
+        functions = [each for watch in watches for each in watch.objects if type(each) is FunctionType]
+        return [
+            each
+            for each in functions
+            if each.__globals__ is self._namespace.globals and id(each) not in named
+        ]
+
+    # What a pickle refers to.
+
+    def recall(self, reference: int) -> object:
+        number, position = referred(reference)
+        entry = self._entries[number]
+        value = _memo(entry)[position]
+        if not (entry.is_read_only or isinstance(value, type) or is_inert(value)):
+            if self._loading is not None:
+                self._loading.refers_to.add(entry)
+            else:
+                group = next(group for group in self.groups if entry in group.entries)
+                group.is_spent |= group.watch is not None and id(value) not in group.watch.ids
+        return value
+
+    def memory(self, block: int) -> Memory:
+        """A block that an item views."""
+        self._has_guests = True
+        if block not in self._memories:
+            self._memories[block] = self._buffers.open(self._plan.graph.blocks[block])
+        return self._memories[block]
+
+    # Opening and closing.
+
+    def _open_gpu_blocks(self) -> None:
+        blocks = {
+            n: b
+            for n, b in enumerate(self._plan.graph.blocks)
+            if b.on_gpu and self._buffers.device is not None
+        }
+        read_only = {number: block for number, block in blocks.items() if block.is_read_only}
+        others = {number: block for number, block in blocks.items() if not block.is_read_only}
+        try:
+            if read_only:
+                self._read_only_on_gpu = GpuBlocks(read_only, self._memories, self._buffers, is_checked=True)
+            if others:
+                self._on_gpu = GpuBlocks(others, self._memories, self._buffers, is_checked=self._is_watched)
+        except Exception as error:
+            label, _, size = max(
+                self._plan.entries, key=lambda entry: (not entry.is_read_only, entry.gpu_bytes)
+            )
+            is_lent = any(block.export for block in others.values())
+            if not (devices.is_out_of_memory(error) and size and others):
+                raise
+            where = "beside the notebook's" if is_lent else "on its GPU"
+            raise TransferError(
+                f"CUDA out of memory: the worker has no room for a copy of `{label}` ({byte_size(size)}) "
+                f"{where}. If items only read it, add --share {label} (share=[{label!r}]): a worker on the "
+                "notebook's GPU then needs no copy. Otherwise use fewer workers, or keep it on the host."
+            ) from None
+
+    def _load_all(self) -> None:
+        start = 0
+        for label, is_read_only, _ in self._plan.entries:
+            self._entries.append(entry := OpenEntry(label, is_read_only, start))
+            before = dict(self._namespace.globals)
+            start = self._load(entry)
+            now = self._namespace.globals
+            entry.binds = [name for name in now if name not in before or before[name] is not now[name]]
+        self._read_only = [Group([entry]) for entry in self._entries if entry.is_read_only]
+        self.groups = _grouped([e for e in self._entries if not e.is_read_only])
+
+    def _load(self, entry: OpenEntry) -> int:
+        """Open an entry, bind its name, and give the end of its pickle."""
+        start, self._loading = perf_counter(), entry
+        entry.opening = Deserializer(
+            self._plan.graph, self._buffers, source=self, memories=self._memories, start=entry.start
+        )
+        entry.name, entry.value = entry.opening.load()
+        if entry.name.isidentifier():
+            self._namespace.globals[entry.name] = entry.value
+        elif entry.name == FUNCTION:
+            self.function = entry.value
+        blocks = self._plan.graph.blocks
+        entry.blocks = {
+            n for n in entry.opening.blocks_used if entry.is_read_only or not blocks[n].is_read_only
+        }
+        entry.seconds, self._loading = perf_counter() - start, None
+        return entry.opening.position
+
+    def _settle(self, opened: list[Group]) -> None:
+        """Take note of the state of groups that have just been opened."""
+        self.names = self._namespace.present()
+        for group in opened:
+            group.seconds = sum(entry.seconds for entry in group.entries)
+        watched = [
+            group
+            for group in opened
+            if group in self._read_only
+            or self.observer
+            or (self._is_watched and (self.always_watches or group.is_worth_watching()))
+        ]
+        if watched:
+            self._watch(watched)
+            gc.collect(1)  # Garbage that holds an object now would later hide a new holder.
+        self._count_holders(opened)
+        self._note_time()
+
+    def _watch(self, groups: list[Group]) -> None:
+        owners = {id(owner) for memory in self._memories.values() for owner in memory.owners}
+        # A class is the same object in every copy. Only the entry that defines it can restore it.
+        defined = {e: e.opening.classes for e in self._entries if e.opening}
+        skip = self.classes() | _ids(self._read_only)
+        for group in groups:
+            own = {id(cls) for entry in group.entries for cls in defined[entry]}
+            skip -= own
+            if self.observer is not None:  # First, since even looking at an object can give it a `__dict__`.
+                loans = [loan for block in group.blocks if (loan := self._memories[block].loan)]
+                self.observer(group, skip, loans)
+            group.begin_watch(self._memories, self.names, skip, owners)
+            skip |= own | (_ids([group]) if group.entries[0].is_read_only else set())
+
+    def _count_holders(self, groups: list[Group]) -> None:
+        """No caller may hold one of their objects in a local variable."""
+        for entry in self._entries if self._items_refer else ():
+            _memo(entry)
+        for group in groups:
+            if group.watch is not None:
+                group.watch.count_holders()
+
+    def _note_time(self) -> None:
+        if any(group.loans for group in self.groups):
+            self._faults, self._since = page_faults(), perf_counter()
+
+    def _renew_memory(self, stale: list[Group]) -> None:
+        """Add the groups whose memory was written to `stale`, close those, and make their memory ready."""
+        mapped = [group for group in self.groups if group.loans and group not in stale]
+        if mapped and page_faults() != self._faults:
+            seconds = perf_counter() - self._since
+            stale += [group for group in mapped if not all(loan.renew(seconds) for loan in group.loans)]
+        start = perf_counter()
+        written = self._on_gpu.written() if self._on_gpu else set()
+        self.gpu_cost += perf_counter() - start
+        if written:
+            stale += [group for group in self.groups if group.blocks & written and group not in stale]
+        if stale or self._has_guests:
+            self._close(stale)
+            self._release_blocks(stale, written)
+        self._note_time()
+
+    def _release_blocks(self, stale: list[Group], written: set[int]) -> None:
+        """Take back the blocks of closed groups, and those that only items view."""
+        in_use = {block for group in self.groups if group not in stale for block in group.blocks}
+        free = {n for n in self._memories if n not in in_use and not self._plan.graph.blocks[n].is_read_only}
+        self._leftovers += [self._memories[number] for number in free]
+        self._collect()
+        for number in free:
+            if not self._memories[number].on_gpu:
+                del self._memories[number]
+        if self._on_gpu:
+            start = perf_counter()
+            self._on_gpu.renew(free, written)
+            self.gpu_cost += perf_counter() - start
+        self._has_guests = False
+
+    def _close(self, groups: list[Group]) -> None:
+        self.names = names = dict(self.names)
+        for entry in (entry for group in groups for entry in group.entries):
+            self.function = None if entry.name == FUNCTION else self.function
+            for name in entry.binds:
+                names.pop(name, None)
+                names.update({name: self._blank[name]} if name in self._blank else {})
+        for group in groups:
+            self._garbage += group.size
+            group.close()
+        self._namespace.reset(names)
+
+    def _collect(self) -> None:
+        """Run the garbage collector if dropped objects still hold much memory. It would not know to."""
+        self._leftovers = [memory for memory in self._leftovers if memory.is_held]
+        if self._garbage + sum(memory.size for memory in self._leftovers) > _WORTH_COLLECTING:
+            self._leftovers, self._garbage = [], 0
+            gc.collect()
+
+
+def _memo(entry: OpenEntry) -> dict[int, Any]:
+    if entry.memo is None:
+        assert entry.opening is not None
+        entry.memo = entry.opening.memo()
+    return entry.memo
+
+
+def _ids(groups: Iterable[Group]) -> set[int]:
+    return set(itertools.chain.from_iterable(group.watch.ids for group in groups if group.watch))
+
+
+def _grouped(entries: list[OpenEntry]) -> list[Group]:
+    """Join the entries that refer to each other's objects, or that view one block."""
+    members = {entry: [entry] for entry in entries}
+    first_to_view: dict[int, OpenEntry] = {}
+    for entry in entries:
+        for other in entry.refers_to | {first_to_view.setdefault(block, entry) for block in entry.blocks}:
+            smaller, larger = sorted((members[entry], members[other]), key=len)
+            if smaller is not larger:
+                larger += smaller
+                members.update(dict.fromkeys(smaller, larger))
+    return [Group(each) for each in {id(each): each for each in members.values()}.values()]

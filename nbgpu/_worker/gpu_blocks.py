@@ -1,0 +1,90 @@
+"""The GPU memory of a worker's copy. One launch checks it, and only what was written is copied again."""
+
+from collections.abc import Collection, Mapping
+
+from nbgpu import _devices as devices
+from nbgpu._transfer.buffers import BufferCache, Memory
+from nbgpu._transfer.payload import Block
+
+# Read-only blocks that came through the host, with their checksums: by their segment's key, then by offset.
+_kept: dict[bytes, dict[int, tuple[Memory, int]]] = {}
+
+
+def forget(key: bytes) -> None:
+    """Drop the blocks of a segment that the notebook has dropped."""
+    _kept.pop(key, None)
+
+
+class GpuBlocks:
+    """Opens `blocks` into `memories`, both by number. Without `is_checked`, all count as written."""
+
+    def __init__(
+        self,
+        blocks: Mapping[int, Block],
+        memories: dict[int, Memory],
+        buffers: BufferCache,
+        *,
+        is_checked: bool,
+    ) -> None:
+        self.blocks = blocks
+        self._memories, self._buffers, self._is_checked = memories, buffers, is_checked
+        earlier = {number: self._open(number, block) for number, block in blocks.items()}
+        self._locate()
+        self._sums = self._read()
+        if spoilt := [n for n, total in earlier.items() if total not in (None, self._sums.get(n))]:
+            memories.update({number: buffers.open(blocks[number]) for number in spoilt})
+            self._locate()
+            self._sums = self._read()
+        for number, total in self._sums.items():
+            block = blocks[number]
+            is_own = block.export is None or block.export.handle not in buffers.kept
+            if block.is_read_only and is_own and block.segment and block.segment.key:
+                _kept.setdefault(block.segment.key, {})[block.offset] = memories[number], total
+
+    @property
+    def can_tell(self) -> bool:
+        return bool(self._sums)
+
+    def written(self) -> set[int]:
+        """The numbers of the blocks that may no longer have their content."""
+        if self._addresses != [self._memories[number].address for number in self.blocks]:
+            return set(self.blocks)  # A storage was resized.
+        now = self._read()
+        if now and now == self._sums:
+            return set()
+        return {number for number in self.blocks if number not in now or now[number] != self._sums[number]}
+
+    def renew(self, numbers: Collection[int], written: Collection[int]) -> None:
+        """Make these blocks ready for new objects. One that something still views is left to it."""
+        replaced = []
+        for (number, block), address in zip(self.blocks.items(), self._addresses, strict=True):
+            if number not in numbers:
+                continue
+            memory = self._memories[number]
+            if memory.is_held or memory.address != address or memory.storage().nbytes() != block.size:
+                del self._memories[number], memory
+                self._memories[number] = self._buffers.open(block)
+                replaced.append(number)
+            elif number in written:
+                self._buffers.refill(memory, block)
+        if replaced:
+            self._locate()
+            self._sums.update({number: total for number, total in self._read().items() if number in replaced})
+
+    def _open(self, number: int, block: Block) -> int | None:
+        """Open a block. If an earlier call has left it here, give the checksum that it had."""
+        memory = self._buffers.open_in_place(block) if block.is_read_only else None
+        total = None
+        if memory is None and block.is_read_only and block.segment:
+            memory, total = _kept.get(block.segment.key or b"", {}).get(block.offset, (None, None))
+        self._memories[number] = memory or self._buffers.open(block)
+        return total
+
+    def _locate(self) -> None:
+        self._addresses = [self._memories[number].address for number in self.blocks]
+        windows = [(at, block.size) for at, block in zip(self._addresses, self.blocks.values(), strict=True)]
+        self._checksums = devices.Checksums(self._buffers.device or 0, windows) if self._is_checked else None
+
+    def _read(self) -> dict[int, int]:
+        sums = self._checksums and self._checksums.read()
+        return dict(zip(self.blocks, sums, strict=True)) if sums else {}

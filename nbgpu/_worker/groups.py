@@ -1,0 +1,108 @@
+"""A group of a graph's entries: those that share objects or memory, and so are opened again together."""
+
+from collections.abc import Container
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import Any
+
+from nbgpu._transfer.buffers import Memory
+from nbgpu._transfer.changes import Watch
+from nbgpu._transfer.contents import Contents, Span
+from nbgpu._transfer.deserializer import Deserializer
+from nbgpu._transfer.leniency import Leniency
+from nbgpu._transfer.mapping_cache import Loan
+
+_MOST_UNWATCHED = 16  # items in a row, for a group that keeps changing
+_QUICK = 0.002  # seconds; a check this short is always worth it
+
+
+@dataclass(eq=False)
+class OpenEntry:
+    """One entry of a graph, and its objects while it is open."""
+
+    label: str
+    is_read_only: bool
+    start: int  # of its pickle
+    name: str = ""
+    value: Any = None
+    opening: Deserializer | None = None
+    memo: dict[int, Any] | None = None
+    binds: list[str] = field(default_factory=list)  # the globals that opening it binds
+    blocks: set[int] = field(default_factory=set)
+    refers_to: set["OpenEntry"] = field(default_factory=set)
+    seconds: float = 0.0  # that its last opening took
+
+
+class Group:
+    """Tells whether the next item can have the objects that the last one had."""
+
+    def __init__(self, entries: list[OpenEntry]) -> None:
+        self.entries = entries
+        self.blocks = {block for entry in entries for block in entry.blocks}
+        self.watch: Watch | None = None
+        self.loans: list[Loan] = []
+        self.is_spent = False  # an item was given a part that is not watched
+        self.is_known_unchanged = False  # found so at the end of the last item
+        self.notes: Any = None  # what an observer keeps while the group is open
+        self.seconds = 0.0  # that its last opening took
+        self.cost = 0.0  # seconds spent on checks and further copies
+        self._promise: Watch | None = None  # of a read-only group
+        self._contents: Contents | None = None
+        self._misses = self._unwatched = self._slow_checks = 0
+
+    @property
+    def label(self) -> str:
+        return max(self.entries, key=lambda entry: entry.seconds).label
+
+    @property
+    def size(self) -> int:
+        """The bytes of the pickles that are open."""
+        return sum(entry.opening.position - entry.start for entry in self.entries if entry.opening)
+
+    def is_worth_watching(self) -> bool:
+        """False for a while after several copies in a row were changed, or if checks cost more."""
+        self._unwatched -= 1
+        return self._unwatched < 0 and self._slow_checks < 3
+
+    def begin_watch(
+        self, memories: dict[int, Memory], names: dict[str, Any], skip: Container[int], owners: Container[int]
+    ) -> None:
+        own = [memories[block] for block in self.blocks]
+        roots = [entry.value for entry in self.entries] + [each for memory in own for each in memory.owners]
+        roots += [names.get(name) for entry in self.entries for name in entry.binds]
+        self.watch = Watch(roots, skip, owners)
+        if self.entries[0].is_read_only:
+            self._promise = Watch(roots, skip, owners, Leniency())
+        # Where opening has written to a mapping, its pages no longer tell what an item writes.
+        self.loans = [memory.loan for memory in own if memory.loan and not memory.loan.is_written()]
+        spans = [Span(m.address, m.size, None) for m in own if not m.on_gpu and m.loan not in self.loans]
+        self._contents = Contents(spans) if spans else None
+
+    def has_changed(self) -> bool:
+        """Whether its objects, or its memory on the host outside `loans`, may have changed."""
+        watch = self._promise or self.watch
+        if watch is None or self.is_spent or watch.has_changed():
+            return True
+        return self._contents is not None and not self._contents.are_unchanged()
+
+    def can_serve_again(self) -> bool:
+        """Whether it is as it was opened, and nothing but the graph holds a part of it."""
+        if (watch := self.watch) is None:
+            return False
+        start = perf_counter()
+        is_unchanged, self.is_known_unchanged = self.is_known_unchanged or not self.has_changed(), False
+        is_intact = is_unchanged and not watch.is_held(thorough=self.seconds > _QUICK)
+        seconds = perf_counter() - start
+        self.cost += seconds
+        is_slow = seconds > _QUICK and seconds > 2 * self.seconds
+        self._slow_checks = self._slow_checks + 1 if is_slow else 0
+        self._misses = 0 if is_intact else self._misses + 1
+        if self._misses > 2:
+            self._unwatched = min(2 ** (self._misses - 3), _MOST_UNWATCHED)
+        return is_intact and self._slow_checks < 3
+
+    def close(self) -> None:
+        self.watch, self._contents, self.loans, self.is_spent = None, None, [], False
+        self._promise, self.notes, self.is_known_unchanged = None, None, False
+        for entry in self.entries:
+            entry.value = entry.opening = entry.memo = None

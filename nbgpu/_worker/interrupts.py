@@ -1,0 +1,61 @@
+"""Interrupts an item, once, and never nbgpu's own work between items."""
+
+import _thread
+import signal
+import sys
+import threading
+import time
+from types import FrameType
+
+from nbgpu._worker.open_call import OpenCall
+
+_AGAIN_AFTER = 0.05
+
+
+class Interrupts:
+    """Handles SIGINT. `halted` and `interrupted` hold the serial number of the latest batch told so."""
+
+    def __init__(self) -> None:
+        self.halted = self.interrupted = -1
+        self.allowed = False
+        self.raised = False
+        self._serial = self._ended = -2
+
+    def begin(self, serial: int) -> None:
+        self._serial, self.raised = serial, False
+        if signal.getsignal(signal.SIGINT) != self._handle:  # an item may have set its own
+            signal.signal(signal.SIGINT, self._handle)
+
+    def end(self) -> None:
+        self._ended = self._serial
+
+    def halt(self, serial: int, interrupt: bool) -> None:
+        """Mark a batch as halted, and perhaps interrupt it. Called by the thread that reads messages."""
+        self.halted = serial
+        if interrupt and self.interrupted != serial:
+            self.interrupted = serial
+            threading.Thread(target=self._signal_until_raised, args=[serial], daemon=True).start()
+
+    def _signal_until_raised(self, serial: int) -> None:
+        while self._ended < serial and not (self.raised and self._serial == serial):
+            if self.allowed and sys.platform == "win32":
+                signal.raise_signal(signal.SIGINT)
+            elif self.allowed:
+                signal.pthread_kill(threading.main_thread().ident or _thread.get_ident(), signal.SIGINT)
+            time.sleep(_AGAIN_AFTER)
+
+    def _handle(self, number: int, frame: FrameType | None) -> None:
+        if self.allowed and self.interrupted != self._serial:
+            time.sleep(_AGAIN_AFTER)  # C code may have kept the other thread from reading the message
+        if self.allowed and self.interrupted == self._serial and not _is_importing(frame):
+            self.allowed, self.raised = False, True
+            raise KeyboardInterrupt
+
+
+def _is_importing(frame: FrameType | None) -> bool:
+    """Whether the item is in an import: a library left half imported would spoil every later item."""
+    while frame is not None and frame.f_globals.get("__name__") != OpenCall.__module__:
+        if frame.f_code.co_filename.startswith("<frozen importlib"):
+            return True
+        frame = frame.f_back
+    return False

@@ -1,0 +1,1 @@
+"""Runs the passes of a whole loop: records their bookkeeping, and checks what they did to their copies."""

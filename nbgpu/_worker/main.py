@@ -1,0 +1,101 @@
+"""A worker's life: start a kernel, then do what the notebook says until it is gone."""
+
+import os
+import threading
+import traceback
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from nbgpu import _devices as devices
+from nbgpu._backends.local.link import Link
+from nbgpu._devices import identity
+from nbgpu._protocol import messages as m
+from nbgpu._transfer import mapping_cache
+from nbgpu._util.import_hooks import when_imported
+from nbgpu._worker import debugger, gpu_blocks
+from nbgpu._worker.interrupts import Interrupts
+from nbgpu._worker.kernel import start_kernel
+from nbgpu._worker.output import RichOutput
+from nbgpu._worker.runner import Runner
+
+_TIDY_AFTER = 0.02  # seconds without work; futures and loops of calls come quicker, and reuse the memory
+
+
+def serve(link: Link) -> None:
+    inbox: SimpleQueue[Any] = SimpleQueue()
+    replies: SimpleQueue[Any] = SimpleQueue()
+    interrupts = Interrupts()
+    shell = start_kernel(link.folder)
+    debugger.refuse_prompts()
+    threading.Thread(target=_read, args=(link, inbox, replies, interrupts), name="nbgpu", daemon=True).start()
+
+    hello: m.Hello = inbox.get()
+    identity.own = identity.WorkerInfo(hello.worker, hello.workers, hello.gpu)
+    identity.own_device = hello.device
+    if hello.device:
+        when_imported("torch", lambda torch: devices.select(hello.device or 0))
+    runner = Runner(link, hello, RichOutput(shell, lambda *rich: _publish(link, *rich)), interrupts, replies)
+    link.send(m.Booted())
+    while _obey(_next(inbox, runner), link, runner):
+        continue
+
+
+def _next(inbox: SimpleQueue[Any], runner: Runner) -> object:
+    if not runner.is_tidy:
+        try:
+            return inbox.get(timeout=_TIDY_AFTER)
+        except Empty:
+            runner.tidy()
+    return inbox.get()
+
+
+def _obey(message: object, link: Link, runner: Runner) -> bool:
+    match message:
+        case m.Batch():
+            runner.run(message)
+        case m.Plan():
+            runner.open(message)
+        case m.Close(call, undo):
+            runner.close(call, undo)
+        case m.DropSegment(key):
+            mapping_cache.forget(key)
+            gpu_blocks.forget(key)
+            runner.is_tidy = False
+        case m.Verify(call):
+            runner.verify(call)
+            link.send(m.Verified(call))
+        case m.WarmUp():
+            runner.warm_up(message)
+        case m.Ping():
+            link.send(m.Ready())
+        case m.Replay(plan, outdated):
+            if failure := runner.replay(plan, outdated):
+                link.send(m.SetupFailed(failure))
+                return False
+    return True
+
+
+def _read(link: Link, inbox: SimpleQueue[Any], replies: SimpleQueue[Any], interrupts: Interrupts) -> None:
+    try:
+        while True:
+            _sort(link.receive(), inbox, replies, interrupts)
+    except EOFError:
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+
+
+def _sort(messages: Any, inbox: SimpleQueue[Any], replies: SimpleQueue[Any], interrupts: Interrupts) -> None:
+    for message in messages:
+        if isinstance(message, m.Halt):
+            interrupts.halt(*message)
+        elif isinstance(message, m.Received | m.Answer):
+            replies.put(message)
+        else:
+            inbox.put(message)
+
+
+def _publish(link: Link, kind: str, content: dict[str, Any]) -> None:
+    link.drain_output()
+    link.send(m.Rich(link.shared_status.item_id, kind, content))

@@ -1,0 +1,58 @@
+"""Packs what an item has returned or raised."""
+
+import os
+import sys
+import traceback
+from typing import Any, NoReturn
+
+from nbgpu._backends.local import stdio
+from nbgpu._protocol.messages import PAYLOAD, VALUE
+from nbgpu._transfer.blame import blame
+from nbgpu._transfer.payload import Route
+from nbgpu._transfer.pickler import is_plain
+from nbgpu._transfer.routing import ship
+from nbgpu._transfer.serializer import Serializer
+from nbgpu._util.errors import RemoteError, TransferError
+from nbgpu._util.frames import trimmed
+
+
+def pack_result(value: object, route: Route, lent: list[object]) -> tuple[int, Any]:
+    """The kind and content of an `Outcome`. What must live until it is received is added to `lent`."""
+    serializer = None
+    try:
+        if is_plain(value):
+            return VALUE, value
+        serializer = Serializer(route)
+        serializer.dump(value)
+    except (Exception, SystemExit) as error:
+        reason = blame("result", value, serializer and serializer.latest, error)
+        raise TransferError(
+            f"The item's result cannot be sent to the notebook: {reason}.\n"
+            "Return only the parts that you need."
+        ) from None
+    (payload,), exported = ship([serializer.draft()], route, again=False)
+    lent += exported
+    return PAYLOAD, payload
+
+
+def raisable(error: BaseException) -> BaseException:
+    """Raised as themselves, these would end a loop or the kernel, or pass for the user's own interrupt."""
+    if not isinstance(error, StopIteration | SystemExit | KeyboardInterrupt | GeneratorExit):
+        return error
+    return RemoteError(f"The item raised {error!r}.").with_traceback(error.__traceback__)
+
+
+def end_fork(error: BaseException | None) -> NoReturn:
+    """An item's forked child has left the item. It ends as a script would, or it would run the next ones."""
+    code = 1
+    try:
+        request = error.code if isinstance(error, SystemExit) else error
+        if request is None or isinstance(request, int):
+            code = request or 0
+        elif isinstance(request, BaseException):
+            traceback.print_exception(type(request), request, trimmed(request.__traceback__))
+        else:
+            print(request, file=sys.stderr)
+        stdio.flush()
+    finally:
+        os._exit(code & 0xFF)

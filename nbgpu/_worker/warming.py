@@ -1,0 +1,33 @@
+"""Does the slow parts of a first item ahead of it, in a worker that joins a running call."""
+
+import contextlib
+import importlib
+import sys
+import threading
+
+from nbgpu import _devices as devices
+from nbgpu._protocol.messages import WarmUp
+
+# Each takes seconds, and no code of the user's names it. torch imports this one for its first optimizer.
+_HIDDEN_IMPORTS = ("torch._dynamo",)
+
+
+def hidden_imports() -> tuple[str, ...]:
+    """The slow modules that libraries have imported here by themselves."""
+    return tuple(name for name in _HIDDEN_IMPORTS if name in sys.modules)
+
+
+def warm_up(request: WarmUp, device: int | None) -> None:
+    """Import the modules while the driver starts the GPU. What fails here is left for an item to meet."""
+    starting = threading.Thread(target=_start, args=(device if request.uses_gpu else None,), daemon=True)
+    starting.start()
+    for name in request.imports:
+        with contextlib.suppress(Exception):
+            importlib.import_module(name)
+    starting.join()
+
+
+def _start(device: int | None) -> None:
+    if device is not None:
+        with contextlib.suppress(devices.DriverError), devices.memory.on(device):
+            pass  # Entering has made the context.

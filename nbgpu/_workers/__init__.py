@@ -1,1 +1,0 @@
-"""Finds GPUs, and starts, watches and ends worker processes. Knows nothing of what items mean."""

@@ -1,0 +1,245 @@
+"""What the passes of a whole loop may do to the notebook's models, and what they may not."""
+
+import pytest
+
+from tests.stories.whole_loops import like_the_plain_loop, refusal, start
+
+NET = """
+net, out = make(9), []
+states = [make(seed).state_dict() for seed in range(3)]
+def loss_of(m): return m(X).square().mean()
+def whole(m): return [listed(v) for v in m.state_dict().values()], [part.training for part in m.modules()]
+"""
+OPTIMIZER = f"{NET}\nopt = torch.optim.SGD(net.parameters(), 0.1, momentum=0.9)"
+SKLEARN = """
+from sklearn.ensemble import RandomForestRegressor
+from sklearn.linear_model import Ridge
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.tree import DecisionTreeRegressor
+A = X.double().numpy(); y = A @ [1, 2, 3]; out = []
+model, pipe = Ridge(), make_pipeline(StandardScaler(), Ridge())
+zoo = {"ridge": Ridge(), "tree": DecisionTreeRegressor(random_state=0), "pipe": pipe}
+"""
+
+FINE = {
+    "loaded and evaluated": (
+        NET,
+        "for state in states:\n  net.load_state_dict(state)\n  net.eval()\n  out.append(loss_of(net).item())",
+        "listed(out), whole(net)",
+    ),
+    "loaded with the first weights last": (
+        f"{NET}\nstates.append(copy.deepcopy(net.state_dict()))",
+        "for i in range(4):\n  net.load_state_dict(states[i])",
+        "whole(net)",
+    ),
+    "loaded and trained": (
+        NET,
+        "for lr in (0.1, 0.2):\n  net.load_state_dict(states[0])\n"
+        "  opt = torch.optim.SGD(net.parameters(), lr)\n"
+        "  net.train()\n  for _ in range(2):\n    opt.zero_grad(); loss_of(net).backward(); opt.step()\n"
+        "  net.eval()\n  out.append(loss_of(net).item())",
+        "listed(out), whole(net), listed(net[0].weight.grad)",
+    ),
+    "a part loaded": (
+        f"{NET}\nnet.eval()",
+        "for s in range(3):\n  net.load_state_dict({'2.bias': torch.ones(1) * s}, strict=False)\n"
+        "  out.append(loss_of(net).item())",
+        "listed(out), whole(net)",
+    ),
+    "the best weights copied at home": (
+        f"{NET}\nbest = 9e9",
+        "for state in states:\n  net.load_state_dict(state)\n  net.eval()\n  loss = loss_of(net).item()\n"
+        "  if loss < best:\n    best, kept = loss, copy.deepcopy(net)",
+        "whole(kept), whole(net)",
+    ),
+    "converted": (
+        f"{NET}\nnet.eval()",
+        "for row in X:\n  net = net.to(torch.float64)\n  out.append(net(row[None].double()).item())",
+        "listed(out), whole(net), str(net[0].weight.dtype)",
+    ),
+    "gradients that are zeroed": (
+        f"{NET}\nnet.eval()\ntotal = 0",
+        "for row in X:\n  loss = net(row[None]).sum()\n  net.zero_grad()\n  loss.backward()\n"
+        "  total = total + net[0].weight.grad",
+        "listed(total), listed(net[0].weight.grad)",
+    ),
+    "gradients that are zeroed at the end": (
+        f"{NET}\nnet.eval()\ntotal = 0",
+        "for row in X:\n  net(row[None]).sum().backward()\n  total = total + net[0].weight.grad\n"
+        "  net.zero_grad()",
+        "listed(total), net[0].weight.grad",
+    ),
+    "a hook that is removed": (
+        f"{NET}\nnet.eval()",
+        "for k in range(3):\n  hook = net[0].register_forward_hook(lambda m, i, o: o * k)\n"
+        "  out.append(loss_of(net).item())\n  hook.remove()",
+        "listed(out), len(net[0]._forward_hooks)",
+    ),
+    "a layer's setting": (
+        "net, out = nn.Sequential(nn.LeakyReLU()), []",
+        "for slope in (0.1, 0.5):\n  net[0].negative_slope = slope\n  out.append(net(X).sum().item())",
+        "listed(out), net[0].negative_slope",
+    ),
+    "a recurrent layer": (
+        "torch.manual_seed(0)\nnet, out = nn.LSTM(3, 2), []",
+        "for row in X:\n  net.to('cpu').eval()\n  out.append(net(row[None])[0].sum().item())",
+        "listed(out)",
+    ),
+    "one estimator fitted again": (
+        SKLEARN,
+        "for alpha in (0.1, 1, 10):\n  model.set_params(alpha=alpha).fit(A, y)\n"
+        "  out.append(model.score(A, y))",
+        "listed(out), model.alpha, listed(model.coef_)",
+    ),
+    "a pipeline fitted again": (
+        SKLEARN,
+        "for n in (4, 6, 8):\n  pipe.set_params(ridge__alpha=n)\n  pipe.fit(A[:n], y[:n])\n"
+        "  out.append(pipe.score(A, y))",
+        "listed(out), listed(pipe.predict(A)), pipe[1].alpha",
+    ),
+    "one scaler in each pass's own pipeline": (
+        f"{SKLEARN}\nscaler = StandardScaler()",
+        "for n in (4, 8):\n  out.append(make_pipeline(scaler, Ridge()).fit(A[:n], y[:n]).score(A, y))",
+        "listed(out), listed(scaler.mean_)",
+    ),
+    "estimators as items": (
+        SKLEARN,
+        "for name, each in zoo.items():\n  each.fit(A, y)\n  out.append(each)",
+        "[listed(m.predict(A)) for m in zoo.values()], out == list(zoo.values()), zoo['pipe'] is pipe",
+    ),
+    "estimators by name": (
+        SKLEARN,
+        "for name in zoo:\n  zoo[name].fit(A, y)",
+        "[listed(m.predict(A)) for m in zoo.values()], zoo['pipe'] is pipe",
+    ),
+}
+CHAINED = {
+    "epochs": (
+        OPTIMIZER,
+        "for epoch in range(3):\n  opt.zero_grad()\n  loss_of(net).backward()\n  opt.step()",
+        "`net",
+    ),
+    "accumulated gradients": (
+        f"{NET}\nnet.eval()",
+        "for row in X:\n  net(row[None]).sum().backward()",
+        ".grad`",
+    ),
+    "gradients read before they are zeroed": (
+        f"{NET}\nnet.eval()",
+        "for row in X:\n  loss_of(net).backward()\n  out.append(net[0].weight.grad.sum().item())\n"
+        "  net.zero_grad()\n  loss_of(net).backward()",
+        ".grad`",
+    ),
+    "gradients that only some passes zero first": (
+        f"{NET}\nnet.eval()",
+        "for i in range(2):\n  if i == 0: net.zero_grad()\n  loss_of(net).backward()\n"
+        "  out.append(net[0].weight.grad.sum().item())\n  if i == 1: net.zero_grad()",
+        "uses `net` as an earlier one has left it",
+    ),
+    "running statistics": (NET, "for i in range(3):\n  out.append(loss_of(net).item())", "running_"),
+    "an optimizer's momentum": (
+        OPTIMIZER,
+        "for state in states:\n  net.load_state_dict(state)\n  opt.zero_grad()\n"
+        "  loss_of(net).backward()\n  opt.step()",
+        "`opt.state",
+    ),
+    "loaded by some passes": (
+        f"{NET}\nnet.eval()",
+        "for i in range(3):\n  if i == 1: net.load_state_dict(states[0])\n  out.append(loss_of(net).item())",
+        "uses `net` as an earlier one has left it",
+    ),
+    "used before it is loaded": (
+        f"{NET}\nnet.eval()",
+        "for state in states:\n  out.append(net[0].weight.sum().item())\n  net.load_state_dict(state)",
+        "`net",
+    ),
+    "used before its mode is set": (
+        "net, out = nn.Dropout(1.0), []",
+        "for i in range(3):\n  out.append(net(X).sum().item())\n  net.eval()",
+        "`net.training`",
+    ),
+    "converted there and back": (
+        f"{NET}\nnet.eval()",
+        "for dtype in (torch.bfloat16, torch.float32):\n  net.to(dtype)\n"
+        "  out.append(net(X.to(dtype)).sum().item())",
+        "`net`",
+    ),
+    "trained after a move": (
+        f"{NET}\nnet.eval()\ndef nudge(): net[0].bias.data += 1",
+        "for i in range(3):\n  net.double()\n  nudge()",
+        "`net",
+    ),
+    "a hook that stays": (NET, "for i in range(3):\n  net.register_forward_hook(print)", "_forward_hooks"),
+    "steps by hand": (
+        f"{NET}\nnet.eval()",
+        "for row in X:\n  x = f(row)\n  net[2].bias.data -= net(x[None])[0].detach()",
+        "`net`",
+    ),
+    "a token fed back": (
+        "net, ids = nn.Embedding(5, 5), torch.tensor([1])",
+        "for _ in range(4):\n  token = net(ids)[-1].argmax()\n  ids = torch.cat([ids, token[None]])",
+        "`ids`",
+    ),
+    "a warm start": (
+        f"{SKLEARN}\nwood = RandomForestRegressor(warm_start=True)",
+        "for n in (2, 3):\n  wood.set_params(n_estimators=n).fit(A, y)",
+        "`wood",
+    ),
+    "scored before it is fitted": (
+        f"{SKLEARN}\nmodel.fit(A, y)",
+        "for n in (4, 6):\n  out.append(model.score(A, y))\n  model.fit(A[:n], y[:n])",
+        "`model",
+    ),
+    "another parameter in each pass": (
+        SKLEARN,
+        "for given in ({'alpha': 9}, {'fit_intercept': False}):\n  model.set_params(**given).fit(A, y)",
+        "uses `model` as an earlier one has left it",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", FINE)
+def test_what_a_pass_overwrites_comes_home(notebook, name):
+    like_the_plain_loop(notebook, *FINE[name])
+
+
+@pytest.mark.parametrize("name", CHAINED)
+def test_a_model_that_carries_state_between_passes_is_refused(notebook, name):
+    before, loop, words = CHAINED[name]
+    assert words in refusal(notebook, before, loop)
+
+
+def test_an_epoch_loop_is_told_what_to_do_and_changes_nothing(notebook):
+    message = refusal(notebook, f"{OPTIMIZER}\nbefore = whole(net)", CHAINED["epochs"][1])
+    assert "line 5: opt.step()" in message and "run the cell without %%gpu_map" in message
+    assert notebook.value("whole(net) == before")
+    option = message.partition("add ")[2].partition(".\n")[0]
+    loop = (
+        "for steps in (1, 1, 2):\n  for _ in range(steps):\n    loss_of(net).backward(); opt.step()\n"
+        "  out.append(net)"
+    )
+    notebook.run(f"%%gpu_map {option}\n{loop}")
+    assert notebook.value("whole(net) == before, whole(out[0]) == whole(out[1]) != whole(out[2])") == (
+        True,
+        True,
+    )
+
+
+def test_another_change_in_a_librarys_object_is_one_warning_with_the_path(notebook):
+    start(notebook, "net = nn.Sequential(nn.Dropout(0.5))\ndef weaken(): net[0].p /= 2")
+    cell = notebook.run("%%gpu_map\nfor i in range(4):\n  weaken()")
+    assert cell.stderr.count("Warning") == 1 and "`net.0.p`" in cell.stderr
+
+
+def test_a_model_whose_mode_each_pass_sets_is_opened_once_in_each_worker(notebook):
+    before = """
+class Counted(nn.Linear):
+    def __setstate__(self, state):
+        super().__setstate__(state)
+        with open("opened", "a") as file: file.write("x")
+net = Counted(3, 1)
+"""
+    start(notebook, before)
+    notebook.run("%%gpu_map\nfor row in X:\n  net.eval()\n  net(row)")
+    assert len((notebook.folder / "opened").read_text()) <= 2 and notebook.value("net.training") is False
