@@ -2,7 +2,7 @@
 
 import pickle
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from typing_extensions import Self
 
@@ -43,8 +43,7 @@ class Results(ResultList[T]):
         `fn` is the function to run. Without it, the call's own body runs with today's definitions.
         """
         self._check("retry()")
-        mapping.retry(self, fn)
-        return self
+        return cast(Self, mapping.retry(self, fn))
 
     def to_frame(self) -> "pandas.DataFrame":
         """A table of `item`, `value`, `status`, `worker` and `seconds`. A dict spreads into columns."""

@@ -79,6 +79,7 @@ class CallHandle(Call):
         self.reused = len(items or ()) - len(snapshot.positions)
         self.late = snapshot.late
         self.feeder: Callable[[], None] | None = None  # submits the call, adds its items and waits for it
+        self.meanwhile: Callable[[], None] | None = None  # for the caller to do while the workers begin
         self.lent, self.definitions = snapshot.lent, snapshot.definitions
         self._is_growing = items is None
         self._positions = snapshot.positions
@@ -88,6 +89,9 @@ class CallHandle(Call):
     def submit(self) -> None:
         self.sink.begin()
         self.engine.submit(self, self._positions, growing=self._is_growing)
+        meanwhile, self.meanwhile = self.meanwhile, None
+        if meanwhile is not None:
+            meanwhile()
 
     def run(self) -> None:
         """Submit the call, wait for its end, and raise its error if it has one."""

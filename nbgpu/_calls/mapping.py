@@ -1,5 +1,6 @@
 """Maps and single calls: requests whose values fill a `ResultList`."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,13 +9,15 @@ from nbgpu._calls import worker_pool
 from nbgpu._calls.call import CallHandle, Request
 from nbgpu._calls.inputs import Input
 from nbgpu._calls.live_map import Feeder, GrowingSink
-from nbgpu._calls.options import Options, with_defaults
+from nbgpu._calls.options import Options, anchored, with_defaults
+from nbgpu._calls.pool_options import say
 from nbgpu._calls.prepare import prepare
 from nbgpu._calls.results import ResultList, remember
 from nbgpu._calls.resume import take_over
 from nbgpu._calls.sinks import ListSink
 from nbgpu._calls.worker_pool import WorkerPool
 from nbgpu._calls.yielded import read_first
+from nbgpu._capture.item_states import ItemStates
 from nbgpu._capture.work import Work
 from nbgpu._environment.seeds import choose_seed, peek
 from nbgpu._util.errors import Error, OptionError, warn
@@ -34,20 +37,32 @@ class Origin(NamedTuple):
 
 
 def new_map(
-    pool: WorkerPool, work: Work, items: Input, results: ResultList, options: Options, earlier: object = None
+    pool: WorkerPool,
+    work: Work,
+    items: Input,
+    results: ResultList,
+    options: Options,
+    *,
+    is_named: bool = False,
+    earlier: object = None,
 ) -> CallHandle:
-    """Prepare the map that fills the empty `results`. `earlier` is what their name holds, for `resume`."""
-    length = items.length()
+    """Prepare the map that fills the empty `results`. If they get a name, `earlier` is what that held."""
+    length, options = items.length(), anchored(options)
     if items.is_live and not (
         options["resume"] or options["background"] or options["checkpoint"] is not None
     ):
         return _fill_while_reading(pool, work, items, length, results, options)
     results._await(read_first(items))
-    if options["resume"] and earlier is not None:
-        take_over(results, earlier)
+    notices = take_over(results, earlier) if options["resume"] and earlier is not None else []
     if options["seed"] is not None or results._seed is None:
         results._seed = choose_seed(options["seed"])
-    return _fill(pool, work, results, options)
+    call = _fill(pool, work, results, options)
+    if is_named or options["checkpoint"] is not None:
+        results._states = ItemStates(results._items or [], work.namespace)
+        call.meanwhile = functools.partial(results._states.note, range(len(results)))
+    for text in notices:
+        call.reporter.notice(text)
+    return call
 
 
 def single(
@@ -60,8 +75,31 @@ def single(
     return prepare(pool.engine(), request, ListSink(results)), results
 
 
-def retry(results: ResultList, function: Callable[..., Any] | None) -> None:
-    """Run the items that have no value, with `function` or else as they were first run."""
+def retry(results: ResultList, function: Callable[..., Any] | None) -> ResultList:
+    """Run the items that have no value, with `function` or else as they were first run.
+
+    Where the name of `results` is waiting for a later run of their cell, that run goes on, and gets the name.
+    """
+    rerun = results._rerun
+    if rerun is None or rerun.namespace.get(rerun.name) is not results:
+        _retry(results, function)
+        return results
+    later, namespace, name = rerun
+    if later._origin is None:
+        raise Error(
+            f"`{name}` holds an earlier run's results, as the latest run of its cell failed before it began. "
+            "Run that cell again."
+        )
+    say(f"`{name}` holds an earlier run's results, so .retry() goes on with the latest run of its cell.")
+    try:
+        _retry(later, function)
+    finally:
+        if later._values():
+            namespace[name], results._rerun = later, None
+    return later
+
+
+def _retry(results: ResultList, function: Callable[..., Any] | None) -> None:
     origin: Origin | None = results._origin
     if origin is not None and origin.work.loop is not None:
         raise Error(
@@ -95,7 +133,11 @@ def retry(results: ResultList, function: Callable[..., Any] | None) -> None:
     options = with_defaults(origin.options if origin else {}, resume=True, background=False)
     if origin is None and results._seed is None:
         results._seed = choose_seed(None)
-    _fill(origin.open_pool() if origin else worker_pool.default(), work, results, options).run()
+    lacking = results._lacking()
+    call = _fill(origin.open_pool() if origin else worker_pool.default(), work, results, options)
+    if results._states is not None:
+        call.meanwhile = functools.partial(results._states.note, lacking)
+    call.run()
 
 
 def _fill(pool: WorkerPool, work: Work, results: ResultList, options: Options) -> CallHandle:

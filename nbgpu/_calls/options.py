@@ -136,6 +136,13 @@ def with_defaults(*layers: Mapping[str, object], **more: object) -> Options:
     return cast(Options, {key: value for layer in (DEFAULTS, *layers, more) for key, value in layer.items()})
 
 
+def anchored(options: Options) -> Options:
+    """The same with an absolute checkpoint folder, which stays put when the working directory changes."""
+    if (folder := options["checkpoint"]) is None:
+        return options
+    return with_defaults(options, checkpoint=os.path.abspath(os.path.expanduser(folder)))
+
+
 def checked(given: Mapping[str, object], where: str = "nbgpu.map", allowed: type = Options) -> Options:
     """Check the keyword arguments of the function `where`, and fill in the defaults."""
     options = with_defaults({key: _accepted(key, value, where, allowed) for key, value in given.items()})

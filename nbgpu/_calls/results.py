@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Iterable
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from typing_extensions import Self, TypeVar
 
 from nbgpu._calls.yielded import Yielded
+from nbgpu._capture.item_states import ItemStates
 from nbgpu._display.brief import brief_error
 from nbgpu._util.errors import Error
 
@@ -31,6 +32,14 @@ NOT_RUN = Missing("not run")
 
 def failed(error: BaseException) -> Missing:
     return Missing(f"failed with {brief_error(error)}")
+
+
+class Rerun(NamedTuple):
+    """A later run of a cell, which `-o` has not bound to its name, since it has no value yet."""
+
+    results: "ResultList"
+    namespace: dict[str, Any]
+    name: str
 
 
 def _reordering(method: Any) -> Any:
@@ -58,6 +67,8 @@ class ResultList(list[T]):
         self._origin: Any = None  # what `retry` runs
         self._style: Any = "item"  # how a function takes an item
         self._loops: Any = None  # of a cell with whole loops: what `--resume` goes on from
+        self._states: ItemStates | None = None  # where its values may be reused
+        self._rerun: Rerun | None = None
         self._is_running = False
         self._is_on_host = False  # whether its CUDA results were diverted to the host
 
@@ -101,6 +112,11 @@ class ResultList(list[T]):
                 f"These Results were reordered or resized, so .{member} cannot tell which value is whose. "
                 "Next time, change a copy: sorted(results), or list(results)."
             )
+
+    def _edited(self) -> set[int]:
+        """The positions of the items that are no longer as they were when they ran."""
+        record = self._yielded or self._states
+        return record.edited() if record else set()
 
     def _lacking(self) -> list[int]:
         return [index for index, value in enumerate(self) if type(value) is Missing]

@@ -1,9 +1,10 @@
 """Spares a map the items that have a value already: in earlier results, or in a checkpoint."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from nbgpu._calls.call import Request
-from nbgpu._calls.results import Missing, ResultList
+from nbgpu._calls.results import Rerun, ResultList
 from nbgpu._transfer.result_placement import ResultPlacement
 from nbgpu._util.errors import OptionError
 
@@ -33,10 +34,11 @@ class Saver:
             placement.stay_on_host()
         saved = self.folder.load(self._keys, device=placement.chosen_device, has_room=placement.claim)
         self.reused = len(saved)
-        for index, value in enumerate(results):
-            if type(value) is not Missing and index not in saved:
-                self.save(index, value)
-            elif type(value) is Missing and index in saved:
+        unsaved = results._values().keys() - saved.keys()
+        for index in sorted(unsaved and unsaved - results._edited()):
+            self.save(index, results[index])
+        for index in results._lacking():
+            if index in saved:
                 results._put(index, saved[index], None, None)
 
     def save(self, index: int, value: object) -> None:
@@ -46,8 +48,20 @@ class Saver:
         self.folder.save(self._keys[index], value)
 
 
-def take_over(results: ResultList, earlier: object) -> None:
-    """Reuse a value only for an equal item."""
+def latest_run(named: object, namespace: dict[str, Any], name: str | None) -> object:
+    """What `name` holds, or else the later run that has not taken its place."""
+    rerun = named._rerun if isinstance(named, ResultList) else None
+    return rerun.results if rerun and rerun.namespace is namespace and rerun.name == name else named
+
+
+def supersede(named: object, later: ResultList, namespace: dict[str, Any], name: str) -> None:
+    """Note that a cell runs anew. However early that fails, what it gave before is not to be resumed."""
+    if isinstance(named, ResultList):
+        named._rerun = Rerun(later, namespace, name)
+
+
+def take_over(results: ResultList, earlier: object) -> list[str]:
+    """Reuse a value only for an item that is equal to its own, as that was when it ran. Gives notices."""
     from nbgpu._checkpoint.keys import keys_of  # Most calls need not pay for this import.
 
     if not isinstance(earlier, ResultList):
@@ -59,9 +73,14 @@ def take_over(results: ResultList, earlier: object) -> None:
         raise OptionError(
             "--resume cannot use Results that are still being filled, or have lost their items."
         )
-    places = {key: place for place, key in enumerate(keys_of(earlier._items)[0])}
+    finished = earlier._values()
+    edited = earlier._edited() & finished.keys() if finished else set()
+    places = {key: place for place, key in enumerate(keys_of(earlier._items)[0]) if place not in edited}
     for index, key in enumerate(keys_of(results._items or [])[0]):
-        place = places.get(key)
-        if place is not None and type(earlier[place]) is not Missing:
+        if (place := places.get(key)) in finished:
             results._put(index, earlier[place], earlier._workers[place], earlier._seconds[place])
     results._seed, results._is_on_host = earlier._seed, earlier._is_on_host and bool(results._values())
+    if not edited:
+        return []
+    count = f"item {min(edited)}" + (f" and {len(edited) - 1:,} more" if len(edited) > 1 else "")
+    return [f"no result is reused for what was edited after it ran: {count}."]

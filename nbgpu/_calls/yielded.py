@@ -7,7 +7,7 @@ from time import monotonic
 from typing import Any
 
 from nbgpu._calls.inputs import Input
-from nbgpu._transfer.kept import Keeper, Kept
+from nbgpu._transfer.kept import Keeper, Kept, edited
 from nbgpu._transfer.pickler import is_plain
 
 
@@ -58,6 +58,10 @@ class Yielded:
             for record in self._records:
                 if type(record) is Kept:
                     keeper.settle(record)
+
+    def edited(self) -> set[int]:
+        """The positions of the items that have been changed in place since the call."""
+        return edited({at: record for at, record in enumerate(self._records) if type(record) is Kept})
 
     def glimpse(self, index: int) -> object:
         """An item for a message, from any thread."""

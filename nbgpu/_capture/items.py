@@ -61,7 +61,7 @@ class ItemSerializer:
         positions = [position for position in positions if not is_plain(items[position])]
         # The body may run an item's own code at any time, so its later assignments do not count.
         assigned, self.graph.assigned = self.graph.assigned, self.graph.targets
-        for value in _in_most([items[position] for position in positions]):
+        for value in in_most([items[position] for position in positions]):
             self.graph.add(SHARED, value, _label_of(value, items, positions))
         drafts: dict[int, Draft] = {}
         seen: set[int] = set()
@@ -189,7 +189,7 @@ def _is_pickled_whole(kind: type) -> bool:
     return is_usual and not issubclass(kind, ModuleType)
 
 
-def _in_most(items: list[object]) -> list[object]:
+def in_most(items: list[object]) -> list[object]:
     """The arguments that most items have, as in `[(X, j) for j in range(4)]`, and the bulk that many have."""
     sample = items[:: max(1, len(items) // 32) | 1]  # An even step would see one side of most grids.
     parts = [{id(part): part for _, part in _parts(item)} for item in sample]

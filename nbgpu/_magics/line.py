@@ -21,6 +21,8 @@ from nbgpu._util.errors import OptionError, type_and_text
 _STRING = "|".join(rf"{quote}(?:\\.|[^\\])*?{quote}" for quote in ("'''", '"""', "'", '"'))
 _PYTHON_PIECE = re.compile(rf"{_STRING}|.", re.DOTALL)
 _DOLLAR_NAME = re.compile(r"\$([^\W\d]\w*(?:\.[^\W\d]\w*)*)")
+_CLOSING = {"\u201c": "\u201d", "\u2018": "\u2019"}  # the curly quotes of documents and chat programs
+_PASTED_QUOTE = re.compile(f"(?i:r|f|rf|fr)['\"]|[{''.join(_CLOSING)}]")
 _ITEMS_FILE = "<items of %%gpu_map>"
 _LIKE_AN_OPTION = re.compile(r"(?<!\S)--?([A-Za-z]\w*)[\w-]*(?![^\s=])")
 
@@ -63,7 +65,8 @@ def first_word(line: str) -> Word | None:
     if line[:1] in ("", "#"):
         return None
     parts: list[str | Field] = []
-    at, quote = 0, ""
+    opening = _PASTED_QUOTE.match(line)
+    at, quote = (opening.end(), _CLOSING.get(opening[0][-1], opening[0][-1])) if opening else (0, "")
     while at < len(line) and (quote or not line[at].isspace()):
         character, step = line[at], 1
         if character == quote or (not quote and character in "'\""):

@@ -11,10 +11,10 @@ from IPython.core.magic import needs_local_scope, no_var_expand
 from nbgpu._api.futures import Job
 from nbgpu._api.pool import workers_of
 from nbgpu._api.results import Results
-from nbgpu._calls import broadcast, mapping, results, worker_pool
+from nbgpu._calls import broadcast, mapping, results, resume, worker_pool
 from nbgpu._calls.call import CallHandle, Request
 from nbgpu._calls.inputs import Input
-from nbgpu._calls.options import with_defaults
+from nbgpu._calls.options import anchored, with_defaults
 from nbgpu._calls.pool_options import PoolOptions
 from nbgpu._calls.prepare import prepare
 from nbgpu._calls.sinks import ListSink
@@ -119,14 +119,17 @@ class GpuMagics:
         parsed = parse_map(line, namespace)
         if isinstance(parsed, dict):
             return _loop_cell(cell, self.shell, **parsed)
+        out = parsed.options.pop("out", None)
+        values: Results = Results()
+        if out is not None and "resume" not in parsed.options:
+            resume.supersede(_results_in(namespace, out), values, namespace, out)
         body = self._compile(cell, parsed.target)
         items = eval(parsed.items, self.shell.user_global_ns, namespace)
         if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
             hint = f" Did you mean range({parsed.expression})?" if isinstance(items, int) else ""
             raise UsageError(f"`{parsed.expression}` has no items: its type is {type(items).__name__}.{hint}")
-        out = parsed.options.pop("out", None)
-        values = _map_cell(body, items, namespace, out=out, **parsed.options)
-        return None if out else values
+        shown = _map_cell(body, items, values, namespace, out=out, **parsed.options)
+        return None if out else shown
 
     @_as_magic
     def gpu_setup(self, line: str, cell: str) -> None:
@@ -300,21 +303,26 @@ def _loop_cell(
     from nbgpu._calls.loops import explanation, running  # Most calls need not pay for these imports.
     from nbgpu._code.loops.cell import LoopCell
 
-    cell, namespace = LoopCell(source, shell.transform_cell), shell.user_ns
+    namespace, options = shell.user_ns, anchored(with_defaults(given))
+    try:
+        cell = LoopCell(source, shell.transform_cell)
+    except SyntaxError:
+        if not explain:
+            running.note_failed_start(namespace.get(out or ""), options)
+        raise
     if not cell.loops:
         raise UsageError(f"%%gpu_map has no loop to map. {BOTH_FORMS}")
     if explain:
         print(explanation.explain(cell, namespace, frozenset(copy)))
         return None
     workers = functools.partial(workers_of, pool)
-    return running.CellRun(
-        cell, namespace, workers, with_defaults(given), Results, out=out, copied=frozenset(copy)
-    ).run()
+    return running.CellRun(cell, namespace, workers, options, Results, out=out, copied=frozenset(copy)).run()
 
 
 def _map_cell(
     body: Body,
     items: Iterable[Any],
+    values: Results,
     namespace: dict[str, Any],
     *,
     out: str | None,
@@ -324,20 +332,26 @@ def _map_cell(
     options = with_defaults(given)
     if out is not None and not body.has_value:
         warn(f"The cell gives no value, so `{out}` will hold only None. End it with the value that you want.")
-    earlier = namespace.get(out) if out else None
-    earlier = earlier.results if isinstance(earlier, Job) else earlier
-    workers = workers_of(pool)
-    values: Results = Results()
-    call = mapping.new_map(workers, Work(namespace, body), Input(items), values, options, earlier)
-    del earlier  # Its values may be large, and the name may soon be all that holds them.
+    named = _results_in(namespace, out) if options["resume"] else None
+    earlier = resume.latest_run(named, namespace, out)
+    workers, work = workers_of(pool), Work(namespace, body)
+    call = mapping.new_map(workers, work, Input(items), values, options, is_named=bool(out), earlier=earlier)
+    if earlier is not named:
+        call.reporter.notice(f"`{out}` holds an earlier run's results, and only the latest run is resumed.")
+    del named, earlier  # Their values may be large, and the name may soon be all that holds them.
     if options["resume"] and options["checkpoint"] is None and call.reused:
         call.reporter.notice(f"reusing {call.reused:,} of {call.total:,} results from `{out}`")
     if not options["background"]:
         return _run(call, values, namespace, out)
     job = Job(call, values)
     if out is not None:
-        namespace[out] = job
+        _bind(namespace, out, job)
     return job
+
+
+def _results_in(namespace: dict[str, Any], name: str | None) -> object:
+    named = namespace.get(name or "")
+    return named.results if isinstance(named, Job) else named
 
 
 def _all_cell(
@@ -395,4 +409,10 @@ def _run(call: CallHandle, values: Results, namespace: dict[str, Any], out: str 
     finally:
         has_values = call.done or call.reused or (call.has_ended and call.exception() is None)
         if out is not None and (has_values or out not in namespace):
-            namespace[out] = values
+            _bind(namespace, out, values)
+
+
+def _bind(namespace: dict[str, Any], name: str, value: Results | Job) -> None:
+    if isinstance(replaced := _results_in(namespace, name), Results):
+        replaced._rerun = None
+    namespace[name] = value

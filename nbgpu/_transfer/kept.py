@@ -8,7 +8,7 @@ import contextlib
 import io
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -71,8 +71,7 @@ class Keeper:
         for part in kept.parts:
             if isinstance(part, Kept):
                 part.settle(_Pickled)
-        originals = {id(part.original()): part for part in kept.parts if isinstance(part, Kept)}
-        kept.settle(lambda value: _Pickled(value, _Unchanged(originals)))
+        kept.settle(_with_parts_of(kept))
 
 
 class _Unchanged(Keeper):
@@ -101,6 +100,40 @@ def content_key(value: object, is_known: Callable[[object], bool]) -> object:
     return _Pickled(value, _Known(is_known)).key
 
 
+class ContentKeys:
+    """Makes content keys of many objects. Each of the `common` parts, given by id, is read only once."""
+
+    def __init__(self, common: Mapping[int, object]) -> None:
+        self.met: dict[int, object] = {}  # the common parts that the objects hold
+        self._keeper = _Known(lambda value: id(value) in common)
+        self._common = common
+        self._keys: dict[int, object] = {}
+
+    def key(self, value: object) -> object:
+        pickled = _Pickled(value, self._keeper)
+        for part in pickled.parts:
+            if id(part) in self._common and id(part) not in self._keys:
+                self._keys[id(part)], self.met[id(part)] = content_key(part, lambda _: False), part
+        return pickled.key, [self._keys.get(id(part)) for part in pickled.parts]
+
+
+def edited(records: Mapping[int, "Kept"]) -> set[int]:
+    """Which of some settled records stand for an object, or hold a part, that has changed since."""
+    parts = {id(part): part for kept in records.values() for part in kept.parts if isinstance(part, Kept)}
+    changed = {key for key, part in parts.items() if part.is_original and not part.matches(_Pickled)}
+    return {
+        position
+        for position, kept in records.items()
+        if not changed.isdisjoint(map(id, kept.parts))
+        or (kept.is_original and not kept.matches(_with_parts_of(kept)))
+    }
+
+
+def _with_parts_of(kept: "Kept") -> Callable[[object], "_Pickled"]:
+    originals = {id(part.original()): part for part in kept.parts if isinstance(part, Kept)}
+    return lambda value: _Pickled(value, _Unchanged(originals))
+
+
 class Kept:
     """The record of one object."""
 
@@ -113,11 +146,15 @@ class Kept:
         self._blocks = [(_copy(region), region.device) for region in pickled.regions]
 
     def settle(self, pickle: Callable[[object], "_Pickled"]) -> None:
-        if not self._is_settled and (original := self.original()) is not None:
-            with contextlib.suppress(Exception):  # It has changed into something that cannot be pickled.
-                if pickle(original).key == self.key:
-                    self.is_original, self._value, self._blocks = True, [original], []
+        if not self._is_settled and (original := self.original()) is not None and self.matches(pickle):
+            self.is_original, self._value, self._blocks = True, [original], []
         self._is_settled = True
+
+    def matches(self, pickle: Callable[[object], "_Pickled"]) -> bool:
+        """Whether the object is now as recorded."""
+        with contextlib.suppress(Exception):  # It has changed into something that cannot be pickled.
+            return pickle(self.original()).key == self.key
+        return False
 
     def value(self) -> Any:
         """The object as it was: itself if it was found unchanged, and otherwise one copy for all who ask."""

@@ -50,7 +50,7 @@ class CellRun:
         self._new_results, self._out, self._copied = new_results, out, copied
         self._history: History = {}
         self._unmapped: dict[int, str] = {}  # by line, why a loop stayed in the notebook
-        self._earlier = self._take_history()
+        self._earlier = _take_history(namespace.get(out or ""), options)
 
     def run(self) -> object:
         """Give the value of the cell's last expression."""
@@ -133,14 +133,20 @@ class CellRun:
             progress.seed = earlier.seed if option is None else seed
         return progress
 
-    def _take_history(self) -> History:
-        """What this run goes on from. Any other is forgotten, since only the latest run may be resumed."""
-        global _latest
-        latest, _latest = _latest, {}
-        named = self._namespace.get(self._out or "")
-        history: History = (isinstance(named, ResultList) and named._loops) or {}
-        if self._options["resume"]:
-            return history or latest
-        earlier = {key: each for key, each in latest.items() if each.folder and self._options["checkpoint"]}
-        history.clear()
-        return earlier
+
+def note_failed_start(named: object, options: Options) -> None:
+    """Count a cell that does not compile as the latest run. `named` is what the name of `-o` holds."""
+    global _latest
+    _latest = _take_history(named, options)
+
+
+def _take_history(named: object, options: Options) -> History:
+    """What a run goes on from. Any other is forgotten, since only the latest run may be resumed."""
+    global _latest
+    latest, _latest = _latest, {}
+    history: History = (isinstance(named, ResultList) and named._loops) or {}
+    if options["resume"]:
+        return history or latest
+    earlier = {key: each for key, each in latest.items() if each.folder and options["checkpoint"]}
+    history.clear()
+    return earlier
