@@ -117,9 +117,14 @@ class Notebook:
         self.run("%load_ext nbgpu")
         self.process = psutil.Process(self.value("__import__('os').getpid()"))
 
-    def start(self, code, *, stdin=False):
+    def start(self, code, *, stdin=False, cell_id=None):
         """Send a cell, and do not wait for it."""
-        cell = Cell(self.client.execute(code, allow_stdin=stdin, stop_on_error=False))
+        content = {"code": code, "silent": False, "store_history": True, "user_expressions": {}}
+        content |= {"allow_stdin": stdin, "stop_on_error": False}
+        metadata = {"cellId": cell_id} if cell_id else {}
+        request = self.client.session.msg("execute_request", content, metadata=metadata)
+        self.client.shell_channel.send(request)
+        cell = Cell(request["header"]["msg_id"])
         self.cells[cell.id] = cell
         return cell
 
@@ -139,8 +144,8 @@ class Notebook:
         """Run a cell that may fail."""
         return self.finish(self.start(code))
 
-    def run(self, code):
-        cell = self.attempt(code)
+    def run(self, code, cell_id=None):
+        cell = self.finish(self.start(code, cell_id=cell_id))
         assert cell.error is None and "UsageError" not in cell.stderr, cell.traceback + cell.stderr
         return cell
 

@@ -10,18 +10,20 @@ from typing import Any
 
 from nbgpu._calls.call import CallHandle, Request
 from nbgpu._calls.options import DEFAULTS, Options, with_defaults
-from nbgpu._calls.prepare import prepare
+from nbgpu._calls.prepare import Uses, prepare
 from nbgpu._calls.results import ResultList
+from nbgpu._calls.setup_copies import mark
 from nbgpu._calls.sinks import ListSink
 from nbgpu._capture.work import Work
 from nbgpu._code.names import closure_of
 from nbgpu._devices import process_group
 from nbgpu._engine.call import Call
 from nbgpu._engine.engine import Engine
-from nbgpu._engine.lasting import Step
-from nbgpu._environment.seeds import choose_seed
+from nbgpu._engine.lasting import Lasting, Step
+from nbgpu._environment.seeds import Seed, choose_seed
 from nbgpu._protocol.messages import NO_ARGUMENTS
 from nbgpu._transfer.pickler import is_plain
+from nbgpu._transfer.result_placement import ResultPlacement
 from nbgpu._util import is_whole
 from nbgpu._util.errors import OptionError, add_note
 
@@ -38,24 +40,54 @@ def for_each(
     return Request(work, options, items, choose_seed(options["seed"]), "worker", workers, **fields)
 
 
+class _SetupSink(ListSink):
+    """Records a setup step that has run in every worker."""
+
+    def __init__(
+        self,
+        lasting: Lasting,
+        workers: Sequence[int],
+        replaces: Step | None,
+        identity: object,
+        cell_id: str | None,
+    ) -> None:
+        super().__init__(ResultList._awaiting(list(workers)))
+        self._lasting, self._replaces = lasting, replaces
+        self._identity, self._cell_id = identity, cell_id
+
+    def select(
+        self, request: Request, placement: ResultPlacement, uses: Callable[[], Uses]
+    ) -> tuple[Sequence[int], Seed | None]:
+        from nbgpu._checkpoint import details_of_step  # Most calls need not pay for this import.
+
+        used, work = uses(), request.work
+        self._reads = used.lasting
+        self._copied = {name: (mark(value),) * 2 for name, value in used.variables.items()}
+        self._details = details_of_step(work.body, work.function, used.variables)
+        return super().select(request, placement, uses)
+
+    def conclude(self, call: Call) -> None:
+        super().conclude(call)
+        if call.outcome == "done" and call.plan is not None:
+            known_by = self._identity, self._cell_id
+            step = Step(call.plan, *known_by, call.definitions, self._reads, self._copied, self._details)
+            self._lasting.add_step(step, self._replaces, call.bound)
+        else:
+            call.reporter.notice(
+                "this setup is not kept: the workers have the names that they had before it."
+            )
+        self._replaces = None
+
+
 def setup(
     engine: Engine, work: Work, identity: object, cell_id: str | None = None, *, returns_names: bool = False
 ) -> None:
     """Run a setup step in every worker, and record it. `identity` is equal for the same step run again."""
     lasting, stores, workers = engine.lasting, work.stores(), range(engine.workers.size)
-    replaces = lasting.same_step(identity, cell_id, stores)
-
-    def record(call: Call) -> None:
-        if call.outcome == "done" and call.plan is not None:
-            lasting.add_step(Step(call.plan, identity, cell_id, call.definitions), replaces, call.bound)
-        else:
-            call.reporter.notice(
-                "this setup is not kept: the workers have the names that they had before it."
-            )
-
+    replaces = lasting.same_step(identity, cell_id, stores, work.body.reads.keys() if work.body else set())
     request = for_each(work, workers, stores=stores, returns_names=returns_names, returns_value=False)
     request = dataclasses.replace(request, outlives_wait=True, lasting=lasting.names(before=replaces))
-    prepare(engine, request, ListSink(ResultList._awaiting(list(workers)), record)).run()
+    prepare(engine, request, _SetupSink(lasting, workers, replaces, identity, cell_id)).run()
 
 
 def setup_function(

@@ -50,6 +50,10 @@ class Request:
     returns_value: bool = True
     debug: bool = False
 
+    @property
+    def is_setup(self) -> bool:
+        return self.stores is not None and not self.returns_value
+
 
 class Snapshot(NamedTuple):
     """What was taken from the notebook for a request."""
@@ -186,4 +190,5 @@ def _policy(request: Request) -> Policy:
         timeout=options["timeout"],
         isolate=options["isolate"],
         fail_fast=request.fail_fast,
+        is_barrier=request.is_setup,
     )

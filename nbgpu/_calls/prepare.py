@@ -3,14 +3,17 @@
 import itertools
 import marshal
 from collections.abc import Callable, Mapping, Sequence, Set
+from typing import NamedTuple
 
 from nbgpu import _devices as devices
 from nbgpu._calls.call import CallHandle, Request, Snapshot
+from nbgpu._calls.setup_copies import changed_since
 from nbgpu._capture.baseline import Baseline
 from nbgpu._capture.graph import Graph
 from nbgpu._capture.items import ItemSerializer, LateItems
 from nbgpu._engine.call import Sink
 from nbgpu._engine.engine import Engine
+from nbgpu._engine.lasting import Lasting, Step
 from nbgpu._environment.seeds import Seed
 from nbgpu._protocol.messages import Plan
 from nbgpu._transfer.chunks import for_queue
@@ -23,6 +26,16 @@ from nbgpu._util.errors import warn
 _numbers = itertools.count(1)
 
 
+class Uses(NamedTuple):
+    """What a call's code reads."""
+
+    variables: Mapping[str, object]  # the notebook's, which are sent
+    for_lasting: Mapping[str, object]  # those that lasting functions may read
+    undefined: Set[str]
+    lasting: frozenset[str]
+    steps: list[Step]  # that have made those lasting names
+
+
 class ResultSink(Sink):
     """A sink that also has a say in which items run."""
 
@@ -30,9 +43,9 @@ class ResultSink(Sink):
         self.notices: list[str] = []  # lines to show under the cell
 
     def select(
-        self, request: Request, placement: ResultPlacement, captured: Callable[[], Mapping[str, object]]
+        self, request: Request, placement: ResultPlacement, uses: Callable[[], Uses]
     ) -> tuple[Sequence[int], Seed | None]:
-        """The positions of the items to run, and their seed. `captured` gives the globals that are sent."""
+        """The positions of the items to run, and their seed."""
         return range(len(request.items or ())), request.seed
 
 
@@ -53,11 +66,11 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
     )  # Bookkeeping needs values where the loop had them.
     placement = ResultPlacement(gpu.index if gpu else None, to, streaming=request.yields)
 
-    def captured() -> Mapping[str, object]:
+    def uses() -> Uses:
         serializer.pack_all(items, range(len(items)))  # The items' own functions count too.
-        return graph.captured
+        return _uses(graph, lasting)
 
-    positions, seed = sink.select(request, placement, captured)
+    positions, seed = sink.select(request, placement, uses)
     shared, payloads, lent = _seal(serializer, graph, items, positions, lasting.needs)
     if options["background"]:  # Many such calls may be queued, each with the same variables.
         shared = for_queue(shared)
@@ -76,7 +89,9 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
         seed=seed,
         route_home=backend.route_home(None if options["to"] == "cpu" else gpu),
         unreplayed={name: calls for name, calls in lasting.unreplayed.items() if name not in imports},
+        lasting_read=frozenset(graph.lasting_read),
         stores=request.stores,
+        is_broadcast=request.workers is not None,
         returns_names=request.returns_names,
         returns_value=request.returns_value,
         stop_at_failure=not options["keep_going"],
@@ -91,9 +106,23 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
         late = LateItems(graph, shared, Baseline(graph, lent) if request.is_live else None, lasting.needs)
     snapshot = Snapshot(plan, payloads, positions, lent, list(graph.definitions), late)
     call = CallHandle(engine, request, snapshot, placement, sink)
-    for text in [*_hidden(graph), *sink.notices]:
+    stale = []
+    if graph.lasting_read and not request.is_setup:
+        stale = changed_since(lasting.steps_behind(graph.lasting_read), work.namespace)
+    if request.workers is None:
+        lasting.built_up |= work.write_backs() & graph.lasting_read
+    for text in [*_hidden(graph), *stale, *sink.notices]:
         call.reporter.notice(text)
     return call
+
+
+def _uses(graph: Graph, lasting: Lasting) -> Uses:
+    names, namespace = lasting.names(), graph.namespace
+    read = frozenset(names if graph.dynamic else graph.lasting_read | (graph.unbound & names))
+    steps = lasting.steps_behind(read)
+    needs = {name for step in steps for name in step.needs if name in namespace} - names
+    for_lasting = {name: namespace[name] for name in needs}
+    return Uses(graph.captured, for_lasting, graph.unbound - names, read, steps)
 
 
 def _seal(

@@ -1,12 +1,36 @@
 """Spares a map the items that have a value already: in earlier results, or in a checkpoint."""
 
-from collections.abc import Mapping
-from typing import Any
+import os
+from typing import TYPE_CHECKING, Any
 
 from nbgpu._calls.call import Request
+from nbgpu._calls.options import Options
+from nbgpu._calls.prepare import Uses
 from nbgpu._calls.results import Rerun, ResultList
+from nbgpu._capture.work import Work
+from nbgpu._environment.seeds import Seed
 from nbgpu._transfer.result_placement import ResultPlacement
 from nbgpu._util.errors import OptionError
+
+if TYPE_CHECKING:
+    from nbgpu._checkpoint import Checkpoint
+
+
+def open_checkpoint(
+    path: str | os.PathLike[str], work: Work, uses: Uses, seed: Seed | None, options: Options
+) -> "Checkpoint":
+    from nbgpu._checkpoint import Checkpoint, details, recipe  # Most calls need not pay for this import.
+
+    variables, steps = {**uses.for_lasting, **uses.variables}, [step.details for step in uses.steps]
+    return Checkpoint(
+        path,
+        recipe(work.body, work.function, uses.variables),
+        seed,
+        seed_given=options["seed"] is not None,
+        resume=options["resume"],
+        details=details(work.body, work.function, variables, steps),
+        undefined=uses.undefined,
+    )
 
 
 class Saver:
@@ -15,19 +39,13 @@ class Saver:
     def __init__(
         self,
         request: Request,
-        captured: Mapping[str, object],
+        uses: Uses,
         results: ResultList,
         placement: ResultPlacement,
     ) -> None:
-        from nbgpu._checkpoint import Checkpoint, recipe  # Most calls need not pay for this import.
-
-        work, options, items = request.work, request.options, results._items or []
-        computed = recipe(work.body, work.function, captured)
-        given = options["seed"] is not None
-        self.folder = Checkpoint(
-            options["checkpoint"] or "", computed, results._seed, seed_given=given, resume=options["resume"]
-        )
-        self._keys = self.folder.keys(items)
+        options = request.options
+        self.folder = open_checkpoint(options["checkpoint"] or "", request.work, uses, results._seed, options)
+        self._keys = self.folder.keys(results._items or [])
         results._seed = self.folder.seed
         self._placement, self._is_marked = placement, self.folder.is_on_host
         if self._is_marked:

@@ -1,9 +1,9 @@
 """The sink that puts a call's values into a `ResultList`, and into its checkpoint."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from nbgpu._calls.call import Request
-from nbgpu._calls.prepare import ResultSink
+from nbgpu._calls.prepare import ResultSink, Uses
 from nbgpu._calls.results import ResultList, failed
 from nbgpu._calls.resume import Saver
 from nbgpu._engine.call import Call, Failure, Success
@@ -21,15 +21,15 @@ class ListSink(ResultSink):
         self._saver: Saver | None = None
 
     def select(
-        self, request: Request, placement: ResultPlacement, captured: Callable[[], Mapping[str, object]]
+        self, request: Request, placement: ResultPlacement, uses: Callable[[], Uses]
     ) -> tuple[Sequence[int], Seed | None]:
         results, options = self._results, request.options
         if results._is_on_host:
             placement.stay_on_host()
         if options["checkpoint"] is not None:
-            self._saver = Saver(request, captured(), results, placement)
+            self._saver = Saver(request, uses(), results, placement)
         elif not options["resume"]:
-            return super().select(request, placement, captured)
+            return super().select(request, placement, uses)
         placement.earlier = results._values()
         if placement.has_diverted and not placement.overflowed and options["to"] != "cpu":
             self.notices.append("earlier CUDA results are on the host, so the others go there too.")

@@ -12,7 +12,7 @@ from nbgpu._engine.engine import Engine
 from nbgpu._engine.lasting import Lasting
 from nbgpu._environment.context import start_up_variables
 from nbgpu._transfer import segments
-from nbgpu._util.errors import OptionError
+from nbgpu._util.errors import OptionError, warn
 
 
 class WorkerPool:
@@ -44,13 +44,14 @@ class WorkerPool:
         return Status(self._engines[-1].workers.status(), facts)
 
     def restart(self) -> None:
-        engine = self._engines[-1]
-        if self.is_open and not engine.backend.is_intact:  # A cluster has lost a node: take what it has now.
-            with self._lock:
-                self._stop_engines()
-                self._start()
-        elif self.engine() is engine:
-            engine.restart()
+        with self._lock:
+            engine = self._engines[-1]
+            # A cluster that has lost a node gives what it has now.
+            is_sound = engine.is_usable and engine.backend.is_intact and not self._changed_variables()
+            if self.is_open and not is_sound:
+                self._start_over()
+            else:
+                self.engine().restart()
         broadcast.wait_ready(self.engine())
 
     def close(self) -> None:
@@ -65,11 +66,13 @@ class WorkerPool:
         for engine in self._engines:
             while not engine.join(0.1):  # On Windows, an endless wait cannot be interrupted.
                 continue
+        self._lasting.forget()
         background.flush()
 
     def terminate(self) -> None:
         self.is_open = False
         self._stop_engines()
+        self._lasting.forget()
 
     def wait_ready(self) -> None:
         if not self.engine().workers.is_ready:
@@ -80,11 +83,17 @@ class WorkerPool:
         with self._lock:
             if not self.is_open:
                 raise OptionError("Pool not running: it has been closed. Make a new one.")
-            now = start_up_variables() if self.options.ray is None else self._variables
-            if now != self._variables:
-                changed = sorted(name for name, _ in now.items() ^ self._variables.items())
-                say(f"{', '.join(dict.fromkeys(changed))} has changed, so the workers restart.")
-            if now != self._variables or not self._engines[-1].is_usable:
+            changed, lasting = self._changed_variables(), self._lasting
+            if not self._engines[-1].is_usable:
+                self._start()
+            elif changed and (lasting.has_unreplayed_work or lasting.built_up):
+                warn(
+                    f"{changed} has changed, which acts only when workers start. They go on as they were, "
+                    "since they hold what %%gpu_all cells or items have built. "
+                    "To start them anew, run %gpu_pool restart."
+                )
+            elif changed:
+                say(f"{changed} has changed, so the workers restart.")
                 self._start()
             return self._engines[-1]
 
@@ -92,9 +101,17 @@ class WorkerPool:
         with self._lock:
             if options != self.options:
                 options.check()  # A wrong option must not cost the workers that are running.
-                self._stop_engines()
                 self.options = options
-                self._start()
+                self._start_over()
+
+    def _changed_variables(self) -> str:
+        now = start_up_variables() if self.options.ray is None else self._variables
+        return ", ".join(sorted({name for name, _ in now.items() ^ self._variables.items()}))
+
+    def _start_over(self) -> None:
+        self._stop_engines()
+        self._lasting.start_over()
+        self._start()
 
     def _stop_engines(self) -> None:
         for engine in self._engines:
@@ -107,6 +124,7 @@ class WorkerPool:
         _close_all(self._engines)
         auto = self.options.per_gpu == "auto" and backend.seats[0] is not None
         self._lasting.group, self._lasting.has_unreplayed_work = None, False
+        self._lasting.built_up = frozenset()
         self._engines[:] = [
             *(each for each in self._engines if not each.join(0)),
             Engine(backend, self._lasting, auto=auto),

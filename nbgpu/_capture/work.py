@@ -70,7 +70,7 @@ class Work:
             return []
         texts = [copied_state(name, description) for name, description in graph.shared_state.items()]
         copied = graph.captured.keys() - graph.read_only
-        changed = [name for name in self._write_backs() & copied if not _is_module(graph, name)]
+        changed = [name for name in self.write_backs() & copied if not _is_module(graph, name)]
         if changed:
             names = ", ".join(f"`{name}`" for name in sorted(changed))
             texts.append(
@@ -79,7 +79,8 @@ class Work:
             )
         return texts
 
-    def _write_backs(self) -> frozenset[str]:
+    def write_backs(self) -> frozenset[str]:
+        """The globals that it plainly changes."""
         if self.body is not None:
             return self.body.write_backs
         function = self._notebook_function()

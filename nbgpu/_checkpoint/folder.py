@@ -8,11 +8,12 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from pathlib import Path
 from typing import Any
 
 from nbgpu import _devices as devices
+from nbgpu._checkpoint.details import Details
 from nbgpu._checkpoint.files import make_folder, retrying, writing
 from nbgpu._checkpoint.keys import keys_of
 from nbgpu._checkpoint.pickles import Definitions, Target, read_result, write_result
@@ -40,6 +41,8 @@ class Manifest:
     item_classes: Recipe
     results: list[str]
     """The folders whose results count. New results go in the last."""
+    details: Details | None = None
+    """The first release wrote none."""
 
 
 def read_manifest(folder: Path) -> Manifest | None:
@@ -58,7 +61,9 @@ def read_manifest(folder: Path) -> Manifest | None:
         results = list(fields["results"])
         if not results or not all(map(RESULTS_FOLDER.fullmatch, results)):
             raise Damaged
-        return Manifest(seed, _recipe(fields["recipe"]), _recipe(fields["item_classes"]), results)
+        more = fields.get("details")
+        details = more and Details(*(_mapping(more[part], str) for part in ("code", "values", "state")))
+        return Manifest(seed, _recipe(fields["recipe"]), _recipe(fields["item_classes"]), results, details)
     except (ValueError, KeyError, TypeError):
         raise Damaged from None
 
@@ -89,17 +94,28 @@ class Checkpoint:
 
     There is no lock. Each recipe writes to a folder of its own, so when two calls race to
     create the manifest, the loser's results cannot pass for the winner's.
+    `undefined` are the names that the call reads, and the notebook lacks.
     """
 
     def __init__(
-        self, folder: str | os.PathLike[str], recipe: Recipe, seed: Seed, *, seed_given: bool, resume: bool
+        self,
+        folder: str | os.PathLike[str],
+        recipe: Recipe,
+        seed: Seed,
+        *,
+        seed_given: bool,
+        resume: bool,
+        details: Details | None = None,
+        undefined: Set[str] = frozenset(),
     ) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(folder)))
         self._resume = resume
         self._definitions = Definitions(self.path / "definitions")
-        identity = json.dumps([recipe.code, recipe.values, seed if seed_given else "drawn"], sort_keys=True)
+        more = [details.code, details.values] if details else []
+        parts = [recipe.code, recipe.values, seed if seed_given else "drawn", *more]
+        identity = json.dumps(parts, sort_keys=True)
         results = f"results-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
-        wanted = Manifest(seed, recipe, Recipe({}, {}), [results])
+        wanted = Manifest(seed, recipe, Recipe({}, {}), [results], details)
         with self._explaining("cannot be written"):
             stored = self._read(wanted)
             if stored is None:
@@ -109,6 +125,7 @@ class Checkpoint:
                     write_manifest(self.path, wanted)
                     stored = self._read(wanted) or wanted
             self._manifest = stored
+            self._check_defined(stored.recipe, undefined)
             self._update(self._reconcile(stored, wanted, seed_given))
             make_folder(self.path / self._manifest.results[-1])
 
@@ -202,27 +219,52 @@ class Checkpoint:
 
     def _read(self, wanted: Manifest) -> Manifest | None:
         try:
-            return read_manifest(self.path)
+            manifest = read_manifest(self.path)
+            if manifest is not None or not any(self.path.glob(f"results-{'?' * 12}/*.pkl")):
+                return manifest
+            if manifest := read_manifest(self.path):  # Another call has just begun.
+                return manifest
+            problem = "missing"
         except Damaged:
-            if not self._resume:
-                raise Error(
-                    f"{self.path / NAME} is damaged, so it is unknown what code made the results there. "
-                    f"Add {_RESUME} to use them all the same, or choose another folder."
-                ) from None
+            problem = "damaged"
+        if not self._resume:
+            raise Error(
+                f"{self.path / NAME} is {problem}, so it is unknown what code made the results there. "
+                f"Add {_RESUME} to use them all the same, or choose another folder."
+            )
         found = sorted(filter(RESULTS_FOLDER.fullmatch, os.listdir(self.path)))
         mended = dataclasses.replace(wanted, results=_then(found, wanted.results[0]))
         write_manifest(self.path, mended)
         return mended
 
     def _reconcile(self, stored: Manifest, wanted: Manifest, seed_given: bool) -> Manifest:
-        found = changes(stored.recipe, wanted.recipe)
+        old, new = stored.details or Details(), wanted.details or Details()
+        found = changes(stored.recipe, wanted.recipe) or old.changes(new)
         if seed_given and wanted.seed != stored.seed:
             found.append("the seed differs (leave it out to go on with the saved one)")
         self._refuse(found)
         if not found:
-            return stored
+            if not self._resume and (paths := old.changed_state(new)):
+                warn(
+                    f"`{min(paths, key=len)}` has changed since the checkpoint in {self.path} was made. "
+                    f"If the results depend on it, choose another folder. Otherwise add {_RESUME} once."
+                )
+            return (
+                dataclasses.replace(stored, details=wanted.details)
+                if self._resume or not stored.details
+                else stored
+            )
         seed = wanted.seed if seed_given else stored.seed
-        return Manifest(seed, wanted.recipe, stored.item_classes, _then(stored.results, wanted.results[0]))
+        results = _then(stored.results, wanted.results[0])
+        return Manifest(seed, wanted.recipe, stored.item_classes, results, wanted.details)
+
+    def _check_defined(self, stored: Recipe, undefined: Set[str]) -> None:
+        """After a restart, `resume` would record a recipe that lacks what has not been defined again."""
+        if not self._resume and (names := sorted(undefined & {*stored.code, *stored.values})):
+            raise Error(
+                f"`{names[0]}` is not defined, but the checkpoint in {self.path} was made with it. "
+                "Run the cell that defines it first."
+            )
 
     def _refuse(self, found: list[str]) -> None:
         if not found or self._resume:

@@ -178,7 +178,7 @@ class _Hasher:
             return self._parts("global", [cls, home, reduced, wrapped])
         build, arguments, state, elements, pairs = (*reduced, None, None, None)[:5]
         if type(state) is dict:
-            state = {name: part for name, part in state.items() if not _is_cached(cls, name)}
+            state = {name: part for name, part in state.items() if not is_cached(cls, name)}
         rest = [state or None if type(state) is dict else state, list(elements or ()), list(pairs or ())]
         return self._parts("object", [cls, build, arguments, *rest])
 
@@ -197,7 +197,7 @@ def _content(tensor: Any) -> list[object]:
     return [_hash("bytes", flat.view(torch.uint8).numpy())]
 
 
-def _is_cached(cls: type, name: object) -> bool:
+def is_cached(cls: type, name: object) -> bool:
     return isinstance(name, str) and isinstance(getattr(cls, name, None), functools.cached_property)
 
 

@@ -168,6 +168,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 raise OverflowError
             self._tensors = self._tensors or Reducer()
             return self._tensors.reduce(value) or NotImplemented
+        if torch and isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+            tensors = value.state_dict().values() if isinstance(value, torch.nn.Module) else ()
+            gpu = next((each.device for each in tensors if each.device.type != "cpu"), None)
+            return torch.jit.load, (io.BytesIO(value.save_to_buffer()), gpu)
         return super().reducer_override(value)
 
 

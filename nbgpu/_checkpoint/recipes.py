@@ -98,7 +98,9 @@ def changes(old: Recipe, new: Recipe, *, only_shared: bool = False) -> list[str]
 
 
 def _label(name: str) -> str:
-    return {BODY: "the cell's body", FUNCTION: "the function"}.get(name, f"`{name}`")
+    path, of, step = name.partition(" of setup step ")
+    label = {BODY: "the cell's body", FUNCTION: "the function"}.get(path, f"`{path}`")
+    return name if name.startswith("the ") else label + of + step
 
 
 def _code_change(name: str, before: str, after: str) -> str | None:
@@ -117,11 +119,11 @@ def _value_change(name: str, before: str, after: str) -> str | None:
     return None if before == after or same_code(before, after) else f"was {before} and is now {after}"
 
 
-def _digest(text: str) -> str:
+def digest(text: str) -> str:
     return f"<sha256 {hashlib.sha256(text.encode(errors='surrogatepass')).hexdigest()[:16]}>"
 
 
-def _name(definition: Any) -> str:
+def public_name(definition: Any) -> str:
     # Only the package: libraries move their classes between inner modules.
     package = str(getattr(definition, "__module__", None) or "builtins").partition(".")[0].lstrip("_")
     name = getattr(definition, "__qualname__", None) or definition.__name__
@@ -164,11 +166,11 @@ class Survey:
         self._budget = _MAX_PARTS
         text = self._named(name, value)
         if text not in (OPAQUE, name) and self._budget > 0:
-            self.values[name] = text if len(text) <= _MAX_SHOWN else f"{text[:60]}... {_digest(text)}"
+            self.values[name] = text if len(text) <= _MAX_SHOWN else f"{text[:60]}... {digest(text)}"
 
     def _named(self, name: object, value: object) -> str:
         if isinstance(value, str) and isinstance(name, str) and _SECRET.search(name):
-            return _digest(value)
+            return digest(value)
         return self._describe(value)
 
     def _describe(self, value: Any) -> str:
@@ -193,9 +195,9 @@ class Survey:
             value = value.as_posix()
         if isinstance(value, str | bytes):
             text = str.__repr__(value) if isinstance(value, str) else bytes.__repr__(value)
-            return text if len(value) <= _MAX_PLAIN_STRING else _digest(text)
+            return text if len(value) <= _MAX_PLAIN_STRING else digest(text)
         if isinstance(value, int) and value.bit_length() > 256:  # `str` refuses very long numbers
-            return _digest(hex(value))
+            return digest(hex(value))
         if value is None or isinstance(value, numbers.Number | range | datetime.date | datetime.timedelta):
             return str(value)
         if torch and isinstance(value, torch.dtype):
@@ -215,7 +217,7 @@ class Survey:
             return f"{self._describe(value.__func__)} of {self._describe(value.__self__)}"
         if isinstance(value, BuiltinFunctionType):
             owner = self._describe(value.__self__)
-            return _name(value) if owner in (OPAQUE, "None") else f"{_name(value)} of {owner}"
+            return public_name(value) if owner in (OPAQUE, "None") else f"{public_name(value)} of {owner}"
         if isinstance(value, staticmethod | classmethod):
             return self._describe(value.__func__)
         if isinstance(value, property):
@@ -230,7 +232,7 @@ class Survey:
                 return released.RECIPES[own][1]
         if not is_users(function):
             self._search(value for _, value in closure_of(function))
-            return _name(function)
+            return public_name(function)
         name, text = function.__qualname__, text_of(function)
         if function.__name__ == "<lambda>":
             name = f"({' '.join(text.split())})"
@@ -246,7 +248,7 @@ class Survey:
 
     def _class(self, cls: Any) -> str:
         if not is_notebooks(cls):
-            return _name(cls)
+            return public_name(cls)
         name: str = cls.__qualname__
         if cls not in self._classes:
             self._classes.add(cls)
@@ -256,7 +258,7 @@ class Survey:
             fields = [*getattr(cls, "__dataclass_fields__", ()), *vars(cls).get("_fields", ())]
             heading = f"class {cls.__name__}({', '.join(map(self._class, cls.__bases__))}): {fields}"
             self._sources.setdefault(name, set()).add(heading)
-            for member, value in _members(cls):
+            for member, value in members(cls):
                 self.add(f"{name}.{member}", value)
             self._path, self._budget, self._is_searching = outer
         return name
@@ -285,11 +287,11 @@ class Survey:
         if "__wrapped__" in attributes:
             return self._describe(attributes["__wrapped__"])
         if cls.__module__ == "operator":
-            return _name(cls) + self._describe(value.__reduce__()[1])
+            return public_name(cls) + self._describe(value.__reduce__()[1])
         if cls.__name__ in ("ufunc", "method_descriptor", "wrapper_descriptor"):
-            return _name(value)
+            return public_name(value)
         # Only a library knows which of its objects' attributes matter, so the kind must do.
-        return f"{_name(cls)}({OPAQUE})" if callable(value) else OPAQUE
+        return f"{public_name(cls)}({OPAQUE})" if callable(value) else OPAQUE
 
     def _search(self, values: Iterable[object]) -> None:
         """Look for the user's definitions inside a library's object, such as layers in a `Sequential`."""
@@ -307,15 +309,15 @@ class Survey:
         return ", ".join(parts + [f"{name}={self._named(name, value)}" for name, value in named])
 
 
-def _members(cls: Any) -> Iterator[tuple[str, object]]:
+def members(cls: Any) -> Iterator[tuple[str, object]]:
     """What the user wrote in a class. What Python adds to it differs from version to version."""
     is_enum = issubclass(cls, enum.Enum)
     is_generated = is_enum or dataclasses.is_dataclass(cls) or issubclass(cls, tuple)
-    members = {name: member.value for name, member in cls.__members__.items()} if is_enum else {}
-    members |= vars(cls).get("_field_defaults", {})
+    given = {name: member.value for name, member in cls.__members__.items()} if is_enum else {}
+    given |= vars(cls).get("_field_defaults", {})
     for name, field in vars(cls).get("__dataclass_fields__", {}).items():
-        members[name] = field.default_factory if field.default is dataclasses.MISSING else field.default
-    for name, value in {**vars(cls), **members}.items():
+        given[name] = field.default_factory if field.default is dataclasses.MISSING else field.default
+    for name, value in {**vars(cls), **given}.items():
         if name.startswith("_") and (is_generated or name.endswith("__")):
             function = getattr(value, "__func__", value)
             if not isinstance(function, FunctionType) or not is_users(function):

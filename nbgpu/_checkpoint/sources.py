@@ -41,8 +41,14 @@ def text_of(function: FunctionType) -> str:
 def source_of(function: FunctionType) -> str | None:
     """Its source. Unlike `inspect.getsource`, it cuts a lambda out of its line and follows no wrapper."""
     code = function.__code__
+    linecache.checkcache(code.co_filename)  # Workers run a module as its file is now.
     text = "".join(linecache.getlines(code.co_filename))
     nodes = _definitions(text).get((code.co_name, code.co_firstlineno), [])
+    if not nodes and function.__globals__.get("__name__") != "__main__" and code.co_name != "<lambda>":
+        moved = [
+            node for (name, _), some in _definitions(text).items() if name == code.co_name for node in some
+        ]
+        nodes = moved if len(moved) == 1 else []
     if len(nodes) > 1:
         nodes = [node for node in nodes if _compiles_to(node, code)]
     if not nodes:

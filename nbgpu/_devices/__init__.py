@@ -7,7 +7,16 @@ To add a kind of device, give it a folder beside `cuda` that offers these names,
 from nbgpu._devices.cuda import memory
 from nbgpu._devices.cuda.allocator import MemoryCache
 from nbgpu._devices.cuda.checksum import Checksums
-from nbgpu._devices.cuda.inventory import MASK, SET_BY_TORCH, START_UP, Gpu, holders, usage, visible_gpus
+from nbgpu._devices.cuda.inventory import (
+    MASK,
+    READ_ANEW,
+    SET_BY_TORCH,
+    START_UP,
+    Gpu,
+    holders,
+    usage,
+    visible_gpus,
+)
 from nbgpu._devices.cuda.libraries import (
     GPU_TYPE,
     allocate,

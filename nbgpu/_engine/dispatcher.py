@@ -74,12 +74,27 @@ class Dispatcher:
         self.calls[call.number] = call
         if call.plan is not None:
             self.workers.follow_segments(call.plan)
+        if call.policy.is_barrier:
+            self._warn_of_open_inputs(call)
         self._scheduler.open(call.number, indices, call.policy, growing=growing)
         if self._autoscaler:
             self._autoscaler.admit(call)
         self.workers.try_again()
         self.start_workers()
         self._show_notices()
+
+    def _warn_of_open_inputs(self, setup: Call) -> None:
+        """A setup step cannot wait for a call whose input the caller is still to read."""
+        assert setup.plan is not None
+        touched = setup.plan.lasting_read | (setup.plan.stores or set())
+        for number in self._scheduler.growing():
+            read = plan.lasting_read if (plan := self.calls[number].plan) else frozenset()
+            if names := sorted(read if setup.plan.code is None else read & touched):
+                text = (
+                    f"An imap that uses `{names[0]}` has not been read to its end, so its remaining items "
+                    "see what this setup step does. Finish or close it first."
+                )
+                setup.warnings.setdefault(text)
 
     def extend(self, call: Call, indices: Iterable[int], growing: bool) -> None:
         self._scheduler.extend(call.number, indices, growing=growing)
@@ -103,7 +118,7 @@ class Dispatcher:
         for process in self.workers.processes:
             self._scheduler.withdraw(process.slot)
             process.terminate()
-        self._lasting.has_unreplayed_work = False  # the user knows
+        self._lasting.start_over()
         self.workers.warm_up = None
         self.workers.try_again()
         self.start_workers()
@@ -200,7 +215,11 @@ class Dispatcher:
         if self._lasting.has_unreplayed_work and had_worked and process.slot < self.workers.size:
             text = f"worker {process.slot} was replaced, without what %%gpu_all cells had done in it."
             self._notices[text] = None
-            self._show_notices()
+        if self._lasting.built_up and process.has_run_items:
+            names = ", ".join(f"`{name}`" for name in sorted(self._lasting.built_up))
+            text = f"worker {process.slot} has ended, and with it what its items had added to {names}."
+            self._notices[text] = None
+        self._show_notices()
 
     def _show_notices(self) -> None:
         if self.calls and self._notices:
@@ -234,6 +253,7 @@ class Dispatcher:
     def _run(self, slot: int, call: Call, indices: list[int]) -> None:
         process = self.workers.start_isolated(slot) if call.policy.isolate else self.workers.residents[slot]
         process.call, call.has_started = call, True
+        process.has_run_items |= call.policy.pins is None
         process.busy_since = monotonic()
         process.is_interrupted = process.has_timed_out = False
         process.shares_gpu = bool(self._autoscaler and self._autoscaler.is_shared)

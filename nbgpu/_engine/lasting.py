@@ -1,7 +1,8 @@
 """The notebook's record of what lasts in a pool's workers."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, replace
+from typing import Any
 
 from nbgpu._protocol.messages import Bound, Plan
 from nbgpu._transfer.definitions import import_path
@@ -9,40 +10,75 @@ from nbgpu._transfer.definitions import import_path
 
 @dataclass(eq=False)
 class Step:
-    """A setup cell or function, as new workers replay it."""
+    """One run of a setup cell or function, as new workers replay it."""
 
     plan: Plan
     identity: object  # equal for the same cell or function run again
     cell_id: str | None
     definitions: list[object]  # the originals that its objects must come back as
+    reads: frozenset[str]  # lasting names
+    copied: dict[str, tuple[object, object]]  # marks of the notebook's variables: then, and when last told of
+    details: Any  # for checkpoints
     names: frozenset[str] = frozenset()
-    outdated: frozenset[str] = frozenset()  # its names that an earlier step has bound again since
+    needs: frozenset[str] = frozenset()  # globals that its functions may read
+    outdated: frozenset[str] = frozenset()  # its names that keep the values which earlier steps gave them
 
 
 class Lasting:
     """A pool's setup steps and lasting names. Collections are replaced, not changed: any thread may read."""
 
     def __init__(self) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[Step] = []  # as they ran
+        self._cells: list[Step] = []  # the last version of each, in its place
         self.unreplayed: dict[str, dict[int, int]] = {}
         self.needs: frozenset[str] = frozenset()  # globals that lasting functions may read
+        self.built_up: frozenset[str] = frozenset()  # names whose objects items have plainly added to
         self.has_unreplayed_work = False
         self.group: str | None = None  # the name of the workers' process group, while it is sound
         self._definitions: set[object] = set()
         self._imports: dict[str, str | None] = {}  # None for a name that was ever bound to anything else
 
-    def same_step(self, identity: object, cell_id: str | None, stores: frozenset[str]) -> Step | None:
-        """The step that this one runs again. A cell that was rewritten to bind other names is a new one."""
-        for step in self.steps:
-            if step.identity == identity:
+    def same_step(
+        self, identity: object, cell_id: str | None, stores: Set[str], reads: Set[str]
+    ) -> Step | None:
+        """The step that this one runs again. A cell that was rewritten to use what it had bound is new."""
+        for step in reversed(self._cells) if cell_id is not None else ():
+            if step.cell_id == cell_id and (step.identity == identity or not (step.names - stores) & reads):
                 return step
-        edited = (step for step in self.steps if cell_id is not None and step.cell_id == cell_id)
-        return next((step for step in edited if step.names and step.names <= stores), None)
+            if step.cell_id == cell_id:
+                break
+        return next((step for step in self._cells if step.identity == identity), None)
 
     def names(self, before: Step | None = None) -> set[str]:
         """The lasting names, which hide the notebook's. A step that is run again sees only earlier steps'."""
-        steps = self.steps[: self.steps.index(before)] if before in self.steps else self.steps
+        cells = self._cells
+        steps = cells[: cells.index(before)] if before in cells else self.steps
         return {name for step in steps for name in step.names} | self.unreplayed.keys()
+
+    def steps_behind(self, names: Set[str]) -> list[Step]:
+        """The steps that have made these names: those that bind one, or use one and bind nothing."""
+        late = set(names)  # Functions read their globals when they are called.
+        while True:
+            found, wanted = list[Step](), set(late)
+            for step in reversed(self.steps):
+                if wanted & ((step.names - step.outdated) if step.names else step.reads):
+                    found.insert(0, step)
+                    wanted = (wanted - (step.names - step.outdated)) | step.reads
+            if (needs := {name for step in found for name in step.needs}) <= late:
+                return found
+            late |= needs
+
+    def start_over(self) -> None:
+        """Have new workers run the cells as they stand. A name gets its value from the one that ran last."""
+        steps: list[Step] = []
+        for cell in self._cells:
+            newer = {name for step in steps if step.plan.call > cell.plan.call for name in step.names}
+            steps.append(replace(cell, outdated=cell.names & newer))
+        self.steps, self.built_up, self.has_unreplayed_work = steps, frozenset(), False
+
+    def forget(self) -> None:
+        """Let go of the steps' data, once the pool has ended."""
+        self.steps, self._cells = [], []
 
     def shared_imports(self, namespace: Mapping[str, object]) -> set[str]:
         """Imports of %%gpu_all that the notebook has too. A new worker can take them from there."""
@@ -51,15 +87,25 @@ class Lasting:
 
     def add_step(self, step: Step, replaces: Step | None, bound: Mapping[int, Bound]) -> None:
         step.names = frozenset().union(*(each.names for each in bound.values()))
+        step.needs = frozenset().union(*(each.needs for each in bound.values()))
+        step.copied = {name: marks for name, marks in step.copied.items() if name not in step.needs}
         self._note_imports(bound)
-        steps = [step if each is replaces else each for each in self.steps]
-        steps = steps if step in steps else [*steps, step]
-        for later in steps[steps.index(step) + 1 :]:
-            later.outdated |= later.names & step.names
-        self.steps = steps
+        cells = [step if each is replaces else each for each in self._cells]
+        self._cells = cells if step in cells else [*cells, step]
+        self.steps = [*self._without_repeat_of(step), step]
+        self.built_up -= step.names
         self.unreplayed = {name: calls for name, calls in self.unreplayed.items() if name not in step.names}
-        self.needs = self.needs.union(*(each.needs for each in bound.values()))
+        self.needs |= step.needs
         self._definitions.update(replaces.definitions if replaces else ())
+
+    def _without_repeat_of(self, step: Step) -> list[Step]:
+        """The steps so far, less an earlier run of this one that has left no trace, as a model's loading."""
+        steps = self.steps
+        for position, earlier in enumerate(steps):
+            is_repeated = earlier.identity == step.identity and earlier.names and earlier.names <= step.names
+            if is_repeated and not any(each.reads or each.outdated for each in [*steps[position:], step]):
+                return steps[:position] + steps[position + 1 :]
+        return steps
 
     def add_unreplayed(self, bound: Mapping[int, Bound], definitions: list[object]) -> None:
         self._note_imports(bound)

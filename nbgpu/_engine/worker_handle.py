@@ -40,7 +40,7 @@ class WorkerHandle:
     def __init__(self, owner: Owner, backend: Backend, slot: int, *, is_isolated: bool = False) -> None:
         self.slot = slot
         self.is_isolated = is_isolated
-        self.is_ready = False
+        self.is_ready = self.has_run_items = False
         self.busy_since = 0.0  # when it was given its batch, or last reported an item of it
         self.is_terminated = False  # nbgpu is ending it, so its death is no item's fault
         self.start_error = ""  # why it will not become ready

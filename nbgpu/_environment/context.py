@@ -58,7 +58,7 @@ def snapshot() -> Context:
 
 def start_up_variables(environ: Mapping[str, str] = os.environ) -> dict[str, str]:
     """The variables that act only when a process starts."""
-    names = [name for name in environ if name.startswith(_START_UP_PREFIXES)]
+    names = [name for name in environ if name.startswith(_START_UP_PREFIXES) and name != devices.READ_ANEW]
     return {name: environ[name] for name in names if (name, environ[name]) != devices.SET_BY_TORCH}
 
 

@@ -45,7 +45,9 @@ class Plan:
     seed: Seed | None
     route_home: Route
     unreplayed: dict[str, dict[int, int]]  # the %%gpu_all call that bound a name, for each worker
+    lasting_read: frozenset[str] = frozenset()
     stores: frozenset[str] | None = None  # set where the names that it binds are to last
+    is_broadcast: bool = False  # each item is for one worker, which acts as a rank if it is in a group
     returns_names: bool = False
     returns_value: bool = True
     stop_at_failure: bool = True

@@ -44,6 +44,7 @@ class Policy:
     keep_going: bool = False
     batched: bool = True
     pins: Mapping[int, int] | None = None  # the one worker that may run each item
+    is_barrier: bool = False  # it waits for earlier calls, unless they are growing, and later ones for it
     timeout: float | None = None
     isolate: bool = False
     fail_fast: bool = False  # its workers may be waiting for each other
@@ -134,6 +135,10 @@ class Scheduler:
     def held(self, worker: int) -> Collection[int]:
         return self._batches[worker].held if worker in self._batches else ()
 
+    def growing(self) -> list[int]:
+        """The calls that are to get more items."""
+        return [number for number, call in self._calls.items() if call.is_growing]
+
     def backlog(self) -> int:
         """How many items any free worker could take."""
         calls = (self._calls[number] for number in self._queue if number in self._calls)
@@ -219,6 +224,8 @@ class Scheduler:
                 heapq.heappop(self._queue)
                 if call:
                     call.is_queued = False
+            elif call.policy.is_barrier and self._has_earlier(call):
+                break
             elif call.policy.pins is None:
                 workers = len(self._free) + len(self._batches)
                 count = call.batching.size(len(call.pending), workers) if call.policy.batched else 1
@@ -231,6 +238,9 @@ class Scheduler:
                 waiting_for_pins.append(heapq.heappop(self._queue))
         for number in waiting_for_pins:
             heapq.heappush(self._queue, number)
+
+    def _has_earlier(self, call: _Call) -> bool:
+        return any(each.number < call.number and not each.is_growing for each in self._calls.values())
 
     def _run(self, worker: int, call: _Call, indices: list[int]) -> None:
         del self._free[worker]

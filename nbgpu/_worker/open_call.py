@@ -37,6 +37,7 @@ class OpenCall:
         self._buffers.keep_calls = cached.make if plan.stores is None else None
         self._blank: dict[str, Any] = {}
         self._lost: set[str] = set()
+        self._watched: list[str] = []  # the lasting names that items read
         self._copies: Copies | None = None
         self._threads: list[threading.Thread] = []
         self._broken_promises: list[str] = []
@@ -56,6 +57,8 @@ class OpenCall:
         self._blank = self._namespace.between_items(without=self._lost)
         self._namespace.reset(self._blank)
         self._threads = threading.enumerate()
+        is_item = self.plan.stores is None and self.plan.loop is None
+        self._watched = sorted(self.plan.lasting_read & self._blank.keys()) if is_item else []
 
     def prepare(self, item: object) -> object:
         """Fill the globals, and give the item itself."""
@@ -91,8 +94,10 @@ class OpenCall:
             ).with_traceback(error.__traceback__) from None
 
     def clean_up(self) -> str | None:
-        """Drop what the item has bound. Gives a warning if a thread that it left can reach the next item."""
-        warning = None if threading.enumerate() == self._threads else self._part_from_threads()
+        """Drop what the item has bound. Gives a warning about what it has done, if it deserves one."""
+        warning = self._rebinding() if self._watched else None
+        if threading.enumerate() != self._threads:
+            warning = self._part_from_threads() or warning
         if self._copies is None:
             self._namespace.reset(self._blank)
             return warning
@@ -158,6 +163,18 @@ class OpenCall:
             self._broken_promises = self.broken_promises()
             self.close()
             raise
+
+    def _rebinding(self) -> str | None:
+        now = self._namespace.globals
+        for name in self._watched:
+            if name in now and now[name] is not self._blank[name]:
+                self._watched = []
+                return (
+                    f"An item has assigned to the lasting name `{name}`, which holds only until that item "
+                    "ends. To build on it, keep a list or a tensor there and change that in place. For a "
+                    "value of the item's own, use another name."
+                )
+        return None
 
     def _part_from_threads(self) -> str | None:
         """A thread of the item's would find the next item's copy among its globals."""

@@ -284,3 +284,117 @@ def test_saved_and_new_cuda_results_are_never_a_mix(notebook):
             ]
     finally:
         notebook.run("room_for_two.stop()")
+
+
+@pytest.mark.parametrize(
+    ("make", "old", "new", "use", "named"),
+    [
+        (
+            "nn.Sequential(nn.Linear(2, 2), nn.Dropout({}))",
+            0.1,
+            0.5,
+            "V[1].p",
+            "['1'].p` was 0.1 and is now 0.5",
+        ),
+        ("nn.Sequential(nn.{}())", "ReLU", "GELU", "str(V)", "was torch.ReLU and is now torch.GELU"),
+        ("slice(0, {})", 2, 5, "'abcdefg'[V]", "was [0, 2, None] and is now [0, 5, None]"),
+        ("np.dtype('{}')", "f4", "f8", "V.itemsize", "`V(...)`"),
+        ("re.compile('{}')", "a+", "b+", "V.pattern", "`V(...)`"),
+        ("collections.deque([{}])", 1, 2, "V[0]", "was [1] and is now [2]"),
+        ("collections.UserDict(lr={})", 1, 2, "V['lr']", "`V.data['lr']` was 1"),
+        ("dict(ids=[list(range(9000)) for _ in range(6)], lr={})", 1, 2, "V['lr']", "`V['lr']` was 1"),
+        ("type('CFG', (), dict(cut=slice({})))", 1, 2, "'abc'[V.cut]", "`CFG.cut(...)`"),
+    ],
+)
+def test_a_changed_setting_is_noticed_inside_any_object(notebook, make, old, new, use, named):
+    cell = f"%%gpu_map i in [0] -o r --checkpoint saved\nnote(i)\n{use}"
+    notebook.run("import collections, re, numpy as np\nfrom torch import nn")
+    for _ in range(2):
+        notebook.run(f"V = {make.format(old)}")
+        assert "Warning" not in notebook.run(cell).text
+    assert ran(notebook) == [0]
+    notebook.run(f"V = {make.format(new)}")
+    assert named in notebook.fail(cell).message
+
+
+def test_a_change_that_may_be_no_setting_gives_a_warning_until_it_is_accepted(notebook):
+    cell = "%%gpu_map i in [0] -o r --checkpoint saved{}\nweights[i]"
+    notebook.run("import numpy as np\nweights = np.array([1, 2])")
+    notebook.run(cell.format(""))
+    notebook.run("weights[0] = 5")
+    assert "`weights` has changed since the checkpoint" in notebook.run(cell.format("")).stderr
+    assert (
+        "has changed" not in notebook.run(cell.format(" --resume")).text + notebook.run(cell.format("")).text
+    )
+
+
+def test_models_and_data_that_are_made_anew_after_a_restart_are_no_change(restart):
+    for reused in (0, 2):
+        kernel = restart()
+        kernel.run("""
+import logging, numpy as np, pandas as pd, torch
+from sklearn.pipeline import make_pipeline
+from sklearn.linear_model import Ridge
+from sklearn.preprocessing import StandardScaler
+net = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+optimizer, pipeline = torch.optim.Adam(net.parameters()), make_pipeline(StandardScaler(), Ridge())
+loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(2000, 4)), shuffle=True)
+frame, tags, log = pd.DataFrame(np.random.rand(2000, 2)), {"a", "b", "c"}, logging.getLogger("mine")""")
+        body = "len([net, optimizer, pipeline, loader, frame, tags, log])"
+        text = kernel.run(f"%%gpu_map i in range(2) -o r --checkpoint saved\n{body}").text
+        assert f"reusing {reused} of 2" in text and "has changed" not in text
+
+
+@pytest.mark.parametrize("use", ["train(i)", "models.train(i)"])
+@pytest.mark.parametrize(("old", "new"), [("i * RATE", "i + RATE * 2"), ("RATE = 1", "RATE = 200")])
+def test_an_edit_is_noticed_in_what_the_call_reaches_of_a_local_module(restart, tmp_path, use, old, new):
+    source = "RATE = 1\ndef plot(): pass\ndef step(i): return i * RATE\ndef train(i): return step(i)\n"
+    kernel, cell = restart(), f"%%gpu_map i in [1] -o r --checkpoint saved\n{use}"
+
+    def save_and_run(text):
+        (tmp_path / "models.py").write_text(text)
+        kernel.run("import importlib, models\nimportlib.reload(models)\nfrom models import train")
+        return kernel.attempt(cell)
+
+    assert save_and_run(source).error is None
+    assert "reusing 1 of 1" in save_and_run("# Models\n" + source.replace("pass", "print()")).text
+    assert "`models." in save_and_run(source.replace(old, new)).message
+
+
+def test_an_edited_setup_cell_is_noticed_if_the_call_uses_it(notebook):
+    cell = "%%gpu_map i in [1] -o r --checkpoint saved\nscale * i"
+    notebook.run("BASE = 1")
+    notebook.run("%%gpu_setup\nscale = BASE * 2")
+    notebook.run(cell)
+    notebook.run("%%gpu_setup\nunrelated = 1")
+    assert "reusing 1 of 1" in notebook.run(cell).text
+    notebook.run("%%gpu_setup\nscale = BASE * 3")
+    assert "+ scale = BASE * 3" in notebook.fail(cell).message
+    notebook.run("BASE = 5")
+    notebook.run("%%gpu_setup\nscale = BASE * 2")
+    assert "`BASE` of setup step 1 was 1 and is now 5" in notebook.fail(cell).message
+    notebook.run("%gpu_pool stop")
+
+
+def test_results_without_their_manifest_are_no_new_folder(notebook):
+    notebook.run("nbgpu.map(note, range(2), checkpoint='saved')")
+    (notebook.folder / "saved" / "nbgpu-checkpoint.json").unlink()
+    assert "json is missing" in notebook.fail("nbgpu.map(note, range(3), checkpoint='saved')").message
+    notebook.run("nbgpu.map(note, range(3), checkpoint='saved', resume=True)")
+    assert ran(notebook) == [0, 1, 2]
+
+
+def test_a_function_that_has_not_been_defined_again_is_named(notebook):
+    cell = "%%gpu_map i in range(2) -o r --checkpoint saved\nnote(i)"
+    notebook.run(cell)
+    notebook.run("del note")
+    assert "`note` is not defined" in notebook.fail(cell).message
+
+
+def test_a_scripted_module_is_saved(notebook):
+    cell = "%%gpu_map i in [2] -o r --checkpoint saved\nnote(i)\ntorch.jit.script(torch.nn.Linear(i, 1))"
+    notebook.run("import torch")
+    notebook.run(cell)
+    first = notebook.value("r[0](torch.ones(2)).item()")
+    notebook.run(cell)
+    assert (notebook.value("r[0](torch.ones(2)).item()"), ran(notebook)) == (first, [2])

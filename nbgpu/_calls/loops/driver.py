@@ -47,16 +47,20 @@ class LoopDriver:
         work, sink = Work(namespace, program.body, loop=program.plan), RecordSink()
         self._call = call = prepare(pool.engine(), Request(work, options, None, progress.seed), sink)
         assert call.late is not None and call.plan is not None
-        self._captured, reader.is_captured, call.total = sink.captured, call.late.is_captured, reader.length
+        self._captured, reader.is_captured, call.total = (
+            sink.uses.variables,
+            call.late.is_captured,
+            reader.length,
+        )
         unguarded = program.plan.copied | self._division.roles.peeked
-        self._guard = Guard({k: v for k, v in sink.captured.items() if k not in unguarded}, namespace)
+        self._guard = Guard({k: v for k, v in sink.uses.variables.items() if k not in unguarded}, namespace)
         if reader.is_live:  # Otherwise it can wait until the workers have something to do.
             self._guard.begin()
         self._replayer = Replayer(program, namespace, self._guard)
         if progress.folder is not None:
             items = reader.read_all()  # A record's name depends on the items before it.
             sink.folder = folder = RecordFolder(
-                progress.folder, work, sink.captured, items, progress.seed, options
+                progress.folder, work, sink.uses, items, progress.seed, options
             )
             call.plan.seed, progress.seed, call.total = folder.seed, folder.seed, len(items)
             call.reporter.notice(f"reusing {folder.count:,} of {len(items):,} passes from {folder.path}")

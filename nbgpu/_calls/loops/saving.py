@@ -1,13 +1,14 @@
 """Keeps the records of a loop's passes in a checkpoint."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import cast
 
 from nbgpu._calls.loops.reading import Pass
 from nbgpu._calls.options import Options
+from nbgpu._calls.prepare import Uses
+from nbgpu._calls.resume import open_checkpoint
 from nbgpu._capture.work import Work
-from nbgpu._checkpoint import Checkpoint, recipe
 from nbgpu._environment.seeds import Seed
 from nbgpu._protocol.records import FORMAT, Record
 
@@ -19,13 +20,12 @@ class RecordFolder:
         self,
         path: str | os.PathLike[str],
         work: Work,
-        captured: Mapping[str, object],
+        uses: Uses,
         items: Sequence[object],
         seed: Seed | None,
         options: Options,
     ) -> None:
-        computed, is_given = recipe(work.body, None, captured), options["seed"] is not None
-        self._folder = Checkpoint(path, computed, seed, seed_given=is_given, resume=options["resume"])
+        self._folder = open_checkpoint(path, work, uses, seed, options)
         self._keys = self._folder.keys(items)
         self._files = self._folder.files()
         self._shape = work.loop and work.loop.shape

@@ -1,7 +1,7 @@
 """The passes that have been read and not yet replayed. It keeps the workers busy, in bounded memory."""
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
@@ -10,7 +10,7 @@ from nbgpu._calls.call import CallHandle, Request
 from nbgpu._calls.loops.progress import Progress
 from nbgpu._calls.loops.reading import Pass, PassReader
 from nbgpu._calls.loops.saving import RecordFolder
-from nbgpu._calls.prepare import ResultSink
+from nbgpu._calls.prepare import ResultSink, Uses
 from nbgpu._calls.results import ResultList, failed
 from nbgpu._engine.call import Call, Failure, Success
 from nbgpu._environment.seeds import Seed
@@ -34,13 +34,12 @@ class RecordSink(ResultSink):
         super().__init__()
         self.arrivals: SimpleQueue[News] = SimpleQueue()
         self.folder: RecordFolder | None = None
-        self.captured: Mapping[str, object] = {}
 
     def select(
-        self, request: Request, placement: ResultPlacement, captured: Callable[[], Mapping[str, object]]
+        self, request: Request, placement: ResultPlacement, uses: Callable[[], Uses]
     ) -> tuple[Sequence[int], Seed | None]:
-        self.captured = captured()
-        return super().select(request, placement, captured)
+        self.uses = uses()
+        return super().select(request, placement, uses)
 
     def opened(self, index: int, value: Any) -> None:
         if self.folder is not None:

@@ -21,6 +21,7 @@ T = TypeVar("T")
 MASK = "CUDA_VISIBLE_DEVICES"  # the variable that limits a process to some GPUs
 START_UP = ("CUDA_", "CUBLAS_")  # the prefixes of variables that act only as CUDA starts
 SET_BY_TORCH = ("CUDA_MODULE_LOADING", "LAZY")
+READ_ANEW = "PYTORCH_NVML_BASED_CUDA_CHECK"  # at each use; Lightning sets it as it is imported
 
 _HOST_PID_NAMESPACE = 0xEFFFFFFC  # Linux gives the first namespace this fixed inode.
 _HOLDERS_SHOWN = 6

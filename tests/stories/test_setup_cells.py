@@ -1,0 +1,118 @@
+"""Setup cells that are edited, run again and replayed."""
+
+import pytest
+
+
+@pytest.fixture
+def notebook(notebook):
+    yield notebook
+    notebook.run("%gpu_pool stop")
+
+
+def set_up(notebook, *cells):
+    for cell_id, code in cells:
+        notebook.run(f"%%gpu_setup\n{code}", cell_id=cell_id)
+
+
+def in_every_worker(notebook, expression):
+    notebook.run(f"%%gpu_all -o r\n{expression}")
+    return notebook.value("list(r)")
+
+
+def test_a_replacement_replays_the_steps_as_they_ran_and_a_restart_as_they_stand(notebook):
+    set_up(notebook, ("a", "scale = 2"), ("b", "weight = scale * 10"), ("a", "scale = 3"))
+    notebook.fail("nbgpu.map(os._exit, [3])")
+    assert in_every_worker(notebook, "scale, weight") == [(3, 20)] * 2
+    assert notebook.value("nbgpu.map(lambda _: (scale, weight), [0], isolate=True)") == [(3, 20)]
+    notebook.run("%gpu_pool restart")
+    notebook.fail("nbgpu.map(os._exit, [3])")
+    assert in_every_worker(notebook, "scale, weight") == [(3, 30)] * 2
+
+
+def test_an_edit_that_was_undone_stays_undone(notebook):
+    set_up(notebook, ("a", "modes = []"), *[("b", f"modes.append({mode})") for mode in (1, 2, 1)])
+    notebook.run("%gpu_pool restart")
+    assert in_every_worker(notebook, "modes") == [[1]] * 2
+
+
+def test_a_restart_does_not_run_code_that_was_removed(notebook):
+    set_up(notebook, ("a", "size, debug = 2, True"), ("a", "size = 3"))
+    notebook.run("%gpu_pool restart")
+    assert in_every_worker(notebook, "size, 'debug' in globals()") == [(3, False)] * 2
+    notebook.run("debug = 'the notebook has it'")
+    assert in_every_worker(notebook, "debug") == ["the notebook has it"] * 2
+
+
+def test_a_cell_that_is_rewritten_to_use_what_it_had_bound_is_a_further_step(notebook):
+    set_up(notebook, ("a", "modes = []"), ("a", "modes.append(1)"), ("a", "modes.append(2)"))
+    notebook.run("%gpu_pool restart")
+    assert in_every_worker(notebook, "modes") == [[2]] * 2
+
+
+def test_a_model_that_was_loaded_several_times_is_loaded_once_by_a_new_process(notebook, marks):
+    set_up(notebook, *[("a", "model = mark('loaded')")] * 3)
+    notebook.run("nbgpu.map(abs, [0], isolate=True)")
+    assert marks.count("loaded") == 3 * 2 + 1
+
+
+def test_a_later_setup_cell_does_not_reach_the_retry_of_an_earlier_call(notebook, marks):
+    set_up(notebook, ("a", "weights = ['old']"))
+    notebook.run("""
+def predict(i):
+    if mark(i) == 1:
+        until("asked"), time.sleep(0.5)
+        raise OSError
+    return weights[0]
+job = nbgpu.map(predict, [0], retries=1, background=True)""")
+    marks.wait(0)
+    notebook.run("mark('asked')\nget_ipython().run_cell_magic('gpu_setup', '', 'weights[0] = 0')")
+    assert (notebook.value("list(job.result())"), in_every_worker(notebook, "weights")) == (
+        ["old"],
+        [[0]] * 2,
+    )
+
+
+def test_a_setup_cell_tells_of_an_open_imap_that_it_reaches(notebook):
+    set_up(notebook, ("a", "weights = 'old'"))
+    notebook.run("values = nbgpu.imap(lambda i: weights, range(10_000))\nnext(values)")
+    assert "imap" not in notebook.run("%%gpu_setup\nunrelated = 1").text
+    assert "An imap that uses `weights`" in notebook.run("%%gpu_setup\nweights = 'new'").stderr
+
+
+def test_an_item_that_rebinds_a_lasting_name_is_told_so(notebook):
+    set_up(notebook, ("a", "total, parts = 0, []\nfor step in range(2): pass"))
+    assert "lasting name `total`" in notebook.run("%%gpu_map i in range(1, 3)\ntotal += i\ni").stderr
+    assert not notebook.run("%%gpu_map i in range(2) -o r\nparts += [i]\nstep = i\nstep").stderr
+
+
+def test_a_replacement_tells_what_items_had_built_up(notebook):
+    set_up(notebook, ("a", "seen = []"))
+    notebook.run("%%gpu_map i in range(4)\nseen.append(i)")
+    assert "its items had added to `seen`" in notebook.fail("nbgpu.map(os._exit, [1])").text
+
+
+@pytest.mark.parametrize("edit", ["config['size'] = 2", "config = dict(size=2)"])
+def test_a_variable_that_has_changed_since_a_setup_cell_copied_it_is_named_once(notebook, edit):
+    notebook.run("config = dict(size=1)")
+    set_up(notebook, ("a", "model = [config['size']]"), ("b", "other = 1"))
+    notebook.run("config = dict(size=1)")
+    assert not notebook.run("r = nbgpu.map(lambda _: model, [0])").text.count("has changed")
+    notebook.run(edit)
+    texts = [
+        notebook.run(f"r = nbgpu.map(lambda _: {name}, [0])").text for name in ("other", "model", "model")
+    ]
+    assert ["`config` has changed since a setup step" in text for text in texts] == [False, True, False]
+
+
+@pytest.mark.local
+def test_a_changed_variable_does_not_destroy_what_gpu_all_has_built(new_notebook):
+    notebook = new_notebook()
+    notebook.run("import os\n%gpu_pool -n 2")
+    notebook.run("%%gpu_all\ntrained = 1")
+    notebook.run("os.environ['PYTORCH_NVML_BASED_CUDA_CHECK'] = '1'")
+    assert "has changed" not in notebook.run("%%gpu_all\ntrained").text
+    notebook.run("os.environ['MKL_VERBOSE'] = '0'")
+    assert "MKL_VERBOSE has changed" in notebook.run("%%gpu_all\ntrained").stderr
+    assert in_every_worker(notebook, "trained, os.environ.get('MKL_VERBOSE')") == [(1, None)] * 2
+    notebook.run("%gpu_pool restart")
+    assert in_every_worker(notebook, "os.environ.get('MKL_VERBOSE')") == ["0"] * 2
