@@ -91,3 +91,4 @@ def _joblib_backend(**options: Any) -> Any:
 _publish(*(globals()[name] for name in __all__ if name != "DataLoader"), *_STORED, load_ipython_extension)
 _former_paths.install(globals())
 _when_imported("joblib", lambda joblib: joblib.register_parallel_backend("nbgpu", _joblib_backend))
+_when_imported("torch", lambda torch: torch.serialization.add_safe_globals([Results, Missing]))

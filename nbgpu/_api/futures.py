@@ -55,13 +55,14 @@ class Job(Generic[T]):
         """Stop it, and keep what has finished. False if it had already ended."""
         if self.done():
             return False
-        self._call.abort("cancelled")
+        self._call.abort("cancelled", by_user=True)
         return True
 
     def __await__(self) -> Generator[Any, None, Results[T]]:
         try:
             yield from asyncio.wrap_future(self._ended).__await__()
         except asyncio.CancelledError:
+            self._call.is_patient = True
             self._call.engine.stop(self._call, "cancelled")
             raise
         return self.result()
@@ -105,11 +106,22 @@ class Future(concurrent.futures.Future[Any]):
     @without_own_frames
     def result(self, timeout: float | None = None) -> Any:
         """Wait, and return or raise. After `timeout` seconds, raise TimeoutError."""
+        self._before_waiting()
         try:
             return super().result(timeout)
         except KeyboardInterrupt:
             self._call.abort("interrupted")
             raise
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Wait, and return what the call raised, if anything. After `timeout` seconds, raise TimeoutError."""
+        self._before_waiting()
+        return super().exception(timeout)
+
+    def _before_waiting(self) -> None:
+        if not self.done():
+            self._call.engine.check_process()
+            background.step_aside()
 
     def _settle(self) -> None:
         error = self._call.exception()

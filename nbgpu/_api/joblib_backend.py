@@ -1,6 +1,7 @@
 """The joblib back end "nbgpu", which sends joblib's and scikit-learn's work to the default pool."""
 
 import concurrent.futures
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,10 @@ from joblib._parallel_backends import AutoBatchingMixin, ParallelBackendBase, Se
 
 from nbgpu._api.futures import Future
 from nbgpu._api.pool import default_pool
+from nbgpu._calls import mapping
+from nbgpu._calls.options import with_defaults
 from nbgpu._devices import identity
+from nbgpu._environment import torch_settings
 
 Pending = concurrent.futures.Future[Any]
 
@@ -22,6 +26,7 @@ class JoblibBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._pending: set[Pending] = set()
+        self._settings: torch_settings.Settings = {}
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
@@ -39,12 +44,22 @@ class JoblibBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
         self.parallel = parallel
         return self.effective_n_jobs(n_jobs)
 
+    def start_call(self) -> None:
+        """Note the caller's settings: joblib submits later batches from another thread, which has its own."""
+        torch = sys.modules.get("torch")
+        self._settings = torch_settings.for_workers(torch) if hasattr(torch, "compile") else {}
+
     def get_nested_backend(self) -> tuple[Any, None]:
         return SequentialBackend(nesting_level=(self.nesting_level or 0) + 1), None
 
     def submit(self, func: Callable[[], Any], callback: Callable[[Pending], None] | None = None) -> Pending:
         try:
-            future = default_pool().submit(func)
+            call, results = mapping.single(
+                default_pool()._workers, func, (), {}, with_defaults(background=True)
+            )
+            assert call.plan is not None
+            call.plan.context.torch |= self._settings
+            future: Pending = Future(call, results)
         except Exception as error:  # joblib may be calling from a callback, where nobody would hear of it.
             future = concurrent.futures.Future()
             future.set_exception(error)

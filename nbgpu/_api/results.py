@@ -1,13 +1,15 @@
 """`nbgpu.Results`: what a map gives back."""
 
+import operator
 import pickle
+import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
 from typing_extensions import Self
 
 from nbgpu._calls import mapping
-from nbgpu._calls.results import Missing, ResultList, T
+from nbgpu._calls.results import INTERRUPTED, Missing, ResultList, T
 from nbgpu._display import tables
 from nbgpu._display.brief import brief, brief_error
 from nbgpu._display.views import Row
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     import pandas
 
 _FORMAT = 1
+_MOST_PARTS = 100
 _COLUMNS = ("item", "value", "status", "worker", "seconds")
 
 
@@ -65,14 +68,18 @@ class Results(ResultList[T]):
 
     def _row(self, position: int, item_at: Callable[[int], object] | None = None) -> Row:
         value, error = self[position], self._errors.get(position)
-        status = "done" if type(value) is not Missing else "not run" if error is None else "failed"
+        status = "done"
+        if isinstance(value, Missing):
+            status = "interrupted" if value.reason == INTERRUPTED.reason else "not run"
+            status = status if error is None else "failed"
         item = (item_at or self._glimpse)(position)
         shown = error if status == "failed" else value
         return Row(position, item, shown, status, self._workers[position], self._seconds[position])
 
     def _table(self, render: Callable[..., str]) -> str:
-        errors = len(self.errors)
-        return render(self._row, len(self), errors, list(map(type, self)).count(Missing) - errors)
+        errors, reasons = len(self.errors), [each.reason for each in self if isinstance(each, Missing)]
+        interrupted = reasons.count(INTERRUPTED.reason)
+        return render(self._row, len(self), errors, len(reasons) - errors - interrupted, interrupted)
 
     def _repr_html_(self) -> str | None:
         return self._table(tables.results_html) if self._is_intact else None
@@ -83,10 +90,11 @@ class Results(ResultList[T]):
         )
 
     def __reduce_ex__(self, protocol: object) -> Any:
+        items = self._items and [_compact(item) for item in self._items]
         state = {
             "format": _FORMAT,
             "values": list(self),
-            "items": self._items if _survives_pickling(self._items, and_loading=False) else None,
+            "items": items if _survives_pickling(items, and_loading=False) else None,
             "errors": {index: _storable(error) for index, error in self._errors.items()},
             "workers": list(self._workers),
             "seconds": list(self._seconds),
@@ -123,6 +131,20 @@ def _column(pandas: Any, cells: Any) -> Any:
     for position, cell in enumerate(cells):
         boxes[position] = cell
     return pandas.Series(boxes, dtype=object)
+
+
+def _compact(item: Any, depth: int = 3) -> Any:
+    """The item with copies of its slices: torch would pickle the whole parent for each."""
+    kind, tensor = type(item), getattr(sys.modules.get("torch"), "Tensor", None)
+    if kind is tensor and str(item.layout) == "torch.strided" and not item.is_nested:
+        is_slice = item.untyped_storage().nbytes() > item.nbytes
+        return item.detach().clone().requires_grad_(item.requires_grad) if is_slice else item
+    if tensor and depth and kind in (tuple, list, dict) and len(item) <= _MOST_PARTS:
+        old = list(item.values() if kind is dict else item)
+        new = [_compact(part, depth - 1) for part in old]
+        if not all(map(operator.is_, old, new)):
+            return kind(zip(item, new, strict=True) if kind is dict else new)
+    return item
 
 
 def _survives_pickling(value: object, *, and_loading: bool) -> bool:

@@ -56,7 +56,12 @@ def spawn(
         call = prepare(engine, request, ListSink(results))
         remember(results)
         if join:
-            return run_or_start(call, results)
+            try:
+                return run_or_start(call, results)
+            finally:
+                if call.is_patient and not call.has_ended:  # A rank is saving its work.
+                    cleanup.pop_all()
+                    engine.close()
         job = _Ranks(call, results, engine.terminate)
         cleanup.pop_all()
         return job

@@ -10,9 +10,11 @@ from time import monotonic, sleep
 
 from nbgpu._calls.call import REFRESH, CallHandle
 
+_LONGEST_CALLBACK = 5.0  # seconds, after which later ones do not wait for it
+
 
 class _Watcher:
-    """The thread that serves this process's background calls."""
+    """Serves this process's background calls. A thread that a callback holds up is relieved by a new one."""
 
     def __init__(self) -> None:
         self._callbacks: dict[CallHandle, Callable[[], None]] = {}
@@ -20,34 +22,53 @@ class _Watcher:
         self._ended: SimpleQueue[CallHandle | None] = SimpleQueue()
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
+        self._in_callback: dict[threading.Thread, float] = {}  # since when
+        self._has_callbacks = threading.Event()
 
     def watch(self, call: CallHandle, callback: Callable[[], None]) -> None:
         """Run `callback` when the call ends. The call must not have been submitted yet."""
         call.at_end = lambda: self._ended.put(call)
         self._callbacks[call] = callback
+        self._has_callbacks.set()
         self.wake()
 
     def wake(self) -> None:
-        with self._lock:
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._serve, name="nbgpu-background", daemon=True)
-                self._thread.start()
+        if self.relieve(None):
+            threading.Thread(target=self._supervise, name="nbgpu-callback-timer", daemon=True).start()
         self._ended.put(None)  # It sleeps while it has nothing to watch.
 
+    def relieve(self, thread: threading.Thread | None) -> bool:
+        """Start a new thread, if that is the one that serves."""
+        with self._lock:
+            if self._thread is not thread:
+                return False
+            self._thread = threading.Thread(target=self._serve, name="nbgpu-background", daemon=True)
+            self._thread.start()
+            return True
+
     def flush(self) -> None:
-        if threading.current_thread() is self._thread:  # A callback would wait for itself.
+        if threading.current_thread() in self._in_callback:  # It would wait for itself.
             return
         while any(call.has_ended for call in list(self._callbacks)):
             sleep(0.001)
 
+    def _supervise(self) -> None:
+        while self._has_callbacks.wait():
+            self._has_callbacks.clear()
+            while self._callbacks:
+                sleep(1)
+                for thread, since in list(self._in_callback.items()):
+                    if monotonic() > since + _LONGEST_CALLBACK:
+                        self.relieve(thread)
+
     def _serve(self) -> None:
         refresh_at = 0.0
-        while True:
+        while self._thread is threading.current_thread():
             try:
                 self._finish(self._ended.get(timeout=REFRESH if self._callbacks or self.shown else None))
             except Empty:
                 pass
-            except Exception:  # a user's callback
+            except BaseException:  # a user's callback, which may even call `sys.exit`
                 traceback.print_exc()
             if monotonic() >= refresh_at:
                 self._refresh()
@@ -69,10 +90,11 @@ class _Watcher:
                     call.reporter.notice(str(call.error))
                 call.close_output()
             finally:
+                self._in_callback[thread := threading.current_thread()] = monotonic()
                 try:
                     self._callbacks[call]()
                 finally:
-                    del self._callbacks[call]
+                    del self._callbacks[call], self._in_callback[thread]
 
 
 _watchers: dict[int, _Watcher] = {}  # by process, since a fork has no threads
@@ -84,7 +106,12 @@ def _watcher() -> _Watcher:
 
 def start(call: CallHandle, callback: Callable[[], None]) -> None:
     _watcher().watch(call, callback)
-    call.submit()
+    call.attend(lambda _: True, first=call.submit)
+
+
+def step_aside() -> None:
+    """Prepare to wait for a call. A callback that does so leaves the ending of calls to another thread."""
+    _watcher().relieve(threading.current_thread())
 
 
 @contextlib.contextmanager
@@ -106,6 +133,7 @@ def flush() -> None:
 
 def wait(call: CallHandle, timeout: float | None) -> bool:
     """Wait for a background call. An interrupt stops it."""
+    step_aside()
     deadline = monotonic() + (float("inf") if timeout is None else timeout)
     call.attend(
         lambda seconds: call.wait(max(0, min(seconds, deadline - monotonic()))) or monotonic() > deadline

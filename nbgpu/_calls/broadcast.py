@@ -109,7 +109,7 @@ def all_call(
         _form_group(engine, workers)
 
     def record(call: Call) -> None:
-        lasting.add_unreplayed(call.bound, call.definitions)
+        lasting.add_unreplayed(call.bound, call.definitions, call.plan.lasting_read if call.plan else set())
         if call.interrupted:  # They may have left a collective half done.
             lasting.group = None
         if call.policy.fail_fast and call.failures and len(workers) > 1:

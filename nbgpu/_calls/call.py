@@ -12,7 +12,7 @@ from nbgpu._capture.items import LateItems
 from nbgpu._capture.work import Work
 from nbgpu._display.reporter import Reporter
 from nbgpu._display.views import Progress
-from nbgpu._engine.call import Call, Sink
+from nbgpu._engine.call import PATIENCE, Call, Sink
 from nbgpu._engine.engine import Engine
 from nbgpu._environment.seeds import Seed
 from nbgpu._protocol.messages import Plan
@@ -22,8 +22,12 @@ from nbgpu._util.errors import warn
 from nbgpu._util.signals import interrupts_ignored
 
 REFRESH = 0.1  # seconds
-_AFTER_INTERRUPT = 2.5  # seconds; by then a worker has obeyed, or has been killed
+_AFTER_INTERRUPT = 2.5  # seconds; by then a worker has obeyed, is obeying, or has been killed
 
+_STILL_STOPPING = (
+    f"an item is still handling the interrupt, or packing its value. It has {PATIENCE:g} s for that, and "
+    "then its worker is killed. %gpu_pool restart ends it now."
+)
 OVERFLOW = (
     "The CUDA results would take more than a quarter of the GPU's free memory, so all of them are on the "
     "host. Choose with --to cpu or --to cuda."
@@ -87,11 +91,10 @@ class CallHandle(Call):
         self.lent, self.definitions = snapshot.lent, snapshot.definitions
         self._is_growing = items is None
         self._positions = snapshot.positions
-        self._is_output_closed = False
         self._idle_watch = IdleWatch(engine)
 
     def submit(self) -> None:
-        self.sink.begin()
+        self.sink.begin(self)
         self.engine.submit(self, self._positions, growing=self._is_growing)
         meanwhile, self.meanwhile = self.meanwhile, None
         if meanwhile is not None:
@@ -111,6 +114,8 @@ class CallHandle(Call):
 
     def attend(self, until: Callable[[float], bool], first: Callable[[], None] = lambda: None) -> None:
         """Do `first`, then show output while waiting. An interrupt stops the call."""
+        if not self.has_ended:
+            self.engine.check_process()
         try:
             first()
             while not until(REFRESH):
@@ -120,17 +125,21 @@ class CallHandle(Call):
             self.abort("interrupted" if isinstance(error, KeyboardInterrupt) else "cancelled")
             raise
 
-    def abort(self, outcome: str) -> None:
+    def abort(self, outcome: str, *, by_user: bool = False) -> None:
+        """Stop the call. After the user's own stop, items that are saving their work may outlast this."""
         with interrupts_ignored():  # It is already as quick as it can be.
-            if not self.has_ended:
+            if not (self.has_ended or self.is_output_closed):
+                self.is_patient |= by_user or outcome == "interrupted"
                 self.engine.stop(self, outcome)
-                self.wait(_AFTER_INTERRUPT)
+                if not self.wait(_AFTER_INTERRUPT) and self.is_patient:
+                    self.engine.unsettled = self if self.policy.pins else self.engine.unsettled
+                    self.reporter.notice(_STILL_STOPPING)
             self.close_output()
 
     def close_output(self) -> None:
         """Show the last of the output."""
-        if not self._is_output_closed:
-            self._is_output_closed = True
+        if not self.is_output_closed:
+            self.is_output_closed = True
             if self.options["keep_going"]:
                 errors = {failure.position: failure.error for failure in self.failures}
                 self.reporter.summarize_failures(errors, self.total or self.done + len(errors))

@@ -105,7 +105,7 @@ def _retry(results: ResultList, function: Callable[..., Any] | None) -> None:
         raise Error(
             "These are the passes of a whole loop. To go on with it, run its cell again with --resume."
         )
-    if results._is_running and (results._lacking() or results._yielded is not None):
+    if results._is_being_filled() and (results._lacking() or results._yielded is not None):
         raise Error("These Results are still being filled. Wait for their job, or cancel it.")
     if results._yielded is not None:
         results._yielded.read_the_rest(results._grow)

@@ -53,6 +53,9 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
     """Take a snapshot of what the request needs from the notebook. The call is then ready to submit."""
     work, options, items = request.work, request.options, request.items or ()
     backend, lasting = engine.backend, engine.lasting
+    if (unsettled := engine.unsettled) is not None:
+        unsettled.wait_for_end()
+        engine.unsettled = None
     # Only while the caller waits does its GPU memory stay as it is, so that workers may read it in place.
     waits = not (options["background"] or request.yields or request.outlives_wait)
     route = backend.route_out() if waits else backend.route_out().by_host()

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterable
+from types import NoneType
 from typing import Any, NamedTuple, NoReturn
 
 from typing_extensions import Self, TypeVar
@@ -9,6 +10,7 @@ from typing_extensions import Self, TypeVar
 from nbgpu._calls.yielded import Yielded
 from nbgpu._capture.item_states import ItemStates
 from nbgpu._display.brief import brief_error
+from nbgpu._engine.call import Call
 from nbgpu._util.errors import Error
 
 T = TypeVar("T", default=Any)
@@ -28,6 +30,7 @@ class Missing:
 
 
 NOT_RUN = Missing("not run")
+INTERRUPTED = Missing("interrupted")
 
 
 def failed(error: BaseException) -> Missing:
@@ -45,7 +48,7 @@ class Rerun(NamedTuple):
 def _reordering(method: Any) -> Any:
     @functools.wraps(method)
     def change(self: "ResultList", *args: Any, **options: Any) -> Any:
-        self._is_intact = False
+        self._give_up_order()
         return method(self, *args, **options)
 
     return change
@@ -69,7 +72,7 @@ class ResultList(list[T]):
         self._loops: Any = None  # of a cell with whole loops: what `--resume` goes on from
         self._states: ItemStates | None = None  # where its values may be reused
         self._rerun: Rerun | None = None
-        self._is_running = False
+        self._filling: Call | None = None
         self._is_on_host = False  # whether its CUDA results were diverted to the host
 
     @property
@@ -113,6 +116,12 @@ class ResultList(list[T]):
                 "Next time, change a copy: sorted(results), or list(results)."
             )
 
+    def _is_being_filled(self) -> bool:
+        """Whether its call is running. One that was stopped is waited for, as it ends soon."""
+        if (call := self._filling) is not None and call.stopped_as:
+            call.wait_for_end()
+        return self._filling is not None
+
     def _edited(self) -> set[int]:
         """The positions of the items that are no longer as they were when they ran."""
         record = self._yielded or self._states
@@ -129,13 +138,21 @@ class ResultList(list[T]):
             list.__setitem__(self, index, value)
             self._workers[index], self._seconds[index] = worker, seconds
 
+    def _give_up_order(self) -> None:
+        if self._is_being_filled():
+            raise Error("These Results are still being filled. Change a copy: list(results).")
+        self._is_intact = False
+
     def __setitem__(self, index: Any, value: Any) -> None:
         if isinstance(index, slice):
-            self._is_intact = False
+            self._give_up_order()
         else:  # `random.shuffle` swaps, which puts into one slot what has just left another.
             position, old = range(len(self))[index], self[index]
-            if self._displaced and self._displaced[0] != position and self._displaced[1] == id(value):
-                self._is_intact &= old is not self[self._displaced[0]] or old is value
+            slot, left = self._displaced or (position, 0)
+            # Where a loop overwrites each value in turn, a `True` or a 0 only seems to be the one that left.
+            is_chance = slot + 1 == position and type(value) in (bool, int, NoneType)
+            if slot != position and left == id(value) and not is_chance:
+                self._is_intact &= old is not self[slot] or old is value
             self._displaced = position, id(old)
         super().__setitem__(index, value)
 

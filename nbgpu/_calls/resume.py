@@ -87,7 +87,7 @@ def take_over(results: ResultList, earlier: object) -> list[str]:
             f"--resume needs the Results of an earlier run, but the name holds a {type(earlier).__name__}."
         )
     earlier._check("resume")
-    if earlier._is_running or earlier._items is None:
+    if earlier._is_being_filled() or earlier._items is None:
         raise OptionError(
             "--resume cannot use Results that are still being filled, or have lost their items."
         )

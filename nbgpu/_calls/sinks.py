@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from nbgpu._calls.call import Request
 from nbgpu._calls.prepare import ResultSink, Uses
-from nbgpu._calls.results import ResultList, failed
+from nbgpu._calls.results import INTERRUPTED, Missing, ResultList, failed
 from nbgpu._calls.resume import Saver
 from nbgpu._engine.call import Call, Failure, Success
 from nbgpu._environment.seeds import Seed
@@ -39,8 +39,8 @@ class ListSink(ResultSink):
             )
         return results._lacking(), results._seed
 
-    def begin(self) -> None:
-        self._results._is_running = True
+    def begin(self, call: Call) -> None:
+        self._results._filling = call
 
     def opened(self, index: int, value: object) -> None:
         if self._saver is not None:
@@ -60,11 +60,16 @@ class ListSink(ResultSink):
         results._errors[failure.position] = failure.error
         results._put(failure.position, failed(failure.error), failure.worker, failure.seconds)
 
+    def interrupted(self, index: int, worker: int, seconds: float) -> None:
+        results = self._results
+        if results._is_intact and type(results[index]) is Missing and index not in results._errors:
+            results._put(index, INTERRUPTED, worker, seconds)
+
     def conclude(self, call: Call) -> None:
         results = self._results
         for index, value in call.placement.moved.items():
             results._put(index, value, results._workers[index], results._seconds[index])
-        results._is_on_host, results._is_running = call.placement.has_diverted, False
+        results._is_on_host, results._filling = call.placement.has_diverted, None
         at_end, self._at_end, self._saver = self._at_end, None, None
         if at_end is not None:
             at_end(call)

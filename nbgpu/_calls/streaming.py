@@ -4,6 +4,7 @@ import functools
 import multiprocessing
 import weakref
 from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
 from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
@@ -102,6 +103,8 @@ class Stream(Iterator[Any]):
         for error in (call.error, self._reader.error, call.exception() if call.stopped_as else None):
             if error is not None:  # The user's exception may be false.
                 raise error
+        if self._yielded < call.done:  # An interrupt has come just as a value was handed over.
+            raise CancelledError("The call was interrupted.")
         raise StopIteration
 
     def close(self) -> None:
@@ -122,10 +125,10 @@ class Stream(Iterator[Any]):
         return self._yielded in self._ready if self._ordered else bool(self._ready)
 
     def _take(self) -> Any:
+        self._call.attend(lambda _: True, first=self._call.reporter.refresh)
+        self._call.warn()  # Either may raise, and the value must then stay for the next try.
         value = self._ready.pop(self._yielded if self._ordered else next(iter(self._ready)))
         self._yielded += 1
-        self._call.reporter.refresh()
-        self._call.warn()
         if isinstance(value, _Raised):
             self._call.stopped_as = "failed"
             self.close()

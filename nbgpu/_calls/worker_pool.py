@@ -86,7 +86,7 @@ class WorkerPool:
             changed, lasting = self._changed_variables(), self._lasting
             if not self._engines[-1].is_usable:
                 self._start()
-            elif changed and (lasting.has_unreplayed_work or lasting.built_up):
+            elif changed and (lasting.has_unreplayed_state or lasting.built_up):
                 warn(
                     f"{changed} has changed, which acts only when workers start. They go on as they were, "
                     "since they hold what %%gpu_all cells or items have built. "
@@ -123,8 +123,7 @@ class WorkerPool:
         variables, backend = start_up_variables(), self.options.open_backend()
         _close_all(self._engines)
         auto = self.options.per_gpu == "auto" and backend.seats[0] is not None
-        self._lasting.group, self._lasting.has_unreplayed_work = None, False
-        self._lasting.built_up = frozenset()
+        self._lasting.note_new_workers()
         self._engines[:] = [
             *(each for each in self._engines if not each.join(0)),
             Engine(backend, self._lasting, auto=auto),

@@ -15,6 +15,7 @@ import hashlib
 import inspect
 import io
 import linecache
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CodeType
@@ -28,6 +29,7 @@ ITEM = "<item>"
 VALUE = "<value>"
 RETURNING = "<returning>"
 
+_WITHOUT_VALUE = re.compile(r"print|gc\.collect|[\w.]+\.empty_cache")
 _Node = TypeVar("_Node", bound=ast.AST)
 
 
@@ -49,6 +51,12 @@ class Body:
     """The notebook's names that it changes without using the outcome."""
     facts: Facts
     has_value: bool
+    hiding_call: str | None = None
+    """The function that it ends by calling, if that only prints or cleans up."""
+    has_unused_value: bool = False
+    """Whether an expression before its last statement looks like the value."""
+    after_loop: int | None = None
+    """The first line that is not indented, where the cell begins with an indented body."""
 
 
 def compile_body(source: str, target: str | None, transform: Callable[[str], str] = str) -> Body:
@@ -63,8 +71,26 @@ def compile_body(source: str, target: str | None, transform: Callable[[str], str
     flow, facts = Flow(), code_facts(code)
     flow.run(flow.assigned, bound, *tree.body)
     write_backs = changed_by_cell(tree, flow.early_reads)
-    return Body(
-        source, target, filename, lines, code, flow.reads, facts.stores, write_backs, facts, has_value
+    has_unused = any(isinstance(each, ast.Expr) and _is_only_a_value(each.value) for each in tree.body[:-1])
+    after_loop = next((each.lineno for each in tree.body if each.col_offset < tree.body[0].col_offset), None)
+    endings = has_value, _hiding_call(tree.body), has_unused, after_loop
+    return Body(source, target, filename, lines, code, flow.reads, facts.stores, write_backs, facts, *endings)
+
+
+def _hiding_call(block: list[ast.stmt]) -> str | None:
+    names = [
+        ast.unparse(each.value.func)
+        if isinstance(each, ast.Expr) and isinstance(each.value, ast.Call)
+        else ""
+        for each in block
+    ]
+    idle = [bool(_WITHOUT_VALUE.fullmatch(name)) for name in names]
+    return names[-1] if idle[-1:] == [True] and not all(idle) else None
+
+
+def _is_only_a_value(expression: ast.expr) -> bool:
+    return not isinstance(expression, ast.Constant) and not any(
+        isinstance(node, ast.Call | ast.Await | ast.NamedExpr) for node in ast.walk(expression)
     )
 
 
@@ -139,6 +165,9 @@ def parse_cell(lines: list[str], filename: str, transform: Callable[[str], str])
     python = _keep_line_numbers(cell, _split_lines(transform("".join(cell))))
     tree = ast.parse("".join(python), filename)
     opening = tree.body[0]
+    if isinstance(opening, ast.If) and opening.orelse:
+        message = "the `else` of a loop cannot be in the body; move its code to the next cell"
+        raise _error(opening.orelse[0], message)
     tree.body[:1] = opening.body if isinstance(opening, ast.If) else []
     return tree
 

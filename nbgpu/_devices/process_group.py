@@ -1,5 +1,6 @@
 """Makes `torch.distributed` ready in a worker. One rank opens the rendezvous, and then all join it."""
 
+import contextlib
 import os
 import socket
 import sys
@@ -8,8 +9,36 @@ from typing import Any
 
 LOOPBACK = "127.0.0.1"
 
+_RANK_VARIABLES = (
+    *("RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    *("MASTER_ADDR", "MASTER_PORT"),
+)
+_ACCELERATE_STATES = ("PartialState", "AcceleratorState", "GradientState")
+
 _name: str | None = None
 _store: Any = None
+_is_rank = True
+_set_aside: dict[str, Any] = {}  # what the worker has in the role that it is not in: as a rank, or alone
+
+
+def act_as_rank(is_rank: bool) -> tuple[str, ...]:
+    """Show or hide the worker's group, as the items of a map work alone. Gives the variables to hide too."""
+    global _is_rank, _set_aside
+    if _name is not None and is_rank != _is_rank:
+        _is_rank, _set_aside = is_rank, _exchange(_set_aside)
+    return () if _is_rank else _RANK_VARIABLES
+
+
+def _exchange(state: dict[str, Any]) -> dict[str, Any]:
+    """Put in a default group and Accelerate's state, and give those that were in place."""
+    world = sys.modules["torch.distributed"].distributed_c10d._world
+    former, group = {"group": world.default_pg}, state.get("group")
+    world.default_pg = group if group in world.pg_map else None  # It may have been destroyed meanwhile.
+    for kind in _ACCELERATE_STATES if "accelerate.state" in sys.modules else ():
+        cls = getattr(sys.modules["accelerate.state"], kind)
+        # An `Accelerator` that exists keeps the dict that it was made with.
+        former[kind], cls._shared_state = cls._shared_state, state.get(kind, {})
+    return former
 
 
 def name() -> str | None:
@@ -36,10 +65,12 @@ def host(on_one_machine: bool) -> tuple[str, int]:
 def join(group: str, rendezvous: tuple[str, int], backend: str, rank: int, ranks: int) -> None:
     import torch.distributed as distributed
 
-    global _name
+    global _name, _set_aside
     address, port = rendezvous
     if distributed.is_initialized():
         _leave(distributed)
+    former = _exchange({})  # Accelerate would go on believing that it is alone, or in the old group.
+    _set_aside = former if _name is None else _set_aside
     numbers = {"RANK": rank, "GROUP_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
     variables = {**numbers, "MASTER_ADDR": address, "MASTER_PORT": port}
     os.environ.update({key: str(value) for key, value in variables.items()})
@@ -55,6 +86,23 @@ def loopback_variables() -> dict[str, str]:
     """The variables that keep gloo and NCCL from listening on the machine's public address."""
     interface = {"linux": "lo", "darwin": "lo0"}.get(sys.platform)
     return {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface} if interface else {}
+
+
+def keep_rendezvous_local(torch: Any) -> None:
+    """Have a rendezvous at a loopback address listen only there. torch's listens on every interface."""
+    if (rendezvous := sys.modules.get("torch.distributed.rendezvous")) is None:
+        return
+    usual = rendezvous.TCPStore
+
+    def store(*args: Any, **options: Any) -> Any:
+        given = dict(zip(("host_name", "port", "world_size", "is_master"), args, strict=False)) | options
+        if given.get("is_master") and given.get("host_name") in (LOOPBACK, "localhost"):
+            with contextlib.suppress(OSError):  # The port is taken, perhaps by a store that torch will reuse.
+                listener = socket.create_server((LOOPBACK, given["port"]))
+                options |= {"master_listen_fd": listener.detach(), "use_libuv": False}
+        return usual(*args, **options)
+
+    vars(rendezvous)["TCPStore"] = store
 
 
 def _open_store(address: str, port: int, **options: Any) -> Any:

@@ -11,6 +11,7 @@ _HEAD, _TAIL = 10, 5
 _NO_WORKERS = "No workers are running."
 _RESULT_COLUMNS = ("#", "item", "value", "worker", "time")
 _STATUS_COLUMNS = ("worker", "device", "state", "memory", "load", "pid")
+_WITHOUT_OUTCOME = ("interrupted", "not run")
 _NUMBERS = ("#", "worker", "time", "memory", "load", "pid")
 
 
@@ -36,16 +37,20 @@ class Status(list[WorkerStatus]):
         return [f"{name}: {value}" for name, value in self._facts.items()]
 
 
-def results_html(row: Callable[[int], Row], total: int, failed: int, not_run: int) -> str:
+def results_html(
+    row: Callable[[int], Row], total: int, failed: int, not_run: int, interrupted: int = 0
+) -> str:
     rows = [_result_markup(shown) for shown in _ends(row, total)]
     table = formatting.html_table(_RESULT_COLUMNS, rows, _NUMBERS)
-    return str(block(table, muted(_tally(total, failed, not_run))))
+    return str(block(table, muted(_tally(total, failed, not_run, interrupted))))
 
 
-def results_text(row: Callable[[int], Row], total: int, failed: int, not_run: int) -> str:
+def results_text(
+    row: Callable[[int], Row], total: int, failed: int, not_run: int, interrupted: int = 0
+) -> str:
     rows = [_result_cells(shown) for shown in _ends(row, total)]
     table = formatting.text_table(_RESULT_COLUMNS, rows, _NUMBERS)
-    return "\n".join([*table, _tally(total, failed, not_run)])
+    return "\n".join([*table, _tally(total, failed, not_run, interrupted)])
 
 
 def _ends(row: Callable[[int], Row], total: int) -> list[Row | None]:
@@ -58,7 +63,7 @@ def _ends(row: Callable[[int], Row], total: int) -> list[Row | None]:
 def _result_cells(row: Row | None) -> list[str]:
     if row is None:
         return ["…", "", "", "", ""]
-    value = "not run" if row.status == "not run" else brief(row.value, 70)
+    value = row.status if row.status in _WITHOUT_OUTCOME else brief(row.value, 70)
     if row.status == "failed":
         value = f"failed: {value}"
     worker = "" if row.worker is None else str(row.worker)
@@ -70,13 +75,14 @@ def _result_markup(row: Row | None) -> list[str]:
     position, item, value, worker, time = _result_cells(row)
     status = row.status if row else "not run"
     colour = formatting.RED if status == "failed" else "inherit"
-    value = muted(value) if status == "not run" else code(value, colour)
+    value = muted(value) if status in _WITHOUT_OUTCOME else code(value, colour)
     return [muted(position), code(item), value, muted(worker), muted(time)]
 
 
-def _tally(total: int, failed: int, not_run: int) -> str:
-    if not failed and not not_run:
+def _tally(total: int, failed: int, not_run: int, interrupted: int = 0) -> str:
+    lacking = {"failed": failed, "interrupted": interrupted, "not run": not_run}
+    if not any(lacking.values()):
         return formatting.counted(total, "result")
-    counts = {"done": total - failed - not_run, "failed": failed, "not run": not_run}
+    counts = {"done": total - sum(lacking.values()), **lacking}
     parts = ", ".join(f"{count:,} {status}" for status, count in counts.items() if count)
     return f"{formatting.counted(total, 'item')}: {parts}"

@@ -52,6 +52,6 @@ class Row(NamedTuple):
     position: int
     item: Any
     value: Any  # the exception where the status is "failed"
-    status: str  # "done", "failed" or "not run"
+    status: str  # "done", "failed", "interrupted" or "not run"
     worker: int | None
     seconds: float | None

@@ -15,6 +15,7 @@ from nbgpu._scheduler.scheduler import Policy
 from nbgpu._transfer.result_placement import ResultPlacement
 from nbgpu._util.errors import Error, add_note
 
+PATIENCE = 30.0  # seconds for an item to handle an interrupt, or to pack its value
 _MOST_SPANS = 2000
 
 Success = tuple[int, float, Any]
@@ -31,7 +32,7 @@ class Failure(NamedTuple):
 class Sink:
     """Where a call's values and failures go. The engine's thread calls it, except where a method says so."""
 
-    def begin(self) -> None:
+    def begin(self, call: "Call") -> None:
         """Take note, in the caller's thread, that the call is about to be submitted."""
 
     def opened(self, index: int, value: object) -> None:
@@ -42,6 +43,9 @@ class Sink:
 
     def fail(self, call: "Call", failure: Failure) -> None:
         raise NotImplementedError
+
+    def interrupted(self, index: int, worker: int, seconds: float) -> None:
+        """Take note of an item that had begun, and was stopped."""
 
     def conclude(self, call: "Call") -> None:
         """Take note that nothing more will be delivered."""
@@ -68,7 +72,9 @@ class Call:
         self.reporter = reporter
 
         self.last: int | None = None  # as in `Batch`
-        self.has_started = self.has_ended = False
+        self.has_started = self.has_ended = self.is_output_closed = False
+        self.is_patient = False  # the user has stopped it, and its items get time to save their work
+        self.awaits_value = False  # one of those had returned, and is being packed
         self.stopped_as: str | None = None  # "interrupted" or "cancelled"
         self.error: BaseException | None = None  # one that is no item's
         self.failures: list[Failure] = []  # the final ones, as they came
@@ -96,6 +102,10 @@ class Call:
         if not self.has_ended and self._latch.acquire(timeout=seconds):
             self._latch.release()
         return self.has_ended
+
+    def wait_for_end(self) -> None:
+        while not self.wait(0.1):  # On Windows, an endless wait cannot be interrupted.
+            continue
 
     def opened(self, index: int, value: object) -> None:
         """Show the sink a value. If it cannot store it, the call ends with that error."""

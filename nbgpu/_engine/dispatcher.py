@@ -10,43 +10,16 @@ from nbgpu._engine.autoscaler import Autoscaler
 from nbgpu._engine.call import Call
 from nbgpu._engine.lasting import Lasting
 from nbgpu._engine.outcomes import OutcomeHandler
+from nbgpu._engine.stopping import Stopper
+from nbgpu._engine.timers import Timers
 from nbgpu._engine.verification import Verification
 from nbgpu._engine.worker_handle import Outcomes, WorkerHandle
 from nbgpu._engine.worker_set import WorkerSet
 from nbgpu._protocol import messages as m
 from nbgpu._scheduler.scheduler import End, Fail, Instruction, Run, Scheduler, Stop
 
-_GRACE = 1.5  # seconds between an interrupt and a kill
-_RANKS_GRACE = 1.0  # for the other ranks to fail, or finish, by themselves
+_RANKS_GRACE = 1.0  # seconds for the other ranks to fail, or finish, by themselves
 _BOOT_TIMEOUT = 300
-
-
-class Timers:
-    """Deadlines for the engine's thread. Each owner has at most one."""
-
-    def __init__(self) -> None:
-        self._deadlines: dict[object, tuple[float, Callable[[], None]]] = {}
-        self._next = float("inf")
-
-    def set(self, owner: object, seconds: float, action: Callable[[], None]) -> None:
-        due = monotonic() + seconds
-        self._deadlines[owner] = due, action
-        self._next = min(self._next, due)
-
-    def clear(self, owner: object) -> None:
-        self._deadlines.pop(owner, None)
-
-    def seconds_to_next(self) -> float | None:
-        """How long the thread may sleep, or None if no deadline is set."""
-        return min(max(self._next - monotonic(), 0), 3600) if self._deadlines else None
-
-    def run_due(self) -> None:
-        if self._deadlines and (now := monotonic()) >= self._next:
-            for owner, (due, action) in list(self._deadlines.items()):
-                if due <= now and owner in self._deadlines:
-                    del self._deadlines[owner]
-                    action()
-            self._next = min((due for due, _ in self._deadlines.values()), default=float("inf"))
 
 
 class Dispatcher:
@@ -63,7 +36,7 @@ class Dispatcher:
         self._outcomes = OutcomeHandler(self._scheduler, backend, self.workers, self._autoscaler)
         self._verification = Verification(self._end)
         self._arranged_for = self.workers.size
-        self._serials: dict[WorkerHandle, int] = {}
+        self._stopper = Stopper(self.timers, self._tell, is_local=backend.is_local)
         self._next_serial = itertools.count()
 
     # What the pool asks for.
@@ -117,7 +90,10 @@ class Dispatcher:
             self.stop(call, "cancelled", error)
         for process in self.workers.processes:
             self._scheduler.withdraw(process.slot)
-            process.terminate()
+            if process.is_ready and process.call is None:
+                self._stopper.dismiss(process)
+            else:
+                process.terminate()
         self._lasting.start_over()
         self.workers.warm_up = None
         self.workers.try_again()
@@ -140,8 +116,8 @@ class Dispatcher:
                 self._verification.answered(process, number)
             case m.SetupFailed(text):
                 process.start_error = f"could not replay the setup:\n{text.rstrip()}"
-            case m.Started() if (call := process.call) and call.policy.timeout and not process.is_interrupted:
-                self.timers.set(process, call.policy.timeout, functools.partial(self._time_out, process))
+            case m.Started() | m.Returned() | m.Obeying():
+                self._stopper.on_message(process, message)
             case m.Bound() if message.call in self.calls:
                 self.calls[message.call].bound[process.slot] = message
                 process.steps.add(message.call)
@@ -153,13 +129,17 @@ class Dispatcher:
                 self.calls[number].prompts.append((text, lambda line: process.send(m.Answer(line))))
 
     def on_report(self, process: WorkerHandle, report: m.Report, outcomes: Outcomes) -> None:
+        process.reports_handled += 1
         done = self._outcomes.record(process, outcomes, report.seconds)
         if report.returned:
             self._scheduler.returned(process.slot, report.returned)
         if self._autoscaler and done:
             self._autoscaler.observe(process, done, report)
-        if report.over and (report.broken or process.is_isolated):
+        if report.over and report.broken:
             process.terminate()  # Its batch ends when it has gone, and its GPU memory with it.
+        elif report.over and process.is_isolated:
+            process.has_timed_out = False
+            self._stopper.dismiss(process)
         elif report.over:
             self._end_batch(process)
             self._offer(process.slot)
@@ -187,7 +167,6 @@ class Dispatcher:
 
     def _end_batch(self, process: WorkerHandle) -> None:
         process.call = None
-        self._serials.pop(process, None)
         self.timers.clear(process)
         self._scheduler.finished(process.slot)
 
@@ -199,7 +178,9 @@ class Dispatcher:
             self._scheduler.ready(slot)
             return
         self._scheduler.withdraw(slot)
-        if slot >= self.workers.size:
+        if slot >= self.workers.size and resident.is_ready:
+            self._stopper.dismiss(resident)
+        elif slot >= self.workers.size and not resident.is_terminated:
             resident.terminate()
 
     def _arrange(self) -> None:
@@ -213,19 +194,21 @@ class Dispatcher:
         self._lasting.group = None
         had_worked = process.is_ready or process.is_terminated
         if self._lasting.has_unreplayed_work and had_worked and process.slot < self.workers.size:
-            text = f"worker {process.slot} was replaced, without what %%gpu_all cells had done in it."
-            self._notices[text] = None
+            self._tell(f"worker {process.slot} was replaced, without what %%gpu_all cells had done in it.")
         if self._lasting.built_up and process.has_run_items:
             names = ", ".join(f"`{name}`" for name in sorted(self._lasting.built_up))
-            text = f"worker {process.slot} has ended, and with it what its items had added to {names}."
-            self._notices[text] = None
+            self._tell(f"worker {process.slot} has ended, and with it what its items had added to {names}.")
+
+    def _tell(self, text: str) -> None:
+        self._notices[text] = None
         self._show_notices()
 
     def _show_notices(self) -> None:
-        if self.calls and self._notices:
+        shown = (call for call in reversed(self.calls.values()) if not call.is_output_closed)
+        if self._notices and (latest := next(shown, None)):
             notices, self._notices = self._notices, {}
             for text in notices:
-                next(reversed(self.calls.values())).say(text)
+                latest.say(text)
 
     # What the scheduler and the timers say.
 
@@ -237,7 +220,8 @@ class Dispatcher:
                     case Run(slot, number, indices):
                         self._run(slot, self.calls[number], indices)
                     case Stop(slot, interrupt):
-                        self._halt(slot, interrupt)
+                        if process := self.workers.isolated.get(slot) or self.workers.residents.get(slot):
+                            self._stopper.halt(process, interrupt)
                     case Fail(number, index):
                         self._fail(self.calls[number], index)
                     case End(number):
@@ -258,26 +242,13 @@ class Dispatcher:
         process.is_interrupted = process.has_timed_out = False
         process.shares_gpu = bool(self._autoscaler and self._autoscaler.is_shared)
         self._verification.before_batch(process, call)
-        serial = self._serials[process] = next(self._next_serial)
+        serial = process.serial = next(self._next_serial)
         items = [call.payloads[index] for index in indices]
         batch = m.Batch(serial, call.number, indices, items, self.workers.size, call.last)
         process.send(*([] if call.number in process.opened else [call.plan]), batch)
         process.opened.add(call.number)
-
-    def _halt(self, slot: int, interrupt: bool) -> None:
-        process = self.workers.isolated.get(slot) or self.workers.residents.get(slot)
-        if process is None or process.call is None or process.is_interrupted:
-            return
-        process.send(m.Halt(self._serials[process], interrupt))
-        if interrupt:
-            process.is_interrupted = True
-            process.call.interrupted.add(slot)
-            process.worker.interrupt()
-            self.timers.set(process, _GRACE, process.terminate)
-
-    def _time_out(self, process: WorkerHandle) -> None:
-        process.has_timed_out = True
-        self._halt(process.slot, interrupt=True)
+        if call.policy.timeout:
+            self._stopper.on_batch(process, call.policy.timeout)
 
     def _fail_start(self, process: WorkerHandle) -> None:
         process.start_error = f"could not start within {_BOOT_TIMEOUT} s"

@@ -5,12 +5,14 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from queue import Empty, SimpleQueue
+from time import monotonic
 from typing import Any
 
 from nbgpu._backends.interface import Backend
 from nbgpu._engine.call import Call
 from nbgpu._engine.dispatcher import Dispatcher
 from nbgpu._engine.lasting import Lasting
+from nbgpu._engine.stopping import EXIT_TIMEOUT
 from nbgpu._util.errors import Error
 
 
@@ -21,6 +23,7 @@ class Engine:
         self.backend = backend
         self.lasting = lasting
         self.is_auto = auto
+        self.unsettled: Call | None = None  # a stopped call that may yet change the lasting names
         self._pid = os.getpid()
         self._events: SimpleQueue[tuple[Callable[..., None], tuple[Any, ...]]] = SimpleQueue()
         self._dispatcher = Dispatcher(backend, lasting, self._post, auto=auto)
@@ -35,6 +38,13 @@ class Engine:
     @property
     def is_usable(self) -> bool:
         return self._refusal is None and self._pid == os.getpid()
+
+    def check_process(self) -> None:
+        if self._pid != os.getpid():
+            raise Error(
+                "This call belongs to the process that made it, so a fork cannot wait for it. "
+                "Get its values before the fork, or use a DataLoader with num_workers=0."
+            )
 
     def submit(self, call: Call, indices: Iterable[int], *, growing: bool = False) -> None:
         with self._submit_lock:
@@ -98,17 +108,29 @@ class Engine:
 
     def _shut_down(self) -> None:
         calls = list(self._dispatcher.calls.values())
-        while not self._events.empty():
-            handler, args = self._events.get()
-            if handler == self._dispatcher.submit:
-                calls.append(args[0])
         try:
+            self._dismiss_workers(calls)
             self.backend.close()
         finally:
             self._dispatcher.calls.clear()
             self.workers.residents, self.workers.isolated = {}, {}
             for call in calls:
                 _abandon(call, self._refusal)
+
+    def _dismiss_workers(self, calls: list[Call]) -> None:
+        """Let the idle ones run their exit handlers. Calls that were still to be taken in join `calls`."""
+        leaving = {process for process in self.workers.processes if process.is_ready and not process.call}
+        for process in leaving:
+            process.dismiss()
+        deadline = monotonic() + EXIT_TIMEOUT
+        with contextlib.suppress(Empty):
+            while True:
+                seconds = deadline - monotonic() if leaving else 0
+                handler, args = self._events.get(seconds > 0, max(seconds, 0))
+                if handler == self._dispatcher.submit:
+                    calls.append(args[0])
+                elif handler == self._dispatcher.on_exit:
+                    leaving.discard(args[0])
 
 
 def _abandon(call: Call, error: BaseException | None) -> None:

@@ -34,6 +34,7 @@ class Lasting:
         self.needs: frozenset[str] = frozenset()  # globals that lasting functions may read
         self.built_up: frozenset[str] = frozenset()  # names whose objects items have plainly added to
         self.has_unreplayed_work = False
+        self.has_unreplayed_state = False  # that work has bound more than imports, or used a lasting object
         self.group: str | None = None  # the name of the workers' process group, while it is sound
         self._definitions: set[object] = set()
         self._imports: dict[str, str | None] = {}  # None for a name that was ever bound to anything else
@@ -74,7 +75,12 @@ class Lasting:
         for cell in self._cells:
             newer = {name for step in steps if step.plan.call > cell.plan.call for name in step.names}
             steps.append(replace(cell, outdated=cell.names & newer))
-        self.steps, self.built_up, self.has_unreplayed_work = steps, frozenset(), False
+        self.steps = steps
+        self.note_new_workers()
+
+    def note_new_workers(self) -> None:
+        self.group, self.built_up = None, frozenset()
+        self.has_unreplayed_work = self.has_unreplayed_state = False
 
     def forget(self) -> None:
         """Let go of the steps' data, once the pool has ended."""
@@ -107,8 +113,10 @@ class Lasting:
                 return steps[:position] + steps[position + 1 :]
         return steps
 
-    def add_unreplayed(self, bound: Mapping[int, Bound], definitions: list[object]) -> None:
+    def add_unreplayed(self, bound: Mapping[int, Bound], definitions: list[object], reads: Set[str]) -> None:
         self._note_imports(bound)
+        touched = {*reads, *(name for each in bound.values() for name in each.names)}
+        self.has_unreplayed_state |= any(self._imports.get(name) is None for name in touched)
         unreplayed = {name: dict(calls) for name, calls in self.unreplayed.items()}
         for worker, (call, names, needs) in bound.items():
             self.needs |= needs

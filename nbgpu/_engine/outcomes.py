@@ -45,6 +45,7 @@ class OutcomeHandler:
                 self._failed(process, call, failure._replace(error=error))
                 continue
             call.note_span(slot, failure.position, 0, failure.seconds, failed=False)
+            call.sink.interrupted(failure.position, slot, failure.seconds)
             if not process.is_interrupted:  # the user has quit the debugger
                 call.stopped_as = call.stopped_as or "cancelled"
                 self._scheduler.stop(call.number, interrupt=True)
@@ -68,6 +69,8 @@ class OutcomeHandler:
             self._failed(process, call, Failure(index, error, process.slot, seconds))
         elif running is not None:
             call.note_span(process.slot, running, 0, seconds, failed=False)
+            if call.stopped_as:
+                call.sink.interrupted(running, process.slot, seconds)
 
     def _failed(self, process: WorkerHandle, call: Call, failure: Failure) -> None:
         call.note_span(process.slot, failure.position, 1, failure.seconds, failed=True)

@@ -47,6 +47,8 @@ class WorkerHandle:
         self.steps: set[int] = set()  # the setup calls that it has run, or has been sent
         self.opened: set[int] = set()  # the calls whose plans it has been sent
         self.call: Call | None = None  # of the batch that it is running
+        self.serial = -1  # of that batch
+        self.reports_read = self.reports_handled = 0  # by the thread that reads it, and by the engine's
         self.is_interrupted = self.has_timed_out = False
         self.shares_gpu = False  # it shared its GPU when it was given its batch
         self._printed: tuple[ItemId | None, int] = None, 0  # characters, under the latest item
@@ -60,9 +62,15 @@ class WorkerHandle:
         self.is_terminated, self.is_ready = True, False
         self.worker.kill()
 
+    def dismiss(self) -> None:
+        """Ask it to run its exit handlers, and end."""
+        self.is_terminated, self.is_ready = True, False
+        self.send(m.Finish())
+
     def on_message(self, message: object) -> None:
         owner = self._owner
         if isinstance(message, m.Report):
+            self.reports_read += 1
             outcomes = self._open(message.outcomes)
             message.outcomes = []
             owner.post(owner.on_report, self, message, outcomes)

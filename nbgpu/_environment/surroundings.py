@@ -6,7 +6,7 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from types import ModuleType
 from typing import Any
 
@@ -23,6 +23,7 @@ class Surroundings:
         self._own_variables: dict[str, str | None] = dict(variables)
         self._context: Context | None = None  # most calls come with the same one as the last
         self._filters: list[Any] = []
+        self._without: Collection[str] = ()
         self._own_path: list[str] = []
         self._own_folder: str | None = None
         self._own_settings: torch_settings.Settings = {}
@@ -37,10 +38,11 @@ class Surroundings:
         self._raw_environ: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]  # 50 times as quick
         when_imported("torch", self._adopt_torch)
 
-    def enter(self, context: Context) -> None:
-        if context == self._context and warnings.filters == self._filters:
+    def enter(self, context: Context, without: Collection[str] = ()) -> None:
+        """`without` names variables of the worker's own that are not to apply."""
+        if context == self._context and warnings.filters == self._filters and without == self._without:
             return self.restore()
-        self._context = None
+        self._context, self._without = None, without
         folder, path, environ = self._at_start
         self._folder = self._own_folder or context.folder or folder
         path = path if context.path is None else context.path
@@ -48,7 +50,8 @@ class Surroundings:
         notebooks = environ if context.environ is None else context.environ
         # A setup step that is replayed may be older than the start-up variables that this worker was given.
         start_up = {**dict.fromkeys(start_up_variables(notebooks)), **start_up_variables(environ)}
-        variables = {**notebooks, **start_up, **self._own_variables}
+        own = {name: value for name, value in self._own_variables.items() if name not in without}
+        variables = {**notebooks, **start_up, **own}
         self._environ = {name: value for name, value in variables.items() if value is not None}
         self._settings = {**context.torch, **self._own_settings}
         self._apply()

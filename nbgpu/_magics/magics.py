@@ -1,6 +1,7 @@
 """The five magics. Their docstrings are the help that `%%gpu_map?` shows."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -8,12 +9,10 @@ from IPython.core.error import UsageError
 from IPython.core.interactiveshell import InteractiveShell
 from IPython.core.magic import needs_local_scope, no_var_expand
 
-from nbgpu._api.futures import Job
 from nbgpu._api.pool import workers_of
 from nbgpu._api.results import Results
 from nbgpu._calls import broadcast, mapping, results, resume, worker_pool
-from nbgpu._calls.call import CallHandle, Request
-from nbgpu._calls.inputs import Input
+from nbgpu._calls.call import Request
 from nbgpu._calls.options import anchored, with_defaults
 from nbgpu._calls.pool_options import PoolOptions
 from nbgpu._calls.prepare import prepare
@@ -21,8 +20,9 @@ from nbgpu._calls.sinks import ListSink
 from nbgpu._capture.work import Work
 from nbgpu._code.body import Body, compile_body
 from nbgpu._magics.line import BOTH_FORMS, parse_debug, parse_map, parse_options, parse_pool
+from nbgpu._magics.map_cell import map_cell, results_in, run_and_bind
 from nbgpu._magics.options import GPU_ALL, GPU_SETUP, GRAMMARS
-from nbgpu._util.errors import OptionError, warn
+from nbgpu._util.errors import OptionError
 from nbgpu._util.frames import without_own_frames
 
 P = ParamSpec("P")
@@ -48,6 +48,7 @@ def _as_magic(method: Callable[P, T]) -> Callable[P, T]:
 class GpuMagics:
     def __init__(self, shell: InteractiveShell) -> None:
         self.shell = shell
+        self._unnamed: tuple[object, str | None, weakref.ref[Results]] | None = None  # the last map's
 
     def register(self) -> None:
         # Not with `@cell_magic`, which in IPython 7 adds two frames to every traceback.
@@ -121,14 +122,15 @@ class GpuMagics:
             return _loop_cell(cell, self.shell, **parsed)
         out = parsed.options.pop("out", None)
         values: Results = Results()
+        unnamed = self._note_run((parsed.target, cell.strip()), values if out is None else None)
         if out is not None and "resume" not in parsed.options:
-            resume.supersede(_results_in(namespace, out), values, namespace, out)
+            resume.supersede(results_in(namespace, out), values, namespace, out)
         body = self._compile(cell, parsed.target)
         items = eval(parsed.items, self.shell.user_global_ns, namespace)
         if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
             hint = f" Did you mean range({parsed.expression})?" if isinstance(items, int) else ""
             raise UsageError(f"`{parsed.expression}` has no items: its type is {type(items).__name__}.{hint}")
-        shown = _map_cell(body, items, values, namespace, out=out, **parsed.options)
+        shown = map_cell(body, items, values, namespace, unnamed, out=out, **parsed.options)
         return None if out else shown
 
     @_as_magic
@@ -163,7 +165,9 @@ class GpuMagics:
         namespace = self.shell.user_ns
         options = parse_options(GPU_SETUP, line, namespace)
         body, workers = self._compile(cell), workers_of(options.get("pool"))
-        broadcast.setup(workers.engine(), Work(namespace, body), body.source.strip(), self._cell_id())
+        broadcast.setup(
+            workers.engine(), Work(namespace, body), body.source.strip(), self._cell_id("%%gpu_setup")
+        )
 
     @_as_magic
     def gpu_all(self, line: str, cell: str) -> object:
@@ -279,11 +283,20 @@ class GpuMagics:
         """What a line magic's options can refer to, inside a function too."""
         return {**self.shell.user_ns, **(local_ns or {})}
 
-    def _cell_id(self) -> str | None:
-        """The front end's id of the running cell, if that is itself a setup cell."""
+    def _note_run(self, code: object, unnamed: Results | None) -> Results | None:
+        """Note a map, and its results if they get no name. Gives such results of the same cell's last run."""
+        cell_id, earlier = self._cell_id("%%gpu_map"), self._unnamed
+        self._unnamed = None if unnamed is None else (code, cell_id, weakref.ref(unnamed))
+        if earlier is None or (earlier[0] != code and (cell_id is None or earlier[1] != cell_id)):
+            return None
+        values = earlier[2]()
+        return Results() if values is None else values
+
+    def _cell_id(self, magic: str) -> str | None:
+        """The front end's id of the running cell, if that itself has this magic."""
         history = self.shell.history_manager
         # One cell may run many setup cells, with `%run other.ipynb`; they must not replace each other.
-        if history is None or "%%gpu_setup" not in history.input_hist_raw[-1]:
+        if history is None or magic not in history.input_hist_raw[-1]:
             return None
         metadata = getattr(self.shell, "parent_header", {}).get("metadata") or {}
         cell_id: str | None = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
@@ -319,41 +332,6 @@ def _loop_cell(
     return running.CellRun(cell, namespace, workers, options, Results, out=out, copied=frozenset(copy)).run()
 
 
-def _map_cell(
-    body: Body,
-    items: Iterable[Any],
-    values: Results,
-    namespace: dict[str, Any],
-    *,
-    out: str | None,
-    pool: object = None,
-    **given: Any,
-) -> Results | Job:
-    options = with_defaults(given)
-    if out is not None and not body.has_value:
-        warn(f"The cell gives no value, so `{out}` will hold only None. End it with the value that you want.")
-    named = _results_in(namespace, out) if options["resume"] else None
-    earlier = resume.latest_run(named, namespace, out)
-    workers, work = workers_of(pool), Work(namespace, body)
-    call = mapping.new_map(workers, work, Input(items), values, options, is_named=bool(out), earlier=earlier)
-    if earlier is not named:
-        call.reporter.notice(f"`{out}` holds an earlier run's results, and only the latest run is resumed.")
-    del named, earlier  # Their values may be large, and the name may soon be all that holds them.
-    if options["resume"] and options["checkpoint"] is None and call.reused:
-        call.reporter.notice(f"reusing {call.reused:,} of {call.total:,} results from `{out}`")
-    if not options["background"]:
-        return _run(call, values, namespace, out)
-    job = Job(call, values)
-    if out is not None:
-        _bind(namespace, out, job)
-    return job
-
-
-def _results_in(namespace: dict[str, Any], name: str | None) -> object:
-    named = namespace.get(name or "")
-    return named.results if isinstance(named, Job) else named
-
-
 def _all_cell(
     body: Body,
     namespace: dict[str, Any],
@@ -368,7 +346,7 @@ def _all_cell(
     values: Results = Results._awaiting(broadcast.chosen_workers(engine, on))
     call = broadcast.all_call(engine, Work(namespace, body), with_defaults(given), values, distributed)
     results.remember(values)
-    return _run(call, values, namespace, out)
+    return run_and_bind(call, values, namespace, out)
 
 
 def _debug_item(index: int | None) -> None:
@@ -400,19 +378,3 @@ def _debug_item(index: int | None) -> None:
     call.close_output()
     if call.error is not None:
         raise call.error
-
-
-def _run(call: CallHandle, values: Results, namespace: dict[str, Any], out: str | None) -> Results:
-    try:
-        call.run()
-        return values
-    finally:
-        has_values = call.done or call.reused or (call.has_ended and call.exception() is None)
-        if out is not None and (has_values or out not in namespace):
-            _bind(namespace, out, values)
-
-
-def _bind(namespace: dict[str, Any], name: str, value: Results | Job) -> None:
-    if isinstance(replaced := _results_in(namespace, name), Results):
-        replaced._rerun = None
-    namespace[name] = value

@@ -51,7 +51,7 @@ class Plan:
     returns_names: bool = False
     returns_value: bool = True
     stop_at_failure: bool = True
-    announce: bool = False  # send `Started`
+    announce: bool = False  # send `Started` and `Returned`
     debug: bool = False
     is_single: bool = False  # a worker is to run one item, so nothing is gained by watching its copy
     isolate: bool = False
@@ -110,6 +110,10 @@ class Close(NamedTuple):
     undo: bool  # forget the names that it has bound
 
 
+class Finish(NamedTuple):
+    """Run the exit handlers, and end."""
+
+
 class DropSegment(NamedTuple):
     """The notebook has dropped the segment with this key."""
 
@@ -145,6 +149,17 @@ class SetupFailed(NamedTuple):
 
 class Started(NamedTuple):
     """The item has its copy of the globals, and begins."""
+
+
+class Returned(NamedTuple):
+    """The item has ended, and its value is being packed."""
+
+
+class Obeying(NamedTuple):
+    """The worker has been interrupted, and needs time: its item is handling that, or had returned."""
+
+    serial: int
+    has_returned: bool
 
 
 class Outcome(NamedTuple):

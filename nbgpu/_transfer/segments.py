@@ -6,7 +6,7 @@ import os
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import psutil
@@ -40,7 +40,8 @@ def offsets(regions: list[Region]) -> list[int]:
     return starts
 
 
-def write(regions: list[Region], key: bytes | None = None) -> Segment:
+def write(regions: list[Region], key: bytes | None = None, hashed: Iterable[bytes] = ()) -> Segment:
+    """The segment gets `key` if what was written has the digests `hashed`: a thread may be writing too."""
     *starts, size = offsets(regions)
     descriptor = Descriptor(os.memfd_create("nbgpu"))
     os.ftruncate(descriptor.number, size)
@@ -50,19 +51,30 @@ def write(regions: list[Region], key: bytes | None = None) -> Segment:
             host.copy(mapping.address + start, region.start, region.size)
         else:
             devices.memory.to_host(region.device, mapping.address + start, region.start, region.size)
-    return Segment(descriptor, size, key)
+    on_host = [
+        (mapping.address + at, each.size)
+        for each, at in zip(regions, starts, strict=True)
+        if each.device is None
+    ]
+    is_as_hashed = key is not None and list(hashed) == [host.digest([span]) for span in on_host]
+    return Segment(descriptor, size, key if is_as_hashed else None)
 
 
 def write_or_reuse(regions: list[Region]) -> Segment:
     """Only the content can tell what is unchanged: `Tensor._version` misses writes through `.numpy()`."""
-    key = xxhash.xxh3_128(b"".join(digests(regions))).digest()
+    on_host = [_digest(region) for region in regions if region.device is None]
+    on_gpu = digests([region for region in regions if region.device is not None])
+    order = bytes(region.device is None for region in regions)
+    key = xxhash.xxh3_128(b"".join([order, *on_host, *on_gpu])).digest()
     places = {(region.start, region.end) for region in regions}
     with _lock:
         earlier = _kept.pop(key, None)
         for other, kept in list(_kept.items()):
             if kept.places & places:  # an older content of the same arrays
                 _kept.pop(other, None)
-    segment = earlier.segment if earlier else write(regions, key)
+    segment = earlier.segment if earlier else write(regions, key, on_host)
+    if segment.key is None:
+        return segment
     watchers = [weakref.ref(region.views[0].owner, lambda _: _kept.pop(key, None)) for region in regions]
     with _lock:
         _kept[key] = _Kept(segment, places, watchers)

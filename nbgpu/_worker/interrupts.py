@@ -5,17 +5,22 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
 
+from nbgpu._protocol.messages import Obeying
 from nbgpu._worker.open_call import OpenCall
 
 _AGAIN_AFTER = 0.05
+_SLOW_TO_STOP = 0.5  # seconds
 
 
 class Interrupts:
     """Handles SIGINT. `halted` and `interrupted` hold the serial number of the latest batch told so."""
 
-    def __init__(self) -> None:
+    def __init__(self, send: Callable[[object], None]) -> None:
+        self._send = send
+        self.is_packing = False
         self.halted = self.interrupted = -1
         self.allowed = False
         self.raised = False
@@ -37,12 +42,17 @@ class Interrupts:
             threading.Thread(target=self._signal_until_raised, args=[serial], daemon=True).start()
 
     def _signal_until_raised(self, serial: int) -> None:
-        while self._ended < serial and not (self.raised and self._serial == serial):
+        tell_at = time.monotonic() + _SLOW_TO_STOP
+        while self._ended < serial:
+            is_obeying = self._serial == serial and (self.raised or self.is_packing)
+            if is_obeying and time.monotonic() > tell_at:
+                return self._send(Obeying(serial, not self.raised))
             if self.allowed and sys.platform == "win32":
                 signal.raise_signal(signal.SIGINT)
             elif self.allowed:
                 signal.pthread_kill(threading.main_thread().ident or _thread.get_ident(), signal.SIGINT)
             time.sleep(_AGAIN_AFTER)
+        return None
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self.allowed and self.interrupted != self._serial:

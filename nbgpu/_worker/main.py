@@ -8,7 +8,7 @@ from typing import Any
 
 from nbgpu import _devices as devices
 from nbgpu._backends.local.link import Link
-from nbgpu._devices import identity
+from nbgpu._devices import identity, process_group
 from nbgpu._protocol import messages as m
 from nbgpu._transfer import mapping_cache
 from nbgpu._util.import_hooks import when_imported
@@ -24,7 +24,7 @@ _TIDY_AFTER = 0.02  # seconds without work; futures and loops of calls come quic
 def serve(link: Link) -> None:
     inbox: SimpleQueue[Any] = SimpleQueue()
     replies: SimpleQueue[Any] = SimpleQueue()
-    interrupts = Interrupts()
+    interrupts = Interrupts(link.send)
     shell = start_kernel(link.folder)
     debugger.refuse_prompts()
     threading.Thread(target=_read, args=(link, inbox, replies, interrupts), name="nbgpu", daemon=True).start()
@@ -34,6 +34,8 @@ def serve(link: Link) -> None:
     identity.own_device = hello.device
     if hello.device:
         when_imported("torch", lambda torch: devices.select(hello.device or 0))
+    if "ROLE_RANK" in hello.variables:  # a rank of `spawn`
+        when_imported("torch", process_group.keep_rendezvous_local)
     runner = Runner(link, hello, RichOutput(shell, lambda *rich: _publish(link, *rich)), interrupts, replies)
     link.send(m.Booted())
     while _obey(_next(inbox, runner), link, runner):
@@ -66,6 +68,9 @@ def _obey(message: object, link: Link, runner: Runner) -> bool:
             link.send(m.Verified(call))
         case m.WarmUp():
             runner.warm_up(message)
+        case m.Finish():
+            runner.finish()
+            return False
         case m.Ping():
             link.send(m.Ready())
         case m.Replay(plan, outdated):

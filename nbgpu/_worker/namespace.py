@@ -9,6 +9,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from nbgpu._code.names import code_facts
+from nbgpu._transfer.pickler import is_plain
 from nbgpu._util.errors import Error
 from nbgpu._util.process import current_shell
 
@@ -25,6 +26,7 @@ class Namespace:
         self.calls_run: set[int] = set()  # those that bound lasting names
         self.has_lasting_functions = False
         self.compilers: set[str] = set()  # the names that torch.compile has bound
+        self._for_exit: dict[str, Any] = {}
         self._at_start = dict(self.globals)  # IPython's own names
 
     def between_items(self, without: Iterable[str] = ()) -> dict[str, Any]:
@@ -87,6 +89,15 @@ class Namespace:
         survivors = {name: value for name, value in self.lasting.items() if name in now or name not in before}
         self.lasting = {**survivors, **{name: now[name] for name in bound}}
         return frozenset(bound)
+
+    def keep_for_exit(self, names: Iterable[str]) -> None:
+        """Keep what an exit handler may need of these globals. Data is not held for that."""
+        values = {name: self.globals[name] for name in names if name in self.globals}
+        light = (ModuleType, FunctionType, type)
+        self._for_exit |= {k: v for k, v in values.items() if is_plain(v) or issubclass(type(v), light)}
+
+    def at_exit(self) -> dict[str, Any]:
+        return {**self._for_exit, **self.globals}
 
     def functions(self) -> list[FunctionType]:
         """The notebook's functions that are alive here."""

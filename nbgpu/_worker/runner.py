@@ -14,7 +14,7 @@ from typing import Any
 from nbgpu import _devices as devices
 from nbgpu._backends.local.link import Link
 from nbgpu._backends.local.stdio import Streams
-from nbgpu._devices import identity
+from nbgpu._devices import identity, process_group
 from nbgpu._environment import seeds
 from nbgpu._environment.reloading import Modules
 from nbgpu._environment.surroundings import Surroundings
@@ -22,7 +22,7 @@ from nbgpu._protocol import messages as m
 from nbgpu._transfer.definitions import import_path
 from nbgpu._transfer.exceptions import pack_error
 from nbgpu._util.frames import trimmed
-from nbgpu._worker import debugger, outcomes, warming
+from nbgpu._worker import debugger, exiting, outcomes, warming
 from nbgpu._worker.cached_calls import CachedCalls
 from nbgpu._worker.interrupts import Interrupts
 from nbgpu._worker.namespace import Namespace, globals_read
@@ -86,6 +86,16 @@ class Runner:
             self._leave()
             self._namespace.reset(self._namespace.between_items())
         self.is_tidy = False
+
+    def finish(self) -> None:
+        self._namespace.reset(self._namespace.at_exit())
+        exiting.wind_up(self._drop_names)
+
+    def _drop_names(self) -> None:
+        self._leave()
+        self._calls.clear()
+        self._namespace.lasting = {}
+        self._namespace.reset(self._namespace.between_items())
 
     def tidy(self) -> None:
         """Give cached GPU memory back to the driver. Called while the worker is idle."""
@@ -168,6 +178,7 @@ class Runner:
     def _attempt(self, call: OpenCall, index: int, item: object, lent: list[object]) -> m.Outcome:
         """Run an item, and pack its value or error. `lent` gets what must live until that is received."""
         interrupts, plan, start = self._interrupts, call.plan, perf_counter()
+        signals = self._link.shared_status.interrupts
         try:
             try:
                 interrupts.allowed = True
@@ -182,8 +193,13 @@ class Runner:
             finally:
                 interrupts.allowed = False
                 self._output.item_ended()
-            if interrupts.raised:  # It has caught the interrupt, and its value may be half done.
+            # The signal may have ended a command of the item's, and `os.system` tells nobody.
+            interrupts.raised |= self._link.shared_status.interrupts != signals
+            if interrupts.raised:  # Or the item has caught it. Either way its value may be half done.
                 raise KeyboardInterrupt
+            if plan.announce:
+                self._link.send(m.Returned())
+            interrupts.is_packing = True
             kind, content = outcomes.pack_result(value if plan.returns_value else None, plan.route_home, lent)
         except BaseException as error:
             self._is_broken = devices.pending_error() is not None
@@ -191,6 +207,7 @@ class Runner:
             kind = m.INTERRUPTED if was_stopped else m.ERROR
             content = pack_error(error if was_stopped else outcomes.raisable(error))
             traceback.clear_frames(error.__traceback__)  # Their locals may hold GPU memory.
+        interrupts.is_packing = False
         return m.Outcome(plan.call, index, perf_counter() - start, kind, content)
 
     def _leave(self) -> None:
@@ -202,7 +219,8 @@ class Runner:
     def _enter(self, call: OpenCall) -> None:
         start = perf_counter()
         self._leave()
-        self._surroundings.enter(call.plan.context)
+        hidden = process_group.act_as_rank(call.plan.is_broadcast)
+        self._surroundings.enter(call.plan.context, without=hidden)
         self._modules.enter(call.plan.context)
         call.enter()
         if call.plan.seed is None:
@@ -253,6 +271,7 @@ class Runner:
             functions = set(namespace.functions()) - earlier
             namespace.has_lasting_functions |= bool(functions)
             needs = globals_read(functions)
+            namespace.keep_for_exit(needs)
             self._link.send(m.Bound(plan.call, names, needs))
             self._leave()
 

@@ -34,6 +34,9 @@ def test_accelerate_trains_over_several_cells_like_one_process(new_notebook):
     notebook = new_notebook()
     notebook.run("%gpu_pool -n 2")
     notebook.run(DEFINE)
+    alone = "import accelerate\naccelerate.Accelerator(cpu=nbgpu.device().type == 'cpu').num_processes"
+    notebook.run(f"%%gpu_all -o r\n{alone}")
+    assert notebook.value("list(r)") == [1, 1]
     notebook.run(PREPARE)
     assert notebook.value("list(ranks)") == [(0, 2, 4), (1, 2, 4)]
     for _ in range(2):
@@ -43,3 +46,9 @@ def test_accelerate_trains_over_several_cells_like_one_process(new_notebook):
     notebook.run(ONE_PROCESS)
     notebook.run("torch.testing.assert_close(trained[0].state_dict(), plain.state_dict())")
     assert not notebook.value("torch.allclose(trained[0][0].weight, start[0].weight)")
+
+    # Items work alone, before and after the ranks, whose `accelerator` stays as it is.
+    notebook.run("def world(): return Accelerator(cpu=nbgpu.device().type == 'cpu').num_processes")
+    notebook.run("%%gpu_map i in range(4) -o r\nworld(), accelerator.num_processes")
+    notebook.run("%%gpu_all -o ranks\nworld()")
+    assert notebook.value("list(r), list(ranks)") == ([(1, 2)] * 4, [2, 2])

@@ -1,5 +1,7 @@
 """Jobs, futures and the joblib back end."""
 
+import sys
+
 import pytest
 
 from tests.kernel import wait_until
@@ -143,3 +145,65 @@ while len(study.trials) < 12 or running:
         study.tell(running.pop(future), future.result())
 """)
     assert notebook.value("[t.value == (t.params['x'] - 2) ** 2 for t in study.trials]") == [True] * 12
+
+
+@pytest.mark.parametrize(
+    "callback",
+    ["sys.exit()", "mark(pool.submit(abs, -1).result())", "mark(pool.apply_async(abs, [-1]).get())"],
+)
+def test_a_callback_that_exits_or_waits_holds_up_no_later_future(notebook, marks, callback):
+    notebook.run(
+        f"pool = nbgpu.default_pool()\npool.apply_async(abs, [1], callback=lambda _: {callback}).wait()"
+    )
+    assert notebook.value("pool.submit(abs, -2).result()") == 2
+    assert marks.count(1) == ("mark" in callback)
+
+
+def test_a_callback_that_hangs_holds_up_later_futures_only_for_a_while(notebook, marks):
+    notebook.run("pool = nbgpu.default_pool()")
+    notebook.run("first = pool.apply_async(abs, [1], callback=lambda _: (mark('called'), until('go')))")
+    marks.wait("called")
+    assert notebook.value("pool.submit(abs, -2).result(), first.ready()") == (2, False)
+    marks.set("go")
+    assert notebook.value("first.get()") == 1
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
+@pytest.mark.parametrize(
+    ("make", "wait"),
+    [
+        ("nbgpu.imap(until, ['go'])", "list(x)"),
+        ("nbgpu.map(until, ['go'], background=True)", "x.result()"),
+        ("nbgpu.default_pool().submit(until, 'go')", "x.result()"),
+        ("nbgpu.default_pool().apply_async(until, ['go'])", "x.get()"),
+    ],
+)
+def test_a_fork_is_told_that_it_cannot_wait_for_the_notebooks_call(notebook, marks, make, wait):
+    notebook.run(f"""
+x = {make}
+if not (child := os.fork()):
+    try:
+        {wait}
+    except nbgpu.Error as error:
+        mark("a fork cannot wait" in str(error))
+    finally:
+        os._exit(0)
+os.waitpid(child, 0), mark("go"), {wait}""")
+    assert marks.count(True) == 1
+
+
+def test_a_cell_that_is_run_again_tells_of_its_first_job(notebook, marks):
+    cell = "%%gpu_map i in range(2) -o job --background\nuntil('go')"
+    first, second = notebook.run(cell), notebook.run(cell)
+    marks.set("go")
+    notebook.run("job.result()")
+    assert ["that `job` held is still running" in each.text for each in (first, second)] == [False, True]
+
+
+def test_all_of_joblibs_tasks_get_the_callers_settings(notebook):
+    notebook.run("""
+import joblib, torch
+tasks = range(12)
+with torch.no_grad(), joblib.parallel_config(backend="nbgpu"):
+    r = joblib.Parallel(batch_size=1)(joblib.delayed(lambda: torch.is_grad_enabled())() for _ in tasks)""")
+    assert notebook.value("r") == [False] * 12

@@ -132,6 +132,8 @@ def test_a_failed_future_leaves_the_others_alone(notebook):
         "sys.stdout = None",
         "sys.stdout.close()",
         "sys.stderr = object()",
+        "os.dup2(os.open(os.devnull, os.O_WRONLY), 1)",
+        "os.close(1), os.close(2)",
         "os.environ.clear()",
         "sys.path.clear()",
         "sys.path = None",

@@ -48,7 +48,6 @@ def test_workers_that_obey_live_on_and_finished_items_are_kept(notebook, marks, 
     [
         "mark('deaf'), spin()",
         "signal.signal(signal.SIGINT, signal.SIG_IGN), mark('deaf'), time.sleep(600)",
-        "while True:\n        try: mark('deaf'), time.sleep(600)\n        except BaseException: pass",
     ],
 )
 def test_only_a_worker_that_does_not_obey_is_replaced(notebook, marks, deaf):
@@ -59,7 +58,8 @@ def test_only_a_worker_that_does_not_obey_is_replaced(notebook, marks, deaf):
         used = psutil.Process(stubborn).cpu_times().user
         wait_until(lambda: psutil.Process(stubborn).cpu_times().user > used + 0.05)
     stop(notebook, cell)
-    assert notebook.value("r.errors") == {}
+    assert notebook.value("r.errors, list(r.to_frame().status)") == ({}, ["interrupted"] * 2)
+    assert "ignored the interrupt for 1.5 s, so it was killed" in cell.text
     assert set(before) & set(worker_pids(notebook)) == {obedient} and not psutil.pid_exists(stubborn)
 
 
@@ -120,7 +120,7 @@ def test_after_an_error_the_wait_for_running_items_can_be_cut_short(notebook, ma
     [
         pytest.param("mark('stuck'), time.sleep(600)", "slow", id="packing"),
         pytest.param("return stick, ()", "slow", id="unpacking in the worker"),
-        pytest.param("mark('stuck'), time.sleep(600)", "Slow()", id="packing the result"),
+        pytest.param("mark('stuck'), until('go')", "Slow()", id="packing the result"),
     ],
 )
 def test_while_values_travel(notebook, marks, reduce, where):
@@ -129,6 +129,7 @@ def test_while_values_travel(notebook, marks, reduce, where):
     cell = notebook.start(f"%%gpu_map i in range(2)\n{where}")
     marks.wait("stuck")
     stop(notebook, cell)
+    marks.set("go")
     assert_the_next_call_works(notebook)
 
 
@@ -187,3 +188,98 @@ def test_while_the_workers_start(new_notebook, tmp_path):
     marks.set("go")
     assert_the_next_call_works(notebook)
     assert marks.count("ran") == 0
+
+
+SAVING = """%%gpu_map i in range(3) -o r
+if i == 0:
+    return "kept"
+try:
+    mark("waiting"), time.sleep(600)
+except KeyboardInterrupt:
+    until("disk is ready"), mark("saved")
+    raise"""
+
+
+def test_items_that_save_their_work_outlast_the_prompt_and_keep_their_workers(notebook, marks):
+    before, cell = worker_pids(notebook), notebook.start(SAVING)
+    marks.wait("waiting", 2)
+    stop(notebook, cell)
+    assert "still handling the interrupt" in cell.text and not marks.count("saved")
+    marks.set("disk is ready")
+    notebook.run("%%gpu_map i in range(3) -o r --resume\n'again'")
+    assert notebook.value("list(r)") == ["kept", "again", "again"]
+    assert (marks.count("saved"), worker_pids(notebook)) == (2, before)
+
+
+def test_an_item_that_never_stops_is_killed_in_the_end_and_the_next_call_says_so(new_notebook, pool_options):
+    notebook = new_notebook()
+    marks = Marks(notebook)
+    notebook.run(
+        f"%gpu_pool {pool_options}\nimport nbgpu._engine.stopping\nnbgpu._engine.stopping.PATIENCE = 4"
+    )
+    deaf = "while True:\n    try: mark('deaf'), time.sleep(600)\n    except BaseException: pass"
+    cell = notebook.start(f"%%gpu_map i in [0] -o r\n{deaf}")
+    (stubborn,) = marks.wait("deaf")
+    stop(notebook, cell)
+    assert stubborn not in worker_pids(notebook) and not psutil.pid_exists(stubborn)
+    assert "still stopping after 4 s, so it was killed" in notebook.run("nbgpu.map(abs, [1])").text
+
+
+def test_a_restart_ends_the_items_that_are_still_stopping(notebook, marks):
+    cell = notebook.start(SAVING)
+    marks.wait("waiting", 2)
+    stop(notebook, cell)
+    notebook.run("%gpu_pool restart")
+    assert notebook.value("list(r.to_frame().status)") == ["done", "interrupted", "interrupted"]
+    assert "3 items: 1 done, 2 interrupted" in notebook.run("r").displays[0]["text/plain"]
+
+
+def test_a_value_that_is_being_packed_is_kept(notebook, marks):
+    notebook.run("""
+class Large:
+    def __reduce__(self):
+        mark("packing"), until("go")
+        return int, (7,)""")
+    notebook.run("%%gpu_map i in [0] -o r\n'an earlier run'")
+    cell = notebook.start("%%gpu_map i in [0] -o r\nLarge()")
+    marks.wait("packing")
+    stop(notebook, cell)
+    marks.set("go")
+    assert (notebook.value("list(r.retry())"), marks.count("packing")) == ([7], 1)
+
+
+def test_an_item_whose_command_was_stopped_is_not_done(notebook, marks):
+    cell = notebook.start(
+        "%%gpu_map i in range(2) -o r\nos.system('echo 0 >> mark-begun; exec sleep 600')\ni"
+    )
+    marks.wait("begun", 2)
+    stop(notebook, cell)
+    assert notebook.value("r.completed") == {}
+
+
+def test_an_imap_that_is_interrupted_while_it_shows_output_leaves_no_gap(notebook, marks):
+    notebook.run("""
+import contextlib, io
+from concurrent.futures import CancelledError
+
+class Interrupting(io.StringIO):
+    def write(self, text):
+        if "three" in text and not self.tell():
+            super().write(text)
+            signal.raise_signal(signal.SIGINT)
+
+def work(i):
+    if i == 3:
+        until("first is in"), print("three"), mark("printed")
+    return i
+
+with contextlib.redirect_stdout(Interrupting()):
+    values = nbgpu.imap(work, range(8))
+got = [next(values)]
+mark("first is in"), until("printed"), time.sleep(0.5)
+for expected in (KeyboardInterrupt, CancelledError):
+    with contextlib.suppress(expected):
+        for value in values:
+            got.append(value)""")
+    got = notebook.value("got")
+    assert got == list(range(len(got)))

@@ -189,3 +189,13 @@ def test_a_failed_rank_ends_those_that_wait_for_it(fresh):
     assert fresh.value("list(r)") == [2, 2]
     assert "kept its names" in fresh.fail("%%gpu_all\nmisspelt").text
     fresh.run("%%gpu_all\ndist.barrier()")
+
+
+def test_the_items_of_a_map_are_no_ranks_and_the_group_is_still_there_afterwards(fresh):
+    role = "dist.is_initialized(), os.environ.get('WORLD_SIZE')"
+    fresh.run("import torch.distributed as dist")
+    fresh.run("%%gpu_all --distributed\npass")
+    fresh.run(f"%%gpu_map i in range(4) -o r\n{role}")
+    assert fresh.value("list(r)") == [(False, None)] * 4
+    fresh.run(f"%%gpu_all -o r\ndist.barrier()\n{role}")
+    assert fresh.value("list(r)") == [(True, "2")] * 2

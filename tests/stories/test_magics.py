@@ -183,3 +183,24 @@ def test_many_tiny_items_have_their_own_globals_errors_and_random_numbers(notebo
         True,
         "ZeroDivisionError",
     )
+
+
+@pytest.mark.parametrize(
+    ("line", "body", "warning"),
+    [
+        ("-o r", "score = i / 2\ngc.collect()", "last line, gc.collect()"),
+        ("", "score = i / 2\nscore\nprint(score)", "last line, print()"),
+        ("", "    print(i)\nprint('done')", "Line 3 follows the loop's body"),
+        ("", "print(i)", None),
+        ("-o r", "    gc.collect()\n    i", None),
+    ],
+)
+def test_an_ending_that_hides_the_value_or_follows_the_loop_is_named(notebook, line, body, warning):
+    notebook.run("import gc")
+    text = notebook.run(f"%%gpu_map i in range(2) {line}\n{body}").stderr
+    assert warning in text if warning else not text
+
+
+def test_the_else_of_a_pasted_loop_is_refused(notebook):
+    cell = notebook.fail("%%gpu_map for i in range(2):\n    i\nelse:\n    print('done')")
+    assert (cell.error, "move its code to the next cell" in cell.message) == ("SyntaxError", True)

@@ -33,3 +33,19 @@ def test_workers_let_go_when_the_notebook_drops_the_array(new_notebook):
     assert notebook.value(f"list({MAPPED})") == [1, 1]
     notebook.run("del A")
     wait_until(lambda: notebook.value(f"list({MAPPED})") == [0, 0])
+
+
+@pytest.mark.local
+def test_a_write_while_an_array_is_sent_does_not_reach_later_calls(notebook):
+    notebook.run("""
+import numpy as np
+from unittest import mock
+from nbgpu._devices import host
+data, copy = np.zeros(1 << 20), host.copy
+def copy_while_a_thread_writes(*spans):
+    data[0] = 1
+    copy(*spans)
+    data[0] = 0
+with mock.patch.object(host, "copy", copy_while_a_thread_writes):
+    during = nbgpu.map(lambda i: float(data[0]), [0])""")
+    assert notebook.value("during, nbgpu.map(lambda i: float(data[0]), range(2))") == ([1], [0, 0])

@@ -53,3 +53,28 @@ def test_stored_results_hold_no_code_and_can_be_retried_with_a_function(notebook
 def test_stored_results_of_several_iterables_are_retried_with_their_arguments(notebook):
     notebook.run("import pickle; r = nbgpu.map(divmod, [7, 8], [0, 3], keep_going=True)")
     assert notebook.value("list(pickle.loads(pickle.dumps(r)).retry(max))") == [7, (2, 2)]
+
+
+def test_truth_values_may_be_overwritten_in_turn():
+    results = nbgpu.Results([True, False])
+    for index, value in enumerate(results):
+        results[index] = not value
+    assert results.completed == {0: False, 1: True}
+
+
+def test_a_running_jobs_results_cannot_be_sorted_and_so_lose_nothing(notebook, marks):
+    notebook.run("job = nbgpu.map(lambda i: until('go') or i, range(3), background=True)")
+    assert "still being filled" in notebook.fail("job.results.sort()").message
+    marks.set("go")
+    assert notebook.value("job.result().completed") == {0: 0, 1: 1, 2: 2}
+
+
+def test_stored_results_hold_each_slice_once_and_torch_loads_them(notebook):
+    notebook.run("""
+import pickle, torch
+X = torch.randn(4000, 50)
+r = nbgpu.map(lambda batch: {"sum": batch[0].sum()}, zip(X.split(200), range(20)))
+torch.save(r, "r.pt")
+back = torch.load("r.pt", weights_only=True)""")
+    assert notebook.value("len(pickle.dumps(r)) < 1.1 * X.nbytes, back == r") == (True, True)
+    assert notebook.value("torch.equal(back.to_frame().item[3][0], X[600:800])")

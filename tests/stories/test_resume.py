@@ -123,3 +123,18 @@ def test_pasted_quotes_are_no_part_of_a_folder(notebook, word):
     notebook.run("name = 'runs'")
     notebook.run(f"%%gpu_map i in [0] --checkpoint {word}\ni")
     assert [path.name for path in notebook.folder.iterdir()] == ["my runs"]
+
+
+def test_a_run_without_a_name_says_where_its_results_are_and_can_be_resumed(notebook, marks):
+    cell = "%%gpu_map i in [1, 2, 0]{}\nmark(i)\nshare(i)"
+    notebook.run("def share(i): return 6 // i")
+    assert "(2 of 3) is in nbgpu.last()" in notebook.fail(cell.format("")).text
+    notebook.run("share = str")
+    notebook.run(cell.format(" -o r --resume"))
+    assert (notebook.value("list(r)"), marks.count(1)) == ([6, 3, "0"], 1)
+
+
+def test_another_cell_does_not_resume_a_run_without_a_name(notebook):
+    notebook.run("%%gpu_map i in range(2)\n'first'")
+    notebook.run("%%gpu_map i in range(2) -o r --resume\n'second'")
+    assert notebook.value("list(r)") == ["second"] * 2

@@ -1,6 +1,14 @@
 """Setup cells that are edited, run again and replayed."""
 
+import contextlib
+import gzip
+import os
+import sys
+from pathlib import Path
+
 import pytest
+
+from tests.kernel import wait_until
 
 
 @pytest.fixture
@@ -116,3 +124,48 @@ def test_a_changed_variable_does_not_destroy_what_gpu_all_has_built(new_notebook
     assert in_every_worker(notebook, "trained, os.environ.get('MKL_VERBOSE')") == [(1, None)] * 2
     notebook.run("%gpu_pool restart")
     assert in_every_worker(notebook, "os.environ.get('MKL_VERBOSE')") == ["0"] * 2
+
+
+@pytest.mark.parametrize("ending", ["%gpu_pool stop", "%gpu_pool restart"])
+def test_a_worker_that_is_stopped_closes_its_files_and_runs_its_exit_handlers(notebook, marks, ending):
+    notebook.run("import atexit, gzip")
+    notebook.run(
+        "%%gpu_all\natexit.register(mark, 'left')\nlog = gzip.open(f'{nbgpu.worker().index}.gz', 'wt')"
+    )
+    notebook.run("nbgpu.map(lambda i: log.write(str(i)), range(4))")
+    notebook.run(ending)
+    written = b"".join(gzip.decompress(path.read_bytes()) for path in notebook.folder.glob("*.gz"))
+    assert (sorted(written.decode()), marks.count("left")) == (list("0123"), 2)
+
+
+def test_an_isolated_process_flushes_its_files_and_runs_its_exit_handlers(notebook, marks):
+    notebook.run("import atexit")
+    notebook.run(
+        "%%gpu_map i in range(2) --isolate\natexit.register(mark, 'left')\n"
+        "sys.kept = open(f'{i}.txt', 'w')\nsys.kept.write('text')"
+    )
+    assert ([path.read_text() for path in notebook.folder.glob("*.txt")], marks.count("left")) == (
+        ["text"] * 2,
+        2,
+    )
+
+
+@pytest.mark.local
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_stopped_pool_frees_what_its_setup_captured(new_notebook):
+    notebook = new_notebook()
+    notebook.run("import gc, nbgpu, numpy as np\ndata = np.random.rand(4 << 20)\npool = nbgpu.Pool(1)")
+    notebook.run("%%gpu_setup --pool pool\nmine = data")
+    descriptors = Path(f"/proc/{notebook.process.pid}/fd")
+
+    def has_shared_memory():
+        with contextlib.suppress(FileNotFoundError):
+            return any(
+                "memfd:nbgpu" in os.readlink(path) and path.stat().st_size > 1 << 24
+                for path in descriptors.iterdir()
+            )
+        return True
+
+    assert has_shared_memory()
+    notebook.run("pool.terminate()\ndel data\ngc.collect()")
+    wait_until(lambda: not has_shared_memory())

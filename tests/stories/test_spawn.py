@@ -32,3 +32,18 @@ def test_one_failure_ends_all_ranks(notebook):
         "import time\nnbgpu.spawn(lambda rank: 1 / 0 if rank else time.sleep(600), nprocs=2)"
     )
     assert cell.error == "ZeroDivisionError"
+
+
+@pytest.mark.parametrize("own_address", [False, True])
+def test_the_rendezvous_listens_on_loopback_only(notebook, own_address):
+    notebook.run(f"""
+import psutil, torch.distributed as dist
+def addresses(rank):
+    if {own_address}:
+        os.environ["MASTER_ADDR"] = "localhost"
+    dist.init_process_group("gloo")
+    sockets = getattr(psutil.Process(), "net_connections", None) or psutil.Process().connections
+    listening = {{each.laddr.ip for each in sockets() if each.status == "LISTEN"}}
+    dist.barrier()
+    return listening""")
+    assert notebook.value("list(nbgpu.spawn(addresses, nprocs=2))") == [{"127.0.0.1"}] * 2

@@ -1,3 +1,6 @@
+import psutil
+import pytest
+
 from tests.stories.marks import worker_pids
 
 
@@ -49,3 +52,37 @@ finally:
 def test_an_isolated_item_times_out_too(notebook, marks):
     notebook.run("%%gpu_map i in range(3) -o r --timeout 1 --isolate --keep-going\ntime.sleep(600 * (i % 2))")
     assert notebook.value("r.completed, kinds(r)") == ({0: None, 2: None}, {1: "ItemTimeout"})
+
+
+def test_packing_the_value_does_not_count(notebook, marks):
+    notebook.run("class Large:\n    def __reduce__(self): return time.sleep(2.5) or (int, (7,))")
+    assert notebook.value("nbgpu.map(lambda i: Large(), [0], timeout=0.5)") == [7]
+
+
+def test_a_slow_checkpoint_disk_costs_no_worker(notebook, marks):
+    before = worker_pids(notebook)
+    notebook.run("""
+import threading
+from unittest import mock
+def slow(descriptor): time.sleep(1.2 * (threading.current_thread() is not threading.main_thread()))
+with mock.patch("os.fsync", slow):
+    r = nbgpu.map(abs, range(2), timeout=0.5, checkpoint="saved")""")
+    assert (notebook.value("list(r)"), worker_pids(notebook)) == ([0, 1], before)
+
+
+@pytest.mark.local
+def test_a_worker_that_hangs_while_it_loads_the_variables_times_out(notebook, marks):
+    notebook.run("""
+class Client:
+    def __init__(self): self.address = 1
+    def __setstate__(self, state): time.sleep(600)
+client = Client()""")
+    assert notebook.fail("nbgpu.map(lambda i: client, [0], timeout=0.5)").error == "ItemTimeout"
+
+
+@pytest.mark.local
+def test_a_frozen_worker_times_out(notebook, marks):
+    for pid in worker_pids(notebook):
+        psutil.Process(pid).suspend()
+    notebook.run("r = nbgpu.map(abs, range(2), timeout=0.5, retries=1)")
+    assert notebook.value("list(r)") == [0, 1]

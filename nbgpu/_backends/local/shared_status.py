@@ -12,7 +12,7 @@ SIZE = 1 << 20
 _TURN = 0  # counts the items, and its lowest bit picks a slot; 0 while nothing runs
 _JOURNAL_LENGTH = 1
 _SLOTS = 2  # two pairs of (call, index)
-_OUTPUT_ROUNDS = 6  # the only word that the notebook writes
+_OUTPUT_ROUNDS, _INTERRUPTS = 6, 7  # the only words that the notebook writes
 _JOURNAL_START = 64
 
 _LENGTH = struct.Struct("I")
@@ -76,3 +76,11 @@ class SharedStatus:
 
     def count_output_round(self) -> None:
         self._words[_OUTPUT_ROUNDS] += 1
+
+    @property
+    def interrupts(self) -> int:
+        """How often the worker and its children have been sent SIGINT. It is counted before it is sent."""
+        return self._words[_INTERRUPTS]
+
+    def count_interrupt(self) -> None:
+        self._words[_INTERRUPTS] += 1

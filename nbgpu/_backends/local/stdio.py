@@ -1,8 +1,10 @@
 """A worker's standard streams, in Python and in C."""
 
+import contextlib
 import ctypes
 import faulthandler
 import io
+import os
 import sys
 from typing import Any
 
@@ -40,15 +42,21 @@ def flush() -> None:
 
 
 class Streams:
-    """Gives the next item working `sys.stdout` and `sys.stderr`, whatever the last one did with them."""
+    """Gives the next item working streams, whatever the last one did with them or their descriptors."""
 
     def __init__(self) -> None:
+        self._spares = os.dup(1), os.dup(2)
         self.keep_changes()
 
     def keep_changes(self) -> None:
         self._streams: tuple[Any, Any] = sys.stdout, sys.stderr
+        for descriptor, spare in enumerate(self._spares, 1):
+            with contextlib.suppress(OSError):  # It is closed.
+                os.dup2(descriptor, spare, inheritable=False)
 
     def restore(self) -> None:
+        os.dup2(self._spares[0], 1)
+        os.dup2(self._spares[1], 2)
         out, err = self._streams
         if getattr(out, "closed", False) or getattr(err, "closed", False):
             self._streams = out, err = _reopened(out, 1), _reopened(err, 2)

@@ -145,6 +145,8 @@ class LocalWorker(RelayedWorker):
             cleanup.pop_all()
 
     def interrupt(self) -> None:
+        with contextlib.suppress(AttributeError):  # It has ended, and its memory has been let go.
+            self._shared_status.count_interrupt()
         self._signal(signal.SIGINT)
 
     def kill(self) -> None:
