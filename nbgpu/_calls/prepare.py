@@ -14,6 +14,7 @@ from nbgpu._capture.items import ItemSerializer, LateItems
 from nbgpu._engine.call import Sink
 from nbgpu._engine.engine import Engine
 from nbgpu._engine.lasting import Lasting, Step
+from nbgpu._environment.context import for_replay
 from nbgpu._environment.seeds import Seed
 from nbgpu._protocol.messages import Plan
 from nbgpu._transfer.chunks import for_queue
@@ -80,6 +81,7 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
         payloads = [for_queue(each) if type(each) is Payload else each for each in payloads]
     for text in work.warnings(graph):
         warn(text)
+    context = backend.context(graph.imports)
     plan = Plan(
         call=next(_numbers),
         code=marshal.dumps(work.body.code) if work.body else None,
@@ -88,7 +90,7 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
         entries=graph.entries(),
         imports=graph.submodules(),
         sources=graph.sources,
-        context=backend.context(graph.imports),
+        context=for_replay(context) if request.is_setup else context,
         seed=seed,
         route_home=backend.route_home(None if options["to"] == "cpu" else gpu),
         unreplayed={name: calls for name, calls in lasting.unreplayed.items() if name not in imports},

@@ -4,15 +4,17 @@ import functools
 import inspect
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass, replace
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 from nbgpu._capture.graph import Graph
 from nbgpu._code.body import Body
 from nbgpu._code.loops.plan import LoopPlan
 from nbgpu._code.names import code_facts
+from nbgpu._code.write_backs import Writes, writes_of_function
 from nbgpu._protocol.messages import FUNCTION, Style
 from nbgpu._transfer.payload import Route
 from nbgpu._util.errors import OptionError
@@ -70,7 +72,11 @@ class Work:
             return []
         texts = [copied_state(name, description) for name, description in graph.shared_state.items()]
         copied = graph.captured.keys() - graph.read_only
-        changed = [name for name in self.write_backs() & copied if not _is_module(graph, name)]
+        changed = [
+            name
+            for name in (self.write_backs() | self._indirect_writes(graph)) & copied
+            if not _is_module(graph, name)
+        ]
         if changed:
             names = ", ".join(f"`{name}`" for name in sorted(changed))
             texts.append(
@@ -82,9 +88,27 @@ class Work:
     def write_backs(self) -> frozenset[str]:
         """The globals that it plainly changes."""
         if self.body is not None:
-            return self.body.write_backs
+            return self.body.writes.changed
         function = self._notebook_function()
         return code_facts(function.__code__).write_backs if function else frozenset()
+
+    def _indirect_writes(self, graph: Graph) -> set[str]:
+        """The globals that it rebinds, or changes through other functions, and that no other code reads."""
+        helpers = {name: each.__code__ for name, each in graph.captured.items() if self._is_notebooks(each)}
+        blocks: list[tuple[Set[str], Writes]] = (
+            [(self.body.reads.keys(), self.body.writes)] if self.body else []
+        )
+        function = self._notebook_function()
+        for code in {*helpers.values(), *([function.__code__] if function else ())}:
+            blocks.append((code_facts(code).reads, writes_of_function(code)))
+        codes = {each.__code__ for each in graph.definitions if self._is_notebooks(each)}
+        readers = Counter(name for code in codes for name in code_facts(code).reads)
+        readers.update(self.body.reads.keys() if self.body else ())
+        written = (name for reads, writes in blocks for name in writes.with_calls(helpers) if name in reads)
+        return {name for name in written if readers[name] == 1}
+
+    def _is_notebooks(self, value: object) -> TypeGuard[FunctionType]:
+        return type(value) is FunctionType and value.__globals__ is self.namespace
 
     def _notebook_function(self) -> FunctionType | None:
         function: Any = self.function
@@ -92,8 +116,7 @@ class Work:
             function = function.func
         if isinstance(function, FunctionType):
             function = inspect.unwrap(function)
-        is_notebooks = isinstance(function, FunctionType) and function.__globals__ is self.namespace
-        return function if is_notebooks else None
+        return function if self._is_notebooks(function) else None
 
 
 def copied_state(name: str, description: str) -> str:

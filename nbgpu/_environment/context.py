@@ -5,11 +5,11 @@ import os
 import sys
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from nbgpu import _devices as devices
-from nbgpu._environment import modules, torch_settings
+from nbgpu._environment import modules, torch_settings, versions
 from nbgpu._util.installed import is_installed
 from nbgpu._util.process import current_folder
 
@@ -29,6 +29,7 @@ class Context:
     torch: torch_settings.Settings
     modules: dict[str, modules.LocalModule]
     reloads: dict[str, int]
+    versions: dict[str, str]  # of the packages that the workers should have too
     log_levels: dict[str, int]
     log_format: tuple[str, str | None] | None
     filters: list[Filter]
@@ -45,6 +46,7 @@ def snapshot() -> Context:
         torch=torch_settings.for_workers(torch) if hasattr(torch, "compile") else {},
         modules=local,
         reloads=reloads,
+        versions=versions.imported(),
         log_levels=_log_levels(),
         log_format=_log_format(),
         recursion_limit=sys.getrecursionlimit(),
@@ -54,6 +56,12 @@ def snapshot() -> Context:
             if isinstance(kind, type)
         ],
     )
+
+
+def for_replay(context: Context) -> Context:
+    """The context of a setup step, which new workers run with the modules and packages that they find."""
+    local = {name: module._replace(source=None) for name, module in context.modules.items()}
+    return replace(context, modules=local, versions={})
 
 
 def start_up_variables(environ: Mapping[str, str] = os.environ) -> dict[str, str]:

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.machinery import SourceFileLoader
+from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ Stamp = tuple[int, int] | None
 
 _CONSTANTS = frozenset([bool, int, float, str, type(None)])
 _LONGEST_CONSTANT = 1000
+_MOST_SOURCE = 1 << 20  # bytes that a call takes along; more would slow every call
 _MOST_PARTS = 100  # a larger dict is data, and would slow every call
 
 
@@ -25,6 +27,18 @@ class LocalModule(NamedTuple):
     file: str
     is_stale: bool  # the file has changed since it was imported
     constants: dict[str, object]
+    source: bytes | None  # as the file was when the call was made; None if the worker is to read it
+
+
+class SnapshotLoader(SourceFileLoader):
+    """Runs a given text in the place of a module's file."""
+
+    def __init__(self, name: str, file: str, source: bytes) -> None:
+        super().__init__(name, file)
+        self.source = source
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.source, self.path)
 
 
 class _ReloadCounter:
@@ -65,7 +79,8 @@ def _is_local(name: str, module: ModuleType | None) -> bool:
     if module is None or source_file(module) is None or is_installed(module) or name.startswith("__"):
         return False
     spec = vars(module).get("__spec__")
-    return getattr(spec, "name", None) == name and type(getattr(spec, "loader", None)) is SourceFileLoader
+    loader = type(getattr(spec, "loader", None))
+    return getattr(spec, "name", None) == name and loader in (SourceFileLoader, SnapshotLoader)
 
 
 def stamp(file: str) -> Stamp:
@@ -74,6 +89,15 @@ def stamp(file: str) -> Stamp:
     except OSError:
         return None
     return status.st_mtime_ns, status.st_size
+
+
+@functools.lru_cache(maxsize=256)
+def source_at(file: str, when: Stamp) -> bytes | None:
+    """The text of a file whose stamp is `when`."""
+    try:
+        return Path(file).read_bytes()
+    except OSError:
+        return None
 
 
 def constants(module: ModuleType) -> dict[str, object]:
@@ -123,15 +147,18 @@ def snapshot() -> tuple[dict[str, LocalModule], dict[str, int]]:
     """The notebook's local modules, and the turn at which it last reloaded any module."""
     if _counter not in sys.meta_path:
         sys.meta_path.insert(0, _counter)
-    modules = {}
-    for name, module, file in _local:
-        now = stamp(file)
+    modules, room = {}, _MOST_SOURCE
+    files = [(name, module, file, stamp(file)) for name, module, file in _local]
+    # The files that were edited last are the likeliest to be edited again.
+    for name, module, file, now in sorted(files, key=lambda each: each[3] or (0, 0), reverse=True):
         if name not in _imports or _imports[name].spec is not module.__spec__:
             if name in _imports:
                 _counter.count(name)
             _imports[name] = _Import(module.__spec__, now if _matches_file(module, file, now) else None)
         is_stale = _imports[name].stamp != now and not _autoreloads()
-        modules[name] = LocalModule(file, is_stale, constants(module))
+        room -= now[1] if now else 0
+        source = source_at(file, now) if room >= 0 else None
+        modules[name] = LocalModule(file, is_stale, constants(module), source)
     return modules, dict(_counter.reloads)
 
 

@@ -12,7 +12,16 @@ from typing import Any, NamedTuple
 
 from nbgpu._code.names import code_facts
 from nbgpu._environment.context import Context
-from nbgpu._environment.modules import LocalModule, LocalModules, Stamp, constants, stamp
+from nbgpu._environment.modules import (
+    LocalModule,
+    LocalModules,
+    SnapshotLoader,
+    Stamp,
+    constants,
+    source_at,
+    stamp,
+)
+from nbgpu._environment.versions import differences
 
 
 class _Difference(NamedTuple):
@@ -29,30 +38,41 @@ class Modules:
         self._stamps: dict[str, Stamp] = {}
         self._set_by_setup: set[tuple[str, _Difference]] = set()
         self._unchecked: set[str] = set()
+        self._versions: dict[str, str] = {}
         self._imported = 0
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        """Use the notebook's file, even if its folder is no longer on the path."""
+        """Use the notebook's file as the call found it, even if its folder is no longer on the path."""
         module = self._notebooks.get(name)
-        if module is None or not os.path.exists(module.file):
+        if module is None or (module.source is None and not os.path.exists(module.file)):
             return None
-        return importlib.util.spec_from_file_location(name, module.file)
+        loader = None if module.source is None else SnapshotLoader(name, module.file, module.source)
+        return importlib.util.spec_from_file_location(name, module.file, loader=loader)
 
     def enter(self, context: Context) -> None:
         self._notebooks = context.modules
         self._unchecked, self._imported = set(context.modules), 0
+        self._versions = context.versions
         outdated = {name for name, turn in context.reloads.items() if turn > self._reloads.get(name, 0)}
-        for name, _, file in self._local:
-            is_other_file, now = name in context.modules and context.modules[name].file != file, stamp(file)
-            if is_other_file or self._stamps.setdefault(name, now) != now:
-                outdated.add(name)
+        outdated |= {name for name, module, file in self._local if self._is_outdated(name, module, file)}
         # In the notebook's order; and of the rest, those that others import first, as `sys.modules` has them.
         imported = [name for name in list(sys.modules) if name in outdated] if outdated else []
         imported.sort(key=lambda name: context.reloads.get(name, 0))
         for name in self._with_importers(imported) if imported else ():
             self._reload(name, sys.modules[name])
         self._reloads.update({name: context.reloads[name] for name in outdated & context.reloads.keys()})
+
+    def _is_outdated(self, name: str, module: ModuleType, file: str) -> bool:
+        notebooks, now = self._notebooks.get(name), stamp(file)
+        if notebooks is not None and notebooks.file != file:
+            return True
+        wanted = notebooks.source if notebooks else None
+        if isinstance(loader := module.__spec__ and module.__spec__.loader, SnapshotLoader):
+            return loader.source != (source_at(file, now) if wanted is None else wanted)
+        return self._stamps.setdefault(name, now) != now or (
+            wanted is not None and wanted != source_at(file, now)
+        )
 
     def _with_importers(self, outdated: list[str]) -> list[str]:
         """Add the modules that import these, last: `from a import f` would keep the old `f`."""
@@ -90,6 +110,7 @@ class Modules:
     def mismatches(self) -> Iterator[str]:
         """Warnings of how the imported modules differ from the notebook's, once in a call for each."""
         self._imported = len(sys.modules)
+        yield from differences(self._versions)
         for name, module, file in self._local:
             if name not in self._stamps:
                 self._stamps[name] = stamp(file)

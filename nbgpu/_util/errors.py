@@ -29,6 +29,9 @@ class ItemTimeout(Error):
 class TransferError(Error):
     """A value cannot travel between the notebook and a worker."""
 
+    partial: Any = None
+    """Of a result that is a dict, list or tuple: the same, with None for each part that cannot travel."""
+
 
 class OptionError(Error, ValueError):
     """An option has a value that cannot work. The magics show it as a `UsageError`."""

@@ -15,6 +15,8 @@ from nbgpu._transfer.serializer import Serializer
 from nbgpu._util.errors import RemoteError, TransferError
 from nbgpu._util.frames import trimmed
 
+_MOST_PARTS = 10_000
+
 
 def pack_result(value: object, route: Route, lent: list[object]) -> tuple[int, Any]:
     """The kind and content of an `Outcome`. What must live until it is received is added to `lent`."""
@@ -26,13 +28,36 @@ def pack_result(value: object, route: Route, lent: list[object]) -> tuple[int, A
         serializer.dump(value)
     except (Exception, SystemExit) as error:
         reason = blame("result", value, serializer and serializer.latest, error)
-        raise TransferError(
+        rest = _sendable_parts(value, route) if _has_parts(value) else None
+        kept = "" if rest is None else " The others are in this error's `.partial`."
+        failure = TransferError(
             f"The item's result cannot be sent to the notebook: {reason}.\n"
-            "Return only the parts that you need."
-        ) from None
+            f"Return only the parts that you need.{kept}"
+        )
+        failure.partial = rest
+        raise failure from None
     (payload,), exported = ship([serializer.draft()], route, again=False)
     lent += exported
     return PAYLOAD, payload
+
+
+def _has_parts(value: Any) -> bool:
+    return isinstance(value, dict | list | tuple) and len(value) <= _MOST_PARTS
+
+
+def _sendable_parts(value: Any, route: Route, depth: int = 3) -> object:
+    """A plain container like `value`, with None in the place of each part that cannot be sent."""
+
+    def sendable(part: object) -> object:
+        try:
+            Serializer(route).dump(part)
+        except (Exception, SystemExit):
+            return _sendable_parts(part, route, depth - 1) if depth and _has_parts(part) else None
+        return part
+
+    if isinstance(value, dict):
+        return {key: sendable(part) for key, part in value.items() if sendable(key) is key}
+    return (list if isinstance(value, list) else tuple)(map(sendable, value))
 
 
 def raisable(error: BaseException) -> BaseException:

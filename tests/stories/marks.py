@@ -42,6 +42,9 @@ class Marks:
     def set(self, name):
         (self._folder / f"mark-{name}").write_text("0\n")
 
+    def clear(self, name):
+        (self._folder / f"mark-{name}").unlink()
+
     def pids(self, name):
         path = self._folder / f"mark-{name}"
         return list(map(int, path.read_text().split())) if path.exists() else []

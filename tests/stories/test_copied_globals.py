@@ -4,6 +4,20 @@ import pytest
 
 from tests.stories.loop import mapped
 
+WRITERS = """
+out, total, memo = [0] * 4, 0, {}
+def fill(j, into): into[j] = j
+def note(j): out.append(j)
+def improve(j):
+    global total
+    total = max(total, j)
+def remembered(j):
+    if j not in memo:
+        memo[j] = j * j
+    return memo[j]
+def plus_total(j): return j + total
+"""
+
 TRAINING = """
 import torch
 torch.manual_seed(0)
@@ -102,10 +116,16 @@ def test_items_that_hold_one_object_each_have_their_own(notebook):
         ("%%gpu_map j in range(4)\ntotal += j", "total"),
         ("def f(j): out.append(j)\nnbgpu.map(f, range(4))", "out"),
         ("def f(j):\n    global total\n    total += j\nnbgpu.map(f, range(4))", "total"),
+        ("%%gpu_map j in range(4)\nif j > total:\n    total = j\nj", "total"),
+        ("%%gpu_map j in range(4)\nfill(j, out)", "out"),
+        ("%%gpu_map j in range(4)\nfill(j, into=out)", "out"),
+        ("%%gpu_map j in range(4)\nnote(j)", "out"),
+        ("%%gpu_map j in range(4)\nimprove(j)", "total"),
+        ("nbgpu.map(lambda j: fill(j, out), range(4))", "out"),
     ],
 )
 def test_writing_back_gives_one_warning(notebook, call, name):
-    notebook.run("out, total = [0] * 4, 0")
+    notebook.run(WRITERS)
     for _ in range(2):
         text = notebook.run(call).stderr
         assert text.count(f"its own copy of `{name}`") == text.count("Return the value instead") == 1
@@ -179,3 +199,20 @@ def test_an_item_or_result_that_cannot_be_sent_is_named(notebook):
     notebook.run("import threading\nitems = [1, {'lock': threading.Lock()}]")
     assert "items[1]['lock'] is a _thread.lock" in notebook.fail("nbgpu.map(str, items)").message
     assert "result[1] is a _thread.lock" in notebook.fail("%%gpu_map j in [0]\nj, threading.Lock()").message
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "fill(j, out)\nsum(out)",
+        "note(j)\nlen(out)",
+        "improve(j)\ntotal",
+        "remembered(j)",
+        "total = total + j\nplus_total(j)",
+        "for k in range(3):\n    if k > total:\n        total = k\nj",
+        "out = list(out)\nfill(j, out)\nj",
+    ],
+)
+def test_a_write_that_the_item_uses_itself_needs_no_warning(notebook, body):
+    notebook.run(WRITERS)
+    assert not notebook.run(f"%%gpu_map j in range(4) -o r\n{body}").stderr

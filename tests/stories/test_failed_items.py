@@ -153,3 +153,11 @@ def test_resume_says_how_much_it_did_not_run(notebook):
     notebook.run("%%gpu_map i in range(2) -o r\ni")
     cell = notebook.run("%%gpu_map i in range(3) -o r --resume\n-i")
     assert (notebook.value("r"), cell.text) == ([0, 1, -2], "nbgpu: reusing 2 of 3 results from `r`\n")
+
+
+def test_the_parts_of_a_result_that_can_travel_stay_with_its_error(notebook):
+    notebook.run("import threading, numpy as np")
+    body = "{'scores': np.arange(3), 'trainer': (i, threading.Lock())}"
+    assert "`.partial`" in notebook.fail(f"%%gpu_map i in [7] -o r\n{body}").message
+    notebook.run("rest = r.errors[0].partial")
+    assert notebook.value("rest['scores'].tolist(), rest['trainer']") == ([0, 1, 2], (7, None))

@@ -138,3 +138,39 @@ def test_a_new_entry_of_the_path_reaches_warm_workers(notebook, write):
         assert mapped(notebook, "import faraway\nfaraway.f()") == [7] * 3
     finally:
         notebook.run("sys.path.pop()")
+
+
+@pytest.mark.parametrize("isolate", [False, True])
+def test_an_edit_does_not_reach_a_call_that_has_been_made(notebook, marks, write, isolate):
+    write("queued", "def f(i): return 'old'")
+    notebook.run("import queued\nbusy = nbgpu.map(until, ['go'] * 2, background=True)")
+    notebook.run(f"job = nbgpu.map(queued.f, range(3), background=True, isolate={isolate})")
+    write("queued", "def f(i): return 'edited'")
+    notebook.run("importlib.reload(queued)\nlater = nbgpu.map(queued.f, range(3), background=True)")
+    marks.set("go")
+    assert notebook.value("list(job.result()), list(later.result())") == (["old"] * 3, ["edited"] * 3)
+
+
+@pytest.mark.local
+def test_a_restart_runs_the_setup_with_the_module_as_it_is_now(notebook, write):
+    write("builder", "def build(): return 'old'")
+    notebook.run("import builder")
+    notebook.run("%%gpu_setup\nmodel = builder.build()")
+    write("builder", "def build(): return 'edited'")
+    notebook.run("importlib.reload(builder)\n%gpu_pool restart")
+    assert on_every_worker(notebook, "model") == {"edited"}
+    notebook.run("%gpu_pool stop")
+
+
+@pytest.mark.local
+def test_a_package_that_was_upgraded_after_its_import_is_named(new_notebook, tmp_path):
+    package = tmp_path / "site-packages" / "upgraded.py"
+    package.parent.mkdir()
+    package.write_text("__version__ = '9'")
+    notebook = new_notebook()
+    notebook.run("%gpu_pool -n 1\nimport sys\nsys.path.append('site-packages')\nimport upgraded")
+    package.write_text("__version__ = '10.0'")
+    assert (
+        "upgraded is 9 here but 10.0 in a worker"
+        in notebook.run("%%gpu_map i in [0]\nupgraded.__name__").stderr
+    )

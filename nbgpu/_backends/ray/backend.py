@@ -91,7 +91,7 @@ class RayBackend:
         here = context.snapshot()
         with self._reading:
             self._shared.sources.update([*here.modules, *imports])
-        return dataclasses.replace(here, path=None, environ=None)
+        return dataclasses.replace(here, path=None, environ=None, versions={})
 
     def route_out(self) -> Route:
         """The route through the host, even for a worker that happens to be on the notebook's GPU."""

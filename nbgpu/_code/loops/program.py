@@ -13,6 +13,7 @@ from nbgpu._code.loops.division import Division
 from nbgpu._code.loops.plan import LoopPlan, Reach, StepPlan
 from nbgpu._code.loops.variables import Kind
 from nbgpu._code.names import code_facts
+from nbgpu._code.write_backs import Writes
 
 JUMP = "<jump>"
 _STEP = 'JUMP = "break"\nfor ONCE in (0,):\n    block\n    JUMP = None\n    break\nelse: JUMP = "continue"'
@@ -52,7 +53,7 @@ class Program:
         facts = code_facts(code)
         reads = dict.fromkeys(facts.reads - plan.withheld, plan.withheld)
         lines = list(division.lines)
-        self.body = Body(source, None, filename, lines, code, reads, facts.stores, frozenset(), facts, True)
+        self.body = Body(source, None, filename, lines, code, reads, facts.stores, Writes(), facts, True)
 
     def _plan(self) -> LoopPlan:
         survey, roles = self._survey, self._roles
