@@ -1,6 +1,7 @@
 """One call on a pool, from its submission to its end."""
 
 import contextlib
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -91,6 +92,7 @@ class Call:
         self.at_end: Callable[[], None] | None = None
         self.lent: list[object] = []  # kept alive while workers may read it
         self.definitions: list[object] = []  # the functions and classes that results come back as
+        self._writers: dict[tuple[object, str], int] | None = {}
         self._latch = threading.Lock()  # unlike an Event, it is safe to interrupt
         self._latch.acquire()
 
@@ -131,6 +133,17 @@ class Call:
             self.remarks.add(text)
             self.reporter.notice(text)
 
+    def note_files(self, worker: int, node: object, paths: Sequence[str]) -> None:
+        """Warn of the first file that the items of two workers write."""
+        for path in paths:
+            if self._writers is not None and self._writers.setdefault((node, path), worker) != worker:
+                self._writers = None
+                text = (
+                    f"Items that run side by side have written one file, `{os.path.basename(path)}`, so each "
+                    "may have read another's. Put the item into the file's name."
+                )
+                self.warnings.setdefault(text)
+
     def note_span(self, worker: int, first: int, items: int, seconds: float, failed: bool) -> None:
         end = monotonic() - self.began
         self.spans.append(Span(worker, max(end - seconds, 0), end, first, items, failed))
@@ -142,7 +155,7 @@ class Call:
             with contextlib.closing(self.placement):
                 self.sink.conclude(self)
         finally:
-            self.plan = self.payloads = None
+            self.plan = self.payloads = self._writers = None
             self.lent, self.definitions = [], []
             self.has_ended = True
             self._latch.release()

@@ -125,6 +125,8 @@ class Dispatcher:
                 self.calls[number].warnings.setdefault(text)
             case m.Notice(number, text) if number in self.calls:
                 self.calls[number].say(text)
+            case m.Wrote(number, paths) if number in self.calls:
+                self.calls[number].note_files(process.slot, getattr(process.worker, "node", None), paths)
             case m.Prompt(number, text) if number in self.calls:
                 self.calls[number].prompts.append((text, lambda line: process.send(m.Answer(line))))
 

@@ -154,9 +154,9 @@ class GpuMagics:
         Items see these very objects, not copies, and such a name hides the notebook's.
         What the cell only reads is copied from the notebook, as for an item.
 
-        Setup cells add up. A worker that replaces a dead one, a restarted pool and an
-        --isolate process run them again, in order. A cell that you run again takes its
-        old place; one that failed is not kept. `%gpu_pool stop` forgets them all.
+        Setup cells add up. A worker that replaces a dead one, and an --isolate process,
+        replay them as they ran. `%gpu_pool restart` runs the last version of each, in its
+        place. One that failed is not kept. `%gpu_pool stop` forgets them all.
 
         Options::
 

@@ -198,6 +198,13 @@ class Bound(NamedTuple):
     needs: frozenset[str]
 
 
+class Wrote(NamedTuple):
+    """An item has opened these files to write them anew."""
+
+    call: int
+    paths: list[str]
+
+
 class Rich(NamedTuple):
     item_id: ItemId | None
     kind: str

@@ -14,7 +14,7 @@ from nbgpu._util.errors import Error
 from nbgpu._util.process import current_shell
 
 # torch.compile puts these among a function's globals, and its compiled code needs them for the next item too.
-COMPILERS_OWN = re.compile(r"^__import_|^__.*\d|_\d+_c\d+$")
+COMPILERS_OWN = re.compile(r"^__import_|^__.*\d|_\d{8,}_c\d+$")  # The long number is an `id`.
 
 
 class Namespace:

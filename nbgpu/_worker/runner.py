@@ -24,6 +24,7 @@ from nbgpu._transfer.exceptions import pack_error
 from nbgpu._util.frames import trimmed
 from nbgpu._worker import debugger, exiting, outcomes, warming
 from nbgpu._worker.cached_calls import CachedCalls
+from nbgpu._worker.files import WrittenFiles
 from nbgpu._worker.interrupts import Interrupts
 from nbgpu._worker.namespace import Namespace, globals_read
 from nbgpu._worker.open_call import OpenCall
@@ -57,7 +58,8 @@ class Runner:
         self._memory = devices.MemoryCache()
         self._calls: dict[int, OpenCall] = {}
         self._entered: OpenCall | None = None
-        self._worked = 0.0  # seconds, in the call that is entered
+        self._files: WrittenFiles | None = None  # of the call that is entered
+        self._worked = 0.0  # seconds, in that call
         self._items_run = 0  # likewise
         self._tidy_at = 0.0
         self._is_broken = False
@@ -225,6 +227,9 @@ class Runner:
         call.enter()
         if call.plan.seed is None:
             self._seeder.seed(seeds.from_system(), 0)
+        plan, self._files = call.plan, None
+        if identity.own and identity.own.count > 1 and not (plan.is_broadcast or plan.loop or plan.debug):
+            self._files = WrittenFiles(lambda paths: self._link.send(m.Wrote(plan.call, paths)))
         self._entered, self._worked, self._items_run = call, 0.0, 0
         self._reports.skip_time(perf_counter() - start)
 
@@ -238,6 +243,9 @@ class Runner:
             self._link.send(m.Started())
         start = perf_counter()
         try:
+            if self._files is not None and self._files.is_worth_watching:
+                with self._files.watching():
+                    return call.run(index, item)
             if not plan.debug:
                 return call.run(index, item)
             with debugger.debugging(functools.partial(self._ask, plan.call)):

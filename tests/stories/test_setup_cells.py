@@ -169,3 +169,8 @@ def test_a_stopped_pool_frees_what_its_setup_captured(new_notebook):
     assert has_shared_memory()
     notebook.run("pool.terminate()\ndel data\ngc.collect()")
     wait_until(lambda: not has_shared_memory())
+
+
+def test_a_name_that_looks_like_one_of_torch_compiles_lasts_too(notebook):
+    set_up(notebook, ("a", "resnet_18_c10 = 'lasting'"))
+    assert in_every_worker(notebook, "resnet_18_c10") == ["lasting"] * 2

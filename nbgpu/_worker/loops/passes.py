@@ -11,9 +11,9 @@ from nbgpu._transfer.mapping_cache import Loan
 from nbgpu._util.errors import TransferError
 from nbgpu._util.installed import is_installed, source_file
 from nbgpu._worker.copies import Copies
+from nbgpu._worker.files import noting_files
 from nbgpu._worker.groups import Group
 from nbgpu._worker.loops.audit import Audit, Originals
-from nbgpu._worker.loops.files import noting_files
 from nbgpu._worker.loops.recorder import Recorder, Unsendable
 from nbgpu._worker.loops.running_pass import Refused, RunningPass
 from nbgpu._worker.namespace import COMPILERS_OWN, Namespace
@@ -48,7 +48,7 @@ class PassRunner:
         refusal, files = None, dict[FileUse, int]()
         try:
             with current.running(), audit.following(index):
-                with noting_files(files, code.co_filename, names):
+                with noting_files(files, code.co_filename):
                     eval(code, names)
                 unbound = current.end(is_last)
             audit.settle()

@@ -1,0 +1,92 @@
+"""Notes which files an item or a pass opens. Two with one `best.pt` would read each other's."""
+
+import builtins
+import contextlib
+import functools
+import io
+import os
+import re
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from time import perf_counter
+from typing import Any
+
+from nbgpu._protocol.records import FileUse
+
+# Libraries share these among processes on purpose.
+_NOT_THE_USERS = re.compile(
+    r"^/(dev|proc|sys)/|[/\\](\.\w+|__pycache__|(site|dist)-packages|torchinductor_\w*)[/\\]|\.(lock|pyc?)$"
+)
+_SLOW = 0.002  # seconds
+_MOST_WRITTEN = 10_000
+_MOST_READ = 64  # names of files that a pass only reads; a data set has millions
+
+_listeners: list[Callable[[object, str], None]] = []
+
+
+@contextlib.contextmanager
+def noting_files(uses: dict[FileUse, int], cell: str = "") -> Iterator[None]:
+    """Fill `uses`, each with its line in the file `cell`."""
+
+    def note(file: object, mode: str) -> None:
+        kind = "append" if "a" in mode else "write" if "w" in mode or "x" in mode else "read"
+        if isinstance(file, str | os.PathLike) and isinstance(path := os.path.abspath(file), str):
+            is_wanted = kind != "read" or len(uses) < _MOST_READ or (path, "write") in uses
+            if is_wanted and (path, kind) not in uses and not _NOT_THE_USERS.search(path):
+                uses[path, kind] = _line_in(cell)
+
+    openers = [(vars(builtins), "open", "r"), (vars(io), "open", "r")]
+    if hasattr(shell := sys.modules.get("IPython.core.interactiveshell"), "io_open"):  # a cell's `open`
+        openers.append((vars(shell), "io_open", "r"))
+    if saving := sys.modules.get("torch.serialization"):  # It writes in C++.
+        openers.append((vars(saving), "_open_zipfile_writer", "w"))
+    with contextlib.ExitStack() as undo:
+        _listeners.append(note)
+        undo.callback(_listeners.remove, note)
+        for home, name, mode in openers:
+            undo.callback(home.__setitem__, name, home[name])
+            home[name] = _noting(home[name], mode)
+        yield
+
+
+@functools.cache
+def _noting(opener: Callable[..., Any], usual_mode: str) -> Callable[..., Any]:
+    """A stand-in for `opener`. A module that is imported meanwhile may keep it, so there is only one."""
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        mode = args[1] if len(args) > 1 else keywords.get("mode", usual_mode)
+        for note in _listeners:
+            note(args[0] if args else keywords.get("file"), str(mode))
+        return opener(*args, **keywords)
+
+    return staticmethod(call)  # A class that stores it must not make a method of it.
+
+
+class WrittenFiles:
+    """Tells of each file that a call's items write, once. Quick items that write none are not watched."""
+
+    def __init__(self, tell: Callable[[list[str]], None]) -> None:
+        self.is_worth_watching = True
+        self._tell = tell
+        self._told: set[str] = set()
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        uses: dict[FileUse, int] = {}
+        start = perf_counter()
+        try:
+            with noting_files(uses):
+                yield
+        finally:
+            paths = [path for path, kind in uses if kind == "write" and path not in self._told]
+            self._told.update(paths)
+            is_slow = perf_counter() > start + _SLOW
+            self.is_worth_watching = (is_slow or bool(paths)) and len(self._told) < _MOST_WRITTEN
+            if paths:
+                self._tell(paths)
+
+
+def _line_in(cell: str) -> int:
+    frames = traceback.walk_stack(sys._getframe())
+    return next((line for frame, line in frames if frame.f_code.co_filename == cell), 0)
