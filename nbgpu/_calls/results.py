@@ -118,7 +118,7 @@ class ResultList(list[T]):
 
     def _is_being_filled(self) -> bool:
         """Whether its call is running. One that was stopped is waited for, as it ends soon."""
-        if (call := self._filling) is not None and call.stopped_as:
+        if (call := self._filling) is not None and (call.stopped_as or call.is_patient):
             call.wait_for_end()
         return self._filling is not None
 
