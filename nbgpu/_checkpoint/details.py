@@ -32,6 +32,8 @@ _MOST_VISITS = 30_000
 _LONGEST_SHOWN = 60
 _LONGEST_TEXT = 100_000
 _NAME = re.compile(r"[\w.-]{1,24}")  # a key that is shown as it is
+_BOOKKEEPING = re.compile(r"cache|call_count|warning|^_.*hash$")  # in the name of an attribute
+_SETTING_THE_MODE = {"eval", "train", "fit", "predict", "encode"}  # methods, of torch and of libraries on it
 _GENERATORS = ("random.", "numpy.random.", "torch._C.Generator")
 
 
@@ -95,7 +97,7 @@ class _Walk:
             siblings, path, _, is_state, value = heapq.heappop(self._waiting)
             with contextlib.suppress(Exception):  # It travels by a way of nbgpu's own, or not at all.
                 self._visit(siblings, path, is_state, value)
-        if self._words & {"eval", "train"}:  # The call chooses its models' mode itself.
+        if self._words & _SETTING_THE_MODE:  # The call chooses its models' mode itself.
             for path in [path for path in self._found.values if path.endswith(".training")]:
                 del self._found.values[path]
         return self._found
@@ -195,7 +197,7 @@ class _Walk:
 
     def _attributes(self, siblings: int, path: str, attributes: Mapping[str, object]) -> None:
         for name, part in attributes.items():
-            if "cache" not in name and not isinstance(part, functools.cached_property):
+            if not _BOOKKEEPING.search(name) and not isinstance(part, functools.cached_property):
                 self._push(siblings, not _is_public(name), [(f"{path}.{name}", part)])
 
 

@@ -398,3 +398,16 @@ def test_a_scripted_module_is_saved(notebook):
     first = notebook.value("r[0](torch.ones(2)).item()")
     notebook.run(cell)
     assert (notebook.value("r[0](torch.ones(2)).item()"), ran(notebook)) == (first, [2])
+
+
+def test_what_a_library_keeps_for_itself_is_no_change(notebook):
+    cell = "%%gpu_map i in [0] -o r --checkpoint saved\ntool.model.eval()\ni"
+    notebook.run("""
+import collections, torch
+tool = collections.UserDict()
+tool.model, tool.call_count, tool._object_hash, tool.cache = torch.nn.Dropout(), 0, 1, {}""")
+    notebook.run(cell)
+    notebook.run("tool.model.eval()\ntool.call_count, tool._object_hash, tool.cache['seen'] = 1, 2, 3")
+    assert notebook.run(cell).stderr.splitlines() == [
+        f"nbgpu: reusing 1 of 1 results from {notebook.folder / 'saved'}"
+    ]

@@ -116,3 +116,36 @@ def fill(i):
     return nbgpu.worker().count
 with nbgpu.Pool(per_gpu="auto") as pool: counts = pool.map(fill, range(14))""")
     assert notebook.value("set(counts)") == {1}
+
+
+def test_an_item_saves_its_cuda_model_after_a_stop_and_finished_results_stay_on_the_gpu(notebook, marks):
+    notebook.run("import torch")
+    cell = notebook.start("""%%gpu_map i in range(2) -o r --checkpoint saved
+weights = torch.full((1024, 1024), float(i), device="cuda")
+try:
+    while i and not count("go"):
+        mark("training"), (weights @ weights).sum().item()
+except KeyboardInterrupt:
+    until("go"), torch.save(weights, "last.pt")
+    raise
+weights""")
+    marks.wait("training"), wait_until(lambda: list(notebook.folder.glob("saved/results-*/*.pkl")))
+    notebook.interrupt()
+    assert notebook.finish(cell).error == "KeyboardInterrupt"
+    marks.set("go")
+    notebook.run("r.retry()")
+    assert notebook.value("[(each.is_cuda, each.mean().item()) for each in r]") == [(True, 0), (True, 1)]
+    assert notebook.value("torch.load('last.pt').mean().item()") == 1
+
+
+def test_a_restart_runs_a_cuda_setup_as_it_stands_and_an_edited_cuda_item_runs_again(notebook):
+    cell = "%%gpu_map row in rows -o r --resume\n(row * scale).sum().item()"
+    notebook.run("import torch\nrows = torch.ones(2, 4, device='cuda').unbind()")
+    for scale in (1, 2):
+        notebook.run(f"%%gpu_setup\nscale = torch.tensor({scale}, device='cuda')", cell_id="a")
+    notebook.run("%gpu_pool restart")
+    notebook.run(cell)
+    notebook.run("rows[0].zero_()")
+    assert "reusing 1 of 2" in notebook.run(cell).text
+    assert notebook.value("list(r)") == [0, 8]
+    notebook.run("%gpu_pool stop")
