@@ -8,7 +8,7 @@ import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
@@ -25,9 +25,11 @@ _MOST_READ = 64  # names of files that a pass only reads; a data set has million
 _listeners: list[Callable[[object, str], None]] = []
 
 
-@contextlib.contextmanager
-def noting_files(uses: dict[FileUse, int], cell: str = "") -> Iterator[None]:
-    """Fill `uses`, each with its line in the file `cell`."""
+def noting_files(uses: dict[FileUse, int], cell: str = "") -> contextlib.ExitStack:
+    """Fill `uses`, each with its line in the file `cell`, until the stack is closed.
+
+    It is no `contextmanager`, which assigns to the exception that passes through, and fails on a frozen one.
+    """
 
     def note(file: object, mode: str) -> None:
         kind = "append" if "a" in mode else "write" if "w" in mode or "x" in mode else "read"
@@ -47,7 +49,7 @@ def noting_files(uses: dict[FileUse, int], cell: str = "") -> Iterator[None]:
         for home, name, mode in openers:
             undo.callback(home.__setitem__, name, home[name])
             home[name] = _noting(home[name], mode)
-        yield
+        return undo.pop_all()
 
 
 @functools.cache
@@ -71,20 +73,19 @@ class WrittenFiles:
         self._tell = tell
         self._told: set[str] = set()
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[None]:
+    def watching(self) -> contextlib.ExitStack:
         uses: dict[FileUse, int] = {}
-        start = perf_counter()
-        try:
-            with noting_files(uses):
-                yield
-        finally:
-            paths = [path for path, kind in uses if kind == "write" and path not in self._told]
-            self._told.update(paths)
-            is_slow = perf_counter() > start + _SLOW
-            self.is_worth_watching = (is_slow or bool(paths)) and len(self._told) < _MOST_WRITTEN
-            if paths:
-                self._tell(paths)
+        stack = noting_files(uses)
+        stack.callback(self._report, uses, perf_counter())
+        return stack
+
+    def _report(self, uses: dict[FileUse, int], start: float) -> None:
+        paths = [path for path, kind in uses if kind == "write" and path not in self._told]
+        self._told.update(paths)
+        is_slow = perf_counter() > start + _SLOW
+        self.is_worth_watching = (is_slow or bool(paths)) and len(self._told) < _MOST_WRITTEN
+        if paths:
+            self._tell(paths)
 
 
 def _line_in(cell: str) -> int:
