@@ -8,9 +8,12 @@ from typing import NamedTuple
 from nbgpu import _devices as devices
 from nbgpu._calls.call import CallHandle, Request, Snapshot
 from nbgpu._calls.setup_copies import changed_since
+from nbgpu._capture import patches
 from nbgpu._capture.baseline import Baseline
 from nbgpu._capture.graph import Graph
 from nbgpu._capture.items import ItemSerializer, LateItems
+from nbgpu._capture.surroundings import add_module_state, add_patches
+from nbgpu._capture.unnamed import Unnamed
 from nbgpu._engine.call import Sink
 from nbgpu._engine.engine import Engine
 from nbgpu._engine.lasting import Lasting, Step
@@ -61,7 +64,9 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
     waits = not (options["background"] or request.yields or request.outlives_wait)
     route = backend.route_out() if waits else backend.route_out().by_host()
     imports = lasting.shared_imports(work.namespace)
-    hiding = (lasting.names() if request.lasting is None else request.lasting) - imports
+    hiding = (
+        lasting.names() if request.lasting is None else request.lasting
+    ) - imports | lasting.attributes()
     graph = work.capture(route, hiding, options["share"] or ())
     serializer = ItemSerializer(graph)
     gpu = next((gpu for gpu in backend.notebook_gpus if gpu.index == devices.current_gpu()), None)
@@ -75,13 +80,14 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
         return _uses(graph, lasting)
 
     positions, seed = sink.select(request, placement, uses)
-    shared, payloads, lent = _seal(serializer, graph, items, positions, lasting.needs)
+    shared, payloads, lent = _seal(serializer, graph, request, positions, lasting)
     if options["background"]:  # Many such calls may be queued, each with the same variables.
         shared = for_queue(shared)
         payloads = [for_queue(each) if type(each) is Payload else each for each in payloads]
     for text in work.warnings(graph):
         warn(text)
     context = backend.context(graph.imports)
+    unnamed = Unnamed(graph)
     plan = Plan(
         call=next(_numbers),
         code=marshal.dumps(work.body.code) if work.body else None,
@@ -94,6 +100,9 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
         seed=seed,
         route_home=backend.route_home(None if options["to"] == "cpu" else gpu),
         unreplayed={name: calls for name, calls in lasting.unreplayed.items() if name not in imports},
+        effects=patches.notebooks.effects,
+        modules=graph.modules.names(),
+        unnamed=frozenset(unnamed.definitions),
         lasting_read=frozenset(graph.lasting_read),
         stores=request.stores,
         is_broadcast=request.workers is not None,
@@ -111,12 +120,15 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
         late = LateItems(graph, shared, Baseline(graph, lent) if request.is_live else None, lasting.needs)
     snapshot = Snapshot(plan, payloads, positions, lent, list(graph.definitions), late)
     call = CallHandle(engine, request, snapshot, placement, sink)
+    call.supply = unnamed.pack
+    if request.stores is not None:
+        lasting.code = lasting.code | {id(each): each for each in graph.modules.code()}
     stale = []
     if graph.lasting_read and not request.is_setup:
         stale = changed_since(lasting.steps_behind(graph.lasting_read), work.namespace)
     if request.workers is None:
         lasting.built_up |= work.write_backs() & graph.lasting_read
-    for text in [*_hidden(graph), *stale, *sink.notices]:
+    for text in [*_hidden(graph), *_not_copied(graph), *stale, *sink.notices]:
         call.reporter.notice(text)
     return call
 
@@ -131,23 +143,27 @@ def _uses(graph: Graph, lasting: Lasting) -> Uses:
 
 
 def _seal(
-    serializer: ItemSerializer,
-    graph: Graph,
-    items: Sequence[object],
-    positions: Sequence[int],
-    needs: Set[str],
+    serializer: ItemSerializer, graph: Graph, request: Request, positions: Sequence[int], lasting: Lasting
 ) -> tuple[Payload, list[object], list[object]]:
     """Copy the data. Gives the graph's payload, what is sent for each item, and what must stay alive."""
+    items = request.items or ()
     drafts = serializer.pack_all(items, positions)
     if graph.dynamic:
         graph.add_names_in([*graph.captured.values(), *items])
     if graph.lasting_read:
-        graph.add_globals((), if_possible=sorted(needs))
+        graph.add_globals((), if_possible=sorted(lasting.needs))
+    add_module_state(graph, lasting.code.values())
+    add_patches(graph, is_lasting=request.stores is not None)
     (shared, *packed), lent = ship([graph.draft(), *drafts.values()], graph.route, again=True)
     payloads = list(items)
     for position, payload in zip(drafts, packed, strict=True):
         payloads[position] = payload
     return shared, payloads, lent
+
+
+def _not_copied(graph: Graph) -> list[str]:
+    listed = ", ".join(f"`{name}`" for name in sorted(set(graph.by_reference)))
+    return [f"{listed} is not sent: each worker has its own, in the module that made it."] if listed else []
 
 
 def _hidden(graph: Graph) -> list[str]:

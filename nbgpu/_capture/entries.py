@@ -52,6 +52,13 @@ class EntrySerializer(Serializer):
         self._entry_of.update(dict.fromkeys(memo, len(self._memos)))
         self._memos.append(memo)
 
+    def drop_entry(self, start: int, views: int) -> None:
+        """Forget an entry whose pickling has failed. It began at that byte, after so many views."""
+        self._is_open, self._flats = False, {}
+        self.clear_memo()
+        self._file.truncate(self._file.seek(start))
+        del self._views[views:]
+
     def persistent_id(self, obj: object) -> object:
         """What to pickle in place of an object, if anything. The pickler asks about every one."""
         if id(obj) in self._entry_of:

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import itertools
 import linecache
 import os
 import re
@@ -10,13 +11,18 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+from nbgpu._capture import history
 from nbgpu._capture.entries import EntrySerializer
+from nbgpu._capture.module_state import ModuleState
 from nbgpu._code.names import Facts, code_facts
+from nbgpu._environment.places import Binding, value_at
 from nbgpu._protocol.messages import Entry
 from nbgpu._transfer.blame import blame
+from nbgpu._transfer.object_kinds import is_inert
 from nbgpu._transfer.payload import Route
 from nbgpu._transfer.pickler import ATOMS, is_plain
 from nbgpu._transfer.routing import Draft
+from nbgpu._util import PickledCall
 from nbgpu._util.errors import OptionError, TransferError
 from nbgpu._util.process import current_shell
 
@@ -50,8 +56,15 @@ class Graph(EntrySerializer):
         self.imports: set[str] = set()  # the modules that its code may import
         self.shared_state: dict[str, str] = {}  # by variable
         self.dynamic = False
+        self.stores: set[str] = set()  # the attributes that its code may assign
+        self.modules = ModuleState(history.notebooks, lasting, is_remote=not route.same_files)
+        self.package: str | None = None  # as in `Entry`, for those that are added from now on
+        self.left_behind: list[str] = []  # warnings
+        self.by_reference: list[str] = []  # the variables for which a worker takes its own module's object
+        self._imported: dict[int, object] = {}  # the functions and classes that go by name
+        self._options: list[tuple[int, str | None, bool, bool]] = []  # each entry's last four fields
         self._modules: list[ModuleType] = []
-        self._words: set[str] = set()
+        self.words: set[str] = set()  # the attributes that its code names
         self._wanted: list[str] = []
         self._hinted: list[str] = []
         self.labels: list[str] = []  # of the entries, for messages
@@ -64,6 +77,14 @@ class Graph(EntrySerializer):
         """Add an entry, which messages call `label`, and the globals that it needs."""
         self._dump(name, value, label)
         self.add_globals(())
+
+    def add_if_possible(self, name: str, value: object, label: str, *, warns: bool = False) -> str | None:
+        """Add an entry that the call can do without, or give the reason why it cannot be sent."""
+        self.add_globals(())
+        if (reason := self._try_dump(name, value, label, is_optional=True, warns=warns)) is None:
+            wanted, self._wanted = self._wanted, []
+            self.add_globals((), if_possible=wanted)
+        return reason
 
     def add_read_only(self, names: Sequence[str]) -> None:
         """Add the variables that `share` names. They come first, so that they own all that they hold."""
@@ -92,7 +113,8 @@ class Graph(EntrySerializer):
             spans = [
                 view.bounds() for view in self._views[first : starts[number + 1]] if view.device is not None
             ]
-            entries.append(Entry(name, number < self._read_only[0], sum(end - start for start, end in spans)))
+            gpu_bytes = sum(end - start for start, end in spans)
+            entries.append(Entry(name, number < self._read_only[0], gpu_bytes, *self._options[number]))
         return entries
 
     def add_cell(self, reads: Mapping[str, frozenset[str]], facts: Facts) -> None:
@@ -128,24 +150,42 @@ class Graph(EntrySerializer):
         self.lasting_read |= other.lasting_read
         self.sources.update(other.sources)
         self.imports |= other.imports
-        self._words |= other._words
+        self.words |= other.words
         self._modules += other._modules
+        self._imported |= other._imported
+        self.by_reference += other.by_reference
         self.dynamic |= other.dynamic
         for label, description in other.shared_state.items():
             if description not in self.shared_state.values():
                 self.shared_state[label] = description
+
+    def code_met(self) -> list[object]:
+        """The modules, functions and classes that it has, by name or by value."""
+        return [*self._modules, *self._imported.values(), *self.definitions]
 
     def submodules(self) -> list[str]:
         """Those that the code may reach as attributes, such as `xml.dom.minidom` from `xml`."""
         modules = list(dict.fromkeys(self._modules))
         own = len(modules)
         for module in modules:
-            for word in self._words:
+            for word in self.words:
                 child = sys.modules.get(name := f"{module.__name__}.{word}")
                 is_attribute = child is vars(module).get(word)
                 if child is not None and is_attribute and getattr(child, "__name__", "") == name:
                     modules.append(child)
         return [module.__name__ for module in modules[own:]]
+
+    def reducer_override(self, obj: object) -> Any:
+        # A module's sentinel means something only as that very object.
+        if type(obj) is object and (place := self.modules.place_of(obj)):
+            return value_at, place
+        return super().reducer_override(obj)
+
+    def has_module(self, name: str) -> bool:
+        return self.modules.has(name)
+
+    def met_import(self, definition: FunctionType | type) -> None:
+        self._imported[id(definition)] = definition
 
     def notebook_globals(self, function: FunctionType) -> dict[str, Any] | None:
         if function.__globals__ is not self.namespace:
@@ -171,7 +211,7 @@ class Graph(EntrySerializer):
         if isinstance(definition, type):
             self._rebuilds_by_calling |= not vars(definition).keys().isdisjoint(_REDUCERS)
         if isinstance(definition, FunctionType):
-            self._words |= code_facts(definition.__code__).words
+            self.words |= code_facts(definition.__code__).words
             file = definition.__code__.co_filename
             entry = linecache.cache.get(file, ())
             if len(entry) == 4 and (entry[1] is None or not os.path.exists(file)):  # a cell
@@ -197,7 +237,8 @@ class Graph(EntrySerializer):
         return list(names)
 
     def _note(self, facts: Facts) -> None:
-        self._words |= facts.words
+        self.words |= facts.words
+        self.stores |= facts.attribute_stores
         self.imports |= facts.imports
         self._hinted += sorted(facts.hinted)
         self.dynamic |= facts.dynamic
@@ -223,13 +264,44 @@ class Graph(EntrySerializer):
         return True
 
     def _dump(self, name: str, value: object, label: str) -> None:
+        """Add an entry. A module's object goes by reference if a setup has changed it, or it cannot go."""
+        may_be_modules = name.isidentifier() and not is_inert(value)
+        place = self.modules.place_of(value) if may_be_modules and self._has_lasting_attributes else None
+        if place is None or place[0].label(place[1]) not in self.lasting:
+            if (reason := self._try_dump(name, value, label)) is None:
+                return
+            if not may_be_modules or (place := self.modules.place_of(value)) is None:
+                raise TransferError(f"`{label}` cannot be sent to the workers: {reason}.\n{_ADVICE}")
+        self.by_reference.append(label)
+        self._try_dump(name, PickledCall(value_at, *place), label)
+
+    @functools.cached_property
+    def _has_lasting_attributes(self) -> bool:
+        return not all(map(str.isidentifier, self.lasting))
+
+    def _try_dump(
+        self, name: str, value: object, label: str, *, is_optional: bool = False, warns: bool = False
+    ) -> str | None:
+        """Add an entry, or leave all as it was and give the reason."""
+        start, views, captured, wanted = (
+            self._file.tell(),
+            len(self._views),
+            len(self.captured),
+            len(self._wanted),
+        )
         self.labels.append(label)
-        self.starts.append((len(self._views), value))
+        self.starts.append((views, value))
         try:
             self.dump_entry((name, value))
         except Exception as error:
-            reason = blame(label, value, self.latest, error)
-            raise TransferError(f"`{label}` cannot be sent to the workers: {reason}.\n{_ADVICE}") from None
+            self.drop_entry(start, views)
+            del self.labels[-1], self.starts[-1], self._wanted[wanted:]
+            self.captured = dict(itertools.islice(self.captured.items(), captured))
+            self.shared_state.pop(label, None)
+            shown = next(iter(value.values.values()), None) if isinstance(value, Binding) else value
+            return blame(label, shown, self.latest, error)
+        self._options.append((self._file.tell(), self.package, is_optional, warns))
+        return None
 
 
 class _Trial(Graph):

@@ -10,8 +10,11 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from nbgpu._capture import history
+from nbgpu._capture.module_state import ModuleState
 from nbgpu._code.loops.variables import Kind, Variable
 from nbgpu._code.names import closure_of, code_facts
+from nbgpu._environment import modules
 from nbgpu._transfer.definitions import is_importable
 from nbgpu._transfer.object_kinds import is_inert
 from nbgpu._transfer.pickler import ATOMS
@@ -84,7 +87,17 @@ class Variables:
             [each.words for each in facts],
             [each.stores for each in facts],
         )
-        return Variable(kind_of_value(value), *(frozenset().union(*part) for part in parts))
+        reads, words, stores = (frozenset().union(*part) for part in parts)
+        return Variable(kind_of_value(value), reads | self._read_in_modules(value) - {name}, words, stores)
+
+    def _read_in_modules(self, value: object) -> set[str]:
+        """The notebook's names for what a value's code may read in the user's modules."""
+        if not modules.own():
+            return set()
+        state = ModuleState(history.notebooks)
+        state.follow([value], own_attributes(value).keys() if type(value) is ModuleType else set())
+        held = set(map(id, state.holders()))
+        return {name for name, each in list(self._namespace.items()) if id(each) in held and name[:1] != "_"}
 
 
 def kind_of_value(value: Any) -> Kind:

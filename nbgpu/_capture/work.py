@@ -10,7 +10,9 @@ from dataclasses import dataclass, replace
 from types import FunctionType, ModuleType
 from typing import Any, TypeGuard
 
+from nbgpu._capture import history
 from nbgpu._capture.graph import Graph
+from nbgpu._capture.surroundings import add_module_state
 from nbgpu._code.body import Body
 from nbgpu._code.loops.plan import LoopPlan
 from nbgpu._code.names import code_facts
@@ -47,6 +49,7 @@ class Work:
 
     def capture(self, route: Route, lasting: Set[str], share: Sequence[str] = ()) -> Graph:
         """Pickle what the work needs of the notebook. `share` names the variables that items only read."""
+        history.notebooks.update(self.namespace)
         graph = Graph(route, self.namespace, lasting)
         graph.targets = _plain_names(self.body.target or "") if self.body else frozenset()
         graph.targets |= self.loop.withheld if self.loop else frozenset()
@@ -57,6 +60,7 @@ class Work:
         else:
             name = getattr(self.function, "__name__", "")
             graph.add(FUNCTION, self.function, name if name.isidentifier() else "fn")
+        add_module_state(graph)
         return graph
 
     def stores(self) -> frozenset[str]:
@@ -69,8 +73,9 @@ class Work:
     def warnings(self, graph: Graph) -> list[str]:
         """About what will not act as it does in a plain loop."""
         if self.loop is not None:  # Each pass has its own random streams, and any other write is refused.
-            return []
+            return graph.left_behind
         texts = [copied_state(name, description) for name, description in graph.shared_state.items()]
+        texts += graph.left_behind
         copied = graph.captured.keys() - graph.read_only
         changed = [
             name

@@ -29,6 +29,8 @@ class Facts:
     """Globals that it may assign."""
     words: frozenset[str]
     """Attribute names, and the parts of strings that look like (dotted) names."""
+    attribute_stores: frozenset[str]
+    """Attributes that it may assign."""
     hinted: frozenset[str]
     """Names that it may read through a string: `eval("x")`, `!echo {x}`, `frame.query("a > @x")`."""
     dynamic: bool
@@ -50,6 +52,7 @@ def code_facts(code: CodeType) -> Facts:
         reads=frozenset(filter(str.isidentifier, scan.reads)),
         stores=frozenset(filter(str.isidentifier, scan.stores)),
         words=frozenset(scan.attributes | _dotted_parts(scan.strings)),
+        attribute_stores=frozenset(scan.attribute_stores),
         hinted=frozenset(_hints(scan, dynamic)),
         dynamic=dynamic,
         write_backs=frozenset(scan.write_backs & scan.reads),
@@ -71,6 +74,7 @@ class _Scan:
         self.reads: set[str] = set()
         self.stores: set[str] = set()
         self.attributes: set[str] = set()
+        self.attribute_stores: set[str] = set()
         self.strings: set[str] = set()
         self.write_backs: set[str] = set()
         self.imports: set[str] = set()
@@ -101,6 +105,7 @@ class _Scan:
                 self.stores.add(name)
             elif op in _ATTRIBUTE_READS or op in ("STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM"):
                 self.attributes.add(name)
+                self.attribute_stores.update([name] if op == "STORE_ATTR" else [])
 
     def _add_imports(self, instructions: list[dis.Instruction]) -> None:
         module = ""

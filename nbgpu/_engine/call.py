@@ -13,6 +13,7 @@ from nbgpu._display.reporter import Reporter
 from nbgpu._display.views import Span
 from nbgpu._protocol.messages import Bound, Plan
 from nbgpu._scheduler.scheduler import Policy
+from nbgpu._transfer.payload import Payload
 from nbgpu._transfer.result_placement import ResultPlacement
 from nbgpu._util.errors import Error, add_note
 
@@ -90,6 +91,7 @@ class Call:
         self.spans: list[Span] = []
         self.began = monotonic()
         self.at_end: Callable[[], None] | None = None
+        self.supply: Callable[[str], Payload | str] | None = None  # packs what a worker finds that it needs
         self.lent: list[object] = []  # kept alive while workers may read it
         self.definitions: list[object] = []  # the functions and classes that results come back as
         self._writers: dict[tuple[object, str], int] | None = {}
@@ -155,7 +157,7 @@ class Call:
             with contextlib.closing(self.placement):
                 self.sink.conclude(self)
         finally:
-            self.plan = self.payloads = self._writers = None
+            self.plan = self.payloads = self.supply = self._writers = None
             self.lent, self.definitions = [], []
             self.has_ended = True
             self._latch.release()

@@ -2,8 +2,10 @@
 
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterable
 from time import monotonic
+from typing import Any
 
 from nbgpu._backends.interface import Backend, Exit
 from nbgpu._engine.autoscaler import Autoscaler
@@ -127,8 +129,17 @@ class Dispatcher:
                 self.calls[number].say(text)
             case m.Wrote(number, paths) if number in self.calls:
                 self.calls[number].note_files(process.slot, getattr(process.worker, "node", None), paths)
+            case m.Need(number, name):
+                supply = self.calls[number].supply if number in self.calls else None
+                answer = functools.partial(self._supply, process, message, supply)
+                threading.Thread(target=answer, name=f"nbgpu-packing-{name}", daemon=True).start()
             case m.Prompt(number, text) if number in self.calls:
                 self.calls[number].prompts.append((text, lambda line: process.send(m.Answer(line))))
+
+    def _supply(self, process: WorkerHandle, need: m.Need, supply: Callable[[str], Any] | None) -> None:
+        """Runs in a thread of its own, as pickling runs the user's code."""
+        content = supply(need.name) if supply else f"The notebook's `{need.name}` is not known to this setup."
+        self.post(process.send, m.Supplied(*need, content))
 
     def on_report(self, process: WorkerHandle, report: m.Report, outcomes: Outcomes) -> None:
         process.reports_handled += 1

@@ -21,6 +21,7 @@ class Step:
     details: Any  # for checkpoints
     names: frozenset[str] = frozenset()
     needs: frozenset[str] = frozenset()  # globals that its functions may read
+    attributes: frozenset[str] = frozenset()  # the labels of the places in modules that it has changed
     outdated: frozenset[str] = frozenset()  # its names that keep the values which earlier steps gave them
 
 
@@ -32,6 +33,8 @@ class Lasting:
         self._cells: list[Step] = []  # the last version of each, in its place
         self.unreplayed: dict[str, dict[int, int]] = {}
         self.needs: frozenset[str] = frozenset()  # globals that lasting functions may read
+        self.code: dict[int, object] = {}  # of the user's modules, which lasting objects may run
+        self._unreplayed_attributes: frozenset[str] = frozenset()
         self.built_up: frozenset[str] = frozenset()  # names whose objects items have plainly added to
         self.has_unreplayed_work = False
         self.has_unreplayed_state = False  # that work has bound more than imports, or used a lasting object
@@ -56,6 +59,10 @@ class Lasting:
         steps = cells[: cells.index(before)] if before in cells else self.steps
         return {name for step in steps for name in step.names} | self.unreplayed.keys()
 
+    def attributes(self) -> frozenset[str]:
+        """The labels of the places in modules where the workers keep their own values."""
+        return self._unreplayed_attributes.union(*(step.attributes for step in self.steps))
+
     def steps_behind(self, names: Set[str]) -> list[Step]:
         """The steps that have made these names: those that bind one, or use one and bind nothing."""
         late = set(names)  # Functions read their globals when they are called.
@@ -79,12 +86,12 @@ class Lasting:
         self.note_new_workers()
 
     def note_new_workers(self) -> None:
-        self.group, self.built_up = None, frozenset()
+        self.group, self.built_up, self._unreplayed_attributes = None, frozenset(), frozenset()
         self.has_unreplayed_work = self.has_unreplayed_state = False
 
     def forget(self) -> None:
         """Let go of the steps' data, once the pool has ended."""
-        self.steps, self._cells = [], []
+        self.steps, self._cells, self.code = [], [], {}
 
     def shared_imports(self, namespace: Mapping[str, object]) -> set[str]:
         """Imports of %%gpu_all that the notebook has too. A new worker can take them from there."""
@@ -94,6 +101,7 @@ class Lasting:
     def add_step(self, step: Step, replaces: Step | None, bound: Mapping[int, Bound]) -> None:
         step.names = frozenset().union(*(each.names for each in bound.values()))
         step.needs = frozenset().union(*(each.needs for each in bound.values()))
+        step.attributes = frozenset().union(*(each.attributes for each in bound.values()))
         step.copied = {name: marks for name, marks in step.copied.items() if name not in step.needs}
         self._note_imports(bound)
         cells = [step if each is replaces else each for each in self._cells]
@@ -118,8 +126,9 @@ class Lasting:
         touched = {*reads, *(name for each in bound.values() for name in each.names)}
         self.has_unreplayed_state |= any(self._imports.get(name) is None for name in touched)
         unreplayed = {name: dict(calls) for name, calls in self.unreplayed.items()}
-        for worker, (call, names, needs) in bound.items():
+        for worker, (call, names, needs, attributes) in bound.items():
             self.needs |= needs
+            self._unreplayed_attributes |= attributes
             for name in names:
                 unreplayed.setdefault(name, {})[worker] = call
         self.unreplayed, self.has_unreplayed_work = unreplayed, True

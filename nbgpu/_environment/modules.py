@@ -5,7 +5,7 @@ import itertools
 import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import ExtensionFileLoader, SourceFileLoader
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -28,6 +28,7 @@ class LocalModule(NamedTuple):
     is_stale: bool  # the file has changed since it was imported
     constants: dict[str, object]
     source: bytes | None  # as the file was when the call was made; None if the worker is to read it
+    is_autoreloaded: bool = False  # a reload also updates the objects that were made before it
 
 
 class SnapshotLoader(SourceFileLoader):
@@ -64,6 +65,9 @@ class LocalModules:
         self._known: set[str] = set()
         self._local: list[str] = []
 
+    def has(self, name: str) -> bool:
+        return name in self._local if name in self._known else _is_local(name, sys.modules.get(name))
+
     def __iter__(self) -> Iterator[tuple[str, ModuleType, str]]:
         names = list(sys.modules)
         if names != self._names:
@@ -80,7 +84,8 @@ def _is_local(name: str, module: ModuleType | None) -> bool:
         return False
     spec = vars(module).get("__spec__")
     loader = type(getattr(spec, "loader", None))
-    return getattr(spec, "name", None) == name and loader in (SourceFileLoader, SnapshotLoader)
+    is_from_a_file = loader in (SourceFileLoader, SnapshotLoader, ExtensionFileLoader)
+    return getattr(spec, "name", None) == name and is_from_a_file
 
 
 def stamp(file: str) -> Stamp:
@@ -151,22 +156,47 @@ def snapshot() -> tuple[dict[str, LocalModule], dict[str, int]]:
     files = [(name, module, file, stamp(file)) for name, module, file in _local]
     # The files that were edited last are the likeliest to be edited again.
     for name, module, file, now in sorted(files, key=lambda each: each[3] or (0, 0), reverse=True):
-        if name not in _imports or _imports[name].spec is not module.__spec__:
-            if name in _imports:
-                _counter.count(name)
-            _imports[name] = _Import(module.__spec__, now if _matches_file(module, file, now) else None)
-        is_stale = _imports[name].stamp != now and not _autoreloads()
+        if not _is_python(module):
+            modules[name] = LocalModule(file, False, {}, None)
+            continue
         room -= now[1] if now else 0
         source = source_at(file, now) if room >= 0 else None
-        modules[name] = LocalModule(file, is_stale, constants(module), source)
+        is_stale = _is_stale(name, module, file, now)
+        modules[name] = LocalModule(file, is_stale, constants(module), source, _autoreloads(name))
     return modules, dict(_counter.reloads)
 
 
-def _autoreloads() -> bool:
-    """Whether %autoreload is on for all modules. It may patch one without reloading it."""
+def own() -> dict[str, ModuleType]:
+    """The local modules that are written in Python."""
+    return {name: module for name, module, _ in _local if _is_python(module)}
+
+
+def current_source(name: Any) -> bytes | None:
+    """The text of a local module, unless the workers have another version of it than this process."""
+    module = sys.modules.get(name) if type(name) is str else None
+    if module is None or not _local.has(name) or not _is_python(module) or not (file := source_file(module)):
+        return None
+    now = stamp(file)
+    return None if _is_stale(name, module, file, now) else source_at(file, now)
+
+
+def _is_python(module: ModuleType) -> bool:
+    return not isinstance(vars(module).get("__loader__"), ExtensionFileLoader)
+
+
+def _is_stale(name: str, module: ModuleType, file: str, now: Stamp) -> bool:
+    if name not in _imports or _imports[name].spec is not module.__spec__:
+        if name in _imports:
+            _counter.count(name)
+        _imports[name] = _Import(module.__spec__, now if _matches_file(module, file, now) else None)
+    return _imports[name].stamp != now and not _autoreloads(name)
+
+
+def _autoreloads(name: str) -> bool:
+    """Whether %autoreload is on for a module. It may patch one without reloading it."""
     shell = current_shell()
     reloader = getattr(shell and shell.magics_manager.registry.get("AutoreloadMagics"), "_reloader", None)
-    return bool(reloader and reloader.enabled and reloader.check_all)
+    return bool(reloader and reloader.enabled and (reloader.check_all or name in reloader.modules))
 
 
 @functools.cache

@@ -1,11 +1,13 @@
 """Keeps a worker's copies of the user's modules up to date, and notices where the notebook's differ."""
 
+import contextlib
+import functools
 import importlib
 import importlib.util
 import os
 import reprlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -22,6 +24,7 @@ from nbgpu._environment.modules import (
     stamp,
 )
 from nbgpu._environment.versions import differences
+from nbgpu._util.import_hooks import when_imported
 
 
 class _Difference(NamedTuple):
@@ -40,6 +43,8 @@ class Modules:
         self._unchecked: set[str] = set()
         self._versions: dict[str, str] = {}
         self._imported = 0
+        self._superseded: dict[object, object] = {}  # %autoreload's record of older functions and classes
+        self._effects: set[tuple[str, str]] = set()
         sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
@@ -50,9 +55,23 @@ class Modules:
         loader = None if module.source is None else SnapshotLoader(name, module.file, module.source)
         return importlib.util.spec_from_file_location(name, module.file, loader=loader)
 
-    def enter(self, context: Context) -> None:
+    def import_after(self, effects: Mapping[str, list[str]]) -> None:
+        """Import these modules for their effect on a package, once that is imported."""
+        for package, name in ((package, name) for package, names in effects.items() for name in names):
+            if (package, name) not in self._effects:
+                self._effects.add((package, name))
+                when_imported(package, functools.partial(_import_quietly, name))
+
+    def enter(self, context: Context, used: Set[str]) -> None:
+        """`used` names the modules that the call is known to use."""
         self._notebooks = context.modules
-        self._unchecked, self._imported = set(context.modules), 0
+        # One that only earlier calls have used lacks the notebook's values, and that does no harm.
+        self._unchecked = {
+            name
+            for name, module in context.modules.items()
+            if name in used or module.is_stale or name not in sys.modules
+        }
+        self._imported = 0
         self._versions = context.versions
         outdated = {name for name, turn in context.reloads.items() if turn > self._reloads.get(name, 0)}
         outdated |= {name for name, module, file in self._local if self._is_outdated(name, module, file)}
@@ -99,7 +118,12 @@ class Modules:
     def _reload(self, name: str, module: ModuleType) -> None:
         self._stamps.pop(name, None)
         try:
-            importlib.reload(module)
+            if name in self._notebooks and self._notebooks[name].is_autoreloaded:
+                from IPython.extensions.autoreload import superreload
+
+                superreload(module, importlib.reload, self._superseded)  # type: ignore[no-untyped-call]
+            else:
+                importlib.reload(module)
         except Exception:  # Whoever needs it will import it, and meet the error then.
             sys.modules.pop(name, None)
 
@@ -139,8 +163,13 @@ class Modules:
                     how = f"is {difference.in_notebook} in the notebook but {difference.in_worker}"
                 yield (
                     f"`{name}.{difference.path}` {how} in the workers, "
-                    "which import the module from disk. Set it with %%gpu_setup, or change the file."
+                    "which keep a value of their own there. Set it with %%gpu_setup, or change the file."
                 )
+
+
+def _import_quietly(name: str, package: ModuleType) -> None:
+    with contextlib.suppress(Exception):  # An item that needs it fails, and its error gets a note.
+        importlib.import_module(name)
 
 
 def _differences(module: ModuleType, notebooks: LocalModule) -> Iterator[_Difference]:

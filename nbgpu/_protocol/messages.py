@@ -20,6 +20,7 @@ NO_ARGUMENTS = ()  # the item of a "call" that has none
 FUNCTION = "<function>"
 ITEM = "<item>"
 SHARED = "<shared>"
+BINDING = "<binding>"
 
 
 class Entry(NamedTuple):
@@ -28,6 +29,10 @@ class Entry(NamedTuple):
     label: str  # for messages: the variable's name, where it has one
     is_read_only: bool  # by the promise of `share`
     gpu_bytes: int
+    end: int  # of its pickle
+    package: str | None = None  # if set, it is opened only once the worker has imported that
+    is_optional: bool = False  # the call goes on if it cannot be opened
+    warns: bool = False  # of that
 
 
 @dataclass
@@ -45,6 +50,9 @@ class Plan:
     seed: Seed | None
     route_home: Route
     unreplayed: dict[str, dict[int, int]]  # the %%gpu_all call that bound a name, for each worker
+    effects: dict[str, list[str]] = field(default_factory=dict)  # by package, the modules to import after it
+    modules: frozenset[str] = frozenset()  # the user's own that its code has reached
+    unnamed: frozenset[str] = frozenset()  # the definitions that a worker may ask for
     lasting_read: frozenset[str] = frozenset()
     stores: frozenset[str] | None = None  # set where the names that it binds are to last
     is_broadcast: bool = False  # each item is for one worker, which acts as a rank if it is in a group
@@ -124,6 +132,14 @@ class Received(NamedTuple):
     """The notebook has copied the GPU memory that the worker lent it."""
 
 
+class Supplied(NamedTuple):
+    """The answer to `Need`: a payload, or why there is none."""
+
+    call: int
+    name: str
+    content: Payload | str
+
+
 class Answer(NamedTuple):
     line: str
 
@@ -196,6 +212,14 @@ class Bound(NamedTuple):
     call: int
     names: dict[str, str | None]  # with its import path, where it is one
     needs: frozenset[str]
+    attributes: frozenset[str]  # the labels of the places in modules that it has changed
+
+
+class Need(NamedTuple):
+    """An item has looked up one of the plan's unnamed definitions."""
+
+    call: int
+    name: str
 
 
 class Wrote(NamedTuple):

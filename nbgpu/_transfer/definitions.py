@@ -2,10 +2,12 @@
 
 import functools
 import importlib
+import importlib.util
 import marshal
 import sys
 import uuid
 import weakref
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -50,6 +52,8 @@ def is_importable(definition: Any) -> bool:
     name = getattr(definition, "__module__", None)
     if not isinstance(name, str) or name == "__main__" or _is_registered_by_value(name):
         return False
+    if type(definition) is FunctionType and definition.__globals__.get("__name__") == "__main__":
+        return False  # With `functools.wraps`, a patch has the name of what it replaces.
     parts = getattr(definition, "__qualname__", "").split(".")
     return (
         functools.reduce(lambda at, part: getattr(at, part, None), parts, sys.modules.get(name)) is definition
@@ -79,7 +83,17 @@ def reduce_module(serializer: BasePickler, module: ModuleType) -> Any:
     name = module.__name__
     if sys.modules.get(name) is module and not _is_registered_by_value(name):
         return importlib.import_module, (name,)
+    if isinstance(getattr(module.__spec__, "loader", None), ExtensionFileLoader):  # as `load_inline` makes
+        return _extension, (name, module.__file__)
     return NotImplemented
+
+
+@functools.cache
+def _extension(name: str, file: str) -> ModuleType:
+    loader = ExtensionFileLoader(name, file)
+    module = importlib.util.module_from_spec(ModuleSpec(name, loader, origin=file))
+    loader.exec_module(module)
+    return module
 
 
 def reduce_cell(serializer: BasePickler, cell: CellType) -> Any:
@@ -100,6 +114,7 @@ def _fill_cell(cell: CellType, contents: tuple[object]) -> None:
 
 def reduce_function(serializer: BasePickler, function: FunctionType) -> Any:
     if is_importable(function):
+        serializer.met_import(function)
         return NotImplemented
     if serializer.homeward and _is_copy(function):
         return _original, (_tokens[function], function.__name__)
@@ -131,11 +146,12 @@ def _register_all(dispatcher: Any, registry: dict[type, Any]) -> None:
 def _home_and_globals(
     serializer: BasePickler, function: FunctionType
 ) -> tuple[str | dict[str, Any], dict[str, Any]]:
-    """A library's inner function finds its globals by import. Any other takes along those that it uses."""
+    """A module's inner function finds its globals by import. Any other takes along those that it uses."""
     own = function.__globals__
     name = str(own.get("__name__"))
     module = sys.modules.get(name)
-    if module and vars(module) is own and is_installed(module) and not _is_registered_by_value(name):
+    is_there = module and vars(module) is own and (is_installed(module) or serializer.has_module(name))
+    if is_there and not _is_registered_by_value(name):
         return name, {}
     home = serializer.globals_ref.setdefault(
         id(own), {key: own[key] for key in _MODULE_ATTRIBUTES if key in own}
@@ -175,6 +191,7 @@ def reduce_class(serializer: BasePickler, kind: type) -> Any:
         return _original, (_tokens[kind], kind.__name__)
     reduced = cloudpickle.Pickler.reducer_override(serializer, kind)
     if reduced is NotImplemented or len(reduced) < 6:  # it can be imported, or is built in
+        serializer.met_import(kind)
         return reduced
     serializer.met(kind)
     make, arguments, state = skeletons.take_apart(kind, reduced)

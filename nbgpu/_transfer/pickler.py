@@ -58,6 +58,13 @@ class BasePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def met(self, definition: FunctionType | type | ModuleType) -> None:
         """A module goes by name, or a function or class by value."""
 
+    def met_import(self, definition: FunctionType | type) -> None:
+        """A function or class goes by name."""
+
+    def has_module(self, name: str) -> bool:
+        """Whether the receiver has this one of the user's modules, in the sender's version and state."""
+        return False
+
     def met_shared_state(self, description: str, *, unless_own: bool = False) -> None:
         """Something is copied whose user expects that all who hold it see each other's changes.
 

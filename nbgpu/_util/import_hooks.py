@@ -18,16 +18,26 @@ _waiting: dict[str, list[Callback]] = {}
 _lock = threading.Lock()
 
 
-def when_imported(name: str, callback: Callback) -> None:
-    """Call `callback(module)` once: now if the module is imported, else right after its import."""
+def when_imported(name: str, callback: Callback) -> Callable[[], None]:
+    """Call `callback(module)` once: now if the module is imported, else right after its import.
+
+    Gives a function that calls this off.
+    """
+
+    def cancel() -> None:
+        with _lock:
+            if callback in _waiting.get(name, ()):
+                _waiting[name].remove(callback)
+
     with _lock:
         if sys.modules.get(name) is None:
             _waiting.setdefault(name, []).append(callback)
             if _finder not in sys.meta_path:
                 sys.meta_path.insert(0, _finder)
-            return
+            return cancel
     # Unlike a look into sys.modules, this waits for an import that another thread has begun.
     callback(importlib.import_module(name))
+    return cancel
 
 
 def _announce(name: str, module: ModuleType) -> None:

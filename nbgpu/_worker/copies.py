@@ -1,22 +1,26 @@
 """A worker's copy of a call's graph. Each item gets it as sent, and only what changed is opened again."""
 
+import contextlib
 import gc
 import itertools
+import sys
 from collections.abc import Callable, Container, Iterable
 from time import perf_counter
 from types import FunctionType
 from typing import Any
 
 from nbgpu import _devices as devices
-from nbgpu._protocol.messages import FUNCTION, ITEM, Plan
+from nbgpu._protocol.messages import BINDING, FUNCTION, ITEM, Entry, Plan
 from nbgpu._transfer.buffers import BufferCache, Memory
 from nbgpu._transfer.deserializer import Deserializer
 from nbgpu._transfer.mapping_cache import Loan, page_faults
 from nbgpu._transfer.object_kinds import is_inert
 from nbgpu._transfer.payload import Payload, referred
 from nbgpu._util import byte_size
-from nbgpu._util.errors import TransferError
+from nbgpu._util.errors import TransferError, type_and_text
+from nbgpu._util.import_hooks import when_imported
 from nbgpu._util.process import collector_paused
+from nbgpu._worker.attributes import Attributes
 from nbgpu._worker.gpu_blocks import GpuBlocks
 from nbgpu._worker.groups import Group, OpenEntry
 from nbgpu._worker.namespace import Namespace
@@ -30,8 +34,18 @@ Observer = Callable[[Group, Container[int], list[Loan]], None]
 class Copies:
     """The opened entries of a graph. `names` are the worker's globals with theirs added."""
 
-    def __init__(self, plan: Plan, buffers: BufferCache, namespace: Namespace, blank: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        buffers: BufferCache,
+        namespace: Namespace,
+        blank: dict[str, Any],
+        attributes: Attributes,
+    ) -> None:
         self.names = blank
+        self.attributes = attributes
+        self.warning: str | None = None
+        self.is_outdated = False  # entries were opened under an item, so the next needs all of them anew
         self.function: Any = None
         self.always_watches = False  # also a group that keeps changing
         self.observer: Observer | None = None  # with one, every group is watched
@@ -50,6 +64,7 @@ class Copies:
         self._items_refer = self._has_guests = False
         self._leftovers: list[Memory] = []  # of dropped objects
         self._garbage = 0  # bytes of pickles whose objects were dropped
+        self._unhook = contextlib.ExitStack()
         self._faults: object = None
         self._since = 0.0
 
@@ -57,8 +72,16 @@ class Copies:
         """Open all entries for the first time."""
         self._open_gpu_blocks()
         with collector_paused():
-            self._load_all()
+            self._load_more(_needed(self._plan.entries))
+            while len(self._entries) < (needed := _needed(self._plan.entries)):  # Opening imports packages.
+                self._load_more(needed)
+            self._read_only = [Group([entry]) for entry in self._entries if entry.is_read_only]
+            self.groups = _grouped([e for e in self._entries if not (e.is_read_only or e.has_failed)])
             self._settle(self.all_groups)
+        for package in {entry.package for entry in self._plan.entries[len(self._entries) :]}:
+            self._unhook.callback(
+                when_imported(str(package), lambda _: self._catch_up(_needed(self._plan.entries)))
+            )
 
     def renew(self) -> None:
         """Undo what the last item did to the copy. The globals must be `names`."""
@@ -89,6 +112,8 @@ class Copies:
                 item = value
             elif name.isidentifier():
                 self._namespace.globals[name] = value
+            elif name == BINDING:
+                self.attributes.bind(value, for_one_item=True)
         self._leftovers += opening.memories.values()
         self._garbage += len(payload.data)
         self.item_cost += perf_counter() - start
@@ -102,9 +127,11 @@ class Copies:
     def close(self) -> None:
         """Drop all objects, and free the memory of those in reference cycles."""
         self.names, self.function = {}, None
+        self._unhook.close()
         for group in self.all_groups:
             self._garbage += group.size
             group.close()
+        self._entries = []
         self._leftovers += [
             m for n, m in self._memories.items() if not self._plan.graph.blocks[n].is_read_only
         ]
@@ -167,12 +194,14 @@ class Copies:
 
     def recall(self, reference: int) -> object:
         number, position = referred(reference)
+        if number >= len(self._entries):
+            self._catch_up(number + 1)
         entry = self._entries[number]
         value = _memo(entry)[position]
         if not (entry.is_read_only or isinstance(value, type) or is_inert(value)):
             if self._loading is not None:
                 self._loading.refers_to.add(entry)
-            else:
+            elif not self.is_outdated:
                 group = next(group for group in self.groups if entry in group.entries)
                 group.is_spent |= group.watch is not None and id(value) not in group.watch.ids
         return value
@@ -200,7 +229,7 @@ class Copies:
             if others:
                 self._on_gpu = GpuBlocks(others, self._memories, self._buffers, is_checked=self._is_watched)
         except Exception as error:
-            label, _, size = max(
+            label, _, size, *_ = max(
                 self._plan.entries, key=lambda entry: (not entry.is_read_only, entry.gpu_bytes)
             )
             is_lent = any(block.export for block in others.values())
@@ -213,19 +242,38 @@ class Copies:
                 "notebook's GPU then needs no copy. Otherwise use fewer workers, or keep it on the host."
             ) from None
 
-    def _load_all(self) -> None:
-        start = 0
-        for label, is_read_only, _ in self._plan.entries:
-            self._entries.append(entry := OpenEntry(label, is_read_only, start))
+    def _load_more(self, count: int) -> None:
+        """Open further entries, until so many are open."""
+        while len(self._entries) < count:
+            described = self._plan.entries[number := len(self._entries)]
+            start = self._plan.entries[number - 1].end if number else 0
+            self._entries.append(entry := OpenEntry(described.label, described.is_read_only, start))
             before = dict(self._namespace.globals)
-            start = self._load(entry)
+            try:
+                self._load(entry)
+            except Exception as error:
+                if not described.is_optional or devices.is_out_of_memory(error):
+                    raise
+                self._entries[-1], self._loading = OpenEntry(entry.label, False, start, has_failed=True), None
+                if described.warns:
+                    self.warning = (
+                        f"The notebook has changed `{entry.label}`, but that cannot be rebuilt in the "
+                        f"workers: {type_and_text(error)}. Make the same change with %%gpu_setup."
+                    )
             now = self._namespace.globals
             entry.binds = [name for name in now if name not in before or before[name] is not now[name]]
-        self._read_only = [Group([entry]) for entry in self._entries if entry.is_read_only]
-        self.groups = _grouped([e for e in self._entries if not e.is_read_only])
 
-    def _load(self, entry: OpenEntry) -> int:
-        """Open an entry, bind its name, and give the end of its pickle."""
+    def _catch_up(self, count: int) -> None:
+        """Open further entries while an item runs, which has imported their package."""
+        if self._loading is None and count > len(self._entries):
+            self.is_outdated, names = True, self._namespace.globals
+            before = dict(names)
+            self._load_more(count)
+            names.update(before)
+            self._namespace.arrived |= names.keys() - before.keys()
+
+    def _load(self, entry: OpenEntry) -> None:
+        """Open an entry, and bind its name."""
         start, self._loading = perf_counter(), entry
         entry.opening = Deserializer(
             self._plan.graph, self._buffers, source=self, memories=self._memories, start=entry.start
@@ -235,12 +283,13 @@ class Copies:
             self._namespace.globals[entry.name] = entry.value
         elif entry.name == FUNCTION:
             self.function = entry.value
+        elif entry.name == BINDING:
+            self.attributes.bind(entry.value)
         blocks = self._plan.graph.blocks
         entry.blocks = {
             n for n in entry.opening.blocks_used if entry.is_read_only or not blocks[n].is_read_only
         }
         entry.seconds, self._loading = perf_counter() - start, None
-        return entry.opening.position
 
     def _settle(self, opened: list[Group]) -> None:
         """Take note of the state of groups that have just been opened."""
@@ -277,7 +326,8 @@ class Copies:
     def _count_holders(self, groups: list[Group]) -> None:
         """No caller may hold one of their objects in a local variable."""
         for entry in self._entries if self._items_refer else ():
-            _memo(entry)
+            if not entry.has_failed:
+                _memo(entry)
         for group in groups:
             if group.watch is not None:
                 group.watch.count_holders()
@@ -321,6 +371,8 @@ class Copies:
         self.names = names = dict(self.names)
         for entry in (entry for group in groups for entry in group.entries):
             self.function = None if entry.name == FUNCTION else self.function
+            if entry.name == BINDING:
+                self.attributes.unbind(entry.value)
             for name in entry.binds:
                 names.pop(name, None)
                 names.update({name: self._blank[name]} if name in self._blank else {})
@@ -335,6 +387,12 @@ class Copies:
         if self._garbage + sum(memory.size for memory in self._leftovers) > _WORTH_COLLECTING:
             self._leftovers, self._garbage = [], 0
             gc.collect()
+
+
+def _needed(entries: list[Entry]) -> int:
+    """How many to open, going by the packages that are imported. One may refer to any before it."""
+    needed = (n for n in range(len(entries), 0, -1) if (entries[n - 1].package or "sys") in sys.modules)
+    return next(needed, 0)
 
 
 def _memo(entry: OpenEntry) -> dict[int, Any]:

@@ -31,6 +31,7 @@ class OpenEntry:
     blocks: set[int] = field(default_factory=set)
     refers_to: set["OpenEntry"] = field(default_factory=set)
     seconds: float = 0.0  # that its last opening took
+    has_failed: bool = False  # to open, and the call does without it
 
 
 class Group:

@@ -4,7 +4,7 @@ import gc
 import re
 import sys
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -27,7 +27,14 @@ class Namespace:
         self.has_lasting_functions = False
         self.compilers: set[str] = set()  # the names that torch.compile has bound
         self._for_exit: dict[str, Any] = {}
-        self._at_start = dict(self.globals)  # IPython's own names
+        self.arrived: set[str] = set()  # the names that have come while the item ran
+        self.look_up: Callable[[str], object] | None = None  # for those that `__main__` lacks
+        self._at_start = {**self.globals, "__getattr__": self._missing}  # and IPython's own names
+
+    def _missing(self, name: str) -> object:
+        if self.look_up is None:
+            raise AttributeError(f"module '__main__' has no attribute {name!r}")
+        return self.look_up(name)
 
     def between_items(self, without: Iterable[str] = ()) -> dict[str, Any]:
         names = {**self._at_start, **self.lasting}
@@ -85,7 +92,7 @@ class Namespace:
             name for name in now if name in stores or name not in before or now[name] is not before[name]
         }
         bound = {name for name in bound if name.isidentifier() and not name.startswith("__")}
-        bound = {name for name in bound if not COMPILERS_OWN.search(name)}
+        bound = {name for name in bound if not COMPILERS_OWN.search(name)} - (self.arrived - stores)
         survivors = {name: value for name, value in self.lasting.items() if name in now or name not in before}
         self.lasting = {**survivors, **{name: now[name] for name in bound}}
         return frozenset(bound)

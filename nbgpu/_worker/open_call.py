@@ -12,6 +12,7 @@ from nbgpu._transfer.buffers import BufferCache
 from nbgpu._transfer.payload import Payload
 from nbgpu._transfer.preamble import import_submodules, register_sources
 from nbgpu._util.errors import Error, TransferError, type_and_text
+from nbgpu._worker.attributes import Attributes
 from nbgpu._worker.cached_calls import CachedCalls
 from nbgpu._worker.copies import Copies
 from nbgpu._worker.namespace import Namespace
@@ -28,6 +29,7 @@ class OpenCall:
     def __init__(self, plan: Plan, namespace: Namespace, hello: Hello, cached: CachedCalls) -> None:
         self.plan = plan
         self.before: dict[str, Any] | None = None  # the lasting names, where the call changes them
+        self.attributes = Attributes()
         self.last: int | None = None  # as in `Batch`
         self._namespace = namespace
         self._worker = hello.worker
@@ -62,6 +64,7 @@ class OpenCall:
 
     def prepare(self, item: object) -> object:
         """Fill the globals, and give the item itself."""
+        self._namespace.arrived.clear()
         try:
             copies = self._ready_copies()
             return copies.open_item(item) if type(item) is Payload else item
@@ -98,9 +101,16 @@ class OpenCall:
         warning = self._rebinding() if self._watched else None
         if threading.enumerate() != self._threads:
             warning = self._part_from_threads() or warning
+        if self._copies is not None and (self._copies.warning or self._copies.is_outdated):
+            warning, self._copies.warning = warning or self._copies.warning, None
+            if self._copies.is_outdated:
+                self._broken_promises = self.broken_promises()
+                self.close()
         if self._copies is None:
             self._namespace.reset(self._blank)
             return warning
+        if self.attributes:
+            self.attributes.undo_item()
         self._namespace.reset(self._copies.names)
         if self._cached.caches:
             self._cached.after_item()
@@ -111,6 +121,7 @@ class OpenCall:
         """Drop the copy."""
         copies, self._copies = self._copies, None
         self._cached.clear()
+        self.attributes.close()
         self._namespace.reset(self._namespace.between_items())
         if copies is not None:
             copies.close()
@@ -153,7 +164,7 @@ class OpenCall:
                 self._copies.renew()
                 return self._copies
             import_submodules(self.plan.imports)
-            copies = Copies(self.plan, self._buffers, self._namespace, self._blank)
+            copies = Copies(self.plan, self._buffers, self._namespace, self._blank, self.attributes)
             copies.observer = self._passes.observe if self._passes else None
             copies.open()
             self._copies = self._cached.copies = copies

@@ -30,6 +30,7 @@ from nbgpu._worker.namespace import Namespace, globals_read
 from nbgpu._worker.open_call import OpenCall
 from nbgpu._worker.output import RichOutput
 from nbgpu._worker.report_buffer import ReportBuffer
+from nbgpu._worker.unnamed import UnnamedDefinitions
 
 _TIDY_EVERY = 0.002  # seconds; looking at the GPU's memory takes longer than a tiny item
 
@@ -214,7 +215,7 @@ class Runner:
 
     def _leave(self) -> None:
         """Drop the copy of the call that is entered. A worker holds one at a time."""
-        call, self._entered = self._entered, None
+        call, self._entered, self._namespace.look_up = self._entered, None, None
         if call is not None:
             call.close()
 
@@ -223,8 +224,13 @@ class Runner:
         self._leave()
         hidden = process_group.act_as_rank(call.plan.is_broadcast)
         self._surroundings.enter(call.plan.context, without=hidden)
-        self._modules.enter(call.plan.context)
+        self._modules.enter(call.plan.context, call.plan.modules)
+        self._modules.import_after(call.plan.effects)
         call.enter()
+        link = self._link.send, self._replies
+        self._namespace.look_up = UnnamedDefinitions(
+            call.plan, self._namespace, self._hello.device, *link
+        ).find
         if call.plan.seed is None:
             self._seeder.seed(seeds.from_system(), 0)
         plan, self._files = call.plan, None
@@ -263,7 +269,8 @@ class Runner:
         earlier = set(namespace.functions())
         item = call.prepare(item)
         call.before, before = namespace.lasting, dict(namespace.globals)
-        stores = plan.stores or frozenset()
+        stores, attributes, has_run = plan.stores or frozenset(), frozenset[str](), False
+        call.attributes.watch()
         try:
             value = self._start(call, index, item)
             if plan.returns_names:
@@ -271,16 +278,19 @@ class Runner:
             self._surroundings.keep_changes()
             self._streams.keep_changes()
             self._modules.keep_changes()
+            has_run = True
             return value
         finally:  # As in a cell, what was bound before an error stays bound.
             self._interrupts.allowed = False
             names = {name: import_path(namespace.lasting[name]) for name in namespace.keep(before, stores)}
+            if has_run or plan.returns_value:  # A setup step that has failed is not kept.
+                attributes = call.attributes.keep_changes({id(namespace.lasting[name]) for name in names})
             namespace.calls_run.add(plan.call)
             functions = set(namespace.functions()) - earlier
             namespace.has_lasting_functions |= bool(functions)
             needs = globals_read(functions)
             namespace.keep_for_exit(needs)
-            self._link.send(m.Bound(plan.call, names, needs))
+            self._link.send(m.Bound(plan.call, names, needs, attributes))
             self._leave()
 
     def _warn_of_modules(self, plan: m.Plan) -> None:
@@ -295,4 +305,6 @@ class Runner:
     def _ask(self, call: int, prompt: str) -> str:
         self._link.drain_output()
         self._link.send(m.Prompt(call, prompt))
-        return str(self._replies.get().line)
+        while not isinstance(answer := self._replies.get(), m.Answer):
+            continue
+        return answer.line

@@ -1,4 +1,7 @@
+import itertools
+import os
 import sys
+import time
 
 import pytest
 
@@ -11,3 +14,23 @@ collect_ignore = [] if sys.platform == "win32" else ["test_windows.py"]
 @pytest.fixture
 def marks(notebook):
     return Marks(notebook)
+
+
+_ticks = itertools.count(1)
+
+
+@pytest.fixture
+def write(notebook):
+    """Writes a module. Each version is seconds newer, or Python would trust its cached bytecode."""
+    names = set()
+
+    def write(name, text):
+        file = notebook.folder / f"{name}.py"
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(text)
+        os.utime(file, (time.time() + 2 * next(_ticks),) * 2)
+        names.add(name.partition("/")[0])
+        notebook.run("import importlib\nimportlib.invalidate_caches()")
+
+    yield write
+    notebook.run(f"for m in [*sys.modules]:\n    if m.partition('.')[0] in {names}: del sys.modules[m]")

@@ -1,31 +1,11 @@
 """Workers take the user's modules from disk, and never differ from the notebook in silence."""
 
-import itertools
 import os
 import time
 
 import pytest
 
 from tests.stories.loop import mapped
-
-_ticks = itertools.count(1)
-
-
-@pytest.fixture
-def write(notebook):
-    """Writes a module. Each version is seconds newer, or Python would trust its cached bytecode."""
-    names = set()
-
-    def write(name, text):
-        file = notebook.folder / f"{name}.py"
-        file.parent.mkdir(exist_ok=True)
-        file.write_text(text)
-        os.utime(file, (time.time() + 2 * next(_ticks),) * 2)
-        names.add(name.partition("/")[0])
-        notebook.run("import importlib\nimportlib.invalidate_caches()")
-
-    yield write
-    notebook.run(f"for m in [*sys.modules]:\n    if m.partition('.')[0] in {names}: del sys.modules[m]")
 
 
 def on_every_worker(notebook, expression):
@@ -82,53 +62,16 @@ def test_a_file_newer_than_the_import_gives_one_warning(notebook, write, is_warm
     assert notebook.value("list(r)") == [2] * 4
 
 
-SETTINGS = """
-import types
-LR, NAME, LIMIT, MODEL = 0.1, "a", 5, None
-PARAMS, CACHE = {"depth": 2}, {}
-ARGS = types.SimpleNamespace(seed=1)
-class Config:
-    size = 3
-    def __init__(self): self.width = 4
-config = Config()
-def f(): return LR
-"""
-
-
-@pytest.mark.parametrize(
-    ("change", "warning"),
-    [
-        ("cfg.LR = 0.5", "`cfg.LR` is 0.5 in the notebook but 0.1 in the workers"),
-        ("cfg.NAME = 'b'", "`cfg.NAME` is 'b' in the notebook but 'a' in the workers"),
-        ("cfg.NEW = 1", "`cfg.NEW` is 1 in the notebook but not set in the workers"),
-        ("cfg.LIMIT = None", "`cfg.LIMIT` is None in the notebook but 5 in the workers"),
-        ("cfg.PARAMS['depth'] = 9", "`cfg.PARAMS['depth']` is 9 in the notebook but 2 in the workers"),
-        ("cfg.ARGS.seed = 9", "`cfg.ARGS.seed` is 9 in the notebook but 1 in the workers"),
-        ("cfg.Config.size = 9", "`cfg.Config.size` is 9 in the notebook but 3 in the workers"),
-        ("cfg.config.width = 9", "`cfg.config.width` is 9 in the notebook but 4 in the workers"),
-        ("cfg.f = lambda: 0", "`cfg.f` was replaced in the notebook but not in the workers"),
-    ],
-)
-def test_a_change_at_run_time_gives_one_warning(notebook, write, change, warning):
-    write("cfg", SETTINGS)
-    notebook.run(f"import cfg\n{change}")
-    assert notebook.run("%%gpu_map j in range(4)\ncfg.f()").stderr.count(warning) == 1
-
-
-def test_a_modules_caches_need_no_warning(notebook, write):
-    write("caching", SETTINGS)
-    notebook.run("import caching\ncaching.CACHE['k'] = 1")
-    for _ in range(2):
-        assert mapped(notebook, "caching.MODEL = [j]\ncaching.f()") == [0.1] * 3
-
-
-def test_a_setup_cell_excuses_only_the_difference_that_it_left(notebook, write):
-    write("tuned", SETTINGS)
-    notebook.run("import tuned")
-    assert on_every_worker(notebook, "tuned.LR = 0.2\ntuned.f()") == {0.2}
-    assert mapped(notebook, "tuned.f()") == [0.2] * 3
-    notebook.run("tuned.LR = 0.5")
-    assert "`tuned.LR` is 0.5 in the notebook but 0.2" in notebook.run("%%gpu_map j in [0]\ntuned.f()").stderr
+def test_autoreload_reaches_lasting_objects(new_notebook, tmp_path):
+    source = "class Net:\n    def f(self): return {0}\ndef g(): return {0}\n"
+    (file := tmp_path / "edited.py").write_text(source.format(1))
+    notebook = new_notebook()
+    notebook.run("%load_ext autoreload\n%autoreload 2\n%gpu_pool -n 1\nimport edited")
+    notebook.run("%%gpu_setup\nfrom edited import Net, g\nnet = Net()")
+    for version in (22, 333):
+        file.write_text(source.format(version))
+        os.utime(file, (time.time() + version,) * 2)
+        assert mapped(notebook, "edited.g(), g(), net.f()") == [(version,) * 3] * 3
 
 
 def test_a_new_entry_of_the_path_reaches_warm_workers(notebook, write):

@@ -1,0 +1,145 @@
+"""Searches the imported libraries for what others have put into their modules, classes and registries."""
+
+import functools
+import itertools
+import re
+import sys
+from collections.abc import Callable, Container, Iterable, Iterator
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+from nbgpu._environment.places import Home
+from nbgpu._transfer.definitions import is_importable
+from nbgpu._util import own_attributes
+from nbgpu._util.installed import is_installed
+
+Place = tuple[Home, Any]
+
+# These serve the process itself: its display, its input and output, and its channels.
+_NOT_CARRIED = {
+    *(
+        "__main__",
+        "IPython",
+        "ipykernel",
+        "nbgpu",
+        "google",
+        "debugpy",
+        "cloudpickle",
+        "psutil",
+        "pynvml",
+        "ray",
+    ),
+    *("builtins", "sys", "os", "io", "warnings", "logging", "threading", "asyncio", "signal", "importlib"),
+}
+_PARTS = {
+    classmethod: ("__func__",),
+    staticmethod: ("__func__",),
+    MethodType: ("__func__",),
+    property: ("fget", "fset"),
+    functools.partial: ("func",),
+}
+_ENTRY_POINT = re.compile(r"([\w.]+):[\w.]+")
+_MOST_ENTRIES = 20_000
+_MOST_PARTS = 32
+
+
+def is_library(name: str) -> bool:
+    """Whether it is an imported module whose changes a worker should have, and not one of the user's."""
+    package = name.partition(".")[0]
+    if package in _NOT_CARRIED or not issubclass(type(sys.modules.get(name)), ModuleType):
+        return False
+    modules = filter(None, map(sys.modules.get, (name, package)))
+    return package in sys.stdlib_module_names or any(map(is_installed, modules))
+
+
+def authors(value: Any, depth: int = 0) -> Iterator[str]:
+    """The modules that have defined a value, and to some depth its parts."""
+    kind = type(value)
+    if kind is FunctionType:
+        yield str(value.__globals__.get("__name__"))
+    elif issubclass(kind, type):
+        yield str(vars(value).get("__module__"))
+    elif kind is str:
+        if len(value) < 200 and ":" in value and (match := _ENTRY_POINT.fullmatch(value)):
+            yield match[1]
+    elif kind in _PARTS:
+        for name in _PARTS[kind]:
+            yield from authors(getattr(value, name), depth)
+    elif not issubclass(kind, ModuleType):
+        yield str(kind.__module__)
+        parts = (
+            value if kind in (list, tuple) else (value if kind is dict else own_attributes(value)).values()
+        )
+        for part in list(itertools.islice(parts, _MOST_PARTS)) if depth else ():
+            yield from authors(part, depth - 1)
+
+
+def attributes(is_wanted: Callable[[str], bool]) -> Iterator[tuple[Place, str]]:
+    """The functions, classes and descriptors in libraries' modules and classes whose authors are wanted."""
+    is_wanted = functools.cache(is_wanted)
+    holder: Any
+    for holder in [*_modules(), *_classes()]:
+        is_class = issubclass(type(holder), type)
+        for key, value in list(vars(holder).items()):
+            kind = type(value)
+            if kind is FunctionType:  # most are, so they skip the general way
+                author = str(value.__globals__.get("__name__"))
+                if not is_wanted(author):
+                    continue
+            elif kind in _PARTS or issubclass(kind, type) or (is_class and _is_descriptor(kind)):
+                if not (author := next(filter(is_wanted, authors(value, depth=1)), "")):
+                    continue
+            else:
+                continue
+            name = str(holder.__module__ if is_class else vars(holder).get("__name__"))
+            if is_library(name) and (is_importable(holder) if is_class else sys.modules[name] is holder):
+                yield (Home(name, tuple(holder.__qualname__.split(".")) if is_class else ()), key), author
+
+
+def registry_entries(packages: Container[str]) -> Iterator[tuple[Place, object]]:
+    """The entries of the dicts that these packages keep in globals, or in those globals' attributes."""
+    seen: set[int] = set()
+    tables: set[int] = set()
+    for name, module in list(sys.modules.items()):
+        package = name.partition(".")[0]
+        if package not in packages or not is_library(name):
+            continue
+        for key, value in _public(own_attributes(module).items()):
+            if id(value) in seen or issubclass(type(value), ModuleType | FunctionType):
+                continue
+            seen.add(id(value))
+            held: list[tuple[tuple[str, ...], Any]] = [((key,), value)]
+            if next(authors(value), "").partition(".")[0] == package:
+                held += [((key, inner), part) for inner, part in _public(own_attributes(value).items())]
+            for steps, table in held:
+                is_new = issubclass(type(table), dict) and id(table) not in tables
+                if is_new and dict.__len__(table) < _MOST_ENTRIES:
+                    tables.add(id(table))
+                    yield from (((Home(name, steps), at), entry) for at, entry in list(dict.items(table)))
+
+
+def _public(items: Iterable[tuple[Any, Any]]) -> list[tuple[str, Any]]:
+    """Without Python's own names, and without caches, which fill by themselves."""
+    return [
+        (key, value)
+        for key, value in list(items)
+        if type(key) is str and not key.endswith("__") and "cache" not in key.lower()
+    ]
+
+
+def _is_descriptor(kind: type) -> bool:
+    return bool(kind.__dictoffset__) and hasattr(kind, "__get__")
+
+
+def _modules() -> list[ModuleType]:
+    return [each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType)]
+
+
+def _classes() -> list[type]:
+    classes: list[type] = [object]
+    seen: set[int] = set()
+    for cls in classes:
+        subclasses: list[type] = type.__subclasses__(cls)
+        classes += [each for each in subclasses if id(each) not in seen]
+        seen.update(map(id, subclasses))
+    return classes

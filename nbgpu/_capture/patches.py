@@ -1,0 +1,123 @@
+"""What the notebook has put into libraries: patches, registry entries, and imports made for their effect."""
+
+import sys
+import threading
+from collections.abc import Iterator, Set
+from types import ModuleType
+from typing import Any
+
+from nbgpu._capture import library_search as search
+from nbgpu._capture.history import History
+from nbgpu._capture.library_search import Place
+from nbgpu._capture.module_state import Found
+from nbgpu._environment import modules
+from nbgpu._environment.places import ABSENT, Binding, contents
+
+_PATCHES_ON_REQUEST = "tqdm"  # `tqdm.pandas()` adds methods of its own to another library's classes
+_EVERYONES = {"torch", "numpy"}  # So much registers with these that it shows no need of it.
+_SETTINGS = {"RcParams"}  # dicts that travel with the library's settings
+
+
+class Patches:
+    """Remembers the places, since a search takes long. It searches again only after a suspect cell."""
+
+    def __init__(self) -> None:
+        self.effects: dict[str, list[str]] = {}  # by package, the modules to import right after it
+        self.idle_imports: list[str] = []  # the others that the notebook has imported, and never names
+        self._found: dict[Place, None] = {}
+        self._searched: object = (0, ())
+        self._candidates: list[str] = []
+        self._lock = threading.Lock()
+
+    def update(self, history: History) -> None:
+        with self._lock:
+            own = tuple(modules.own())
+            if (history.suspicions, own) != self._searched:
+                self._searched = history.suspicions, own
+                self._found = dict.fromkeys(_users_places(history, {"__main__", *own}))
+            idle = sorted(_idle_imports(history))
+            if (candidates := [*idle, *own]) != self._candidates:
+                self._candidates, self.effects = candidates, _effects(history, idle, own)
+                carried = {name for names in self.effects.values() for name in names}
+                self.idle_imports = [name for name in idle if name not in carried]
+
+    def is_empty(self, history: History) -> bool:
+        return not (self._found or history.assigned or history.registrars)
+
+    def bindings(self, history: History, words: Set[str], stores: Set[str]) -> Iterator[Found]:
+        """The present value of each place. One that the call patches or registers itself is left to it.
+
+        `words` are the names in the call's code, and `stores` the attributes that it assigns for good.
+        """
+        for (home, key), is_sure in (history.assigned | dict.fromkeys(self._found, True)).items():
+            try:
+                holder = home.find() if search.is_library(home.module) else {}
+                value = contents(holder).get(key, ABSENT)
+            except (AttributeError, TypeError):  # It has gone with a reload.
+                continue
+            if value is ABSENT or type(holder).__name__ in _SETTINGS:
+                continue
+            is_registered = (home, key) in self._found and words & history.registrars.get(home.package, set())
+            if is_registered or (key in stores and (home.steps or (home.module.split(".")))[-1] in words):
+                yield Found(Binding(home, {}, (key,)), home.label(key))
+            else:
+                yield Found(Binding(home, {key: value}), home.label(key), is_sure)
+
+    def operators(self, history: History) -> list[Any]:
+        """The notebook's custom operators. Code may name them only through `torch.ops`."""
+        module = sys.modules.get("torch._library.custom_ops") if "torch" in history.registrars else None
+        defined = list(getattr(module, "OPDEFS", {}).values())
+        return [operator for operator in defined if "__main__" in search.authors(operator._init_fn)]
+
+
+def _users_places(history: History, users: Set[str]) -> Iterator[Place]:
+    def is_wanted(author: str) -> bool:
+        return author in users or author.partition(".")[0] == _PATCHES_ON_REQUEST
+
+    for (home, key), author in search.attributes(is_wanted):
+        if author in users or (home.package == "pandas" and _PATCHES_ON_REQUEST in history.registrars):
+            yield home, key
+    for (home, key), entry in search.registry_entries(history.registrars):
+        is_named = type(key) is str and key in history.keys and "::" not in key  # Operators go apart.
+        if is_named or not users.isdisjoint([*search.authors(key), *search.authors(entry, depth=2)]):
+            yield home, key
+
+
+def _idle_imports(history: History) -> Iterator[str]:
+    for name in history.plain_imports:
+        is_standard = name.partition(".")[0] in sys.stdlib_module_names
+        if not is_standard and name.rpartition(".")[2] not in history.words and search.is_library(name):
+            yield name
+
+
+def _effects(history: History, idle: list[str], own: tuple[str, ...]) -> dict[str, list[str]]:
+    """An idle import matters to its own package, and to each library that holds something of it."""
+    effects: dict[str, dict[str, None]] = {}
+    for name in idle:
+        if "." in name:
+            effects.setdefault(name.partition(".")[0], {})[name] = None
+    by_package = {name.partition(".")[0]: name for name in idle}
+
+    def note(library: str, author: str) -> None:
+        package = author.partition(".")[0]
+        name = author if author in own else by_package.get(package)
+        if name is not None and package != library and library in libraries:
+            effects.setdefault(library, {})[name] = None
+
+    held = (each for name in own for each in list(vars(sys.modules[name]).values()))
+    paths = [*history.aliases.values(), *(each.__name__ for each in held if type(each) is ModuleType)]
+    libraries = {path.partition(".")[0] for path in paths} - _EVERYONES - sys.stdlib_module_names
+    libraries = set(filter(search.is_library, libraries))
+    if libraries - by_package.keys() if not own else libraries:
+        foreign = by_package.keys() - _EVERYONES
+        for (home, _), author in search.attributes(lambda author: author.partition(".")[0] in foreign):
+            if home.steps:  # A module's globals hold whatever it has imported.
+                note(home.package, author)
+        for (home, _), entry in search.registry_entries(libraries):
+            for author in set(search.authors(entry, depth=1)):
+                if author in own or author.partition(".")[0] in foreign:
+                    note(home.package, author)
+    return {package: list(names) for package, names in effects.items()}
+
+
+notebooks = Patches()

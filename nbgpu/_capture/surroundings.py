@@ -1,0 +1,83 @@
+"""Adds to a call's graph the state of the user's modules, and what the notebook has put into libraries."""
+
+import re
+from collections.abc import Iterable
+
+from nbgpu._capture import history, patches
+from nbgpu._capture.graph import Graph
+from nbgpu._capture.module_state import Found
+from nbgpu._environment import modules
+from nbgpu._environment.places import Binding
+from nbgpu._protocol.messages import BINDING, SHARED
+from nbgpu._transfer.definitions import import_path
+from nbgpu._transfer.object_kinds import is_inert
+
+
+def add_module_state(graph: Graph, lasting_code: Iterable[object] = ()) -> None:
+    """Add the variables of the user's modules that the graph's code may use, as far as it has come.
+
+    `lasting_code` is what the workers' lasting objects may run of those modules.
+    """
+    if not modules.own():
+        return
+    assigned, graph.assigned = graph.assigned, graph.targets
+    # Code that sets a variable before an import means that module to see it.
+    imports = () if "environ" in graph.words else graph.imports
+    while True:
+        values = [*graph.code_met(), *graph.captured.values(), *(lasting_code if graph.lasting_read else ())]
+        if not (found := graph.modules.follow(values, graph.words, imports)):
+            break
+        for each in found:
+            _add(graph, each)
+    graph.end_entry()
+    for each in list(graph.modules.aliases):
+        if any(graph.entry_of(value) is not None for value in each.binding.values.values()):
+            graph.modules.aliases.remove(each)
+            _add(graph, each)
+    graph.assigned = assigned
+
+
+def add_item_state(item: Graph, shared: Graph, changed: Iterable[object]) -> None:
+    """The same for an item that is read after the call began, and brings `changed` values along."""
+    if modules.own():
+        item.modules = shared.modules.branch()
+        for value in changed:
+            if not is_inert(value) and (place := item.modules.place_of(value)):
+                _add(item, Found(Binding(place[0], {place[1]: value}), place[0].label(place[1])))
+        add_module_state(item)
+
+
+def add_patches(graph: Graph, *, is_lasting: bool) -> None:
+    """Add, last, what the notebook has put into libraries. A worker opens it once it has that library."""
+    cells, known = history.notebooks, patches.notebooks
+    known.update(cells)
+    if known.is_empty(cells):
+        return
+    paths = [*graph.imports, *filter(None, map(import_path, graph.code_met()))]
+    words = {*graph.words, *graph.modules.words, *(word for path in paths for word in re.split("[.:]", path))}
+    stores = graph.stores | graph.modules.stores if is_lasting else set()
+    found = [each for each in known.bindings(cells, words, stores) if each.label not in graph.lasting]
+    # To open one, a worker opens all before it. So those come first that the call is likely to need.
+    found.sort(key=lambda each: each.binding.home.package not in words)
+    captured, graph.assigned = dict(graph.captured), graph.targets
+    for operator in known.operators(cells):
+        graph.package, label = "torch", operator._qualname
+        _note(graph, graph.add_if_possible(SHARED, operator, label, warns=True), label, is_edited=True)
+    for each in found:
+        graph.package = each.binding.home.package
+        _add(graph, each)
+        add_module_state(graph)
+    graph.captured, graph.package = captured, None
+
+
+def _add(graph: Graph, found: Found) -> None:
+    reason = graph.add_if_possible(BINDING, found.binding, found.label, warns=found.is_edited)
+    _note(graph, reason, found.label, found.is_edited)
+
+
+def _note(graph: Graph, reason: str | None, label: str, is_edited: bool) -> None:
+    if reason is not None and is_edited:
+        graph.left_behind.append(
+            f"The notebook has changed `{label}`, but that cannot be sent to the workers: {reason}. "
+            "Make the same change with %%gpu_setup."
+        )

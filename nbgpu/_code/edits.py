@@ -1,0 +1,141 @@
+"""What a cell may do to imported modules, read from its syntax tree."""
+
+import ast
+import contextlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+Dotted = tuple[str, ...]
+
+_REGISTERS = re.compile(r"(?i)register(?!_(buffer|parameter|module|\w*hook)$)|^(custom|triton)_op$|^pandas$")
+_PATCHES = re.compile(r"(?i)patch|^setattr$")
+_RUN_IN_WORKERS = ("gpu_setup", "gpu_all")
+
+
+class Target(NamedTuple):
+    """An assignment through dotted names: `a.b.c = x`, or with `keys` `a.b["c"] = x`."""
+
+    path: Dotted
+    keys: tuple[object, ...]  # the literal subscript after the path, if there is one
+    is_certain: bool  # it is outside any function
+    names: frozenset[str] | None  # that the value reads; None for a lambda
+
+
+@dataclass
+class Edits:
+    """The findings in one cell, or in one of its functions."""
+
+    targets: list[Target] = field(default_factory=list)
+    registrars: list[Dotted] = field(default_factory=list)  # calls and decorators such as `gym.register`
+    keys: set[str] = field(default_factory=set)  # the names under which those register
+    calls: set[str] = field(default_factory=set)
+    has_hidden_target: bool = False  # as with `setattr`, or `type(x).f = g`
+
+
+@dataclass
+class CellEdits(Edits):
+    functions: dict[str, Edits] = field(default_factory=dict)  # and classes
+    aliases: dict[str, str] = field(default_factory=dict)  # what each imported name stands for
+    plain_imports: set[str] = field(default_factory=set)  # those without `as`, as dotted names
+    words: set[str] = field(default_factory=set)  # the names and attributes that it reads
+
+
+def dotted(node: ast.AST) -> Dotted:
+    """The parts of `a.b.c`, or none if the node is anything else."""
+    if isinstance(node, ast.Attribute):
+        start = dotted(node.value)
+        return start and (*start, node.attr)
+    return (node.id,) if isinstance(node, ast.Name) else ()
+
+
+def edits_of(source: str, transform: Callable[[str], str]) -> CellEdits:
+    """Read a cell, with the bodies of its cell magics, which `transform` makes into Python."""
+    reader = _Reader(transform)
+    reader.read(source)
+    return reader.cell
+
+
+class _Reader(ast.NodeVisitor):
+    def __init__(self, transform: Callable[[str], str]) -> None:
+        self.cell = CellEdits()
+        self._scope: Edits = self.cell
+        self._transform = transform
+
+    def read(self, source: str) -> None:
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError):  # It has not run, then.
+            self.visit(ast.parse(source))
+
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) -> None:
+        for decorator in node.decorator_list:
+            self.visit(decorator if isinstance(decorator, ast.Call) else ast.Call(decorator, [], []))
+        outer = self._scope
+        if outer is self.cell:
+            self._scope = self.cell.functions.setdefault(node.name, Edits())
+        else:
+            self.cell.functions.setdefault(node.name, Edits())
+        for part in [*getattr(node, "bases", ()), *node.body]:
+            self.visit(part)
+        self._scope = outer
+
+    visit_AsyncFunctionDef = visit_ClassDef = visit_FunctionDef
+
+    def visit_Import(self, node: ast.Import | ast.ImportFrom) -> None:
+        prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
+        for alias in node.names:
+            first = alias.name.partition(".")[0]
+            self.cell.aliases[alias.asname or first] = prefix + (alias.name if alias.asname else first)
+            if alias.asname is None:
+                self.cell.plain_imports.add(prefix + alias.name)
+
+    visit_ImportFrom = visit_Import
+
+    def visit_Name(self, node: ast.Name) -> None:
+        self.cell.words.add(node.id)
+
+    def visit_Attribute(self, node: ast.Attribute) -> None:
+        self.cell.words.add(node.attr)
+        self.visit(node.value)
+
+    def visit_Assign(self, node: ast.Assign | ast.AugAssign | ast.AnnAssign) -> None:
+        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
+            for each in target.elts if isinstance(target, ast.Tuple | ast.List) else [target]:
+                self._assign(each, node.value or each)
+        self.generic_visit(node)
+
+    visit_AugAssign = visit_AnnAssign = visit_Assign
+
+    def visit_Call(self, node: ast.Call) -> None:
+        path = dotted(node.func)
+        word = path[-1] if path else getattr(node.func, "attr", "")
+        texts = [each.value if isinstance(each, ast.Constant) else None for each in node.args]
+        self._scope.calls.add(word)
+        if word == "run_cell_magic" and len(texts) == 3 and isinstance(texts[2], str):
+            if texts[0] not in _RUN_IN_WORKERS and not (texts[0] == "gpu_map" and " in " in str(texts[1])):
+                self.read(self._transform(texts[2]))
+        elif word == "setattr" and len(texts) == 3 and isinstance(texts[1], str):
+            self._assign(ast.Attribute(node.args[0], texts[1]), node.args[2])
+        elif _REGISTERS.search(word):
+            named = [each.value for each in node.keywords if each.arg in ("id", "name")]
+            literals = [each.value for each in [*node.args[:1], *named] if isinstance(each, ast.Constant)]
+            self._scope.keys.update(each for each in literals if isinstance(each, str))
+            self._scope.registrars.append(path)
+            if any(isinstance(each, ast.Name) for each in node.args) and word == "register_envs":
+                return  # Gymnasium's way of saying that an import is made for its effect.
+        self._scope.has_hidden_target |= bool(_PATCHES.search(word))
+        self.generic_visit(node)
+
+    def _assign(self, target: ast.AST, value: ast.AST) -> None:
+        keys: tuple[object, ...] = ()
+        while isinstance(target, ast.Subscript):
+            keys = (target.slice.value,) if isinstance(target.slice, ast.Constant) else (...,)
+            target = target.value
+        path, parts = dotted(target), list(ast.walk(value))
+        names = frozenset(each.id for each in parts if isinstance(each, ast.Name))
+        is_lambda = any(isinstance(each, ast.Lambda) for each in parts)
+        if len(path) + len(keys) > 1 and path[0] != "self":
+            is_certain = self._scope is self.cell
+            self._scope.targets.append(Target(path, keys, is_certain, None if is_lambda else names))
+        elif not path and isinstance(target, ast.Attribute) and isinstance(target.value, ast.Call):
+            self._scope.has_hidden_target = True

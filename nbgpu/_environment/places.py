@@ -1,0 +1,86 @@
+"""Addresses of what lives in imported modules, valid in the notebook and in a worker alike."""
+
+import importlib
+from collections.abc import Mapping
+from types import CellType, FunctionType, ModuleType
+from typing import Any, NamedTuple
+
+from nbgpu._util import own_attributes
+
+ABSENT: Any = object()
+
+
+class Home(NamedTuple):
+    """A module, or a class, dict, function or closure cell in one. A number among `steps` names a cell."""
+
+    module: str
+    steps: tuple[str | int, ...] = ()
+
+    @property
+    def package(self) -> str:
+        return self.module.partition(".")[0]
+
+    def at(self, *steps: str | int) -> "Home":
+        return Home(self.module, (*self.steps, *steps))
+
+    def label(self, key: object) -> str:
+        """One of its places, nearly as code."""
+        path = ".".join([self.module, *map(str, self.steps)])
+        if type(key) is str and key.isidentifier():
+            return f"{path}.{key}"
+        return f"{path}[{getattr(key, '__name__', None) or repr(key)}]"
+
+    def find(self) -> Any:
+        """The object that holds the places. For a module, that is its dict."""
+        holder: Any = importlib.import_module(self.module)
+        for step in self.steps:
+            if isinstance(step, int):
+                holder = holder.__closure__[step]
+            else:
+                holder = (
+                    own_attributes(holder)[step] if step in own_attributes(holder) else getattr(holder, step)
+                )
+                holder = holder.__func__ if type(holder) in (classmethod, staticmethod) else holder
+        return vars(holder) if issubclass(type(holder), ModuleType) else holder
+
+
+class Binding(NamedTuple):
+    """The notebook's values for some places of a home, which a worker has there during a call."""
+
+    home: Home
+    values: dict[Any, object]
+    watched: tuple[object, ...] = ()  # further keys, which the call itself may assign
+    caches: frozenset[str] | None = None  # set where all else that an item assigns there is to be undone
+
+
+def contents(holder: Any) -> Mapping[Any, object]:
+    """The values in a home, by key. Those of a function are its defaults, by position."""
+    if issubclass(type(holder), dict):
+        return holder if type(holder) is dict else dict(dict.items(holder))
+    if type(holder) is FunctionType:
+        return dict(enumerate(holder.__defaults__ or ()))
+    return {"cell_contents": holder.cell_contents} if type(holder) is CellType else vars(holder)
+
+
+def write(holder: Any, key: Any, value: object) -> None:
+    """Put a value in its place, or with `ABSENT` empty that."""
+    if value is ABSENT and key not in contents(holder):
+        return
+    if issubclass(type(holder), dict):
+        if value is ABSENT:
+            del holder[key]
+        else:
+            holder[key] = value
+    elif type(holder) is FunctionType:
+        holder.__defaults__ = tuple({**contents(holder), key: value}.values())
+    elif type(holder) is CellType:
+        holder.cell_contents = value
+    elif value is ABSENT:
+        type.__delattr__(holder, key)
+    else:
+        type.__setattr__(holder, key, value)
+
+
+def value_at(home: Home, key: str) -> object:
+    """This process's own value in a place."""
+    return contents(home.find())[key]
