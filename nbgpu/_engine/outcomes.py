@@ -1,14 +1,13 @@
 """Decides what a worker's reports, or its death, mean for the items that it held."""
 
-import os
 import sys
-from collections.abc import Iterable
 from time import monotonic
 
 from nbgpu import _devices as devices
 from nbgpu._backends.interface import Backend, Exit
 from nbgpu._engine.autoscaler import Autoscaler
 from nbgpu._engine.call import Call, Failure
+from nbgpu._engine.hints import hint
 from nbgpu._engine.worker_handle import Outcomes, WorkerHandle
 from nbgpu._engine.worker_set import WorkerSet, last_output, start_failure
 from nbgpu._scheduler.scheduler import Scheduler
@@ -77,10 +76,10 @@ class OutcomeHandler:
         lacked_room = process.shares_gpu and devices.is_out_of_memory(failure.error)
         if lacked_room and self._autoscaler and self._autoscaler.make_room():
             return self._scheduler.returned(process.slot, [failure.position])
-        if hint := _hint(failure.error, self._backend, process.slot, self._workers.processes):
-            add_note(failure.error, hint)
+        if note := hint(failure.error, self._backend, process.slot, self._workers.processes):
+            add_note(failure.error, note)
             if not _shows_notes() and not call.attempts:
-                call.say(hint)
+                call.say(note)
         call.attempts[failure.position] = failure
         self._scheduler.failed(process.slot, failure.position)
 
@@ -88,20 +87,6 @@ class OutcomeHandler:
 def _shows_notes() -> bool:
     ipython = sys.modules.get("IPython")
     return sys.version_info >= (3, 11) and (ipython is None or ipython.version_info >= (8, 14))
-
-
-def _hint(error: BaseException, backend: Backend, slot: int, processes: Iterable[WorkerHandle]) -> str | None:
-    """Explain a failure that comes from running in a worker, and not from the item's own code."""
-    gpu = backend.seats[slot % len(backend.seats)]
-    if devices.is_out_of_memory(error) and gpu is not None and backend.is_local:
-        known = {each.worker.pid or 0: f"worker {each.slot}" for each in processes}
-        return devices.holders(gpu, {**known, os.getpid(): "this notebook"})
-    if explanation := devices.explain(error):
-        return explanation
-    name = getattr(error, "name", None) if isinstance(error, NameError) else None
-    if name and name in vars(sys.modules["__main__"]) and not isinstance(error, UnboundLocalError):
-        return f"The notebook's `{name}` was not sent, since no code names it. Mention it in the cell."
-    return None
 
 
 def _death_error(process: WorkerHandle, exit: Exit) -> WorkerDied:

@@ -1,0 +1,54 @@
+"""Notes for the failures that come from running in a worker, and not from the item's own code."""
+
+import errno
+import os
+import re
+import sys
+import traceback
+from collections.abc import Iterable
+
+from nbgpu import _devices as devices
+from nbgpu._backends.interface import Backend
+from nbgpu._engine.worker_handle import WorkerHandle
+from nbgpu._util.errors import type_and_text
+
+# What torch says when it cannot fill a file in /dev/shm, or a loader's process dies as it writes to one.
+_TORCH_LACKS_SHARED_MEMORY = re.compile(
+    r"unable to write to file </torch_|</torch_\w+>.*No space left on device"
+    r"|DataLoader worker \(pid \d+\) is killed by signal: Bus error"
+)
+_SHARED_MEMORY = (
+    "The worker's machine seems to be out of shared memory (/dev/shm), which the loaders of all its workers "
+    "use for their batches. Give the DataLoader num_workers=0, or lower its num_workers, prefetch_factor or "
+    "batch_size. Or enlarge /dev/shm, as with Docker's --shm-size."
+)
+_NO_RANK = (
+    "Lightning's strategies for several processes work under %%gpu_all --distributed. An item of a map "
+    "trains alone: leave out `strategy` there."
+)
+
+
+def hint(error: BaseException, backend: Backend, slot: int, processes: Iterable[WorkerHandle]) -> str | None:
+    """The note for an error of the worker in this slot, if it deserves one."""
+    gpu = backend.seats[slot % len(backend.seats)]
+    if devices.is_out_of_memory(error) and gpu is not None and backend.is_local:
+        known = {each.worker.pid or 0: f"worker {each.slot}" for each in processes}
+        return devices.holders(gpu, {**known, os.getpid(): "this notebook"})
+    if explanation := devices.explain(error):
+        return explanation
+    # torch's "exited unexpectedly" has the bus error as its cause.
+    if any(_lacks_shared_memory(each) for each in (error, error.__cause__) if each is not None):
+        return _SHARED_MEMORY
+    if "is not compatible with an interactive environment" in type_and_text(error):
+        return _NO_RANK
+    name = getattr(error, "name", None) if isinstance(error, NameError) else None
+    if name and name in vars(sys.modules["__main__"]) and not isinstance(error, UnboundLocalError):
+        return f"The notebook's `{name}` was not sent, since no code names it. Mention it in the cell."
+    return None
+
+
+def _lacks_shared_memory(error: BaseException) -> bool:
+    if isinstance(error, OSError) and error.errno == errno.ENOSPC:  # The locks of a queue are there too.
+        files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+        return bool(files) and files[-1].endswith("multiprocessing/synchronize.py")
+    return _TORCH_LACKS_SHARED_MEMORY.search(type_and_text(error)) is not None
