@@ -9,13 +9,10 @@ from typing import Any
 
 LOOPBACK = "127.0.0.1"
 
-_RANK_VARIABLES = (
-    *("RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
-    *("MASTER_ADDR", "MASTER_PORT"),
-)
 _ACCELERATE_STATES = ("PartialState", "AcceleratorState", "GradientState")
 
 _name: str | None = None
+_variables: dict[str, str] = {}  # those that make it a rank
 _store: Any = None
 _is_rank = True
 _set_aside: dict[str, Any] = {}  # what the worker has in the role that it is not in: as a rank, or alone
@@ -26,7 +23,8 @@ def act_as_rank(is_rank: bool) -> tuple[str, ...]:
     global _is_rank, _set_aside
     if _name is not None and is_rank != _is_rank:
         _is_rank, _set_aside = is_rank, _exchange(_set_aside)
-    return () if _is_rank else _RANK_VARIABLES
+        _tell_lightning(int(_variables["RANK"]) if is_rank else 0)
+    return () if _is_rank else tuple(_variables)
 
 
 def _exchange(state: dict[str, Any]) -> dict[str, Any]:
@@ -41,10 +39,21 @@ def _exchange(state: dict[str, Any]) -> dict[str, Any]:
     return former
 
 
+def _tell_lightning(rank: int) -> None:
+    """Set the rank by which Lightning decides whether this process logs and saves."""
+    if module := sys.modules.get("lightning_utilities.core.rank_zero"):
+        module.rank_zero_only.rank = rank
+
+
 def name() -> str | None:
     """The name of the process group that this worker is in, if any."""
     distributed = sys.modules.get("torch.distributed")
     return _name if _name and distributed and distributed.is_initialized() else None
+
+
+def rank_and_size() -> tuple[int, int] | None:
+    """This worker's rank and its group's size, or None where it works alone."""
+    return (int(_variables["RANK"]), int(_variables["WORLD_SIZE"])) if name() else None
 
 
 def library_for(gpus: Sequence[object]) -> str:
@@ -73,7 +82,9 @@ def join(group: str, rendezvous: tuple[str, int], backend: str, rank: int, ranks
     _set_aside = former if _name is None else _set_aside
     numbers = {"RANK": rank, "GROUP_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
     variables = {**numbers, "MASTER_ADDR": address, "MASTER_PORT": port}
-    os.environ.update({key: str(value) for key, value in variables.items()})
+    _variables.update({key: str(value) for key, value in variables.items()})
+    os.environ.update(_variables)
+    _tell_lightning(rank)
     if address == LOOPBACK:
         for key, value in loopback_variables().items():
             os.environ.setdefault(key, value)
