@@ -1,6 +1,7 @@
 """The manual's samples run, its links lead somewhere, and it keeps up with the package."""
 
 import ast
+import importlib.util
 import re
 from typing import NamedTuple
 
@@ -26,7 +27,9 @@ def samples(page):
     text = page.read_text(encoding="utf-8")
     for block in BLOCK.finditer(text):
         mark, value, language, code = block.groups()
-        assert mark in (None, "raises", "types", "not run"), f"{page.name} has an unknown mark: {mark}"
+        assert mark in (None, "raises", "types", "needs", "not run"), (
+            f"{page.name} has an unknown mark: {mark}"
+        )
         marks = {mark: value} if mark else {}
         if re.search(r"--ray\b|\bray[=.]", code):
             marks = {"not run": "needs a Ray cluster"}
@@ -35,8 +38,13 @@ def samples(page):
             yield Sample(f"{page.name}:{line}", code, marks)
 
 
+def can_run(sample):
+    library = sample.marks.get("needs")
+    return "not run" not in sample.marks and (library is None or importlib.util.find_spec(library))
+
+
 def runnable(page):
-    return [sample for sample in samples(page) if "not run" not in sample.marks]
+    return list(filter(can_run, samples(page)))
 
 
 def run(notebook, sample):
