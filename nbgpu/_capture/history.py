@@ -26,6 +26,7 @@ class History:
         self.aliases: dict[str, str] = {}
         self.plain_imports: set[str] = set()
         self.suspicions = 0  # grows when a cell may have changed a place that its text does not name
+        self.cells = 0  # how many it has read
         self._functions: dict[str, Edits] = {}
         self._read, self._last_text = 0, ""
         self._running: CellEdits | None = None
@@ -45,6 +46,7 @@ class History:
                 self._add(cell)
                 self._was_suspect = self._resolve(cell, namespace) or self._calls_suspect(cell, namespace)
                 self.suspicions += self._was_suspect
+            self.cells += len(new)
             self._read, self._last_text = len(cells), cells[-1] if cells else ""
 
     def _add(self, cell: CellEdits) -> None:

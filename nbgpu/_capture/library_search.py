@@ -78,7 +78,7 @@ def attributes(is_wanted: Callable[[str], bool]) -> Iterator[tuple[Place, str]]:
     """The functions, classes and descriptors in libraries' modules and classes whose authors are wanted."""
     is_wanted = functools.cache(is_wanted)
     holder: Any
-    for holder in [*_modules(), *_classes()]:
+    for holder in [*_modules(), *classes()]:
         is_class = issubclass(type(holder), type)
         for key, value in list(vars(holder).items()):
             kind = type(value)
@@ -135,11 +135,12 @@ def _modules() -> list[ModuleType]:
     return [each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType)]
 
 
-def _classes() -> list[type]:
-    classes: list[type] = [object]
+def classes() -> list[type]:
+    """All that there are."""
+    found: list[type] = [object]
     seen: set[int] = set()
-    for cls in classes:
+    for cls in found:
         subclasses: list[type] = type.__subclasses__(cls)
-        classes += [each for each in subclasses if id(each) not in seen]
+        found += [each for each in subclasses if id(each) not in seen]
         seen.update(map(id, subclasses))
-    return classes
+    return found

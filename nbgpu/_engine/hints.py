@@ -3,12 +3,12 @@
 import errno
 import os
 import re
-import sys
 import traceback
 from collections.abc import Iterable
 
 from nbgpu import _devices as devices
 from nbgpu._backends.interface import Backend
+from nbgpu._capture import lacking
 from nbgpu._engine.worker_handle import WorkerHandle
 from nbgpu._util.errors import type_and_text
 
@@ -41,10 +41,7 @@ def hint(error: BaseException, backend: Backend, slot: int, processes: Iterable[
         return _SHARED_MEMORY
     if "is not compatible with an interactive environment" in type_and_text(error):
         return _NO_RANK
-    name = getattr(error, "name", None) if isinstance(error, NameError) else None
-    if name and name in vars(sys.modules["__main__"]) and not isinstance(error, UnboundLocalError):
-        return f"The notebook's `{name}` was not sent, since no code names it. Mention it in the cell."
-    return None
+    return lacking.note_for(error)
 
 
 def _lacks_shared_memory(error: BaseException) -> bool:

@@ -231,3 +231,27 @@ def test_such_a_class_that_cannot_be_sent_says_why(notebook):
     notebook.run("import pickle, threading\nclass Held: lock = threading.Lock()\ndata = pickle.dumps(Held())")
     cell = notebook.finish(notebook.start("%%gpu_map j in [0]\npickle.loads(data)"))
     assert cell.error == "TransferError" and "Held.lock is a _thread.lock" in cell.message
+
+
+@pytest.mark.parametrize(
+    ("hidden", "body", "lacking"),
+    [
+        ("json.extra = 1", "json.extra", "has `json.extra`, but the workers do not"),
+        ("json.JSONEncoder.extra = lambda _: 1", "json.JSONEncoder().extra()", "`JSONEncoder.extra`"),
+        ("torch.library.define('low::f', '() -> int')", "torch.ops.low.f()", "`torch.ops.low.f`"),
+        ("sys.modules['made_up'] = type(sys)('made_up')", "import made_up", "a module `made_up`"),
+        pytest.param(
+            "import gymnasium; gymnasium.register('Unseen-v0', 'json:loads')",
+            "__import__('gymnasium').spec('Unseen-v0')",
+            "registry['Unseen-v0']`",
+            marks=needs("gymnasium"),
+        ),
+    ],
+)
+def test_an_error_for_want_of_what_was_not_carried_gets_a_note(patched, hidden, body, lacking):
+    patched.run("import json, torch")
+    cell = f"%%gpu_map j in [0]\n{body}"
+    assert "The notebook has" not in (before := patched.finish(patched.start(cell))).traceback + before.text
+    patched.run(f"exec({hidden!r})")
+    after = patched.finish(patched.start(cell))
+    assert lacking in after.traceback + after.text
