@@ -68,15 +68,28 @@ class _SetupSink(ListSink):
 
     def conclude(self, call: Call) -> None:
         super().conclude(call)
-        if call.outcome == "done" and call.plan is not None:
-            known_by = self._identity, self._cell_id
-            step = Step(call.plan, *known_by, call.definitions, self._reads, self._copied, self._details)
-            self._lasting.add_step(step, self._replaces, call.bound)
-        else:
+        replaces, self._replaces = self._replaces, None
+        assert call.plan is not None
+        known_by = self._identity, self._cell_id
+        step = Step(call.plan, *known_by, call.definitions, self._reads, self._copied, self._details)
+        if call.outcome == "done":
+            return self._lasting.add_step(step, replaces, call.bound)
+        call.reporter.notice("this setup is not kept: the workers have the names that they had before it.")
+        if call.has_started and (used := self._lasting.objects(self._reads)):
+            self._even_out(call, step, min(used))
+
+    def _even_out(self, call: Call, step: Step, name: str) -> None:
+        """Keep all workers alike after a failed step, which may have changed a lasting object in place."""
+        lasting = self._lasting
+        if len(call.failures) == len(call.policy.pins or ()) and not (call.stopped_as or call.replaced):
+            lasting.add_failed_step(step)
+        elif lasting.has_unreplayed_state or lasting.built_up:
             call.reporter.notice(
-                "this setup is not kept: the workers have the names that they had before it."
+                f"it may have changed `{name}` in some only. %gpu_pool restart evens them out."
             )
-        self._replaces = None
+        elif call.error is None:
+            call.reporter.notice(f"it may have changed `{name}` in some only, so the workers are replaced.")
+            call.has_spoilt_workers = True
 
 
 def setup(

@@ -77,6 +77,7 @@ class Call:
         self.has_started = self.has_ended = self.is_output_closed = False
         self.is_patient = False  # the user has stopped it, and its items get time to save their work
         self.awaits_value = False  # one of those had returned, and is being packed
+        self.has_spoilt_workers = False  # a setup step that has left them unlike each other
         self.stopped_as: str | None = None  # "interrupted" or "cancelled"
         self.error: BaseException | None = None  # one that is no item's
         self.failures: list[Failure] = []  # the final ones, as they came
@@ -141,8 +142,8 @@ class Call:
             if self._writers is not None and self._writers.setdefault((node, path), worker) != worker:
                 self._writers = None
                 text = (
-                    f"Items that run side by side have written one file, `{os.path.basename(path)}`, so each "
-                    "may have read another's. Put the item into the file's name."
+                    f"Items that run side by side have written one file or log, `{os.path.basename(path)}`, "
+                    "so each may have read or spoilt another's. Put the item into its name."
                 )
                 self.warnings.setdefault(text)
 

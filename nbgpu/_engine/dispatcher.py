@@ -50,7 +50,7 @@ class Dispatcher:
         if call.plan is not None:
             self.workers.follow_segments(call.plan)
         if call.policy.is_barrier:
-            self._warn_of_open_inputs(call)
+            self._shield_open_inputs(call)
         self._scheduler.open(call.number, indices, call.policy, growing=growing)
         if self._autoscaler:
             self._autoscaler.admit(call)
@@ -58,18 +58,18 @@ class Dispatcher:
         self.start_workers()
         self._show_notices()
 
-    def _warn_of_open_inputs(self, setup: Call) -> None:
+    def _shield_open_inputs(self, setup: Call) -> None:
         """A setup step cannot wait for a call whose input the caller is still to read."""
         assert setup.plan is not None
-        touched = setup.plan.lasting_read | (setup.plan.stores or set())
-        for number in self._scheduler.growing():
-            read = plan.lasting_read if (plan := self.calls[number].plan) else frozenset()
-            if names := sorted(read if setup.plan.code is None else read & touched):
-                text = (
-                    f"An imap that uses `{names[0]}` has not been read to its end, so its remaining items "
-                    "see what this setup step does. Finish or close it first."
-                )
-                setup.warnings.setdefault(text)
+        reads = {n: plan.lasting_read for n in self._scheduler.growing() if (plan := self.calls[n].plan)}
+        if readers := [number for number, names in reads.items() if names]:
+            self.workers.keep_names(setup.number, readers)
+        if shared := self._lasting.objects(setup.plan.lasting_read) & set().union(*reads.values()):
+            text = (
+                f"An imap that uses `{min(shared)}` has not been read to its end, so its remaining items "
+                "see what this setup step changes in that object. Finish or close it first."
+            )
+            setup.warnings.setdefault(text)
 
     def extend(self, call: Call, indices: Iterable[int], growing: bool) -> None:
         self._scheduler.extend(call.number, indices, growing=growing)
@@ -276,14 +276,17 @@ class Dispatcher:
 
     def _end(self, call: Call) -> None:
         self.timers.clear(call)
-        is_setup = call.plan is not None and call.plan.stores is not None and not call.plan.returns_value
+        is_setup = call.policy.is_barrier
         for process in self.workers.processes:
             if call.number in process.opened:
                 process.opened.remove(call.number)
                 process.send(m.Close(call.number, undo=is_setup and call.outcome != "done"))
         self.calls.pop(call.number).end()  # only now: if the above raises, the engine ends what is listed
-        if is_setup:
-            for process in self.workers.residents.values():
-                self.workers.catch_up(process)
+        self.workers.release_names(call.number)
+        for process in self.workers.residents.values() if is_setup else ():
+            self.workers.catch_up(process)
+            if call.has_spoilt_workers and process.is_ready and process.call is None:
+                self._scheduler.withdraw(process.slot)
+                self._stopper.dismiss(process)
         if self._autoscaler and not self.calls:
             self._autoscaler.rest()

@@ -21,6 +21,7 @@ class Step:
     details: Any  # for checkpoints
     names: frozenset[str] = frozenset()
     needs: frozenset[str] = frozenset()  # globals that its functions may read
+    has_failed: bool = False  # It binds nothing, but may have changed objects before it failed.
     attributes: frozenset[str] = frozenset()  # the labels of the places in modules that it has changed
     outdated: frozenset[str] = frozenset()  # its names that keep the values which earlier steps gave them
 
@@ -59,6 +60,10 @@ class Lasting:
         steps = cells[: cells.index(before)] if before in cells else self.steps
         return {name for step in steps for name in step.names} | self.unreplayed.keys()
 
+    def objects(self, names: Set[str]) -> set[str]:
+        """Those of the lasting names that are no imports."""
+        return {name for name in names if self._imports.get(name) is None}
+
     def attributes(self) -> frozenset[str]:
         """The labels of the places in modules where the workers keep their own values."""
         return self._unreplayed_attributes.union(*(step.attributes for step in self.steps))
@@ -69,7 +74,9 @@ class Lasting:
         while True:
             found, wanted = list[Step](), set(late)
             for step in reversed(self.steps):
-                if wanted & ((step.names - step.outdated) if step.names else step.reads):
+                if not step.has_failed and wanted & (
+                    (step.names - step.outdated) if step.names else step.reads
+                ):
                     found.insert(0, step)
                     wanted = (wanted - (step.names - step.outdated)) | step.reads
             if (needs := {name for step in found for name in step.needs}) <= late:
@@ -112,6 +119,9 @@ class Lasting:
         self.needs |= step.needs
         self._definitions.update(replaces.definitions if replaces else ())
 
+    def add_failed_step(self, step: Step) -> None:
+        self.steps = [*self.steps, replace(step, has_failed=True)]
+
     def _without_repeat_of(self, step: Step) -> list[Step]:
         """The steps so far, less an earlier run of this one that has left no trace, as a model's loading."""
         steps = self.steps
@@ -124,7 +134,7 @@ class Lasting:
     def add_unreplayed(self, bound: Mapping[int, Bound], definitions: list[object], reads: Set[str]) -> None:
         self._note_imports(bound)
         touched = {*reads, *(name for each in bound.values() for name in each.names)}
-        self.has_unreplayed_state |= any(self._imports.get(name) is None for name in touched)
+        self.has_unreplayed_state |= bool(self.objects(touched))
         unreplayed = {name: dict(calls) for name, calls in self.unreplayed.items()}
         for worker, (call, names, needs, attributes) in bound.items():
             self.needs |= needs

@@ -2,6 +2,7 @@
 
 import re
 import weakref
+from collections.abc import Iterable
 
 from nbgpu._backends.interface import Backend, Exit
 from nbgpu._display.views import WorkerStatus
@@ -28,6 +29,7 @@ class WorkerSet:
         self._idle_losses: dict[int, int] = {}
         self._given_up: set[int] = set()
         self._followed: weakref.WeakSet[Segment] = weakref.WeakSet()
+        self._kept_for: dict[int, set[int]] = {}  # by setup step, the older calls that are open
         self._owner = owner
         self._backend = backend
         self._lasting = lasting
@@ -71,7 +73,19 @@ class WorkerSet:
         for step in self._lasting.steps:
             if step.plan.call not in process.steps:
                 process.steps.add(step.plan.call)
-                process.send(m.Replay(step.plan, step.outdated))
+                process.send(m.Replay(step.plan, step.outdated, step.has_failed))
+
+    def keep_names(self, step: int, calls: Iterable[int]) -> None:
+        """Have the workers keep, for these open calls, the lasting names from before a setup step."""
+        self._kept_for[step] = set(calls)
+        self._send_to_all(m.KeepNames(frozenset(self._kept_for)))
+
+    def release_names(self, call: int) -> None:
+        if any(call in calls for calls in self._kept_for.values()):
+            self._kept_for = {
+                step: rest for step, calls in self._kept_for.items() if (rest := calls - {call})
+            }
+            self._send_to_all(m.KeepNames(frozenset(self._kept_for)))
 
     def follow_segments(self, plan: m.Plan) -> None:
         """Have the workers drop their mappings of a plan's segments when the notebook drops the segments."""
@@ -115,6 +129,8 @@ class WorkerSet:
     def _start(self, slot: int, *, is_isolated: bool) -> WorkerHandle:
         process = WorkerHandle(self._owner, self._backend, slot, is_isolated=is_isolated)
         process.send(self._backend.hello(slot, self.size))
+        if self._kept_for:
+            process.send(m.KeepNames(frozenset(self._kept_for)))
         self.catch_up(process)
         if not is_isolated:
             if self.warm_up:

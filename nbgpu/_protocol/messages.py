@@ -79,6 +79,13 @@ class Replay(NamedTuple):
 
     plan: Plan
     outdated: frozenset[str]  # names that keep the values which earlier steps gave them
+    has_failed: bool  # when it ran. Only what it has changed in place is to last.
+
+
+class KeepNames(NamedTuple):
+    """Calls that are older than these setup steps are still open, and go on with the names of their time."""
+
+    steps: frozenset[int]
 
 
 class WarmUp(NamedTuple):

@@ -18,6 +18,8 @@ from nbgpu._protocol.records import FileUse
 _NOT_THE_USERS = re.compile(
     r"^/(dev|proc|sys)/|[/\\](\.\w+|__pycache__|(site|dist)-packages|torchinductor_\w*)[/\\]|\.(lock|pyc?)$"
 )
+# TensorBoard names its default folder by the second, and then shows all the files in it as one run.
+_IN_DEFAULT_LOGS = re.compile(r"(runs[/\\]\w{3}\d\d_\d\d-\d\d-\d\d_[^/\\]*)[/\\]events\.out\.tfevents\..*")
 _SLOW = 0.002  # seconds
 _MOST_WRITTEN = 10_000
 _MOST_READ = 64  # names of files that a pass only reads; a data set has millions
@@ -34,9 +36,10 @@ def noting_files(uses: dict[FileUse, int], cell: str = "") -> contextlib.ExitSta
     def note(file: object, mode: str) -> None:
         kind = "append" if "a" in mode else "write" if "w" in mode or "x" in mode else "read"
         if isinstance(file, str | os.PathLike) and isinstance(path := os.path.abspath(file), str):
+            path = _IN_DEFAULT_LOGS.sub(r"\1", path) if kind == "write" else path
             is_wanted = kind != "read" or len(uses) < _MOST_READ or (path, "write") in uses
             if is_wanted and (path, kind) not in uses and not _NOT_THE_USERS.search(path):
-                uses[path, kind] = _line_in(cell)
+                uses[path, kind] = _line_in(cell) if cell else 0
 
     openers = [(vars(builtins), "open", "r"), (vars(io), "open", "r")]
     if hasattr(shell := sys.modules.get("IPython.core.interactiveshell"), "io_open"):  # a cell's `open`

@@ -1,6 +1,7 @@
 """A worker's `__main__`: the lasting names, and on top of them the current item's own copy of the rest."""
 
 import gc
+import math
 import re
 import sys
 import threading
@@ -23,6 +24,7 @@ class Namespace:
     def __init__(self) -> None:
         self.globals: dict[str, Any] = vars(sys.modules["__main__"])
         self.lasting: dict[str, Any] = {}
+        self.earlier: dict[int, dict[str, Any] | None] = {}  # those before a setup step, if still needed
         self.calls_run: set[int] = set()  # those that bound lasting names
         self.has_lasting_functions = False
         self.compilers: set[str] = set()  # the names that torch.compile has bound
@@ -36,8 +38,10 @@ class Namespace:
             raise AttributeError(f"module '__main__' has no attribute {name!r}")
         return self.look_up(name)
 
-    def between_items(self, without: Iterable[str] = ()) -> dict[str, Any]:
-        names = {**self._at_start, **self.lasting}
+    def between_items(self, without: Iterable[str] = (), call: float = math.inf) -> dict[str, Any]:
+        """With the number of a `call`, the lasting names are as they were before any later setup step."""
+        later = (names for step, names in sorted(self.earlier.items()) if step > call and names is not None)
+        names = {**self._at_start, **(next(later, self.lasting) if self.earlier else self.lasting)}
         for name in without:
             names.pop(name, None)
         return names

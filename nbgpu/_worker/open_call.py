@@ -1,6 +1,7 @@
 """One call as a worker has it: gives each item its own copy of the globals, and runs it there."""
 
 import marshal
+import math
 import threading
 from time import monotonic
 from types import CodeType
@@ -56,7 +57,9 @@ class OpenCall:
         self._lost = {
             name for name, call in calls if call is not None and call not in self._namespace.calls_run
         }
-        self._blank = self._namespace.between_items(without=self._lost)
+        self._blank = self._namespace.between_items(
+            self._lost, self.plan.call if self.plan.stores is None else math.inf
+        )
         self._namespace.reset(self._blank)
         self._threads = threading.enumerate()
         is_item = self.plan.stores is None and self.plan.loop is None

@@ -97,7 +97,7 @@ class Runner:
     def _drop_names(self) -> None:
         self._leave()
         self._calls.clear()
-        self._namespace.lasting = {}
+        self._namespace.lasting, self._namespace.earlier = {}, {}
         self._namespace.reset(self._namespace.between_items())
 
     def tidy(self) -> None:
@@ -106,8 +106,13 @@ class Runner:
         with contextlib.suppress(Exception):  # a thread of the user's has broken the CUDA context
             self._memory.after_call(has_lasting=bool(self._namespace.lasting))
 
-    def replay(self, plan: m.Plan, outdated: frozenset[str]) -> str | None:
-        """Run a setup step again, and describe its failure if it fails."""
+    def keep_names(self, steps: frozenset[int]) -> None:
+        self._namespace.earlier = {step: self._namespace.earlier.get(step) for step in steps}
+        self.is_tidy = False
+
+    def replay(self, request: m.Replay) -> str | None:
+        """Run a setup step again, and describe its failure if that is new."""
+        plan, outdated, has_failed = request
         newer = {name: value for name, value in self._namespace.lasting.items() if name in outdated}
         self.open(plan)
         try:
@@ -116,9 +121,10 @@ class Runner:
             self._run_lasting(call, self._hello.worker, m.NO_ARGUMENTS)
             self._namespace.lasting.update(newer)
         except BaseException as error:
-            return "".join(traceback.format_exception(type(error), error, trimmed(error.__traceback__)))
+            if not has_failed:
+                return "".join(traceback.format_exception(type(error), error, trimmed(error.__traceback__)))
         finally:
-            self.close(plan.call, undo=False)
+            self.close(plan.call, undo=has_failed)
         return None
 
     def warm_up(self, request: m.WarmUp) -> None:
@@ -271,6 +277,8 @@ class Runner:
         call.before, before = namespace.lasting, dict(namespace.globals)
         stores, attributes, has_run = plan.stores or frozenset(), frozenset[str](), False
         call.attributes.watch()
+        if plan.call in namespace.earlier:
+            namespace.earlier[plan.call] = namespace.lasting
         try:
             value = self._start(call, index, item)
             if plan.returns_names:

@@ -80,11 +80,42 @@ job = nbgpu.map(predict, [0], retries=1, background=True)""")
     )
 
 
-def test_a_setup_cell_tells_of_an_open_imap_that_it_reaches(notebook):
-    set_up(notebook, ("a", "weights = 'old'"))
+def test_an_open_imap_goes_on_with_the_names_of_its_time(notebook):
+    set_up(notebook, ("a", "weights = 'old'\ndef predict(): return weights"))
+    notebook.run("values = nbgpu.imap(lambda i: predict(), range(3000))\nfirst = next(values)")
+    for version in ("newer", "newest"):
+        assert not notebook.run(f"%%gpu_setup\nweights = {version!r}").stderr
+    notebook.fail("nbgpu.map(os._exit, [3])")
+    assert in_every_worker(notebook, "predict()") == ["newest"] * 2
+    assert notebook.value("{first, *values}") == {"old"}
+
+
+def test_what_a_failed_setup_cell_has_changed_in_place_is_in_every_worker(notebook):
+    set_up(notebook, ("a", "modes = []"))
+    notebook.fail("%%gpu_setup\nmodes.append(1)\nother = 2\ntypo")
+    notebook.fail("nbgpu.map(os._exit, [3])")
+    assert in_every_worker(notebook, "modes, 'other' in globals()") == [([1], False)] * 2
+    notebook.run("%gpu_pool restart")
+    assert in_every_worker(notebook, "modes") == [[]] * 2
+
+
+def test_a_setup_cell_that_fails_in_one_worker_leaves_all_alike(notebook):
+    set_up(notebook, ("a", "modes = []"))
+    cell = notebook.fail("%%gpu_setup\nmodes.append(1 / nbgpu.worker().index)")
+    assert "so the workers are replaced" in cell.text
+    assert in_every_worker(notebook, "modes") == [[]] * 2
+    notebook.run("%%gpu_all\ntrained = 1")
+    assert (
+        "restart evens them out" in notebook.fail("%%gpu_setup\nmodes.append(1 / nbgpu.worker().index)").text
+    )
+    assert in_every_worker(notebook, "trained") == [1] * 2
+
+
+def test_a_setup_cell_tells_of_an_open_imap_that_it_may_reach(notebook):
+    set_up(notebook, ("a", "weights = ['old']"))
     notebook.run("values = nbgpu.imap(lambda i: weights, range(10_000))\nnext(values)")
     assert "imap" not in notebook.run("%%gpu_setup\nunrelated = 1").text
-    assert "An imap that uses `weights`" in notebook.run("%%gpu_setup\nweights = 'new'").stderr
+    assert "An imap that uses `weights`" in notebook.run("%%gpu_setup\nweights[0] = 'new'").stderr
 
 
 def test_an_item_that_rebinds_a_lasting_name_is_told_so(notebook):
