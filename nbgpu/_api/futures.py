@@ -5,7 +5,7 @@ import concurrent.futures
 import multiprocessing
 import sys
 import threading
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, Generic
 
 from nbgpu._api.results import Results
@@ -13,6 +13,7 @@ from nbgpu._calls import background
 from nbgpu._calls.background import start, wait
 from nbgpu._calls.call import CallHandle
 from nbgpu._calls.results import ResultList, T
+from nbgpu._util.errors import OptionError
 from nbgpu._util.frames import without_own_frames
 
 _TimeoutError = TimeoutError
@@ -151,6 +152,19 @@ class Executor(concurrent.futures.Executor):
         self._pending.add(future)
         future.add_done_callback(self._pending.discard)
         return future
+
+    def map(
+        self,
+        fn: Callable[..., Any],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        **options: Any,
+    ) -> Iterator[Any]:
+        """Run `fn` over `iterables`, and yield the values in order. `chunksize` has no effect."""
+        if chunksize < 1:
+            raise OptionError(f"chunksize must be at least 1, not {chunksize!r}.")
+        return super().map(fn, *iterables, timeout=timeout, **options)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more calls. `cancel_futures` cancels those not begun, and `wait` waits for the rest."""

@@ -11,12 +11,16 @@ from nbgpu._capture.input_changes import InputChanges
 from nbgpu._capture.sent_memory import SentMemory
 from nbgpu._protocol.messages import ITEM, SHARED
 from nbgpu._transfer.chunks import chunked
+from nbgpu._transfer.kept import content_key
 from nbgpu._transfer.payload import Payload
 from nbgpu._transfer.pickler import is_bulky, is_plain
 from nbgpu._transfer.preamble import Preamble
+from nbgpu._transfer.rebuilding import lacks
 from nbgpu._transfer.routing import Draft, ship
+from nbgpu._transfer.standard import COPIED_GENERATOR
 
 _MOST_JOINING = 16  # items whose local classes join the call's graph, all of which every worker opens
+_MOST_GENERATORS = 256  # that are remembered of a live input, which may never end
 _SHARE_FOR_BULK = 16  # a long list joins it if one item in so many holds that list
 
 
@@ -29,6 +33,7 @@ class _ItemGraph(Graph):
         self.assigned = shared.targets
         self.checked_files = shared.checked_files
         self._shared = shared
+        self.generators: list[object] = []
         shared.end_entry()
 
     def persistent_id(self, obj: object) -> object:
@@ -44,9 +49,33 @@ class _ItemGraph(Graph):
     def met_shared_state(self, description: str, *, unless_own: bool = False) -> None:
         if not unless_own:
             super().met_shared_state(description)
+        elif description == COPIED_GENERATOR:
+            self.generators.append(self.latest)
 
     def _lacks(self, name: str) -> bool:
         return name not in self._shared.captured and super()._lacks(name)
+
+
+class _Generators:
+    """Finds a random generator that several items hold, as the trials of one study do their sampler's.
+
+    An input that draws from it between two items has given each of them numbers of its own.
+    """
+
+    def __init__(self, *, is_live: bool) -> None:
+        self._is_live = is_live
+        self._latest: dict[int, tuple[object, str, object]] = {}  # with its first item, and its state then
+
+    def note(self, graph: _ItemGraph, label: str) -> None:
+        """Add the item's generators. If an earlier item had one, tell the graph which."""
+        for generator in graph.generators:
+            _, first, was = self._latest.pop(id(generator), (None, label, None))
+            state = self._is_live and content_key(generator, lambda _: False)
+            if state == was and COPIED_GENERATOR not in graph.shared_state.values():
+                graph.shared_state.setdefault(first, COPIED_GENERATOR)
+            self._latest[id(generator)] = generator, first if state == was else label, state
+        while self._is_live and len(self._latest) > _MOST_GENERATORS:
+            del self._latest[next(iter(self._latest))]
 
 
 class ItemSerializer:
@@ -65,6 +94,7 @@ class ItemSerializer:
             self.graph.add(SHARED, value, _label_of(value, items, positions))
         drafts: dict[int, Draft] = {}
         seen: set[int] = set()
+        generators = _Generators(is_live=False)
         for position in positions:
             graph = self.pack(position, items[position])
             definitions = graph.definitions and self._worth_sharing(graph.definitions, seen)
@@ -72,6 +102,7 @@ class ItemSerializer:
                 self.graph.add(SHARED, definitions, f"items[{position}]")
                 self.graph.add_globals(graph.captured)
                 graph = self.pack(position, items[position])
+            generators.note(graph, f"items[{position}]")
             self.graph.adopt(graph)
             drafts[position] = draft = graph.draft()
             if len(positions) > 1 and (data := chunked(draft.data)) is not draft.data:
@@ -79,7 +110,7 @@ class ItemSerializer:
         self.graph.assigned = assigned
         return drafts
 
-    def pack(self, position: int, item: object) -> Graph:
+    def pack(self, position: int, item: object) -> _ItemGraph:
         graph = _ItemGraph(self.graph)
         graph.add(ITEM, item, f"items[{position}]")
         return graph
@@ -111,6 +142,7 @@ class LateItems:
         self.shared_state: dict[str, str] = {}  # by description, the first item that has it
         self._shared, self._needs = shared, sorted(needs)
         self._addresses: set[int] = set()  # of the last item's arrays
+        self._generators = _Generators(is_live=True)
 
     def follow_input(self) -> InputChanges:
         """From now on only the input runs, and an item brings along the variables that this has changed."""
@@ -145,6 +177,7 @@ class LateItems:
         if graph.definitions:
             sources = {file: lines for file, lines in graph.sources.items() if file not in shared.sources}
             graph.add(SHARED, Preamble(sources, graph.submodules()), label)
+        self._generators.note(graph, label)
         for name, description in graph.shared_state.items():
             self.shared_state.setdefault(description, name)
         return self._ship(graph.draft())
@@ -184,9 +217,7 @@ def _parts(
 
 
 def _is_pickled_whole(kind: type) -> bool:
-    hooks = ("__reduce__", "__reduce_ex__", "__getstate__")
-    is_usual = all(getattr(kind, name, None) is getattr(object, name, None) for name in hooks)
-    return is_usual and not issubclass(kind, ModuleType)
+    return lacks(kind, "__reduce__", "__reduce_ex__", "__getstate__") and not issubclass(kind, ModuleType)
 
 
 def in_most(items: list[object]) -> list[object]:

@@ -13,18 +13,19 @@ import math
 import numbers
 import re
 import sys
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 from types import FunctionType, ModuleType
 from typing import Any
 
-import cloudpickle
-
-from nbgpu._checkpoint.keys import is_cached, keys_of
+from nbgpu._checkpoint.keys import is_cached, keys_of, reduction
 from nbgpu._checkpoint.recipes import FUNCTION, Recipe, changes, digest, members, public_name, recipe
 from nbgpu._checkpoint.sources import is_notebooks, is_users, text_of
 from nbgpu._code.body import Body
 from nbgpu._code.names import closure_of, code_facts
+from nbgpu._transfer.managers import is_proxy
+from nbgpu._transfer.weak import referent
 from nbgpu._util.installed import is_installed_file, source_file
 
 _SMALL = 1000  # elements; anything larger is data
@@ -173,8 +174,12 @@ class _Walk:
         self._push(siblings, is_state, [(f"type({path})", cls)])
         if isinstance(value, logging.Logger) or f"{cls.__module__}.{cls.__name__}".startswith(_GENERATORS):
             return
-        reducer = cloudpickle.Pickler.dispatch_table.get(cls)
-        reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+        if is_proxy(value):  # Its address is another after every restart.
+            return
+        if issubclass(cls, weakref.ref):
+            self._push(siblings, is_state, [(f"{path}()", referent(value))])
+            return
+        reduced = reduction(value)
         if isinstance(reduced, str):  # It is found by its name, as a cached function is.
             self._note(path, is_state, reduced)
             self._push(siblings, is_state, [(f"{path}.__wrapped__", getattr(value, "__wrapped__", None))])

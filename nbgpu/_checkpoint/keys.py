@@ -7,6 +7,7 @@ import enum
 import functools
 import hashlib
 import sys
+import weakref
 from collections.abc import Callable, Container, Iterable, Sequence
 from pathlib import PurePath
 from types import FunctionType, ModuleType
@@ -17,6 +18,9 @@ import cloudpickle
 from nbgpu._checkpoint import released
 from nbgpu._checkpoint.sources import is_notebooks, is_users, text_of
 from nbgpu._code.names import closure_of
+from nbgpu._transfer import bars
+from nbgpu._transfer.portable import reduce_portably
+from nbgpu._transfer.weak import PROXIES, WEAK, referent
 from nbgpu._util.errors import Error
 
 _WORTH_REMEMBERING = 100  # elements
@@ -108,6 +112,8 @@ class _Hasher:
             return self._unordered(cls.__name__, value)
         if cls is dict:
             return self._unordered("dict", value.items())
+        if issubclass(cls, weakref.ref) or (cls in PROXIES and referent(value) is None):
+            return self._parts("weak", [value() if issubclass(cls, weakref.WeakMethod) else referent(value)])
         if isinstance(value, set | frozenset):
             return self._parts("object", [cls, set(value), getattr(value, "__dict__", None)])
         if isinstance(value, PurePath):
@@ -171,8 +177,7 @@ class _Hasher:
 
     def _object(self, value: Any) -> bytes:
         cls = type(value)
-        reducer = cloudpickle.Pickler.dispatch_table.get(cls)
-        reduced = reducer(value) if reducer else value.__reduce_ex__(4)
+        reduced = reduction(value)
         if isinstance(reduced, str):
             home, wrapped = getattr(value, "__module__", None), getattr(value, "__wrapped__", None)
             return self._parts("global", [cls, home, reduced, wrapped])
@@ -181,6 +186,19 @@ class _Hasher:
             state = {name: part for name, part in state.items() if not is_cached(cls, name)}
         rest = [state or None if type(state) is dict else state, list(elements or ()), list(pairs or ())]
         return self._parts("object", [cls, build, arguments, *rest])
+
+
+def reduction(value: Any) -> Any:
+    """What an object's pickle is made from. Of one that has no pickle of its own, what travels."""
+    cls = type(value)
+    if reducer := cloudpickle.Pickler.dispatch_table.get(cls):
+        return reducer(value)
+    if bars.is_bar(value) and not bars.is_picklable(value):
+        return cls, ()  # Its times and counts are no part of the work.
+    # Keys that are already in use come from the own pickle of these.
+    has_keys = issubclass(cls, WEAK) or cls.__name__ == "BeartypeConf"
+    reduced = NotImplemented if has_keys else reduce_portably(value)
+    return value.__reduce_ex__(4) if reduced is NotImplemented else reduced
 
 
 def _content(tensor: Any) -> list[object]:

@@ -20,6 +20,10 @@ from typing import Any, BinaryIO, NamedTuple
 import cloudpickle
 
 from nbgpu._checkpoint.files import make_folder, retrying, writing
+from nbgpu._transfer import bars
+from nbgpu._transfer.managers import is_proxy
+from nbgpu._transfer.portable import reduce_portably
+from nbgpu._transfer.weak import Holdings
 
 _PROTOCOL = 5
 _CHUNK = 1 << 20
@@ -157,7 +161,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._limit = limit
         self._tensors: Any = None
 
+    def dump(self, value: object) -> None:
+        self._holdings = Holdings(value)
+        super().dump(value)
+
     def reducer_override(self, value: Any) -> Any:
+        if (reduced := reduce_portably(value, self._holdings.has)) is not NotImplemented:
+            return reduced
+        if is_proxy(value):
+            raise TypeError("it holds a proxy, which is of no use once its multiprocessing manager has ended")
+        if bars.is_bar(value) and not bars.is_picklable(value):
+            return bars.silent_copy(value)
         if isinstance(value, type | FunctionType) and str(value.__module__).startswith("nbgpu."):
             raise TypeError(f"{value.__qualname__} is internal to nbgpu")
         torch = sys.modules.get("torch")
@@ -178,7 +192,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 class _DefinitionPickler(_Pickler):
     def reducer_override(self, value: Any) -> Any:
         reduced = super().reducer_override(value)
-        if isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) > 2:
+        if issubclass(type(value), type) and isinstance(reduced, tuple) and len(reduced) > 2:
             # Given the id under which it tracks a class, cloudpickle overwrites that class on loading.
             build, (*arguments, _tracking_id, extra), *rest = reduced
             return build, (*arguments, None, extra), *rest
@@ -194,10 +208,12 @@ class _ResultPickler(_Pickler):
         self._definitions = definitions
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, CodeType):
+        if type(value) is CodeType:
             return self._reference(value, "__main__:<code>", has_name=False)
         reduced = super().reducer_override(value)
-        if not (isinstance(value, type | FunctionType) and isinstance(reduced, tuple) and len(reduced) > 2):
+        if not (
+            issubclass(type(value), type | FunctionType) and isinstance(reduced, tuple) and len(reduced) > 2
+        ):
             return reduced
         name = f"{value.__module__}:{value.__qualname__}"
         has_name = "<" not in name if isinstance(value, type) else _present(name) is value

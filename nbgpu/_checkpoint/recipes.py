@@ -20,6 +20,7 @@ from nbgpu._checkpoint import released
 from nbgpu._checkpoint.sources import code_lines, is_notebooks, is_users, same_code, source_of, text_of
 from nbgpu._code.body import Body
 from nbgpu._code.names import closure_of
+from nbgpu._transfer.weak import PROXIES, referent
 from nbgpu._util import own_attributes
 
 BODY = "<body>"
@@ -176,6 +177,8 @@ class Survey:
     def _describe(self, value: Any) -> str:
         self._budget -= 1
         if self._budget <= 0 or len(self._path) > _MAX_DEPTH or id(value) in self._path:
+            return OPAQUE
+        if type(value) in PROXIES and referent(value) is None:  # Even `isinstance` raises for it.
             return OPAQUE
         if (text := self._simple(value)) is not None:
             return text

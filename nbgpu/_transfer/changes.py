@@ -25,6 +25,7 @@ from nbgpu._transfer.contents import Contents, Span, fingerprint
 from nbgpu._transfer.leniency import Leniency
 from nbgpu._transfer.object_kinds import NOT_PICKLED, Kind, Reader, is_inert, kind_of, slots_of
 from nbgpu._transfer.pickler import ATOMS
+from nbgpu._transfer.weak import REFERENCES, referent
 
 _LONG = 64  # elements; from here on it pays to compare a list's memory
 _SMALL = 1000  # objects, or kibibytes of memory
@@ -224,6 +225,8 @@ class _Walk:
                 return gc.get_referents(value)
             case Kind.VISIBLE:
                 return self._instance(value)
+            case Kind.WEAK:  # The walk holds the referent, so the reference cannot die.
+                return [referent(value), *(() if type(value) in REFERENCES else self._instance(value))]
             case Kind():
                 return self._opaque(value)
         return self._read(value, kind)

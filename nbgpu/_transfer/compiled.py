@@ -10,6 +10,7 @@ from typing import Any
 from nbgpu import _devices as devices
 from nbgpu._transfer import deserializer
 from nbgpu._transfer.pickler import BasePickler
+from nbgpu._transfer.torch_objects import reduce_parametrized
 
 _TRITON_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 
@@ -30,13 +31,15 @@ def reduce_compiled_module(serializer: BasePickler, module: Any) -> Any:
 
 
 def reduce_module(serializer: BasePickler, module: Any) -> Any:
-    """Reduce a module with what `module.compile()` did to it, which torch's own pickle drops."""
-    compiled = vars(module).get("_compiled_call_impl")
+    """Reduce a module with its parametrizations, and with what `module.compile()` did, which torch drops."""
+    reduced, compiled = reduce_parametrized(module), vars(module).get("_compiled_call_impl")
     if compiled is None:
-        return NotImplemented
-    make, arguments, state, *rest = (*module.__reduce_ex__(5), None)[:5]
+        return reduced
+    make, arguments, state, *rest = (
+        (*module.__reduce_ex__(5), None)[:5] if reduced is NotImplemented else reduced
+    )
     if type(state) is not dict or len(rest) < 2:
-        return NotImplemented
+        return reduced
     return make, arguments, {**state, "_compiled_call_impl": compiled}, *rest
 
 

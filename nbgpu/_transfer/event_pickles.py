@@ -15,11 +15,19 @@ import cloudpickle
 from nbgpu._transfer.definitions import FUNCTION_ATTRIBUTES, is_importable
 from nbgpu._transfer.object_kinds import Kind, kind_of
 from nbgpu._transfer.pickler import ATOMS
+from nbgpu._transfer.portable import reduce_portably
 from nbgpu._transfer.serializer import reducer_for
 from nbgpu._transfer.shallow import is_tensor, without_pyplot
 from nbgpu._util.errors import Error
 
-_SEEN_INTO = ("reduce_module", "reduce_cell", "reduce_exception", "reduce_file", "reduce_generator")
+_SEEN_INTO = (
+    "reduce_module",
+    "reduce_cell",
+    "reduce_exception",
+    "reduce_file",
+    "reduce_generator",
+    "reduce_bar",
+)
 
 
 def _new_function(code: CodeType, closure: tuple[CellType, ...] | None) -> FunctionType:
@@ -40,13 +48,18 @@ _HELPERS: list[Any] = [_new_function, _fill, _new_cell]
 
 
 class EventPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """`place_of` numbers an object that the notebook has, and `leaf_of` a leaf."""
+    """`place_of` numbers an object that the notebook has, and `leaf_of` a leaf.
 
-    def __init__(self, place_of: Callable[[object], int | None], leaf_of: Callable[[Any], int]) -> None:
+    What weak references point at is added to `referents`.
+    """
+
+    def __init__(
+        self, place_of: Callable[[object], int | None], leaf_of: Callable[[Any], int], referents: list[object]
+    ) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, protocol=5)
         self.latest: object = None  # after a failure, the likely culprit
-        self._place_of, self._leaf_of = place_of, leaf_of
+        self._place_of, self._leaf_of, self._referents = place_of, leaf_of, referents
         self._leaves: dict[int, tuple[int, object]] = {}
 
     def dumps(self, value: object) -> bytes:
@@ -58,7 +71,7 @@ class EventPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return None
         if type(obj) is FunctionType and obj in _HELPERS:
             return f"h{_HELPERS.index(obj)}"
-        if not isinstance(obj, type) and (place := self._place_of(obj)) is not None:
+        if not issubclass(type(obj), type) and (place := self._place_of(obj)) is not None:
             return f"p{place}"
         if id(obj) not in self._leaves and _is_leaf(obj):
             self._leaves[id(obj)] = self._leaf_of(obj), obj
@@ -66,6 +79,8 @@ class EventPickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, obj: Any) -> Any:
         self.latest = obj
+        if (reduced := reduce_portably(obj, self._hold)) is not NotImplemented:
+            return reduced
         if type(obj) is CellType:
             contents = {"cell_contents": obj.cell_contents} if obj != CellType() else {}
             return _new_cell, (), contents, None, None, _fill
@@ -79,6 +94,10 @@ class EventPickler(cloudpickle.Pickler):  # type: ignore[misc]
             return make, arguments, without_pyplot(state)
         return super().reducer_override(obj)
 
+    def _hold(self, referent: object) -> bool:
+        self._referents.append(referent)
+        return True
+
 
 def _is_notebooks(value: object) -> bool:
     return type(value) is FunctionType and value.__globals__ is vars(sys.modules["__main__"])
@@ -87,7 +106,7 @@ def _is_notebooks(value: object) -> bool:
 def _is_leaf(value: Any) -> bool:
     if type(value) is CodeType:
         return True
-    if isinstance(value, type | FunctionType):
+    if issubclass(type(value), type | FunctionType):
         return not (is_importable(value) or _is_notebooks(value))
     if kind_of(type(value)) is Kind.ARRAY:
         return not value.dtype.hasobject

@@ -14,6 +14,7 @@ from nbgpu._transfer.mapping_cache import Loan
 from nbgpu._transfer.object_kinds import Kind, is_inert, kind_of
 from nbgpu._transfer.pickler import ATOMS
 from nbgpu._transfer.shallow import Shallow, Step, is_opaque, is_tensor, parts, read_shallow
+from nbgpu._transfer.torch_objects import is_parametrized
 
 Path = tuple[Any, ...]
 """The name or number of a root, and the steps from there."""
@@ -28,10 +29,11 @@ Change = tuple["Node", set[str]]
 class Node:
     """One object, the shortest way to it, and its state when that was last noted."""
 
-    __slots__ = ("content", "is_opaque", "parent", "shallow", "step", "value")
+    __slots__ = ("cls", "content", "is_opaque", "parent", "shallow", "step", "value")
 
     def __init__(self, value: Any, parent: "Node | None", step: Any) -> None:
         self.value, self.parent, self.step = value, parent, step
+        self.cls = type(value)  # as it was found
         self.shallow: Shallow | None = None  # None if its changes do not matter
         self.content: Any = None
         self.is_opaque = is_opaque(value)
@@ -42,6 +44,10 @@ class Node:
         while node is not None:
             yield node
             node = node.parent
+
+    @property
+    def has_been_parametrized(self) -> bool:
+        return type(self.value) is not self.cls and is_parametrized(type(self.value))
 
     @property
     def path(self) -> Path | None:
@@ -115,6 +121,8 @@ class Ledger:
         for node, content in zip(tracked, self._contents(tracked), strict=True):
             assert node.shallow is not None
             aspects = set() if node.is_opaque else _differences(node.shallow, read_shallow(node.value))
+            if node.has_been_parametrized:
+                aspects.add("parametrizations")
             if type(node.content) is Watch:
                 is_changed = node.content.has_changed()
             else:

@@ -9,9 +9,11 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from nbgpu._transfer import bars
 from nbgpu._transfer.definitions import is_importable
 from nbgpu._transfer.pickler import ATOMS
 from nbgpu._transfer.standard import GLOBAL_GENERATORS
+from nbgpu._transfer.weak import REFERENCES
 
 Reader = Callable[[Any], tuple[object, list[object]]]
 """Gives an object's state: facts, which must stay equal, and parts, which must stay the same objects."""
@@ -26,6 +28,7 @@ class Kind(enum.Enum):
     TENSOR = "a torch tensor"
     STORAGE = "the memory of torch tensors"
     ARRAY = "a NumPy array"
+    WEAK = "a weak reference or proxy"
     OPAQUE = "only its pickle tells its state"
 
 
@@ -48,6 +51,7 @@ _INERT = {
     "builtins": "range code module ellipsis NotImplementedType member_descriptor getset_descriptor "
     "method_descriptor wrapper_descriptor classmethod_descriptor PyCapsule",
     "_abc": "_abc_data",
+    "beartype": "BeartypeConf",
     "collections": "_tuplegetter",
     "_collections": "_tuplegetter",
     "datetime": "date time timedelta timezone",
@@ -64,7 +68,6 @@ _INERT = {
     "types": "GenericAlias UnionType",
     "typing": "_Final TypeVar ForwardRef",
     "uuid": "UUID",
-    "weakref": "ReferenceType",
 }
 # Reads the state that an opaque class leaves out of its pickle.
 NOT_PICKLED = {"tokenizers.Tokenizer": lambda tokenizer: getattr(tokenizer, "encode_special_tokens", None)}
@@ -111,6 +114,8 @@ def _classify(cls: type) -> Kind | Reader:
         return Kind.INERT
     if cls is tuple or cls is frozenset:
         return Kind.FROZEN
+    if issubclass(cls, REFERENCES):
+        return Kind.WEAK
     is_users = False
     for base in cls.__mro__:
         module, name = str(base.__module__), base.__name__
@@ -181,17 +186,35 @@ def _read_dtype(dtype: Any) -> tuple[object, list[object]]:
     return dtype.names, []
 
 
+def _read_bar(bar: Any) -> tuple[object, list[object]]:
+    state = bars.state_of(bar)
+    return list(state), list(state.values())
+
+
+def _read_epoch(iterator: Any) -> tuple[object, list[object]]:
+    """A loader's iterator over worker processes. A persistent one starts anew for each epoch."""
+    return None if iterator._persistent_workers else iterator._num_yielded, []
+
+
+def _read_proxy(proxy: Any) -> tuple[object, list[object]]:
+    """A manager's proxy. What it stands for is shared on purpose, and is no part of a copy."""
+    return _read_attributes(proxy, *(name for name in vars(proxy) if name[:1] == "_"))
+
+
 _SPECIAL: dict[tuple[str, str], Kind | Reader] = {
     ("builtins", "type"): Kind.CLASS,
     ("builtins", "function"): Kind.FUNCTION,
     ("functools", "_lru_cache_wrapper"): _read_cache,
     ("_thread", "lock"): lambda lock: (repr(lock), []),
     ("_thread", "RLock"): lambda lock: (repr(lock), []),
+    ("multiprocessing", "BaseProxy"): _read_proxy,
+    ("tqdm", "tqdm"): _read_bar,
     ("numpy", "ndarray"): Kind.ARRAY,
     ("numpy", "dtype"): _read_dtype,
     ("torch", "Tensor"): Kind.TENSOR,
     ("torch", "UninitializedTensorMixin"): Kind.OPAQUE,
     ("torch", "UntypedStorage"): Kind.STORAGE,
+    ("torch", "_MultiProcessingDataLoaderIter"): _read_epoch,
     ("torch", "OptimizedModule"): Kind.VISIBLE,
     ("pandas", "Block"): _read_block,
     ("pandas", "BaseBlockManager"): lambda manager: (None, [*manager.axes, *manager.blocks]),

@@ -7,7 +7,9 @@ from typing import Any
 
 from nbgpu._transfer.payload import Payload, Route
 from nbgpu._transfer.pickler import BasePickler
+from nbgpu._transfer.portable import reduce_portably
 from nbgpu._transfer.routing import ship
+from nbgpu._transfer.weak import Holdings
 
 Reducer = Callable[[BasePickler, Any], Any]
 
@@ -23,6 +25,7 @@ _REDUCERS = {
     ("functools", "_lru_cache_wrapper"): "standard.reduce_cache",
     ("functools", "cached_property"): "standard.reduce_cached_property",
     ("random", "Random"): "standard.reduce_generator",
+    ("numpy", "BitGenerator"): "standard.reduce_generator",
     ("numpy", "Generator"): "standard.reduce_generator",
     ("numpy", "RandomState"): "standard.reduce_generator",
     ("torch", "Generator"): "standard.reduce_generator",
@@ -38,6 +41,10 @@ _REDUCERS = {
     ("torch", "TopLevelTracedModule"): "compiled.reduce_script",
     ("torch", "OptimizedModule"): "compiled.reduce_compiled_module",
     ("torch", "Module"): "compiled.reduce_module",
+    ("beartype", "BeartypeForwardRefMeta"): "standard.reduce_forward_reference",
+    ("beartype", "BeartypeForwardRefMetaclass"): "standard.reduce_forward_reference",
+    ("multiprocessing", "BaseProxy"): "managers.reduce_proxy",
+    ("tqdm", "tqdm"): "bars.reduce_bar",
     ("triton", "JITFunction"): "compiled.reduce_triton_kernel",
 }
 _found: "weakref.WeakKeyDictionary[type, Reducer | None]" = weakref.WeakKeyDictionary()
@@ -63,10 +70,14 @@ def reducer_for(kind: type) -> Reducer | None:
 class Serializer(BasePickler):
     """Pickles what goes back to the notebook. Capture extends it for the way out."""
 
+    def dump(self, obj: object) -> None:
+        self._holdings = Holdings(obj)
+        super().dump(obj)
+
     def reducer_override(self, obj: object) -> Any:
         self.latest = obj
         reducer = reducer_for(type(obj))
-        return NotImplemented if reducer is None else reducer(self, obj)
+        return reduce_portably(obj, self._holdings.has) if reducer is None else reducer(self, obj)
 
 
 def pack(value: object) -> Payload:

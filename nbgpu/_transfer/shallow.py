@@ -11,6 +11,7 @@ from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from nbgpu._transfer.object_kinds import Kind, kind_of, slots_of
+from nbgpu._transfer.weak import referent
 from nbgpu._util import own_attributes
 
 Step = str | int | tuple[object] | None
@@ -54,6 +55,8 @@ def read_shallow(value: Any) -> Shallow:
         return Shallow([], {name: part for name, part in vars(value).items() if not name.endswith("__")})
     if kind is Kind.ARRAY:
         return Shallow(list(value.flat) if value.dtype == object else [], {})
+    if kind is Kind.WEAK:
+        return Shallow([], {"referent": referent(value)})
     if not isinstance(kind, Kind) or is_opaque(value):
         return Shallow([], {})
     attributes = dict(own_attributes(value))
@@ -97,7 +100,7 @@ def parts(value: object, shallow: Shallow) -> Iterator[tuple[Step, Any]]:
             yield (key,) if type(key) in (str, int) else position + 1, elements[position + 1]
     else:
         yield from enumerate(elements)
-    if type(value) not in (*_BARE, collections.OrderedDict) and not isinstance(value, type):
+    if type(value) not in (*_BARE, collections.OrderedDict) and not issubclass(type(value), type):
         yield "__class__", type(value)
 
 
@@ -126,6 +129,8 @@ def patch_of(value: Any) -> Patch | None:
         return "array", value.view()
     if cls is bytearray:
         return "bytes", bytes(value)
+    if issubclass(cls, getattr(sys.modules.get("numpy.random"), "Generator", ())):
+        return "bits", value.bit_generator.state
     if is_frame(value):
         return "frame", value.copy()
     if kind is Kind.VISIBLE and cls not in _READ_ONLY:
@@ -166,6 +171,8 @@ def apply_patch(value: Any, patch: Patch) -> None:
             value[...] = data
         case "bytes", data:
             value[:] = data
+        case "bits", state:
+            value.bit_generator.state = state
         case "frame", data:
             value._update_inplace(data)
         case "state", state:

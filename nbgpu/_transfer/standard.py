@@ -9,7 +9,7 @@ from types import MemberDescriptorType
 from typing import Any
 
 from nbgpu._transfer import deserializer
-from nbgpu._transfer.definitions import is_importable
+from nbgpu._transfer.definitions import is_importable, reduce_class
 from nbgpu._transfer.pickler import BasePickler
 
 EXCEPTION_ARGS = vars(BaseException)["args"]  # a subclass may have put anything under that name
@@ -17,6 +17,7 @@ EXCEPTION_ARGS = vars(BaseException)["args"]  # a subclass may have put anything
 _NOT_SENT = {"obj", "message", "exceptions", "__suppress_context__", "__weakref__"}
 # Each process has its own of these. `from random import random` holds the first as its `self`.
 GLOBAL_GENERATORS = (("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator"))
+COPIED_GENERATOR = "a random generator, so every item draws the same numbers from it"
 
 
 def _attribute(module: str, name: str) -> object:
@@ -30,9 +31,7 @@ def reduce_generator(serializer: BasePickler, generator: object) -> Any:
             return _attribute, (module, name)
     if type(generator) is random.SystemRandom:
         return random.SystemRandom, ()
-    serializer.met_shared_state(
-        "a random generator, so every item draws the same numbers from it", unless_own=True
-    )
+    serializer.met_shared_state(COPIED_GENERATOR, unless_own=True)
     return NotImplemented
 
 
@@ -64,6 +63,14 @@ def _new_cache(function: Any, parameters: dict[str, Any]) -> object:
 
 def reduce_cached_property(serializer: BasePickler, prop: "functools.cached_property[object]") -> Any:
     return type(prop), (prop.func,), {"attrname": prop.attrname}  # before Python 3.12 it holds a lock
+
+
+def reduce_forward_reference(serializer: BasePickler, reference: type) -> Any:
+    """Reduce beartype's stand-in for a hint in quotes. It looks its class up by name, so that goes too."""
+    named: Any = vars(sys.modules["__main__"]).get(reference.__name__)
+    if issubclass(type(named), type) and not is_importable(named):
+        serializer.met(named)
+    return reduce_class(serializer, reference)
 
 
 def reduce_exception(serializer: BasePickler, error: BaseException) -> Any:

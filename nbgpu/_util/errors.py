@@ -1,6 +1,7 @@
 """nbgpu's own exceptions and warnings."""
 
 import functools
+import pickle
 import sys
 import warnings
 from types import FrameType
@@ -26,8 +27,8 @@ class ItemTimeout(Error):
     """An item ran for longer than its `timeout`."""
 
 
-class TransferError(Error):
-    """A value cannot travel between the notebook and a worker."""
+class TransferError(Error, pickle.PicklingError):
+    """A value cannot travel between the notebook and a worker. It is also a `pickle.PicklingError`."""
 
     partial: Any = None
     """Of a result that is a dict, list or tuple: the same, with None for each part that cannot travel."""

@@ -91,7 +91,7 @@ class Recorder:
             lost = {}
             for name, value in names.items():
                 try:
-                    self._dump(name, value, lambda _: 0)
+                    self._dump(name, value, lambda _: 0, referents=[])
                 except Unsendable as error:
                     lost[name] = error
             self.add(END, _LAST, [], {name: names[name] for name in names if name not in lost}, [])
@@ -117,7 +117,7 @@ class Recorder:
     def _patch(self, node: Node) -> object:
         has_hidden_part = node.is_opaque and kind_of(type(node.value)) is Kind.VISIBLE
         patch = (state_patch if has_hidden_part else patch_of)(node.value)
-        if patch is None or node.path is None:
+        if patch is None or node.path is None or node.has_been_parametrized:
             is_used_up = hasattr(type(node.value), "__next__") and id(node.value) in self._unshown
             self.unpatchable += [] if is_used_up else [self._name(node)]
             return None
@@ -141,7 +141,8 @@ class Recorder:
             leaves.append(value)
             return len(self.leaves) + len(leaves) - 1
 
-        data = self._dump("value", content, leaf_of)
+        # The roots come last, so referents join them in time. The notebook holds them until the pass ends.
+        data = self._dump("value", content, leaf_of, referents=content[-1])
         for leaf in leaves:
             if has_history(leaf):
                 self.with_history.append(len(self.leaves))
@@ -151,8 +152,8 @@ class Recorder:
             self.leaves.append((leaf.detach() if has_history(leaf) else leaf) if is_safe else snapshot(leaf))
         return data
 
-    def _dump(self, name: str, value: Any, leaf_of: Any) -> bytes:
-        pickler = EventPickler(self._place_of, leaf_of)
+    def _dump(self, name: str, value: Any, leaf_of: Any, referents: list[object]) -> bytes:
+        pickler = EventPickler(self._place_of, leaf_of, referents)
         try:
             return pickler.dumps(value)
         except Exception as cause:

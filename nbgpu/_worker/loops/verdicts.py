@@ -5,6 +5,7 @@ import enum
 import sys
 
 from nbgpu._environment.generator_objects import is_generator_class
+from nbgpu._transfer.bars import is_bar
 from nbgpu._transfer.ledger import CONTENT, ELEMENTS, Node, label
 from nbgpu._transfer.leniency import is_derived, is_from_a_library
 from nbgpu._util import own_attributes
@@ -29,6 +30,8 @@ def judge(node: Node, aspect: str) -> Verdict:
     ways = list(zip(lineage, [aspect, *(each.step for each in lineage)], strict=False))
     if any(is_generator_class(type(each.value)) or _is_cache(each.value, step) for each, step in ways):
         return Verdict.FINE
+    if is_bar(node.value):
+        return Verdict.DOUBT
     owner, step = next(
         ((each.value, step) for each, step in ways if type(each.value) not in _CONTAINERS), (0, 0)
     )

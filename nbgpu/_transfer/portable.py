@@ -1,0 +1,46 @@
+"""Objects that pickle refuses or spoils, in pickles that name nothing of nbgpu and can be stored."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from nbgpu._transfer import torch_objects, weak
+
+_Reducer = Callable[[Any], Any]
+
+
+def _beartype_settings(settings: Any) -> Any:
+    """There is one object for each choice of settings. Pickle would write these into the default one."""
+    return functools.partial(settings.__class__, **settings.kwargs), ()
+
+
+def _validated_call(wrapper: Any) -> Any:
+    """pydantic's `validate_call`, less the namespace from which its validators were made."""
+    if not getattr(wrapper, "__pydantic_complete__", True):
+        wrapper._create_validators()
+    make, arguments, (attributes, slots), *_ = wrapper.__reduce_ex__(5)
+    needed = {name: part for name, part in slots.items() if name not in ("ns_resolver", "config_wrapper")}
+    return make, arguments, (attributes, needed)
+
+
+# By the top-level package and the name of a class or of one of its bases.
+_REDUCERS: dict[tuple[str, str], _Reducer] = {
+    ("beartype", "BeartypeConf"): _beartype_settings,
+    ("pydantic", "ValidateCallWrapper"): _validated_call,
+    ("torch", "DataLoader"): torch_objects.reduce_loader,
+    ("torch", "Module"): torch_objects.reduce_parametrized,
+}
+_found: "weakref.WeakKeyDictionary[type, _Reducer | None]" = weakref.WeakKeyDictionary()
+
+
+def reduce_portably(value: object, is_held: weak.IsHeld = lambda _: True) -> Any:
+    """The reduction of such an object, or NotImplemented for any other."""
+    cls = type(value)
+    if issubclass(cls, weak.WEAK):
+        return weak.reduce_weak(value, is_held)
+    if cls not in _found:
+        keys = ((str(base.__module__).partition(".")[0], base.__name__) for base in cls.__mro__)
+        _found[cls] = next(filter(None, map(_REDUCERS.get, keys)), None)
+    reducer = _found[cls]
+    return NotImplemented if reducer is None else reducer(value)

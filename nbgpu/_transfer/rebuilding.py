@@ -1,0 +1,30 @@
+"""Parts for reductions whose pickles must name nothing of nbgpu."""
+
+import copyreg
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+from nbgpu._util import PickledCall
+
+
+def lacks(cls: type, *hooks: str) -> bool:
+    """Whether a class leaves these hooks of pickling as `object` has them."""
+    return all(getattr(cls, name, None) is getattr(object, name, None) for name in hooks)
+
+
+def blank(cls: type) -> tuple[Any, tuple[Any, ...]]:
+    """The start of a reduction: an instance on which none of the class's code has run."""
+    return copyreg._reconstructor, (cls, object, None)  # type: ignore[attr-defined]
+
+
+class After(PickledCall):
+    """A reduction's state setter that unpickles as `setter`, once the calls in `steps` have been made."""
+
+    def __init__(self, steps: Sequence[PickledCall], setter: Any) -> None:
+        super().__init__(operator.getitem, (*steps, setter), -1)
+        self._setter = setter
+
+    def __call__(self, target: object, state: object) -> None:
+        """The pickler takes only a callable."""
+        self._setter(target, state)
