@@ -11,6 +11,7 @@ import logging
 import numbers
 import re
 import sys
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PurePath
 from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -20,6 +21,8 @@ from nbgpu._checkpoint import released
 from nbgpu._checkpoint.sources import code_lines, is_notebooks, is_users, same_code, source_of, text_of
 from nbgpu._code.body import Body
 from nbgpu._code.names import closure_of
+from nbgpu._transfer import bars
+from nbgpu._transfer.managers import is_proxy
 from nbgpu._transfer.weak import PROXIES, referent
 from nbgpu._util import own_attributes
 
@@ -131,8 +134,16 @@ def public_name(definition: Any) -> str:
     return name if package in ("builtins", "main__") else f"{package}.{name}"
 
 
+def _leads_to_the_process(value: object) -> bool:
+    """Whether its attributes hold streams or threads, and through these all of the notebook's variables."""
+    is_epoch = type(value).__name__ == "_MultiProcessingDataLoaderIter"
+    return is_epoch or is_proxy(value) or (bars.is_bar(value) and not bars.is_picklable(value))
+
+
 def _attributes(value: object) -> dict[str, Any]:
     """What the object itself holds. Runs none of its code, and leaves out what properties have cached."""
+    if _leads_to_the_process(value):
+        return {}
     found = dict(own_attributes(value))
     for cls in type(value).__mro__:
         for name, member in vars(cls).items():
@@ -169,8 +180,8 @@ class Survey:
         if text not in (OPAQUE, name) and self._budget > 0:
             self.values[name] = text if len(text) <= _MAX_SHOWN else f"{text[:60]}... {digest(text)}"
 
-    def _named(self, name: object, value: object) -> str:
-        if isinstance(value, str) and isinstance(name, str) and _SECRET.search(name):
+    def _named(self, name: object, value: Any) -> str:
+        if issubclass(type(value), str) and isinstance(name, str) and _SECRET.search(name):
             return digest(value)
         return self._describe(value)
 
@@ -180,6 +191,8 @@ class Survey:
             return OPAQUE
         if type(value) in PROXIES and referent(value) is None:  # Even `isinstance` raises for it.
             return OPAQUE
+        if issubclass(type(value), weakref.ref) and not self._is_searching:
+            return self._describe(value())
         if (text := self._simple(value)) is not None:
             return text
         self._path.append(id(value))

@@ -41,7 +41,6 @@ _REDUCERS = {
     ("torch", "TopLevelTracedModule"): "compiled.reduce_script",
     ("torch", "OptimizedModule"): "compiled.reduce_compiled_module",
     ("torch", "Module"): "compiled.reduce_module",
-    ("beartype", "BeartypeForwardRefMeta"): "standard.reduce_forward_reference",
     ("beartype", "BeartypeForwardRefMetaclass"): "standard.reduce_forward_reference",
     ("multiprocessing", "BaseProxy"): "managers.reduce_proxy",
     ("tqdm", "tqdm"): "bars.reduce_bar",

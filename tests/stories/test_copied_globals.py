@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.stories.loop import mapped
+from tests.stories.loop import check_like_the_loop, mapped
+from tests.stories.whole_loops import like_the_plain_loop, refusal
 
 WRITERS = """
 out, total, memo = [0] * 4, 0, {}
@@ -139,6 +140,7 @@ def test_writing_back_gives_one_warning(notebook, call, name):
         ("random.Random(1)", "random generator"),
         ("numpy.random.default_rng(1)", "random generator"),
         ("{'inner': numpy.random.RandomState(1)}", "random generator"),
+        ("numpy.random.PCG64(1)", "random generator"),
         ("torch.Generator()", "random generator"),
         ("numpy.memmap('file', mode='w+', shape=4)", "np.memmap"),
         ("torch.zeros(4).share_memory_()", "shared memory"),
@@ -155,6 +157,42 @@ def test_items_that_are_parts_of_a_writable_memmap_give_one_warning(notebook):
     text = notebook.run("%%gpu_map row in out\nrow[:] = 1\nrow.flush()").stderr
     assert text.count("writable np.memmap") == 1 and "`items[0]`" in text
     assert notebook.value("int(out.sum())") == 0
+
+
+@pytest.mark.parametrize("items", ["[holder(rng) for _ in range(3)]", "(holder(rng) for _ in range(3))"])
+def test_a_generator_deep_inside_several_items_is_named(notebook, items):
+    notebook.run("import numpy, types\nrng = numpy.random.default_rng(0)")
+    notebook.run("def holder(rng): return types.SimpleNamespace(tools={'rng': rng})")
+    text = notebook.run(f"%%gpu_map each in {items}\neach.tools['rng'].random()").stderr
+    assert text.count("`items[0]` is copied for each item") == 1 and "random generator" in text
+
+
+def test_the_sampler_of_optuna_trials_is_named(notebook):
+    pytest.importorskip("optuna")
+    notebook.run("import optuna\nstudy = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))")
+    cell = notebook.run("%%gpu_map -o r t in [study.ask(), study.ask()]\nt.suggest_float('x', 0, 1)")
+    assert "random generator" in cell.stderr and notebook.value("r[0] == r[1]")
+
+
+def test_items_whose_generators_act_as_in_the_plain_loop_need_no_warning(notebook):
+    notebook.run("""
+import numpy, types
+def holder(rng): return types.SimpleNamespace(rng=rng)
+def reseeded(rng=numpy.random.RandomState()):
+    for seed in range(3):
+        rng.seed(seed)
+        yield holder(rng)
+""")
+    for items in ("reseeded()", "[holder(numpy.random.default_rng(0)) for _ in range(3)]"):
+        check_like_the_loop(notebook, "", "each.rng.random()", f"each in {items}")
+
+
+def test_a_whole_loop_advances_its_items_generators_and_refuses_a_common_one(notebook):
+    loop = "out = []\nfor (rng,) in items:\n    out.append(f(rng.random()))"
+    own = "items = [[np.random.default_rng(j)] for j in range(3)]"
+    like_the_plain_loop(notebook, own, loop, "out, items[0][0].random()")
+    common = "items = [[rng] for rng in [np.random.default_rng(0)] * 3]"
+    assert "Give each pass an object of its own" in refusal(notebook, common, loop)
 
 
 def test_a_generator_for_each_item_needs_no_warning(notebook):

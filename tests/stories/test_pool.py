@@ -138,3 +138,21 @@ def test_a_script_needs_no_guard_and_importing_nbgpu_imports_no_library(tmp_path
     )
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True, timeout=200)
     assert done.stdout == "[]\n[0, 3, 6]\n"
+
+
+def test_the_executor_refuses_a_chunksize_below_one(notebook):
+    notebook.run("executor = nbgpu.default_pool().executor()")
+    notebook.run("try: executor.map(abs, [-1], chunksize=-1)\nexcept ValueError as error: text = str(error)")
+    assert notebook.value("text") == "chunksize must be at least 1, not -1."
+    assert notebook.value("list(executor.map(abs, [-1, -2], chunksize=5, timeout=120))") == [1, 2]
+
+
+def test_code_that_catches_a_pickling_error_catches_what_cannot_travel(notebook):
+    notebook.run("""
+import pickle, threading
+try:
+    nbgpu.default_pool().executor().submit(id, threading.Lock()).result()
+except pickle.PicklingError as error:
+    caught = error
+""")
+    assert notebook.value("type(caught) is nbgpu.TransferError")
