@@ -9,6 +9,7 @@ from nbgpu._capture.baseline import Baseline
 from nbgpu._capture.graph import Graph
 from nbgpu._capture.input_changes import InputChanges
 from nbgpu._capture.sent_memory import SentMemory
+from nbgpu._capture.surroundings import add_item_state
 from nbgpu._protocol.messages import ITEM, SHARED
 from nbgpu._transfer.chunks import chunked
 from nbgpu._transfer.kept import content_key
@@ -174,6 +175,7 @@ class LateItems:
             graph.add_names_in([item])
         if graph.lasting_read:
             graph.add_globals((), if_possible=self._needs)
+        add_item_state(graph, shared, [shared.namespace[name] for name in changed])
         if graph.definitions:
             sources = {file: lines for file, lines in graph.sources.items() if file not in shared.sources}
             graph.add(SHARED, Preamble(sources, graph.submodules()), label)

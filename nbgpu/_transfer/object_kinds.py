@@ -63,7 +63,8 @@ _INERT = {
     "pathlib": "PurePath",
     "pyarrow": "Array ChunkedArray Table RecordBatch Schema DataType Scalar",
     "re": "Pattern",
-    "torch": "dtype device Size layout memory_format qscheme ScriptFunction OpOverload OpOverloadPacket",
+    "torch": "dtype device Size layout memory_format qscheme ScriptFunction OpOverload OpOverloadPacket "
+    "CustomOpDef",
     "triton": "JITFunction",
     "types": "GenericAlias UnionType",
     "typing": "_Final TypeVar ForwardRef",

@@ -36,6 +36,7 @@ _REDUCERS = {
     ("torch", "TypedStorage"): "tensors.reduce_storage",
     ("torch", "UntypedStorage"): "tensors.reduce_storage",
     ("torch", "device"): "tensors.reduce_device",
+    ("torch", "CustomOpDef"): "custom_ops.reduce_custom_op",
     ("torch", "ScriptFunction"): "compiled.reduce_script",
     ("torch", "RecursiveScriptModule"): "compiled.reduce_script",
     ("torch", "TopLevelTracedModule"): "compiled.reduce_script",

@@ -73,8 +73,10 @@ def _obey(message: object, link: Link, runner: Runner) -> bool:
             return False
         case m.Ping():
             link.send(m.Ready())
-        case m.Replay(plan, outdated):
-            if failure := runner.replay(plan, outdated):
+        case m.KeepNames(steps):
+            runner.keep_names(steps)
+        case m.Replay():
+            if failure := runner.replay(message):
                 link.send(m.SetupFailed(failure))
                 return False
     return True
@@ -95,7 +97,7 @@ def _sort(messages: Any, inbox: SimpleQueue[Any], replies: SimpleQueue[Any], int
     for message in messages:
         if isinstance(message, m.Halt):
             interrupts.halt(*message)
-        elif isinstance(message, m.Received | m.Answer):
+        elif isinstance(message, m.Received | m.Answer | m.Supplied):
             replies.put(message)
         else:
             inbox.put(message)

@@ -1,6 +1,6 @@
 """Runs one pass of a loop in a worker, and gives its record."""
 
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -9,7 +9,6 @@ from nbgpu._protocol.records import FORMAT, FileUse, Record
 from nbgpu._transfer.ledger import is_same, reachable
 from nbgpu._transfer.mapping_cache import Loan
 from nbgpu._util.errors import TransferError
-from nbgpu._util.installed import is_installed, source_file
 from nbgpu._worker.copies import Copies
 from nbgpu._worker.files import noting_files
 from nbgpu._worker.groups import Group
@@ -39,7 +38,7 @@ class PassRunner:
         given = [*plan.inputs, *plan.counters]
         values = dict(zip(given, [item] if len(given) == 1 else item, strict=True))
         known: list[Originals] = [group.notes for group in copies.all_groups]
-        modules = {name: _data_of(names[name], SimpleNamespace()) for name in self._own_modules()}
+        modules = {name: SimpleNamespace(**values) for name, values in self._module_state(copies)}
         extra = Originals(self._with_item(copies) | modules, skip=Audit(known))
         audit = Audit([*known, extra])
         names.update(values)
@@ -52,8 +51,10 @@ class PassRunner:
                     eval(code, names)
                 unbound = current.end(is_last)
             audit.settle()
-            for name, data in modules.items():
-                _data_of(before[name], data)
+            for name, values in self._module_state(copies):
+                if name in modules:
+                    vars(modules[name]).clear()
+                    vars(modules[name]).update(values)
             audit.conclude([*(group.notes for group in copies.suspects()), extra])
             self._check(current, before)
         except Refused as refused:
@@ -91,18 +92,20 @@ class PassRunner:
         new = names.keys() - known.keys() - self._namespace.compilers - self._plan.copied
         return {name: names[name] for name in sorted(new)}
 
-    def _own_modules(self) -> list[str]:
-        """The globals that are modules of the user's. These are not copied, but passes can change them."""
-        return [
-            name
-            for name, value in self._namespace.globals.items()
-            if type(value) is ModuleType and source_file(value) and not is_installed(value)
-            if name not in self._plan.copied and name not in self._namespace.lasting
-        ]
+    def _module_state(self, copies: Copies) -> Iterator[tuple[str, dict[str, object]]]:
+        """The variables of the user's modules and their classes, by the notebook's name for each."""
+        names = self._namespace.globals
+        aliases = {
+            id(vars(value) if type(value) is ModuleType else value): name for name, value in names.items()
+        }
+        for label, holder, values in copies.attributes.state():
+            name = aliases.get(id(holder), label)
+            if name not in self._plan.copied and name not in self._namespace.lasting:
+                yield name, values
 
     def _check(self, current: RunningPass, before: dict[str, object]) -> None:
         plan, refused = self._plan, current.audit.refused
-        own = plan.results | plan.copied | plan.echoed
+        own = plan.results | plan.copied | plan.echoed | self._namespace.arrived
         now = self._namespace.globals
         rebound = [name for name, value in now.items() if before.get(name, _ABSENT) is not value]
         for name in {*rebound, *(before.keys() - now.keys())} - own:
@@ -119,13 +122,6 @@ class PassRunner:
         for place in current.recorder.unpatchable:
             reason = f"a pass changes `{place}` in a way that cannot be repeated on the notebook's own object"
             raise Refused([place.partition(".")[0].partition("[")[0]], reason)
-
-
-def _data_of(module: object, data: SimpleNamespace) -> SimpleNamespace:
-    """Put a module's globals into `data`, without those that Python itself keeps there."""
-    vars(data).clear()
-    vars(data).update({name: value for name, value in vars(module).items() if not name.endswith("__")})
-    return data
 
 
 class _Either:
