@@ -13,7 +13,6 @@ from nbgpu._calls.reader import Reader, is_light
 from nbgpu._calls.results import NOT_RUN, ResultList
 from nbgpu._calls.sinks import ListSink
 from nbgpu._calls.yielded import Yielded
-from nbgpu._capture.work import copied_state
 from nbgpu._engine.call import Call, Failure, Success
 from nbgpu._environment import seeds
 from nbgpu._util.errors import Error
@@ -72,8 +71,6 @@ class Feeder:
                     call.attend(call.wait, first=self._read_the_rest)
         finally:
             self._yielded.settle()
-            for description, name in self._late.shared_state.items():
-                call.warnings.setdefault(copied_state(name, description))
             self._yielded.changed = changes.sent
             for index in self._spoilt:
                 results._put(index, NOT_RUN, None, None)

@@ -5,6 +5,7 @@ from typing import Any
 
 from nbgpu._calls.inputs import Input
 from nbgpu._capture.items import LateItems
+from nbgpu._capture.work import copied_state
 from nbgpu._engine.call import Call
 from nbgpu._engine.engine import Engine
 from nbgpu._transfer.payload import Payload
@@ -55,6 +56,8 @@ class Reader:
                 self._note(self.count, item)
                 payloads[self.count] = late.payload(self.count, item)
                 self.count += 1
+                for description, name in late.shared_state.items():
+                    self._call.warnings.setdefault(copied_state(name, description))
             except Exception as error:  # As in a loop, the items before it count.
                 return self.close(None if isinstance(error, StopIteration) else error)
             # The next step may take any time, and a worker must not be idle while its item waits here.

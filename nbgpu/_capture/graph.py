@@ -197,7 +197,7 @@ class Graph(EntrySerializer):
         at_once = {}
         for name in filter(self._lacks, self._all_reads(function) if is_hook else sorted(facts.reads)):
             value = self.namespace[name]
-            if is_hook or type(value) in ATOMS or isinstance(value, ModuleType | FunctionType | type):
+            if is_hook or type(value) in ATOMS or issubclass(type(value), ModuleType | FunctionType | type):
                 at_once[name] = self.captured[name] = value
             else:
                 self._wanted.append(name)

@@ -18,6 +18,7 @@ from nbgpu._environment import modules
 from nbgpu._transfer.definitions import is_importable
 from nbgpu._transfer.object_kinds import is_inert
 from nbgpu._transfer.pickler import ATOMS
+from nbgpu._transfer.weak import PROXIES, referent
 from nbgpu._util import own_attributes
 from nbgpu._util.installed import is_installed
 from nbgpu._util.process import current_shell
@@ -102,6 +103,8 @@ class Variables:
 
 def kind_of_value(value: Any) -> Kind:
     cls = type(value)
+    if cls in PROXIES:  # Its class has the methods of an iterator, whatever it points at.
+        return kind_of_value(referent(value))
     if issubclass(cls, ModuleType):
         name = own_attributes(value).get("__name__", "")
         is_made_here = own_attributes(value).get("__spec__") is None and sys.modules.get(name) is value

@@ -18,6 +18,7 @@ from nbgpu._code.loops.plan import LoopPlan
 from nbgpu._code.names import code_facts
 from nbgpu._code.write_backs import Writes, writes_of_function
 from nbgpu._protocol.messages import FUNCTION, Style
+from nbgpu._transfer.managers import is_proxy
 from nbgpu._transfer.payload import Route
 from nbgpu._util.errors import OptionError
 
@@ -80,7 +81,7 @@ class Work:
         changed = [
             name
             for name in (self.write_backs() | self._indirect_writes(graph)) & copied
-            if not _is_module(graph, name)
+            if not _is_shared(graph.captured[name])
         ]
         if changed:
             names = ", ".join(f"`{name}`" for name in sorted(changed))
@@ -134,5 +135,6 @@ def _plain_names(target: str) -> frozenset[str]:
     return frozenset(() if "." in target or "[" in target else re.findall(r"\w+", target))
 
 
-def _is_module(graph: Graph, name: str) -> bool:
-    return isinstance(graph.captured[name], ModuleType)
+def _is_shared(value: object) -> bool:
+    """Whether an item has the object itself, and no copy."""
+    return issubclass(type(value), ModuleType) or is_proxy(value)

@@ -321,3 +321,16 @@ def test_an_item_that_timed_out_on_a_queue_holds_up_no_later_one(notebook, manag
     notebook.run("queue, names = manager.Queue(), manager.list(['a'])")
     notebook.run("%%gpu_map -o r j in range(3) --timeout 2 --keep-going\nqueue.get() if j < 2 else names[0]")
     assert notebook.value("sorted(r.errors), r[2]") == ([0, 1], "a")
+
+
+def test_writing_to_what_a_manager_holds_needs_no_warning(notebook, manager):
+    notebook.run("seen = manager.list()")
+    mapped(notebook, "seen.append(j)")
+    assert notebook.value("sorted(seen)") == [0, 1, 2]
+
+
+def test_weak_proxies_as_variables_of_a_function_and_of_a_whole_loop(notebook):
+    notebook.run(f"{WEAK}\ngone = dead['proxy']\ndef kind(): return type(gone).__name__")
+    assert mapped(notebook, "kind()") == ["ProxyType"] * 3
+    loop = "out = []\nfor j in range(3):\n    out.append(f(proxy.get() + j))"
+    like_the_plain_loop(notebook, f"{WEAK}\nproxy = live['proxy']", loop, "out")

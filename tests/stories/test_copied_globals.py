@@ -167,6 +167,12 @@ def test_a_generator_deep_inside_several_items_is_named(notebook, items):
     assert text.count("`items[0]` is copied for each item") == 1 and "random generator" in text
 
 
+def test_imap_names_a_generator_that_its_items_share(notebook):
+    notebook.run("import random\nrng = random.Random(0)")
+    cell = notebook.run("r = list(nbgpu.imap(lambda each: each[0].random(), ([rng] for _ in range(3))))")
+    assert cell.stderr.count("`items[0]` is copied for each item") == 1
+
+
 def test_the_sampler_of_optuna_trials_is_named(notebook):
     pytest.importorskip("optuna")
     notebook.run("import optuna\nstudy = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))")
