@@ -1,7 +1,6 @@
 """The joblib back end "nbgpu", which sends joblib's and scikit-learn's work to the default pool."""
 
 import concurrent.futures
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +11,7 @@ from nbgpu._api.pool import default_pool
 from nbgpu._calls import mapping
 from nbgpu._calls.options import with_defaults
 from nbgpu._devices import identity
-from nbgpu._environment import torch_settings
+from nbgpu._environment import settings
 
 Pending = concurrent.futures.Future[Any]
 
@@ -26,7 +25,7 @@ class JoblibBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._pending: set[Pending] = set()
-        self._settings: torch_settings.Settings = {}
+        self._settings: settings.Captured = {}
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
@@ -46,8 +45,7 @@ class JoblibBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
 
     def start_call(self) -> None:
         """Note the caller's settings: joblib submits later batches from another thread, which has its own."""
-        torch = sys.modules.get("torch")
-        self._settings = torch_settings.for_workers(torch) if hasattr(torch, "compile") else {}
+        self._settings = settings.capture()
 
     def get_nested_backend(self) -> tuple[Any, None]:
         return SequentialBackend(nesting_level=(self.nesting_level or 0) + 1), None
@@ -58,7 +56,7 @@ class JoblibBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
                 default_pool()._workers, func, (), {}, with_defaults(background=True)
             )
             assert call.plan is not None
-            call.plan.context.torch |= self._settings
+            call.plan.context.settings |= self._settings
             future: Pending = Future(call, results)
         except Exception as error:  # joblib may be calling from a callback, where nobody would hear of it.
             future = concurrent.futures.Future()

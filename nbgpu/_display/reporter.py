@@ -1,18 +1,20 @@
 """Everything that the user sees of one call while it runs."""
 
 import itertools
+import logging
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from time import monotonic
 from typing import Any
 
-from nbgpu._display import panel
+from nbgpu._display import log_records, panel
 from nbgpu._display.brief import brief, brief_error
 from nbgpu._display.formatting import counted
 from nbgpu._display.inbox import Display, Inbox, Text
 from nbgpu._display.screens import current_screen
 from nbgpu._display.views import Progress
+from nbgpu._util.log_handlers import is_console
 
 _QUICK_SECONDS = 1.0  # a shorter call shows no panel
 _REDRAW_SECONDS = 0.5
@@ -24,7 +26,7 @@ _MOST_INDICES = 5
 class Reporter:
     """Shows a call's output and progress under the cell, or on the terminal, where it was made.
 
-    `text`, `rich`, `failure`, `notice` and `summarize_failures` only gather, and suit any thread.
+    `text`, `rich`, `log`, `failure`, `notice` and `summarize_failures` only gather, and suit any thread.
     `refresh` and `close` show what has gathered.
     """
 
@@ -39,6 +41,7 @@ class Reporter:
         self._inbox = Inbox(now)
         self._showing = threading.RLock()
         self._unsent: deque[Text | Display] = deque()  # outlives an interrupted refresh
+        self._records: deque[tuple[logging.LogRecord, list[logging.Handler]]] = deque()
         self._redraw_at = now + _QUICK_SECONDS
         self._panel: panel.Panel | None = None
         self._closed = False
@@ -52,6 +55,21 @@ class Reporter:
         """Take a "display_data", "update_display_data" or "clear_output" message."""
         if not self._quiet:
             self._inbox.rich(worker, self._label(worker, item), kind, content)
+
+    def log(
+        self, worker: int, item: int | None, record: logging.LogRecord, handlers: list[logging.Handler]
+    ) -> None:
+        """Take a log record for these handlers. What a console handler would print is the item's output.
+
+        The others get it in the thread that shows the call, so that what they print goes to its cell.
+        """
+        for handler in filter(is_console, handlers):
+            if line := log_records.as_printed(record, handler):
+                self.text(worker, item, *line)
+        if others := [each for each in handlers if not is_console(each)]:
+            self._records.append((record, others))
+            if self._closed:
+                self._hand_over_records()
 
     def failure(self, item: int, value: object, error: BaseException) -> None:
         if not self._quiet:
@@ -69,6 +87,7 @@ class Reporter:
 
     def refresh(self) -> None:
         with self._showing:
+            self._hand_over_records()
             now = monotonic()
             wrote = self._show_output(now)
             if self._quiet or self._closed:
@@ -86,6 +105,7 @@ class Reporter:
         """Show the rest. `outcome` is "done", "failed", "interrupted" or "cancelled"."""
         with self._showing:
             self._closed = True
+            self._hand_over_records()
             self._inbox.end_lines()
             self._show_output(monotonic())
             self._show_changes()
@@ -96,6 +116,11 @@ class Reporter:
 
     def _label(self, worker: int, item: int | None) -> str:
         return f"[worker {worker}]" if item is None or self.noun != "item" else f"[{self.noun} {item}]"
+
+    def _hand_over_records(self) -> None:
+        with self._showing:
+            for _ in range(len(self._records)):  # Workers may add them as fast as they are taken.
+                log_records.hand_over(*self._records.popleft())
 
     def _show_output(self, now: float) -> bool:
         if taken := self._inbox.take(now, everything=self._closed):

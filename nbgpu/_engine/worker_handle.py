@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
 
 from nbgpu._backends.interface import Backend, Exit
+from nbgpu._display import log_records
 from nbgpu._engine.call import Call, Failure, Success
 from nbgpu._protocol import messages as m
+from nbgpu._protocol.logged import Logged
 from nbgpu._protocol.messages import ItemId
 from nbgpu._transfer.exceptions import unpack_error
 from nbgpu._util.errors import Error, TransferError, type_and_text
 from nbgpu._util.frames import trimmed
+from nbgpu._util.log_handlers import is_console
 
 
 class Outcomes(NamedTuple):
@@ -77,6 +80,8 @@ class WorkerHandle:
         elif isinstance(message, m.Rich):
             if call := self._call_of(message.item_id):
                 call.reporter.rich(self.slot, _item(message.item_id), message.kind, message.content)
+        elif isinstance(message, Logged):
+            self._log(message)
         else:
             owner.post(owner.on_notice, self, message)
 
@@ -94,6 +99,14 @@ class WorkerHandle:
             outcomes = self._open(map(pickle.loads, exit.journal))
         finally:  # A stray write in C code may have spoilt the journal. The call must still hear of the end.
             self._owner.post(self._owner.on_exit, self, exit, outcomes)
+
+    def _log(self, message: Logged) -> None:
+        record = message.record()
+        handlers = log_records.handlers_for(record, message.loggers)
+        if call := self._call_of(message.item_id):
+            call.reporter.log(self.slot, _item(message.item_id), record, handlers)
+        else:
+            log_records.hand_over(record, [each for each in handlers if not is_console(each)])
 
     def _printed_under(self, item_id: ItemId | None) -> int:
         return self._printed[1] if self._printed[0] == item_id else 0

@@ -1,5 +1,5 @@
 """The notebook's settings, read there and applied in a worker.
 
-To add a library's setting, extend its file (`torch_settings.py`). A new library gets a file of its own,
-which `context.py` reads in the notebook and `surroundings.py` applies in the worker.
+`context.py` reads them, and `surroundings.py` applies them. To carry the settings of another library,
+give it a file in `libraries/`.
 """

@@ -1,6 +1,6 @@
 """What surrounds the notebook's code, besides its globals: folder, variables, settings and modules."""
 
-import logging
+import functools
 import os
 import sys
 import warnings
@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbgpu import _devices as devices
-from nbgpu._environment import modules, torch_settings, versions
-from nbgpu._util.installed import is_installed
+from nbgpu._environment import loggers, modules, settings, versions
 from nbgpu._util.process import current_folder
 
 _START_UP_PREFIXES = (*devices.START_UP, "PYTORCH_", "OMP_", "MKL_", "NBGPU_START")
@@ -26,29 +25,33 @@ class Context:
     folder: str | None
     path: list[str] | None
     environ: dict[str, str] | None
-    torch: torch_settings.Settings
+    settings: settings.Captured
     modules: dict[str, modules.LocalModule]
     reloads: dict[str, int]
     versions: dict[str, str]  # of the packages that the workers should have too
-    log_levels: dict[str, int]
-    log_format: tuple[str, str | None] | None
+    packages: str  # the top-level names of all that is imported, each between spaces
+    loggers: bytes  # as `loggers.capture` gives them
     filters: list[Filter]
     recursion_limit: int
+
+    def has_imported(self, module: str) -> bool:
+        """Whether the notebook has imported it. All parts of a library count as soon as one is."""
+        package = module.partition(".")[0]
+        return module in self.modules if package in self.modules else f" {package} " in self.packages
 
 
 def snapshot() -> Context:
     local, reloads = modules.snapshot()
-    torch = sys.modules.get("torch")
     return Context(
         folder=current_folder(),
         path=[entry for entry in sys.path if isinstance(entry, str)],
         environ=dict(os.environ),
-        torch=torch_settings.for_workers(torch) if hasattr(torch, "compile") else {},
+        settings=settings.capture(),
         modules=local,
         reloads=reloads,
         versions=versions.imported(),
-        log_levels=_log_levels(),
-        log_format=_log_format(),
+        packages=_packages(len(sys.modules)),
+        loggers=loggers.capture(),
         recursion_limit=sys.getrecursionlimit(),
         filters=[
             (action, text, kind.__module__, kind.__name__, place, line)
@@ -70,20 +73,6 @@ def start_up_variables(environ: Mapping[str, str] = os.environ) -> dict[str, str
     return {name: environ[name] for name in names if (name, environ[name]) != devices.SET_BY_TORCH}
 
 
-def _log_levels() -> dict[str, int]:
-    """The levels of the user's loggers. Libraries set up their own, which they may not expect to exist."""
-    levels = {"": logging.root.level}
-    for name, logger in list(logging.root.manager.loggerDict.items()):
-        if level := getattr(logger, "level", 0):
-            package = sys.modules.get(name.partition(".")[0])
-            if package is None or not is_installed(package):
-                levels[name] = level
-    return levels
-
-
-def _log_format() -> tuple[str, str | None] | None:
-    for handler in logging.root.handlers:
-        formatter = handler.formatter
-        if type(formatter) is logging.Formatter and type(formatter._style) is logging.PercentStyle:
-            return formatter._style._fmt, formatter.datefmt
-    return None
+@functools.lru_cache(maxsize=1)
+def _packages(module_count: int) -> str:
+    return f" {' '.join(name for name in list(sys.modules) if '.' not in name)} "

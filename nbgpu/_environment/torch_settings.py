@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -96,11 +97,16 @@ def read(torch: Any) -> Settings:
     return values
 
 
-def for_workers(torch: Any) -> Settings:
-    """The settings to send: all but the threads, as a worker has its own share of the cores."""
-    values = read(torch)
-    del values["threads"]
+def current() -> Settings:
+    """The settings that a worker shares with the notebook: all but the threads. Without torch, none."""
+    values = read(torch) if (torch := _imported()) else {}
+    values.pop("threads", None)
     return values
+
+
+def _imported() -> Any:
+    torch = sys.modules.get("torch")
+    return torch if hasattr(torch, "compile") else None  # Another thread may be halfway through its import.
 
 
 def write(torch: Any, values: Mapping[str, object]) -> None:
@@ -116,8 +122,10 @@ def write(torch: Any, values: Mapping[str, object]) -> None:
         setting.set(value)
 
 
-def modes(torch: Any) -> object:
+def modes() -> object:
     """A value that differs inside blocks such as `with torch.device(...)` and `torch.inference_mode()`."""
+    if (torch := _imported()) is None:
+        return None
     core = torch._C
     stack = map(core._get_function_stack_at, range(core._len_torch_function_stack()))
     devices_or_modes = [getattr(mode, "device", mode) for mode in stack]

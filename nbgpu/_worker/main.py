@@ -1,5 +1,6 @@
 """A worker's life: start a kernel, then do what the notebook says until it is gone."""
 
+import functools
 import os
 import threading
 import traceback
@@ -9,12 +10,14 @@ from typing import Any
 from nbgpu import _devices as devices
 from nbgpu._backends.local.link import Link
 from nbgpu._devices import identity, process_group
+from nbgpu._environment import to_notebook
 from nbgpu._protocol import messages as m
 from nbgpu._transfer import mapping_cache
 from nbgpu._util.import_hooks import when_imported
 from nbgpu._worker import debugger, gpu_blocks
 from nbgpu._worker.interrupts import Interrupts
 from nbgpu._worker.kernel import start_kernel
+from nbgpu._worker.log_records import send_record
 from nbgpu._worker.output import RichOutput
 from nbgpu._worker.runner import Runner
 
@@ -36,6 +39,8 @@ def serve(link: Link) -> None:
         when_imported("torch", lambda torch: devices.select(hello.device or 0))
     if "ROLE_RANK" in hello.variables:  # a rank of `spawn`
         when_imported("torch", process_group.keep_rendezvous_local)
+    to_notebook.warn = functools.partial(_warn, link)
+    to_notebook.log = functools.partial(send_record, link)
     runner = Runner(link, hello, RichOutput(shell, lambda *rich: _publish(link, *rich)), interrupts, replies)
     link.send(m.Booted())
     while _obey(_next(inbox, runner), link, runner):
@@ -99,6 +104,11 @@ def _sort(messages: Any, inbox: SimpleQueue[Any], replies: SimpleQueue[Any], int
             replies.put(message)
         else:
             inbox.put(message)
+
+
+def _warn(link: Link, text: str) -> None:
+    if item_id := link.shared_status.item_id:
+        link.send(m.Notice(item_id[0], text, is_warning=True))
 
 
 def _publish(link: Link, kind: str, content: dict[str, Any]) -> None:

@@ -31,7 +31,7 @@ class RunningPass:
         self._plan, self._names = plan, names
         self._echoes: dict[str, str] = {}  # those that the work has had as a whole, with their keys
         self._undo = contextlib.ExitStack()
-        self._settings = _torch_settings() if any(step.has_settings for step in plan.steps) else {}
+        self._settings = torch_settings.current() if any(step.has_settings for step in plan.steps) else {}
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -66,7 +66,9 @@ class RunningPass:
         step, settings = self._plan.steps[number], None
         if step.has_settings:
             settings = {
-                key: value for key, value in _torch_settings().items() if self._settings.get(key) != value
+                key: value
+                for key, value in torch_settings.current().items()
+                if self._settings.get(key) != value
             }
         with first_use.unheard():
             watched = list(self._bound(step.watched).values())
@@ -109,10 +111,6 @@ class RunningPass:
 
 def _key_of(value: object) -> str:
     return keys_of([value])[0][0]
-
-
-def _torch_settings() -> dict[str, object]:
-    return dict(torch_settings.for_workers(sys.modules["torch"])) if "torch" in sys.modules else {}
 
 
 def _tables(owner: object) -> list[object]:

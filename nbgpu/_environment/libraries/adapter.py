@@ -1,0 +1,46 @@
+"""What nbgpu needs to know of a library in order to carry its settings."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+Settings = dict[str, Any]
+
+
+class Adapter:
+    """Reads and writes the settings of one library. It is made only once that library is imported."""
+
+    name: ClassVar[str]  # of the library's module
+    unsent: ClassVar[tuple[str, ...]] = ()  # settings of which each worker has its own value
+    loggers: ClassVar[tuple[str, ...]] = ()  # those whose level is one of the settings
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+
+    def read(self) -> Settings:
+        """The settings of this thread. Later changes to them do not show in the result."""
+        raise NotImplementedError
+
+    def write(self, name: str, value: Any) -> None:
+        """Change one setting. An exception becomes a warning that names it."""
+        raise NotImplementedError
+
+    def watch(self) -> Callable[[], bool]:
+        """A function that says whether the settings are still as now. It is called after every item."""
+        read, values = self.read, self.read()
+        return lambda: read() == values
+
+    def for_worker(self, name: str, value: Any) -> Any:
+        """What to send in place of a value that has its meaning only in this process."""
+        return value
+
+    def variable(self, name: str) -> str | None:
+        """The environment variable that the library takes this setting from, as it is imported."""
+        return None
+
+
+def same(one: object, other: object) -> bool:
+    """Whether two settings are equal. Those that hold arrays may be unable to say, and then are not."""
+    try:
+        return one is other or bool(one == other)
+    except Exception:
+        return False

@@ -1,0 +1,19 @@
+"""scikit-learn's configuration."""
+
+from typing import Any
+
+from nbgpu._environment.libraries.adapter import Adapter, Settings
+
+
+class Sklearn(Adapter):
+    name = "sklearn"
+
+    def read(self) -> Settings:
+        config: Settings = self.module.get_config()
+        return config
+
+    def write(self, name: str, value: Any) -> None:
+        self.module.set_config(**{name: value})
+
+    def variable(self, name: str) -> str:
+        return f"SKLEARN_{name.upper()}"

@@ -1,0 +1,23 @@
+"""torch's settings, as `torch_settings.py` lists them."""
+
+from collections.abc import Callable
+from typing import Any
+
+from nbgpu._environment import torch_settings
+from nbgpu._environment.libraries.adapter import Adapter, Settings
+
+
+class Torch(Adapter):
+    name = "torch"
+    unsent = ("threads",)
+
+    def read(self) -> Settings:
+        return torch_settings.read(self.module)
+
+    def write(self, name: str, value: Any) -> None:
+        torch_settings.write(self.module, {name: value})
+
+    def watch(self) -> Callable[[], bool]:
+        read = torch_settings.quick_reader(self.module)
+        values = read()
+        return lambda: read() == values

@@ -1,0 +1,97 @@
+"""Captures the libraries' settings in the notebook, in a form that a worker can hold without the library."""
+
+import pickle
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from nbgpu._environment.libraries import ADAPTERS
+from nbgpu._environment.libraries.adapter import Adapter, Settings
+from nbgpu._util.errors import type_and_text
+
+Captured = dict[str, bytes]
+"""The packed settings of each library that the notebook has imported."""
+
+_PLAIN = (type(None), bool, int, float, str)
+
+
+class _Pickled(NamedTuple):
+    data: bytes
+
+
+class _Unsendable(NamedTuple):
+    reason: str
+
+
+class _Last(NamedTuple):
+    """A library's settings as they were last packed."""
+
+    adapter: Adapter
+    is_unchanged: Callable[[], bool]
+    packed: bytes
+    thread: int
+
+
+_last: dict[str, _Last] = {}
+
+
+def capture() -> Captured:
+    """The settings of the calling thread."""
+    captured = {}
+    for kind in ADAPTERS:
+        if (module := sys.modules.get(kind.name)) is not None:
+            try:
+                captured[kind.name] = _capture(kind, module)
+            except Exception:  # It is half imported, or is another module of that name.
+                continue
+    return captured
+
+
+def _capture(kind: type[Adapter], module: object) -> bytes:
+    last, thread = _last.get(kind.name), threading.get_ident()
+    if last and last.adapter.module is not module:
+        last = None
+    if last and last.thread == thread and holds(last.is_unchanged):
+        return last.packed
+    adapter = last.adapter if last else kind(module)
+    is_unchanged, values = adapter.watch(), adapter.read()
+    sent = {name: _pack(adapter, name, value) for name, value in values.items() if name not in kind.unsent}
+    packed = pickle.dumps(sent)
+    # A function of the notebook's travels with the globals that it reads, which may change at any time.
+    has_functions = b"cloudpickle" in packed
+    _last[kind.name] = _Last(adapter, (lambda: False) if has_functions else is_unchanged, packed, thread)
+    return packed
+
+
+def holds(is_unchanged: Callable[[], bool]) -> bool:
+    """Ask an adapter's watch. It fails where a new value holds arrays, which give no plain answer."""
+    try:
+        return is_unchanged()
+    except Exception:
+        return False
+
+
+def _pack(adapter: Adapter, name: str, value: object) -> object:
+    try:
+        value = adapter.for_worker(name, value)
+        return value if type(value) in _PLAIN else _Pickled(cloudpickle.dumps(value))
+    except Exception as error:
+        return _Unsendable(type_and_text(error))
+
+
+def unpack(packed: bytes) -> tuple[Settings, dict[str, str]]:
+    """One library's settings, and for each that has not arrived, the reason."""
+    values: dict[str, Any] = {}
+    lost = {}
+    for name, value in pickle.loads(packed).items():
+        if isinstance(value, _Unsendable):
+            lost[name] = value.reason
+            continue
+        try:
+            values[name] = pickle.loads(value.data) if isinstance(value, _Pickled) else value
+        except Exception as error:
+            lost[name] = type_and_text(error)
+    return values, lost

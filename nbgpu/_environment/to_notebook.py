@@ -1,0 +1,10 @@
+"""How the code in this package reaches the notebook. A worker fills these in as it starts."""
+
+import logging
+from collections.abc import Callable
+
+warn: Callable[[str], None]
+"""Give the running call a warning. The notebook shows each text once."""
+
+log: Callable[[logging.LogRecord, list[str]], bool]
+"""Send a record to the handlers of the notebook's loggers of these names. Says whether it could."""
