@@ -30,6 +30,8 @@ def watch_imports(block: Block) -> None:
                 is_inside = False
                 setattr(machinery, function, installed)
 
+        # Tracebacks and warnings pass over the frames of that file, and so point at the user's line.
+        watched.__code__ = watched.__code__.replace(co_filename=original.__code__.co_filename)
         setattr(machinery, function, watched)
 
     wrap("_find_and_load", lambda name: None if name in sys.modules else name)

@@ -38,13 +38,14 @@ def capture() -> bytes:
     global _last
     manager = logging.root.manager
     found = [
-        (name, logger, logger.level, logger.propagate, *logger.handlers)
+        (name, logger, logger.level, logger.propagate, list(logger.handlers))
         for name, logger in [("", logging.root), *list(manager.loggerDict.items())]
-        if isinstance(logger, logging.Logger) and (logger.level or logger.handlers or not logger.propagate)
+        if isinstance(logger, logging.Logger)
+        and (logger.level or logger.handlers or not logger.propagate or not name)
     ]
-    key, last = (found, form := _format(), manager.disable), _last
+    key, last = (found, form := _format(), manager.disable, id(sys.stderr)), _last
     if key != last[0]:
-        states = {name: _state(name, logger) for name, logger, *_ in found}
+        states = {name: _state(name, logger) for name, logger, _, _, _ in found}
         last = _last = key, pickle.dumps(Loggers(states, form, manager.disable))
     return last[1]
 

@@ -2,14 +2,12 @@
 
 import pickle
 import sys
-import threading
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import cloudpickle
 
 from nbgpu._environment.libraries import ADAPTERS
-from nbgpu._environment.libraries.adapter import Adapter, Settings
+from nbgpu._environment.libraries.adapter import Adapter, Settings, same
 from nbgpu._util.errors import type_and_text
 
 Captured = dict[str, bytes]
@@ -30,9 +28,8 @@ class _Last(NamedTuple):
     """A library's settings as they were last packed."""
 
     adapter: Adapter
-    is_unchanged: Callable[[], bool]
+    values: Settings | None  # None where they must be packed anew
     packed: bytes
-    thread: int
 
 
 _last: dict[str, _Last] = {}
@@ -51,27 +48,16 @@ def capture() -> Captured:
 
 
 def _capture(kind: type[Adapter], module: object) -> bytes:
-    last, thread = _last.get(kind.name), threading.get_ident()
-    if last and last.adapter.module is not module:
-        last = None
-    if last and last.thread == thread and holds(last.is_unchanged):
+    last = _last.get(kind.name)
+    adapter = last.adapter if last and last.adapter.module is module else kind(module)
+    values = adapter.read()
+    if last and same(values, last.values):
         return last.packed
-    adapter = last.adapter if last else kind(module)
-    is_unchanged, values = adapter.watch(), adapter.read()
     sent = {name: _pack(adapter, name, value) for name, value in values.items() if name not in kind.unsent}
     packed = pickle.dumps(sent)
     # A function of the notebook's travels with the globals that it reads, which may change at any time.
-    has_functions = b"cloudpickle" in packed
-    _last[kind.name] = _Last(adapter, (lambda: False) if has_functions else is_unchanged, packed, thread)
+    _last[kind.name] = _Last(adapter, None if b"cloudpickle" in packed else values, packed)
     return packed
-
-
-def holds(is_unchanged: Callable[[], bool]) -> bool:
-    """Ask an adapter's watch. It fails where a new value holds arrays, which give no plain answer."""
-    try:
-        return is_unchanged()
-    except Exception:
-        return False
 
 
 def _pack(adapter: Adapter, name: str, value: object) -> object:

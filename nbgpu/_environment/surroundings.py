@@ -12,7 +12,7 @@ from nbgpu._environment import torch_settings
 from nbgpu._environment.context import Context, Filter, start_up_variables
 from nbgpu._environment.import_watch import watch_imports
 from nbgpu._environment.worker_logging import WorkerLogging
-from nbgpu._environment.worker_settings import WorkerSettings
+from nbgpu._environment.worker_settings import Origins, WorkerSettings
 from nbgpu._util.process import current_folder
 
 
@@ -31,7 +31,7 @@ class Surroundings:
         self._at_start = self._folder, self._path, self._environ
         self._as_entered: tuple[object, ...] = ()
         self._raw_environ: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]  # 50 times as quick
-        self._settings = WorkerSettings(self._is_in_notebook)
+        self._settings = WorkerSettings(Origins(self._is_in_notebook, self._is_own_variable))
         self._logging = WorkerLogging(self._is_in_notebook)
         watch_imports(self._importing)
 
@@ -39,7 +39,7 @@ class Surroundings:
         """`without` names variables of the worker's own that are not to apply."""
         if context == self._context and warnings.filters == self._filters and without == self._without:
             self._restore_process()
-            return self._enter_settings(context)
+            return self._settings.enter(context.settings)
         self._context, self._latest, self._without = None, context, without
         folder, path, environ = self._at_start
         self._folder = self._own_folder or context.folder or folder
@@ -52,7 +52,7 @@ class Surroundings:
         variables = {**notebooks, **start_up, **own}
         self._environ = {name: value for name, value in variables.items() if value is not None}
         self._apply()
-        self._enter_settings(context)
+        self._settings.enter(context.settings)
         sys.setrecursionlimit(max(context.recursion_limit, sys.getrecursionlimit()))
         self._logging.enter(context.loggers)
         _set_filters(context.filters)
@@ -96,10 +96,10 @@ class Surroundings:
             os.environ |= {name: value for name, value in self._environ.items() if now.get(name) != value}
         self._as_entered = current_folder(), list(sys.path), dict(self._raw_environ)
 
-    def _enter_settings(self, context: Context) -> None:
-        # Where the notebook's variables do not come along, all that a worker has are its own.
-        variables = self._environ if context.environ is None else self._own_variables
-        self._settings.enter(context.settings, variables)
+    def _is_own_variable(self, name: str) -> bool:
+        if self._latest is None or self._latest.environ is None:  # The notebook's do not come along.
+            return name in os.environ
+        return name in self._own_variables or os.environ.get(name) != self._environ.get(name)
 
     def _is_in_notebook(self, module: str) -> bool:
         return self._latest is not None and self._latest.has_imported(module)

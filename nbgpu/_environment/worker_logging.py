@@ -61,7 +61,8 @@ class WorkerLogging:
         wanted = {
             name: state.level
             for name, state in self._notebooks.states.items()
-            if state.level and (not state.is_librarys or isinstance(existing.get(name), logging.Logger))
+            if (state.level or not name)
+            and (not state.is_librarys or isinstance(existing.get(name), logging.Logger))
         }
         for name in self._levels.keys() - wanted.keys() - self._own_levels:
             del self._levels[name]

@@ -2,37 +2,42 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from nbgpu._environment import to_notebook
 from nbgpu._environment.libraries import ADAPTERS
 from nbgpu._environment.libraries.adapter import Adapter, Settings, same
-from nbgpu._environment.settings import Captured, holds, unpack
+from nbgpu._environment.settings import Captured, unpack
 from nbgpu._util.errors import type_and_text
 from nbgpu._util.import_hooks import when_imported
+
+
+class Origins(NamedTuple):
+    """Says where a module or an environment variable comes from."""
+
+    is_in_notebook: Callable[[str], bool]  # the notebook has imported the module of this name
+    is_own_variable: Callable[[str], bool]  # this worker has a value of its own for it
 
 
 class WorkerSettings:
     """The settings of all libraries. Each gets the notebook's as soon as something imports it."""
 
-    def __init__(self, is_in_notebook: Callable[[str], bool]) -> None:
-        self._is_in_notebook = is_in_notebook  # whether the notebook has imported the module of a name
+    def __init__(self, origins: Origins) -> None:
+        self._origins = origins
         self._captured: Captured = {}
-        self._variables: Collection[str] = ()
         self._libraries: list[_Library] = []
         for kind in ADAPTERS:
             when_imported(kind.name, functools.partial(self._adopt, kind))
 
-    def enter(self, captured: Captured, variables: Collection[str]) -> None:
-        """Apply a call's settings, except those that these variables of the worker's own stand for."""
-        self._captured, self._variables = captured, variables
+    def enter(self, captured: Captured) -> None:
+        self._captured = captured
         for library in list(self._libraries):
-            library.enter(captured.get(library.name), variables, self._is_in_notebook)
+            library.enter(captured.get(library.name))
 
     def restore(self) -> None:
         for library in self._libraries:
-            if not holds(library.is_unchanged):
+            if not library.is_unchanged():
                 library.apply()
 
     def changes(self) -> str:
@@ -49,16 +54,17 @@ class WorkerSettings:
         before = {library: library.now() for library in self._libraries}
         yield
         for library in list(self._libraries):
-            is_repeat = library.name in self._captured and self._is_in_notebook(module)
-            library.after_import(module, before.get(library, library.applied), is_repeat)
+            is_repeat = library.name in self._captured and self._origins.is_in_notebook(module)
+            with contextlib.suppress(Exception):  # The user's import must not fail for nbgpu's sake.
+                library.after_import(module, before.get(library, library.applied), is_repeat)
 
     def _adopt(self, kind: type[Adapter], module: object) -> None:
         try:
-            library = _Library(kind(module))
+            library = _Library(kind(module), self._origins)
         except Exception:  # It is another module of that name, or a version without these settings.
             return
         self._libraries.append(library)
-        library.enter(self._captured.get(kind.name), self._variables, self._is_in_notebook)
+        library.enter(self._captured.get(kind.name))
 
 
 class _SetByImport(NamedTuple):
@@ -72,9 +78,10 @@ class _SetByImport(NamedTuple):
 class _Library:
     """One library's settings: its defaults, under the notebook's, under imports', under setup cells'."""
 
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, adapter: Adapter, origins: Origins) -> None:
         self.name = adapter.name
         self._adapter = adapter
+        self._origins = origins
         self._defaults = adapter.read()
         self._packed: bytes | None = None
         self._notebooks: Settings = {}
@@ -82,21 +89,19 @@ class _Library:
         self._own: Settings = {}
         self._lost: dict[str, str] = {}  # the notebook's settings that are not in force, with the reasons
         self.applied = dict(self._defaults)
-        self.is_unchanged = adapter.watch()
+        self._watch = adapter.watch()
 
-    def enter(
-        self, packed: bytes | None, variables: Collection[str], is_in_notebook: Callable[[str], bool]
-    ) -> None:
+    def enter(self, packed: bytes | None) -> None:
+        is_in_notebook = self._origins.is_in_notebook
         outdated = [name for name, each in self._imported.items() if packed and is_in_notebook(each.module)]
         for name in outdated:
             del self._imported[name]
         if outdated or packed != self._packed:
             self._packed = packed
             values, self._lost = unpack(packed) if packed else ({}, {})
-            variable = self._adapter.variable
-            self._notebooks = {name: each for name, each in values.items() if variable(name) not in variables}
+            self._notebooks = {name: each for name, each in values.items() if not self._has_variable(name)}
             self.apply()
-        elif not holds(self.is_unchanged):
+        elif not self.is_unchanged():
             self.apply()
         for name in self._lost.keys() - self._own.keys():
             self._warn(name)
@@ -105,10 +110,16 @@ class _Library:
         wanted = {**self._defaults, **self._notebooks}
         wanted |= {name: by.value for name, by in self._imported.items() if same(wanted[name], by.replaced)}
         self.applied = self._write(wanted | self._own)
-        self.is_unchanged = self._adapter.watch()
+        self._watch = self._adapter.watch()
+
+    def is_unchanged(self) -> bool:
+        try:
+            return self._watch()
+        except Exception:  # A new value holds arrays, which give no plain answer.
+            return False
 
     def now(self) -> Settings:
-        return self.applied if holds(self.is_unchanged) else self._adapter.read()
+        return self.applied if self.is_unchanged() else self._adapter.read()
 
     def changes(self) -> Settings:
         return _differences(self.now(), self.applied)
@@ -131,6 +142,10 @@ class _Library:
         if undone:
             self._write(undone)
 
+    def _has_variable(self, name: str) -> bool:
+        variable = self._adapter.variable(name)
+        return variable is not None and self._origins.is_own_variable(variable)
+
     def _write(self, wanted: Settings) -> Settings:
         """Set those that differ, and give all as they are then."""
         now = self._adapter.read()
@@ -140,8 +155,9 @@ class _Library:
             try:
                 self._adapter.write(name, value)
             except Exception as error:
-                self._lost[name] = type_and_text(error)
-                self._warn(name)
+                if not same(value, self._defaults.get(name)):  # What only an item has set may be for good.
+                    self._lost[name] = type_and_text(error)
+                    self._warn(name)
             now = self._adapter.read()  # One setting may change another.
         return now
 

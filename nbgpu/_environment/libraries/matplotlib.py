@@ -17,6 +17,11 @@ class Matplotlib(Adapter):
         return {name: value for name, value in self._all().items() if name not in _OF_THE_BACKEND}
 
     def write(self, name: str, value: Any) -> None:
+        if name == "image.cmap" and isinstance(value, dict):
+            [(value, colours)] = value.items()
+            if value not in self.module.colormaps:  # Its library must remain free to register that name.
+                value = f"{value} (from the notebook)"
+                self.module.colormaps._cmaps[value] = colours
         dict.__setitem__(self.module.rcParams, name, _copy(value))
 
     def watch(self) -> Callable[[], bool]:
@@ -24,11 +29,11 @@ class Matplotlib(Adapter):
         return lambda: dict.__eq__(params, values)
 
     def for_worker(self, name: str, value: Any) -> Any:
-        """A colour map in place of its name, if another library has registered it, as seaborn does."""
+        """The colour map along with its name, if another library has registered it, as seaborn does."""
         if name != "image.cmap" or not isinstance(value, str):
             return value
         known = self.module.colormaps
-        return known[value] if value in known and value not in known._builtin_cmaps else value
+        return {value: known[value]} if value in known and value not in known._builtin_cmaps else value
 
     def _all(self) -> Settings:
         return {name: _copy(value) for name, value in dict.items(self.module.rcParams)}

@@ -32,7 +32,7 @@ class Pandas(Adapter):
 
 
 def _flat(tree: Settings, prefix: str) -> Settings:
-    values = {}
+    values: Settings = {}
     for key, value in tree.items():
         if type(value) is dict:
             values |= _flat(value, f"{prefix}{key}.")
