@@ -12,9 +12,9 @@ from nbgpu._backends.local.link import Link
 from nbgpu._devices import identity, process_group
 from nbgpu._environment import to_notebook
 from nbgpu._protocol import messages as m
-from nbgpu._transfer import mapping_cache
+from nbgpu._transfer import child_processes, mapping_cache
 from nbgpu._util.import_hooks import when_imported
-from nbgpu._worker import debugger, gpu_blocks
+from nbgpu._worker import debugger, gpu_blocks, lightning
 from nbgpu._worker.interrupts import Interrupts
 from nbgpu._worker.kernel import start_kernel
 from nbgpu._worker.log_records import send_record
@@ -30,6 +30,8 @@ def serve(link: Link) -> None:
     interrupts = Interrupts(link.send)
     shell = start_kernel(link.folder)
     debugger.refuse_prompts()
+    child_processes.carry_definitions()
+    lightning.adapt_when_imported()
     threading.Thread(target=_read, args=(link, inbox, replies, interrupts), name="nbgpu", daemon=True).start()
 
     hello: m.Hello = inbox.get()
