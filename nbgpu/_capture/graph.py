@@ -82,8 +82,7 @@ class Graph(EntrySerializer):
         """Add an entry that the call can do without, or give the reason why it cannot be sent."""
         self.add_globals(())
         if (reason := self._try_dump(name, value, label, is_optional=True, warns=warns)) is None:
-            wanted, self._wanted = self._wanted, []
-            self.add_globals((), if_possible=wanted)
+            self.add_globals(())
         return reason
 
     def add_read_only(self, names: Sequence[str]) -> None:
@@ -134,7 +133,7 @@ class Graph(EntrySerializer):
         while self._wanted or self._hinted:
             is_certain = bool(self._wanted)
             name = (self._wanted or self._hinted).pop()
-            if self._lacks(name) and (is_certain or self._can_send(name)):
+            if self._lacks(name) and (is_certain or self._obstacle([name]) is None):
                 self.captured[name] = self.namespace[name]
                 self._dump(name, self.namespace[name], name)
 
@@ -254,14 +253,15 @@ class Graph(EntrySerializer):
             return False
         return not (name in _SHELLS_OWN and _is_ipythons(name, self.namespace[name]))
 
-    def _can_send(self, name: str) -> bool:
+    def _obstacle(self, names: Iterable[str]) -> str | None:
+        """Why these globals cannot be sent, if they cannot."""
         trial = _Trial(self.route, self.namespace, self.lasting)
         trial.captured, trial.assigned = dict(self.captured), self.assigned
         try:
-            trial.add_globals([name])
-        except TransferError:
-            return False
-        return True
+            trial.add_globals(names)
+        except TransferError as error:
+            return str(error).partition(": ")[2].partition(".\n")[0]
+        return None
 
     def _dump(self, name: str, value: object, label: str) -> None:
         """Add an entry. A module's object goes by reference if a setup has changed it, or it cannot go."""
@@ -283,32 +283,31 @@ class Graph(EntrySerializer):
         self, name: str, value: object, label: str, *, is_optional: bool = False, warns: bool = False
     ) -> str | None:
         """Add an entry, or leave all as it was and give the reason."""
-        start, views, captured, wanted = (
-            self._file.tell(),
-            len(self._views),
-            len(self.captured),
-            len(self._wanted),
-        )
+        start, views = self._file.tell(), len(self._views)
+        captured, wanted = len(self.captured), len(self._wanted)
         self.labels.append(label)
         self.starts.append((views, value))
         try:
             self.dump_entry((name, value))
+            reason = self._obstacle(self._wanted) if is_optional and self._wanted else None
         except Exception as error:
-            self.drop_entry(start, views)
-            del self.labels[-1], self.starts[-1], self._wanted[wanted:]
-            self.captured = dict(itertools.islice(self.captured.items(), captured))
-            self.shared_state.pop(label, None)
             shown = next(iter(value.values.values()), None) if isinstance(value, Binding) else value
-            return blame(label, shown, self.latest, error)
-        self._options.append((self._file.tell(), self.package, is_optional, warns))
-        return None
+            reason = blame(label, shown, self.latest, error)
+        if reason is None:
+            self._options.append((self._file.tell(), self.package, is_optional, warns))
+            return None
+        self.drop_entry(start, views)
+        del self.labels[-1], self.starts[-1], self._wanted[wanted:]
+        self.captured = dict(itertools.islice(self.captured.items(), captured))
+        self.shared_state.pop(label, None)
+        return reason
 
 
 class _Trial(Graph):
-    """For finding out whether a name can be sent: a failed dump spoils its pickler."""
+    """For finding out whether a name can be sent, with all that it needs in turn."""
 
-    def _can_send(self, name: str) -> bool:
-        return False
+    def _obstacle(self, names: Iterable[str]) -> str | None:
+        return "a trial leaves out what is only hinted at"
 
 
 def _variable(value: object, namespace: dict[str, Any]) -> str | None:

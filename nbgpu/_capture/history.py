@@ -77,18 +77,21 @@ class History:
         """Note a target's place, if it is in a module. Say whether it is sure where the target is."""
         steps = [*target.path[1:], *target.keys]
         owners = self._along(target.path[: len(steps)], namespace)
-        home = None
-        for owner, step_to, step in zip(owners, target.path, steps, strict=False):
-            if issubclass(type(owner), dict) and target.keys:
-                home = home and home.at(step_to) or self._imported_from(step_to)
-            else:
-                home = _home_of(owner)
+        home = outer = None
+        for owner, name, step in zip(owners, target.path, steps, strict=False):
+            outer = outer.at(name) if outer else self._imported_from(name)
+            is_table = issubclass(type(owner), dict) and bool(target.keys)
+            home = outer if is_table else _home_of(owner)
+            outer = home or outer
             if home is not None:
                 self.changed.add(home.label(step))
         if len(owners) < len(steps):
             return False
-        if home is not None and steps[-1] is not ...:
-            self.assigned[home, steps[-1]] = self.assigned.get((home, steps[-1])) or target.is_certain
+        key, is_plain_module = steps[-1], type(owners[-1]) is ModuleType
+        if outer and not (target.keys or is_plain_module or issubclass(type(owners[-1]), type)):
+            home = home if home and key in own_attributes(owners[-1]) else outer._replace(setting=str(key))
+        if home is not None and key is not ...:
+            self.assigned[home, key] = self.assigned.get((home, key)) or target.is_certain
         is_variable = target.path[0] not in self.aliases and issubclass(type(owners[0]), type | ModuleType)
         return not is_variable
 

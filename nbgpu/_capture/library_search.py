@@ -15,22 +15,16 @@ from nbgpu._util.installed import is_installed
 
 Place = tuple[Home, Any]
 
-# These serve the process itself: its display, its input and output, and its channels.
-_NOT_CARRIED = {
-    *(
-        "__main__",
-        "IPython",
-        "ipykernel",
-        "nbgpu",
-        "google",
-        "debugpy",
-        "cloudpickle",
-        "psutil",
-        "pynvml",
-        "ray",
-    ),
-    *("builtins", "sys", "os", "io", "warnings", "logging", "threading", "asyncio", "signal", "importlib"),
-}
+# These serve the process itself: its display, its channels, its threads and its imports.
+_OF_THE_PROCESS = re.compile(
+    r"(__main__|IPython|ipykernel|nbgpu|google\.colab|debugpy|cloudpickle|psutil|pynvml|ray)\b"
+    r"|(io|threading|asyncio|signal|importlib|multiprocessing|os\.environ|logging\.(root|lastResort))\b"
+    r"|sys\.(?!argv)|builtins\.(open|input|breakpoint|display|get_ipython|_)"
+)
+# These go with the libraries' settings, which a setup cell or an item may change.
+_SETTINGS = re.compile(
+    r"torch\.backends|pandas\.options|jax\.config|.*\brcParams\b|warnings\.filters|logging.*\.level"
+)
 _PARTS = {
     classmethod: ("__func__",),
     staticmethod: ("__func__",),
@@ -43,10 +37,16 @@ _MOST_ENTRIES = 20_000
 _MOST_PARTS = 32
 
 
+def is_carried(home: Home, key: object) -> bool:
+    """Whether it is a place in a library where a worker should have the notebook's value."""
+    label = home.label(key)
+    return is_library(home.module) and not (_OF_THE_PROCESS.match(label) or _SETTINGS.match(label))
+
+
 def is_library(name: str) -> bool:
-    """Whether it is an imported module whose changes a worker should have, and not one of the user's."""
+    """Whether it is an imported module, and not one of the user's."""
     package = name.partition(".")[0]
-    if package in _NOT_CARRIED or not issubclass(type(sys.modules.get(name)), ModuleType):
+    if not issubclass(type(sys.modules.get(name)), ModuleType):
         return False
     modules = filter(None, map(sys.modules.get, (name, package)))
     return package in sys.stdlib_module_names or any(map(is_installed, modules))

@@ -11,11 +11,12 @@ from nbgpu._capture.history import History
 from nbgpu._capture.library_search import Place
 from nbgpu._capture.module_state import Found
 from nbgpu._environment import modules
-from nbgpu._environment.places import ABSENT, Binding, contents
+from nbgpu._environment.places import ABSENT, Binding, Home, contents
+from nbgpu._transfer.pickler import is_plain
 
 _PATCHES_ON_REQUEST = "tqdm"  # `tqdm.pandas()` adds methods of its own to another library's classes
 _EVERYONES = {"torch", "numpy"}  # So much registers with these that it shows no need of it.
-_SETTINGS = {"RcParams"}  # dicts that travel with the library's settings
+_SAFE_GLOBALS = Home("torch._weights_only_unpickler")  # what `torch.load` accepts
 
 
 class Patches:
@@ -51,11 +52,11 @@ class Patches:
         """
         for (home, key), is_sure in (history.assigned | dict.fromkeys(self._found, True)).items():
             try:
-                holder = home.find() if search.is_library(home.module) else {}
+                holder = home.find() if search.is_carried(home, key) else {}
                 value = contents(holder).get(key, ABSENT)
-            except (AttributeError, TypeError):  # It has gone with a reload.
+            except Exception:  # It has gone with a reload, or is a property that fails.
                 continue
-            if value is ABSENT or type(holder).__name__ in _SETTINGS:
+            if value is ABSENT or (home.setting and not is_plain(value)):
                 continue
             is_registered = (home, key) in self._found and words & history.registrars.get(home.package, set())
             if is_registered or (key in stores and (home.steps or (home.module.split(".")))[-1] in words):
@@ -81,12 +82,20 @@ def _users_places(history: History, users: Set[str]) -> Iterator[Place]:
         is_named = type(key) is str and key in history.keys and "::" not in key  # Operators go apart.
         if is_named or not users.isdisjoint([*search.authors(key), *search.authors(entry, depth=2)]):
             yield home, key
+    if "add_safe_globals" in history.registrars.get("torch", ()):
+        yield from (
+            (_SAFE_GLOBALS, name) for name in ("_marked_safe_globals_set", "_marked_safe_globals_list")
+        )
 
 
 def _idle_imports(history: History) -> Iterator[str]:
     for name in history.plain_imports:
         is_standard = name.partition(".")[0] in sys.stdlib_module_names
-        if not is_standard and name.rpartition(".")[2] not in history.words and search.is_library(name):
+        if (
+            not is_standard
+            and name.rpartition(".")[2] not in history.words
+            and search.is_carried(Home(name), "")
+        ):
             yield name
 
 
@@ -108,8 +117,8 @@ def _effects(history: History, idle: list[str], own: tuple[str, ...]) -> dict[st
     paths = [*history.aliases.values(), *(each.__name__ for each in held if type(each) is ModuleType)]
     libraries = {path.partition(".")[0] for path in paths} - _EVERYONES - sys.stdlib_module_names
     libraries = set(filter(search.is_library, libraries))
-    if libraries - by_package.keys() if not own else libraries:
-        foreign = by_package.keys() - _EVERYONES
+    foreign = by_package.keys() - _EVERYONES
+    if libraries and (own or foreign):
         for (home, _), author in search.attributes(lambda author: author.partition(".")[0] in foreign):
             if home.steps:  # A module's globals hold whatever it has imported.
                 note(home.package, author)

@@ -9,8 +9,12 @@ from typing import NamedTuple
 
 Dotted = tuple[str, ...]
 
-_REGISTERS = re.compile(r"(?i)register(?!_(buffer|parameter|module|\w*hook)$)|^(custom|triton)_op$|^pandas$")
+_REGISTERS = re.compile(
+    r"(?i)register(?!_(buffer|parameter|module|\w*hook)$)|^register_module_"
+    r"|^(custom_op|triton_op|pandas|add_safe_globals)$"
+)
 _PATCHES = re.compile(r"(?i)patch|^setattr$")
+_ADDS = ("append", "extend", "insert")
 _RUN_IN_WORKERS = ("gpu_setup", "gpu_all")
 
 
@@ -116,6 +120,8 @@ class _Reader(ast.NodeVisitor):
                 self.read(self._transform(texts[2]))
         elif word == "setattr" and len(texts) == 3 and isinstance(texts[1], str):
             self._assign(ast.Attribute(node.args[0], texts[1]), node.args[2])
+        elif word in _ADDS and len(path) > 2:
+            self._scope.targets.append(Target(path[:-1], (), False, frozenset()))
         elif _REGISTERS.search(word):
             named = [each.value for each in node.keywords if each.arg in ("id", "name")]
             literals = [each.value for each in [*node.args[:1], *named] if isinstance(each, ast.Constant)]

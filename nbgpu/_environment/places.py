@@ -15,6 +15,7 @@ class Home(NamedTuple):
 
     module: str
     steps: tuple[str | int, ...] = ()
+    setting: str | None = None  # the one place of an object whose attributes may be properties
 
     @property
     def package(self) -> str:
@@ -41,7 +42,30 @@ class Home(NamedTuple):
                     own_attributes(holder)[step] if step in own_attributes(holder) else getattr(holder, step)
                 )
                 holder = holder.__func__ if type(holder) in (classmethod, staticmethod) else holder
+        if self.setting is not None:
+            return _Setting(holder, self.setting)
         return vars(holder) if issubclass(type(holder), ModuleType) else holder
+
+
+class _Setting:
+    """One attribute of a library's object, such as `torch._dynamo.config.cache_size_limit`."""
+
+    def __init__(self, owner: object, name: str) -> None:
+        self.owner, self.name, self._value = owner, name, ABSENT
+
+    def read(self) -> object:
+        """Its value, as the same object for as long as it stays equal."""
+        now = getattr(self.owner, self.name, ABSENT)
+        if type(now) is not type(self._value) or repr(now) != repr(self._value):
+            self._value = now
+        return self._value
+
+    def write(self, value: object) -> None:
+        self._value = value
+        if value is ABSENT:
+            delattr(self.owner, self.name)
+        else:
+            setattr(self.owner, self.name, value)
 
 
 class Binding(NamedTuple):
@@ -57,6 +81,8 @@ def contents(holder: Any) -> Mapping[Any, object]:
     """The values in a home, by key. Those of a function are its defaults, by position."""
     if issubclass(type(holder), dict):
         return holder if type(holder) is dict else dict(dict.items(holder))
+    if type(holder) is _Setting:
+        return {} if (value := holder.read()) is ABSENT else {holder.name: value}
     if type(holder) is FunctionType:
         return dict(enumerate(holder.__defaults__ or ()))
     return {"cell_contents": holder.cell_contents} if type(holder) is CellType else vars(holder)
@@ -64,7 +90,7 @@ def contents(holder: Any) -> Mapping[Any, object]:
 
 def write(holder: Any, key: Any, value: object) -> None:
     """Put a value in its place, or with `ABSENT` empty that."""
-    if value is ABSENT and key not in contents(holder):
+    if contents(holder).get(key, ABSENT) is value:
         return
     if issubclass(type(holder), dict):
         if value is ABSENT:
@@ -73,6 +99,8 @@ def write(holder: Any, key: Any, value: object) -> None:
             holder[key] = value
     elif type(holder) is FunctionType:
         holder.__defaults__ = tuple({**contents(holder), key: value}.values())
+    elif type(holder) is _Setting:
+        holder.write(value)
     elif type(holder) is CellType:
         holder.cell_contents = value
     elif value is ABSENT:

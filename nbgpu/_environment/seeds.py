@@ -18,6 +18,7 @@ Seed = dict[str, int]
 """A number of 62 bits for each of "random", "numpy" and "torch"."""
 
 _LIBRARIES = ("random", "numpy", "torch")
+_seed_python = random.seed  # A notebook may have replaced that, by a mistaken `random.seed = 42`.
 _BITS = 62
 
 
@@ -135,14 +136,14 @@ class Seeder:
     def _seed_some(self, libraries: Container[str], index: int) -> None:
         self._index = index
         if "random" in libraries:
-            random.seed(self._seed["random"] << 64 | index % (1 << 64))
+            _seed_python(self._seed["random"] << 64 | index % (1 << 64))
         if self._numpy_random and "numpy" in libraries:
             self._seed_numpy()
         if self._torch and "torch" in libraries:
             self._seed_torch()
 
     def _adopt_numpy(self, module: ModuleType) -> None:
-        self._numpy_random = module
+        self._numpy_random, self._seed_numpy_with = module, module.seed
         self._seed_numpy()
 
     def _adopt_torch(self, module: ModuleType) -> None:
@@ -150,7 +151,7 @@ class Seeder:
         self._seed_torch()
 
     def _seed_numpy(self) -> None:
-        self._numpy_random.seed(2 * (self._seed["numpy"] + self._index) & 0xFFFFFFFF)
+        self._seed_numpy_with(2 * (self._seed["numpy"] + self._index) & 0xFFFFFFFF)
 
     def _seed_torch(self, *, with_gpu: bool = True) -> None:
         # `torch.manual_seed` takes a third of a millisecond, most of it to note a traceback for CUDA.

@@ -255,3 +255,42 @@ def test_an_error_for_want_of_what_was_not_carried_gets_a_note(patched, hidden, 
     patched.run(f"exec({hidden!r})")
     after = patched.finish(patched.start(cell))
     assert lacking in after.traceback + after.text
+
+
+@pytest.mark.parametrize(
+    ("change", "probe", "undo"),
+    [
+        ("sys.argv = ['train.py', '--fast']", "sys.argv", "sys.argv = []"),
+        ("import mimetypes\nmimetypes.knownfiles.append('own')", "mimetypes.knownfiles[-1]", "pass"),
+        ("import mimetypes\nmimetypes.suffix_map['.own'] = '.gz'", "mimetypes.suffix_map['.own']", "pass"),
+        ("import torch._dynamo\ntorch._dynamo.config.verbose = True", "torch._dynamo.config.verbose", "pass"),
+        ("import random\nseed, random.seed = random.seed, 42", "random.seed", "random.seed = seed"),
+    ],
+)
+def test_an_assignment_into_a_library_arrives(patched, change, probe, undo):
+    try:
+        check_like_the_loop(patched, change, probe)
+    finally:
+        patched.run(undo)
+
+
+def test_a_patch_whose_globals_cannot_be_sent_is_left_out_whole(patched):
+    patched.run(
+        "import shlex, threading\nquote, lock = shlex.quote, threading.Lock()\nshlex.quote = lambda _: lock"
+    )
+    try:
+        cell = patched.run("%%gpu_map j in [0] -o r\nshlex.quote('a b')")
+        assert "`shlex.quote`, but that cannot be sent to the workers: lock is a _thread.lock." in cell.stderr
+        assert patched.value("list(r)") == ["'a b'"]
+    finally:
+        patched.run("shlex.quote = quote")
+
+
+def test_the_classes_that_torch_may_load(patched):
+    setup = """
+        import argparse, torch
+        class Scale: value = 2
+        torch.save([Scale(), argparse.Namespace(lr=3)], "safe.pt")
+        torch.serialization.add_safe_globals([Scale, argparse.Namespace])
+    """
+    check_like_the_loop(patched, setup, "scale, args = torch.load('safe.pt')\nscale.value * args.lr * j")
