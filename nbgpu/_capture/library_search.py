@@ -77,23 +77,34 @@ def authors(value: Any, depth: int = 0) -> Iterator[str]:
 def attributes(is_wanted: Callable[[str], bool]) -> Iterator[tuple[Place, str]]:
     """The functions, classes and descriptors in libraries' modules and classes whose authors are wanted."""
     is_wanted = functools.cache(is_wanted)
-    holder: Any
-    for holder in [*_modules(), *classes()]:
-        is_class = issubclass(type(holder), type)
-        for key, value in list(vars(holder).items()):
-            kind = type(value)
-            if kind is FunctionType:  # most are, so they skip the general way
-                author = str(value.__globals__.get("__name__"))
-                if not is_wanted(author):
-                    continue
-            elif kind in _PARTS or issubclass(kind, type) or (is_class and _is_descriptor(kind)):
-                if not (author := next(filter(is_wanted, authors(value, depth=1)), "")):
-                    continue
-            else:
-                continue
-            name = str(holder.__module__ if is_class else vars(holder).get("__name__"))
+    holders: list[Any] = [*_modules(), *classes()]
+    values = list(itertools.chain.from_iterable(map(dict.values, map(_members, holders))))
+    # There are some hundred thousand, and many are in several modules. So each is judged once.
+    kinds = {id(kind): kind for kind in map(type, values)}
+    code = {
+        key for key, kind in kinds.items() if kind in _PARTS or issubclass(kind, type) or _is_descriptor(kind)
+    }
+    wanted = {}
+    for key, value in {id(each): each for each in values if id(type(each)) in code}.items():
+        if type(value) is FunctionType:
+            author = str(value.__globals__.get("__name__"))
+            wanted.update({key: author} if is_wanted(author) else {})
+        elif author := next(filter(is_wanted, authors(value, depth=1)), ""):
+            wanted[key] = author
+    for holder in holders if wanted else ():
+        if not wanted.keys().isdisjoint(map(id, (members := _members(holder)).values())):
+            is_class = issubclass(type(holder), type)
+            name = str(holder.__module__ if is_class else members.get("__name__"))
             if is_library(name) and (is_importable(holder) if is_class else sys.modules[name] is holder):
-                yield (Home(name, tuple(holder.__qualname__.split(".")) if is_class else ()), key), author
+                home = Home(name, tuple(holder.__qualname__.split(".")) if is_class else ())
+                yield from (
+                    ((home, key), wanted[id(each)]) for key, each in members.items() if id(each) in wanted
+                )
+
+
+def _members(holder: object) -> dict[Any, Any]:
+    members: dict[Any, Any] = own_attributes(holder).copy()
+    return members
 
 
 def registry_entries(packages: Container[str]) -> Iterator[tuple[Place, object]]:

@@ -13,6 +13,7 @@ from nbgpu._capture.module_state import Found
 from nbgpu._environment import modules
 from nbgpu._environment.places import ABSENT, Binding, Home, contents
 from nbgpu._transfer.pickler import is_plain
+from nbgpu._util.process import collector_paused
 
 _PATCHES_ON_REQUEST = "tqdm"  # `tqdm.pandas()` adds methods of its own to another library's classes
 _EVERYONES = {"torch", "numpy"}  # So much registers with these that it shows no need of it.
@@ -31,7 +32,7 @@ class Patches:
         self._lock = threading.Lock()
 
     def update(self, history: History) -> None:
-        with self._lock:
+        with self._lock, collector_paused():
             own = tuple(modules.own())
             if (history.suspicions, own) != self._searched:
                 self._searched = history.suspicions, own
@@ -119,7 +120,9 @@ def _effects(history: History, idle: list[str], own: tuple[str, ...]) -> dict[st
     libraries = set(filter(search.is_library, libraries))
     foreign = by_package.keys() - _EVERYONES
     if libraries and (own or foreign):
-        for (home, _), author in search.attributes(lambda author: author.partition(".")[0] in foreign):
+        for (home, _), author in (
+            search.attributes(lambda name: name.partition(".")[0] in foreign) if foreign else ()
+        ):
             if home.steps:  # A module's globals hold whatever it has imported.
                 note(home.package, author)
         for (home, _), entry in search.registry_entries(libraries):

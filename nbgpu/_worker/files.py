@@ -35,7 +35,8 @@ def noting_files(uses: dict[FileUse, int], cell: str = "") -> contextlib.ExitSta
 
     def note(file: object, mode: str) -> None:
         kind = "append" if "a" in mode else "write" if "w" in mode or "x" in mode else "read"
-        if isinstance(file, str | os.PathLike) and isinstance(path := os.path.abspath(file), str):
+        if isinstance(file, str | bytes | os.PathLike):
+            path = os.path.abspath(os.fsdecode(file))
             path = _IN_DEFAULT_LOGS.sub(r"\1", path) if kind == "write" else path
             is_wanted = kind != "read" or len(uses) < _MOST_READ or (path, "write") in uses
             if is_wanted and (path, kind) not in uses and not _NOT_THE_USERS.search(path):

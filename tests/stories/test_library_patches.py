@@ -1,30 +1,17 @@
 """An item finds what the notebook has put into libraries, also by an import made for its effect."""
 
-import importlib.util
 import shutil
 
 import pytest
 
-from tests.kernel import Notebook
+from tests.stories.libraries import needs, own_kernel
 from tests.stories.loop import check_like_the_loop, mapped
 
 
-def needs(name):
-    return pytest.mark.skipif(importlib.util.find_spec(name) is None, reason=f"needs {name}")
-
-
 @pytest.fixture(scope="module")
-def patched_kernel(tmp_path_factory, pool_options):
-    kernel = Notebook(tmp_path_factory.mktemp("patched"))
-    kernel.run(f"import sys, nbgpu\n%gpu_pool {pool_options}")
-    yield kernel
-    kernel.close()
-
-
-@pytest.fixture
-def patched(patched_kernel):
+def patched(tmp_path_factory, pool_options):
     """A kernel whose libraries the tests may spoil."""
-    return patched_kernel
+    yield from own_kernel(tmp_path_factory.mktemp("patched"), pool_options)
 
 
 @pytest.mark.parametrize(
