@@ -2,9 +2,10 @@
 
 import contextlib
 import marshal
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+from nbgpu._transfer.object_kinds import is_inert
 from nbgpu._transfer.payload import Route, reference
 from nbgpu._transfer.pickler import ATOMS, is_bulky, is_plain
 from nbgpu._transfer.serializer import Serializer
@@ -23,6 +24,11 @@ class _Flat:
         return marshal.loads, (self._data,)
 
 
+def _needs_no_identity(value: object) -> bool:
+    kind = type(value)
+    return kind not in (dict, list) and (str(kind.__module__).startswith("nbgpu._") or is_inert(value))
+
+
 class EntrySerializer(Serializer):
     """Each entry has its own memo. For an object of an earlier entry, it has a `reference`."""
 
@@ -31,11 +37,13 @@ class EntrySerializer(Serializer):
         self._memos: list[dict[int, tuple[int, object]]] = []  # of the ended entries: position and object
         self._entry_of: dict[int, int] = {}
         self._flats: dict[int, _Flat] = {}
-        self._is_open = False
+        self._is_open = self._is_optional = False
+        self.stand_ins: Mapping[int, Any] = {}  # by id, what is pickled in the place of its `container`
 
-    def dump_entry(self, value: object) -> None:
+    def dump_entry(self, value: object, *, is_optional: bool = False) -> None:
+        """A worker may fail to open an optional one, so later ones refer to it only where they must."""
         self.end_entry()
-        self._is_open = True
+        self._is_open, self._is_optional = True, is_optional
         self.dump(value)
 
     def end_entry(self) -> None:
@@ -49,6 +57,11 @@ class EntrySerializer(Serializer):
             key, flat = self._flats.popitem()
             memo[key] = memo.pop(id(flat))[0], flat.container
             memo.pop(id(flat._data), None)
+        for key, stand_in in self.stand_ins.items():
+            if id(stand_in) in memo:
+                memo[key] = memo.pop(id(stand_in))[0], stand_in.container
+        if self._is_optional:
+            memo = {key: each for key, each in memo.items() if not _needs_no_identity(each[1])}
         self._entry_of.update(dict.fromkeys(memo, len(self._memos)))
         self._memos.append(memo)
 
@@ -63,7 +76,9 @@ class EntrySerializer(Serializer):
         """What to pickle in place of an object, if anything. The pickler asks about every one."""
         if id(obj) in self._entry_of:
             return self.reference_to(obj)
-        return self.flattened(obj) if type(obj) in _CONTAINERS and is_bulky(obj) else None
+        if type(obj) in _CONTAINERS and is_bulky(obj):
+            return self.flattened(obj)
+        return self.stand_ins.get(id(obj)) if self.stand_ins else None
 
     def reference_to(self, obj: object) -> int | None:
         """The reference to an object that an ended entry has."""

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from nbgpu._capture import history
 from nbgpu._capture.entries import EntrySerializer
+from nbgpu._capture.module_objects import ModuleObjects
 from nbgpu._capture.module_state import ModuleState
 from nbgpu._code.names import Facts, code_facts
 from nbgpu._environment.places import Binding, value_at
@@ -42,7 +42,9 @@ class Graph(EntrySerializer):
 
     homeward = False
 
-    def __init__(self, route: Route, namespace: dict[str, Any], lasting: Set[str]) -> None:
+    def __init__(
+        self, route: Route, namespace: dict[str, Any], lasting: Set[str], objects: ModuleObjects
+    ) -> None:
         super().__init__(route)
         self.namespace = namespace
         self.lasting = lasting
@@ -57,7 +59,8 @@ class Graph(EntrySerializer):
         self.shared_state: dict[str, str] = {}  # by variable
         self.dynamic = False
         self.stores: set[str] = set()  # the attributes that its code may assign
-        self.modules = ModuleState(history.notebooks, lasting, is_remote=not route.same_files)
+        self.modules = ModuleState(objects)
+        self.stand_ins = objects.stand_ins
         self.package: str | None = None  # as in `Entry`, for those that are added from now on
         self.left_behind: list[str] = []  # warnings
         self.by_reference: list[str] = []  # the variables for which a worker takes its own module's object
@@ -255,7 +258,7 @@ class Graph(EntrySerializer):
 
     def _obstacle(self, names: Iterable[str]) -> str | None:
         """Why these globals cannot be sent, if they cannot."""
-        trial = _Trial(self.route, self.namespace, self.lasting)
+        trial = _Trial(self.route, self.namespace, self.lasting, self.modules.objects)
         trial.captured, trial.assigned = dict(self.captured), self.assigned
         try:
             trial.add_globals(names)
@@ -288,7 +291,7 @@ class Graph(EntrySerializer):
         self.labels.append(label)
         self.starts.append((views, value))
         try:
-            self.dump_entry((name, value))
+            self.dump_entry((name, value), is_optional=is_optional)
             reason = self._obstacle(self._wanted) if is_optional and self._wanted else None
         except Exception as error:
             shown = next(iter(value.values.values()), None) if isinstance(value, Binding) else value

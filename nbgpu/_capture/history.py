@@ -8,6 +8,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from nbgpu._code.edits import CellEdits, Dotted, Edits, Target, edits_of
+from nbgpu._environment import modules
 from nbgpu._environment.places import ABSENT, Home
 from nbgpu._transfer.definitions import is_importable
 from nbgpu._util import own_attributes
@@ -23,6 +24,8 @@ class History:
         self.registrars: dict[str, set[str]] = {}  # by package, the functions that were called
         self.keys: set[str] = set()
         self.words: set[str] = set()
+        self.attributes: set[str] = set()
+        self._strings: set[str] = set()  # of the cell that is being read
         self.aliases: dict[str, str] = {}
         self.plain_imports: set[str] = set()
         self.suspicions = 0  # grows when a cell may have changed a place that its text does not name
@@ -51,7 +54,9 @@ class History:
 
     def _add(self, cell: CellEdits) -> None:
         self._functions.update(cell.functions)
-        self.words |= cell.words
+        self.words |= cell.words | cell.attributes
+        self.attributes |= cell.attributes
+        self._strings = cell.strings
         self.aliases.update(cell.aliases)
         self.plain_imports |= cell.plain_imports
 
@@ -59,7 +64,13 @@ class History:
         called = list(cell.calls & self._functions.keys())
         for name in called:
             called += self._functions[name].calls & self._functions.keys() - {*called}
-        return any([self._resolve(self._functions[name], namespace) for name in called])  # noqa: C419
+        verdicts = [self._resolve(self._functions[name], namespace) for name in called]
+        for name, module in modules.own().items() if cell.calls else ():
+            functions = _functions_in(modules.current_source(name) or b"")
+            verdicts += [
+                self._resolve(functions[each], vars(module)) for each in cell.calls & functions.keys()
+            ]
+        return any(verdicts)
 
     def _resolve(self, edits: Edits, namespace: dict[str, Any]) -> bool:
         """Note the places that the code names, and say whether it may have changed others."""
@@ -90,7 +101,11 @@ class History:
         key, is_plain_module = steps[-1], type(owners[-1]) is ModuleType
         if outer and not (target.keys or is_plain_module or issubclass(type(owners[-1]), type)):
             home = home if home and key in own_attributes(owners[-1]) else outer._replace(setting=str(key))
-        if home is not None and key is not ...:
+        if home is not None and key is ...:  # Its name is likely to stand in the same cell.
+            there = owners[-1] if issubclass(type(owners[-1]), dict) else own_attributes(owners[-1])
+            for name in self._strings & there.keys():
+                self.assigned.setdefault((home, name), False)
+        elif home is not None:
             self.assigned[home, key] = self.assigned.get((home, key)) or target.is_certain
         is_variable = target.path[0] not in self.aliases and issubclass(type(owners[0]), type | ModuleType)
         return not is_variable
@@ -130,6 +145,11 @@ def is_notebooks(value: Any) -> bool:
     if type(value) is FunctionType:
         return value.__globals__.get("__name__") == "__main__"
     return issubclass(type(value), type) and vars(value).get("__module__") == "__main__"
+
+
+@functools.lru_cache(maxsize=256)
+def _functions_in(source: bytes) -> dict[str, Edits]:
+    return edits_of(source.decode(errors="replace"), str).functions
 
 
 def _cells(namespace: dict[str, Any]) -> list[str]:

@@ -29,7 +29,7 @@ class _ItemGraph(Graph):
     """An item, and those of its globals that the call's graph lacks."""
 
     def __init__(self, shared: Graph, baseline: Baseline | None = None) -> None:
-        super().__init__(shared.route, shared.namespace, shared.lasting)
+        super().__init__(shared.route, shared.namespace, shared.lasting, shared.modules.objects)
         self._baseline = baseline
         self.assigned = shared.targets
         self.checked_files = shared.checked_files
@@ -42,7 +42,7 @@ class _ItemGraph(Graph):
         reference = self._shared.reference_to(obj)
         if reference is not None and (self._baseline is None or self._baseline.is_unchanged(obj)):
             return reference
-        return self.flattened(obj)
+        return self.flattened(obj) or self.stand_ins.get(id(obj))
 
     def end_entry(self) -> None:
         pass

@@ -7,16 +7,24 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from nbgpu._capture.history import History, is_notebooks
+from nbgpu._capture.history import is_notebooks
+from nbgpu._capture.module_objects import (
+    ModuleObjects,
+    classes_in,
+    home_of,
+    is_borrowed,
+    is_code,
+    is_filled,
+    is_variable,
+)
 from nbgpu._code.module_facts import ModuleFacts, module_facts
 from nbgpu._code.names import code_facts
 from nbgpu._environment import modules
-from nbgpu._environment.places import ABSENT, Binding, Home
+from nbgpu._environment.places import Binding, Home
 from nbgpu._transfer.definitions import is_importable
 from nbgpu._transfer.object_kinds import is_inert
 from nbgpu._transfer.pickler import ATOMS, is_plain
 from nbgpu._util import own_attributes
-from nbgpu._util.installed import is_installed
 
 _WRAPPERS = {
     classmethod: ("__func__",),
@@ -26,7 +34,6 @@ _WRAPPERS = {
     functools.partial: ("func",),
     MethodType: ("__func__",),
 }
-_COMPILERS = ("triton", "numba", "jax", "jaxlib")  # A copy of what they make would be compiled again.
 
 
 class Found(NamedTuple):
@@ -34,18 +41,18 @@ class Found(NamedTuple):
 
     binding: Binding
     label: str
-    is_edited: bool = False  # The notebook has surely changed it, so the workers' own is no substitute.
+    is_edited: bool = False  # The notebook may have changed it, so the workers' own is no substitute.
 
 
 class ModuleState:
-    """Gives each variable once. Those with labels in `lasting` are the workers' own."""
+    """Gives each variable once. `objects` says how it travels."""
 
-    def __init__(self, history: History, lasting: Set[str] = frozenset(), *, is_remote: bool = False) -> None:
+    def __init__(self, objects: ModuleObjects) -> None:
+        self.objects = objects
         self.words: set[str] = set()  # the attributes that the code so far names
         self.reached: dict[str, object] = {}  # the variables so far, by label, sent or not
         self.stores: set[str] = set()  # the attributes that the code so far assigns
         self.aliases: list[Found] = []  # default arguments and the like, to bind if their objects are sent
-        self._history, self._lasting, self._is_remote = history, lasting, is_remote
         self._modules: dict[str, tuple[ModuleType, ModuleFacts] | None] = {}
         self._named: dict[str, ModuleType] = {}  # those that code has as objects
         self._homes: set[Home] = set()
@@ -55,7 +62,7 @@ class ModuleState:
 
     def branch(self) -> "ModuleState":
         """One that goes on from here, for a single item."""
-        other = ModuleState(self._history, self._lasting, is_remote=self._is_remote)
+        other = ModuleState(self.objects)
         other.words, other.reached, other._seen = set(self.words), dict(self.reached), dict(self._seen)
         other._modules, other._named, other._homes = self._modules, dict(self._named), set(self._homes)
         return other
@@ -71,8 +78,8 @@ class ModuleState:
         return [*homes, *(value for value in self.reached.values() if not is_inert(value))]
 
     def names(self) -> frozenset[str]:
-        """Those of the modules that it has reached."""
-        return frozenset(home.module for home in self._homes)
+        """Those of the modules that it has reached, and the labels of the variables."""
+        return frozenset([*(home.module for home in self._homes), *self.reached])
 
     def has(self, name: str) -> bool:
         """Whether it is one of the user's modules, which a worker has in the notebook's version."""
@@ -81,7 +88,9 @@ class ModuleState:
     def follow(self, values: Iterable[object], words: Set[str], imports: Iterable[str] = ()) -> list[Found]:
         """The further bindings for code that has these values, names these attributes and imports these."""
         self.words |= words
-        self._todo += [(value, None) for value in [*values, *map(sys.modules.get, imports)]]
+        self._todo += [
+            (value, None) for value in [*values, *self.objects.parts_left, *map(sys.modules.get, imports)]
+        ]
         while True:
             for name, module in list(self._named.items()):
                 self._take(Home(name), vars(module), self.words)
@@ -95,7 +104,7 @@ class ModuleState:
         """A global of one of the user's modules that holds this very object."""
         for name, module in modules.own().items():
             for key, each in list(vars(module).items()):
-                if each is value and (own := self._module(name)) and not _is_borrowed(key, value, *own):
+                if each is value and (own := self._module(name)) and not is_borrowed(key, value, *own):
                     return Home(name), key
         return None
 
@@ -141,7 +150,7 @@ class ModuleState:
         self._todo.append((vars(function).get("__wrapped__"), home and home.at("__wrapped__")))
         for steps, key, value in _held_by(function):
             self._todo.append((value, None))
-            if home is not None and not is_inert(value):
+            if home is not None and not is_inert(value) and id(value) not in self.objects.stand_ins:
                 self.aliases.append(Found(Binding(home.at(*steps), {key: value}), home.label(key)))
 
     def _visit_class(self, cls: type) -> None:
@@ -151,51 +160,68 @@ class ModuleState:
         if not is_importable(cls):
             self._todo += [(member, None) for member in vars(cls).values()]
             return
-        self._take(Home(cls.__module__, tuple(cls.__qualname__.split("."))), vars(cls), vars(cls).keys(), cls)
+        self._take(home_of(cls), vars(cls), vars(cls).keys(), has_data=type(cls) in (type, abc.ABCMeta))
 
-    def _take(self, home: Home, values: Mapping[str, Any], names: Set[str], cls: type | None = None) -> None:
-        """Reach these of a module's or a class's names, and all of its plain values."""
+    def _take(self, home: Home, values: Mapping[str, Any], names: Set[str], has_data: bool = True) -> None:
+        """Reach these of a module's or a class's names, and all of its small values."""
         own = self._module(home.module)
         assert own is not None
-        has_data = cls is None or type(cls) in (type, abc.ABCMeta)  # An enum's or a model's is machinery.
         if home not in self._homes:
-            self._homes.add(home)
-            plain = {
-                name: value for name, value in list(values.items()) if type(name) is str and is_plain(value)
-            }
-            plain = {name: value for name, value in plain.items() if self._goes(home, name, value, has_data)}
-            caches = frozenset(own[1].caches) if has_data else None
-            self._found.append(Found(Binding(home, plain, (), caches), home.label("")))
+            names = {*names, *self._enter(home, values, *own, has_data)}
         for name in sorted(values.keys() & names):
             if not is_plain(value := values[name]) and (label := home.label(name)) not in self.reached:
                 self.reached[label] = value
-                goes = self._goes(home, name, value, has_data)
+                goes = self._goes(home, values, name, has_data)
                 self._todo.append((value, None if goes else home.at(name)))
-                found = Found(Binding(home, {name: value}), label, label in self._history.changed)
+                found = Found(Binding(home, {name: value}), label, self._is_needed(label, value))
                 if goes:
                     self._found.append(found)
-                elif label not in self._lasting and not is_inert(value) and not name.endswith("__"):
-                    self.aliases += [] if _is_borrowed(name, value, *own) or _is_code(value) else [found]
+                elif id(value) in self.objects.left and label not in self.objects.lasting:
+                    self.aliases.append(found)
 
-    def _goes(self, home: Home, name: str, value: object, has_data: bool) -> bool:
+    def _enter(
+        self, home: Home, values: Mapping[str, Any], module: ModuleType, facts: ModuleFacts, has_data: bool
+    ) -> list[str]:
+        """Bind the plain values of a home, and give the names of its other small ones."""
+        self._homes.add(home)
+        now = {name: value for name, value in list(values.items()) if type(name) is str}
+        plain = {
+            name: now[name] for name in now if is_plain(now[name]) and self._goes(home, now, name, has_data)
+        }
+        caches = {
+            name.lstrip("."): frozenset(each.lstrip(".") for each in tested)
+            for name, tested in facts.caches.items()
+            if name.startswith(".") == bool(home.steps)
+        }
+        self._found.append(Found(Binding(home, plain, (), caches if has_data else None), home.label("")))
+        for cls in () if home.steps else classes_in(module):
+            if any(is_variable(name) and is_plain(value) for name, value in vars(cls).items()):
+                self._take(home_of(cls), vars(cls), frozenset())
+        small = self.objects.stand_ins.keys() - self.objects.with_copies
+        return [name for name, value in now.items() if id(value) in small and is_variable(name)]
+
+    def _is_needed(self, label: str, value: object) -> bool:
+        return label in self.objects.history.changed or id(value) in self.objects.stand_ins
+
+    def _goes(self, home: Home, values: Mapping[str, Any], name: str, has_data: bool) -> bool:
         """Whether a variable is sent, and not left to the worker's own import."""
-        own, label = self._module(home.module), home.label(name)
+        own, label, value, objects = self._module(home.module), home.label(name), values[name], self.objects
         assert own is not None
-        module, facts = own
-        if label in self._lasting:
+        (module, facts), known_as = own, f".{name}" if home.steps else name
+        if label in objects.lasting:
             return False
-        if label in self._history.changed or is_notebooks(value):
-            return not issubclass(type(value), ModuleType) or (home, name) in self._history.assigned
-        if not has_data or name.endswith("__") or name == "_abc_impl" or type(value) is object:
-            return False
-        if name in facts.caches:
-            holder = vars(module) if not home.steps else vars(home.find())
-            return any(_is_filled(holder.get(each, vars(module).get(each))) for each in facts.caches[name])
-        if name in facts.assigned:
+        if (home, name) in objects.history.assigned or is_notebooks(value):
             return True
-        if name in facts.of_process or (self._is_remote and name in facts.of_machine):
-            return not is_inert(value) and (name in self._history.words or name in self.words)
-        return not (_is_code(value) or _is_borrowed(name, value, module, facts))
+        if not (has_data and is_variable(name)) or type(value) is object or id(value) in objects.left:
+            return False
+        if id(value) in objects.stand_ins:
+            return True
+        if known_as in facts.caches:
+            return is_filled(known_as, facts, values)
+        if known_as in facts.assigned or (home.steps and known_as in facts.written):
+            return True
+        is_own = objects.differs_by_worker(name, facts) and is_inert(value)
+        return not (is_own or is_code(value) or is_borrowed(name, value, module, facts))
 
 
 def _held_by(function: FunctionType) -> Iterator[tuple[tuple[str | int, ...], Any, object]]:
@@ -207,27 +233,3 @@ def _held_by(function: FunctionType) -> Iterator[tuple[tuple[str | int, ...], An
             yield (position,), "cell_contents", cell.cell_contents
         except ValueError:  # not assigned yet
             continue
-
-
-def _is_filled(value: Any) -> bool:
-    return bool(value) if type(value) in ATOMS or issubclass(type(value), dict | list | set) else True
-
-
-def _is_code(value: object) -> bool:
-    """Whether it is a definition, which the worker's import makes as well."""
-    kind = type(value)
-    if issubclass(kind, ModuleType | type) or hasattr(kind, "__get__") and kind is not functools.partial:
-        return True
-    is_compiled = str(kind.__module__).partition(".")[0] in _COMPILERS
-    return callable(value) and (is_compiled or "__wrapped__" in own_attributes(value) or is_inert(value))
-
-
-def _is_borrowed(name: str, value: object, module: ModuleType, facts: ModuleFacts) -> bool:
-    """Whether the name is only another for a library's object, such as `os.environ`."""
-    paths = [facts.borrowed[name]] if name in facts.borrowed else []
-    for first, *rest in [*paths, *([(facts.borrowed["*"][0], name)] if "*" in facts.borrowed else [])]:
-        for library in (sys.modules.get(first), vars(module).get(first)):
-            found = functools.reduce(lambda at, step: own_attributes(at).get(step, ABSENT), rest, library)
-            if found is value and isinstance(library, ModuleType):
-                return is_installed(library) or library.__name__ in sys.stdlib_module_names
-    return False

@@ -55,7 +55,7 @@ def add_patches(graph: Graph, *, is_lasting: bool) -> None:
         return
     paths = [*graph.imports, *filter(None, map(import_path, graph.code_met()))]
     words = {*graph.words, *graph.modules.words, *(word for path in paths for word in re.split("[.:]", path))}
-    stores = graph.stores | graph.modules.stores if is_lasting else set()
+    stores = graph.modules.stores | (graph.stores if is_lasting else set())
     found = [each for each in known.bindings(cells, words, stores) if each.label not in graph.lasting]
     # To open one, a worker opens all before it. So those come first that the call is likely to need.
     found.sort(key=lambda each: each.binding.home.package not in words)
@@ -78,6 +78,6 @@ def _add(graph: Graph, found: Found) -> None:
 def _note(graph: Graph, reason: str | None, label: str, is_edited: bool) -> None:
     if reason is not None and is_edited:
         graph.left_behind.append(
-            f"The notebook has changed `{label}`, but that cannot be sent to the workers: {reason}. "
-            "Make the same change with %%gpu_setup."
+            f"The notebook's `{label}` cannot be sent to the workers, which keep their own: {reason}. "
+            "If the notebook has changed it, do the same in %%gpu_setup."
         )

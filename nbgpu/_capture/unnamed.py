@@ -23,7 +23,7 @@ class Unnamed:
     """The notebook's functions and classes that a call's graph lacks, as they were when it was made."""
 
     def __init__(self, graph: Graph) -> None:
-        self._namespace = graph.namespace
+        self._namespace, self._objects = graph.namespace, graph.modules.objects
         self._there: Set[str] = {*graph.captured, *graph.lasting}
         self.definitions: dict[str, Any] = {
             name: value
@@ -34,7 +34,8 @@ class Unnamed:
 
     def pack(self, name: str) -> Payload | str:
         """The definition with the globals that it needs, or why they cannot be sent."""
-        graph = _WholeGraph(Route(), self._namespace, self._there)
+        graph = _WholeGraph(Route(), self._namespace, self._there, self._objects)
+        graph.stand_ins = {}  # The running item may have changed the worker's own.
         try:
             graph.captured[name] = self.definitions[name]
             graph.add(name, self.definitions[name], name)

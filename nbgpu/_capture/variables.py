@@ -11,6 +11,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from nbgpu._capture import history
+from nbgpu._capture.module_objects import ModuleObjects
 from nbgpu._capture.module_state import ModuleState
 from nbgpu._code.loops.variables import Kind, Variable
 from nbgpu._code.names import closure_of, code_facts
@@ -91,11 +92,15 @@ class Variables:
         reads, words, stores = (frozenset().union(*part) for part in parts)
         return Variable(kind_of_value(value), reads | self._read_in_modules(value) - {name}, words, stores)
 
+    @functools.cached_property
+    def _objects(self) -> ModuleObjects:
+        return ModuleObjects(history.notebooks, self._namespace)
+
     def _read_in_modules(self, value: object) -> set[str]:
         """The notebook's names for what a value's code may read in the user's modules."""
         if not modules.own():
             return set()
-        state = ModuleState(history.notebooks)
+        state = ModuleState(self._objects)
         state.follow([value], own_attributes(value).keys() if type(value) is ModuleType else set())
         held = set(map(id, state.holders()))
         return {name for name, each in list(self._namespace.items()) if id(each) in held and name[:1] != "_"}

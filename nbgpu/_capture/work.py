@@ -12,6 +12,7 @@ from typing import Any, TypeGuard
 
 from nbgpu._capture import history
 from nbgpu._capture.graph import Graph
+from nbgpu._capture.module_objects import ModuleObjects
 from nbgpu._capture.surroundings import add_module_state
 from nbgpu._code.body import Body
 from nbgpu._code.loops.plan import LoopPlan
@@ -51,7 +52,11 @@ class Work:
     def capture(self, route: Route, lasting: Set[str], share: Sequence[str] = ()) -> Graph:
         """Pickle what the work needs of the notebook. `share` names the variables that items only read."""
         history.notebooks.update(self.namespace)
-        graph = Graph(route, self.namespace, lasting)
+        function = self._notebook_function()
+        facts = self.body.facts if self.body else function and code_facts(function.__code__)
+        words, is_remote = facts.words if facts else frozenset(), not route.same_files
+        objects = ModuleObjects(history.notebooks, self.namespace, words, lasting, is_remote=is_remote)
+        graph = Graph(route, self.namespace, lasting, objects)
         graph.targets = _plain_names(self.body.target or "") if self.body else frozenset()
         graph.targets |= self.loop.withheld if self.loop else frozenset()
         graph.add_read_only(share)

@@ -11,10 +11,11 @@ Dotted = tuple[str, ...]
 
 _REGISTERS = re.compile(
     r"(?i)register(?!_(buffer|parameter|module|\w*hook)$)|^register_module_"
-    r"|^(custom_op|triton_op|pandas|add_safe_globals)$"
+    r"|^(custom_op|triton_op|pandas|add_safe_globals|add_(multi_)?(representer|constructor)|pickle)$"
 )
 _PATCHES = re.compile(r"(?i)patch|^setattr$")
-_ADDS = ("append", "extend", "insert")
+_ADDS = ("append", "extend", "insert", "update")
+_LONGEST_KEY = 100
 _RUN_IN_WORKERS = ("gpu_setup", "gpu_all")
 
 
@@ -22,7 +23,7 @@ class Target(NamedTuple):
     """An assignment through dotted names: `a.b.c = x`, or with `keys` `a.b["c"] = x`."""
 
     path: Dotted
-    keys: tuple[object, ...]  # the literal subscript after the path, if there is one
+    keys: tuple[object, ...]  # the subscript after the path, if there is one; `...` unless it is a literal
     is_certain: bool  # it is outside any function
     names: frozenset[str] | None  # that the value reads; None for a lambda
 
@@ -43,7 +44,9 @@ class CellEdits(Edits):
     functions: dict[str, Edits] = field(default_factory=dict)  # and classes
     aliases: dict[str, str] = field(default_factory=dict)  # what each imported name stands for
     plain_imports: set[str] = field(default_factory=set)  # those without `as`, as dotted names
-    words: set[str] = field(default_factory=set)  # the names and attributes that it reads
+    words: set[str] = field(default_factory=set)  # the names that it reads
+    attributes: set[str] = field(default_factory=set)
+    strings: set[str] = field(default_factory=set)  # its short ones
 
 
 def dotted(node: ast.AST) -> Dotted:
@@ -98,8 +101,16 @@ class _Reader(ast.NodeVisitor):
     def visit_Name(self, node: ast.Name) -> None:
         self.cell.words.add(node.id)
 
+    def visit_Constant(self, node: ast.Constant) -> None:
+        if isinstance(node.value, str) and len(node.value) < _LONGEST_KEY:
+            self.cell.strings.add(node.value)
+
+    def visit_keyword(self, node: ast.keyword) -> None:
+        self.cell.strings.add(node.arg or "")
+        self.visit(node.value)
+
     def visit_Attribute(self, node: ast.Attribute) -> None:
-        self.cell.words.add(node.attr)
+        self.cell.attributes.add(node.attr)
         self.visit(node.value)
 
     def visit_Assign(self, node: ast.Assign | ast.AugAssign | ast.AnnAssign) -> None:
@@ -120,8 +131,11 @@ class _Reader(ast.NodeVisitor):
                 self.read(self._transform(texts[2]))
         elif word == "setattr" and len(texts) == 3 and isinstance(texts[1], str):
             self._assign(ast.Attribute(node.args[0], texts[1]), node.args[2])
-        elif word in _ADDS and len(path) > 2:
-            self._scope.targets.append(Target(path[:-1], (), False, frozenset()))
+        elif word == "setattr" and node.args and (owner := dotted(node.args[0])):
+            self._scope.targets.append(Target(owner, (...,), False, frozenset()))
+        elif word in _ADDS and len(path) > 1:
+            keys = () if word != "update" and len(path) > 2 else (...,)
+            self._scope.targets.append(Target(path[:-1], keys, False, frozenset()))
         elif _REGISTERS.search(word):
             named = [each.value for each in node.keywords if each.arg in ("id", "name")]
             literals = [each.value for each in [*node.args[:1], *named] if isinstance(each, ast.Constant)]

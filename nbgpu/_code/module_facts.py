@@ -2,21 +2,30 @@
 
 import ast
 import functools
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from nbgpu._code.edits import Dotted, dotted
 
-_OF_THE_PROCESS = {"environ", "getenv", "getpid", "worker", "get_rank", "get_world_size"}
+_OF_THE_PROCESS = {
+    *("environ", "getenv", "getpid", "worker", "get_rank", "get_world_size"),
+    *("mkdtemp", "mkstemp", "mktemp", "TemporaryDirectory", "NamedTemporaryFile"),
+}
 _OF_THE_MACHINE = {"__file__", "is_available", "device_count", "cpu_count", "gethostname", "nbgpu", "home"}
-_FILLING = {"update", "setdefault", "append", "extend", "add"}
+_FILLING = re.compile("update|setdefault|append|extend|add")
+_CHANGING = re.compile(
+    rf"{_FILLING.pattern}|insert|pop|remove|clear|(partial_)?fit\w*|load_\w+|add_\w+|step|[a-z]+_"
+)
+_CONSTRUCTORS = ("__init__", "__post_init__")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 class ModuleFacts(NamedTuple):
-    """The names are those of the module's globals and of its classes' attributes."""
+    """In the first three, the name of an attribute begins with a dot."""
 
-    assigned: frozenset[str]  # by its functions
+    assigned: frozenset[str]  # the globals that its functions bind
+    written: frozenset[str]  # what its functions, other than constructors, plainly change
     caches: dict[str, frozenset[str]]  # filled on first use; for each, the names whose emptiness is tested
     borrowed: dict[str, Dotted]  # bound by `from a import b` or `x = a.b`
     of_process: frozenset[str]  # made from what differs among workers, such as the rank
@@ -30,14 +39,18 @@ def module_facts(source: bytes) -> ModuleFacts:
     except (SyntaxError, ValueError):
         tree = ast.Module([], [])
     functions = {node.name: node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS)}
+    definitions = {node.name: node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)} | functions
     statements = list(_outside_functions(tree.body))
     declared = (node.names for node in ast.walk(tree) if isinstance(node, ast.Global))
     return ModuleFacts(
         assigned=frozenset(name for names in declared for name in names),
+        written=frozenset(
+            name for each in _changers(tree) for name in _lasting_writes([each], each, _CHANGING)
+        ),
         caches=_caches(tree, functions),
         borrowed=dict(_borrowed(node for node, _ in statements)),
-        of_process=_made_from(_OF_THE_PROCESS, statements, functions),
-        of_machine=_made_from(_OF_THE_MACHINE, statements, functions),
+        of_process=_made_from(_OF_THE_PROCESS, statements, definitions),
+        of_machine=_made_from(_OF_THE_MACHINE, statements, definitions),
     )
 
 
@@ -70,72 +83,101 @@ def _words(*nodes: ast.AST) -> set[str]:
 def _made_from(
     sources: set[str],
     statements: list[tuple[ast.AST, tuple[ast.expr, ...]]],
-    functions: dict[str, ast.FunctionDef | ast.AsyncFunctionDef],
+    definitions: Mapping[str, ast.AST],
 ) -> frozenset[str]:
-    found = {name for name, function in functions.items() if sources & _words(function)}
+    found = {name for name, node in definitions.items() if sources & _words(*_run_by_a_call(node))}
     for node, tests in statements:
         value = getattr(node, "value", None)
         if value is not None and (sources | found) & _words(value, *tests):
-            found |= {name for name, _ in _writes([node])}
+            found |= {name.lstrip(".") for name, _ in _writes([node])}
     return frozenset(found)
 
 
+def _run_by_a_call(node: ast.AST) -> list[ast.AST]:
+    if not isinstance(node, ast.ClassDef):
+        return [node]
+    return [each for each in node.body if getattr(each, "name", "") in _CONSTRUCTORS]
+
+
+def _changers(tree: ast.Module) -> Iterator[ast.AST]:
+    return (
+        node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS) and node.name not in _CONSTRUCTORS
+    )
+
+
 def _name(node: ast.AST) -> str:
-    """The last name in `a.b`, `a.b[key]` and the like."""
+    """The last name in `a`, `a.b`, `a.b[key]` and the like."""
     while isinstance(node, ast.Subscript):
         node = node.value
-    return getattr(node, "id", None) or getattr(node, "attr", "")
+    return f".{node.attr}" if isinstance(node, ast.Attribute) else getattr(node, "id", "")
 
 
-def _writes(nodes: Iterable[ast.AST]) -> Iterator[tuple[str, ast.AST]]:
-    """The names that the nodes assign or fill, each with the node that does."""
+def _writes(nodes: Iterable[ast.AST], methods: re.Pattern[str] = _FILLING) -> Iterator[tuple[str, ast.AST]]:
+    """The names that the nodes assign, or call one of `methods` on, each with the node that does."""
     for part in (part for node in nodes for part in ast.walk(node)):
         if isinstance(getattr(part, "ctx", None), ast.Store):
             yield _name(part), part
-        elif (
-            isinstance(part, ast.Call) and isinstance(part.func, ast.Attribute) and part.func.attr in _FILLING
-        ):
-            yield _name(part.func.value), part
+        elif isinstance(part, ast.Call) and methods.fullmatch(getattr(part.func, "attr", "")):
+            yield _name(part.func.value), part  # type: ignore[attr-defined]
 
 
-def _tested(test: ast.expr, function: ast.AST) -> str:
-    """The name whose emptiness a condition tests: `x is None`, `not x`, `key in x`, `hasattr(a, "x")`."""
+def _lasting_writes(code: list[ast.AST], function: ast.AST, methods: re.Pattern[str] = _FILLING) -> set[str]:
+    """The names that the code writes, but for local variables."""
+    parts = [part for node in [function, *code] for part in ast.walk(node)]
+    declared = {name for part in parts if isinstance(part, ast.Global) for name in part.names}
+    own = {part.arg for part in parts if isinstance(part, ast.arg)}
+    own |= {name for name, node in _writes([function, *code]) if isinstance(node, ast.Name)}
+    return {name for name, _ in _writes(code, methods)} - (own - declared)
+
+
+def _tested(test: ast.AST, function: ast.AST) -> set[str]:
+    """The names whose emptiness a condition tests: `x is None`, `not x`, `key in x`, `hasattr(a, "x")`."""
     match test:
-        case ast.UnaryOp(op=ast.Not(), operand=operand):
-            return _tested(operand, function)
-        case ast.Compare(ops=[ast.Is() | ast.IsNot()], left=left, comparators=[ast.Constant(value=None)]):
-            return _tested(left, function)
-        case ast.Compare(
-            ops=[ast.In() | ast.NotIn()], left=ast.Constant(value=str(name)), comparators=[ast.Call()]
+        case ast.BoolOp(values=parts):
+            return {name for part in parts for name in _tested(part, function)}
+        case (
+            ast.UnaryOp(op=ast.Not(), operand=part)
+            | ast.Compare(left=part, comparators=[ast.Constant(value=None | 0)])
+            | ast.Call(func=ast.Name(id="len"), args=[part])
+            | ast.Call(func=ast.Attribute(attr="get", value=part))
+            | ast.NamedExpr(value=part)
         ):
-            return name  # "x" in globals()
+            return _tested(part, function)
+        case ast.Compare(left=ast.Constant(value=str(name)), comparators=[ast.Call()]):
+            return {name}  # "x" in globals()
         case ast.Compare(ops=[ast.In() | ast.NotIn()], comparators=[container]):
-            return _name(container)
+            return {_name(container)}
         case ast.Call(func=ast.Name(id="hasattr"), args=[_, ast.Constant(value=str(name))]):
-            return name
-        case ast.Call(func=ast.Attribute(attr="get", value=container)) | ast.NamedExpr(value=container):
-            return _tested(container, function)
+            return {f".{name}"}
         case ast.Name(id=name):
             for node in ast.walk(function):
                 match node:
                     case ast.Assign(targets=[target], value=ast.Call(func=ast.Attribute(attr="get") as get)):
                         if _name(target) == name:
-                            return _name(get.value)
-    return _name(test)
+                            return {_name(get.value)}
+    return {_name(test)}
 
 
-def _first_uses(function: ast.FunctionDef | ast.AsyncFunctionDef) -> Iterator[tuple[str, list[ast.stmt]]]:
-    """Each name that the function tests for emptiness, with the statements that may then fill it."""
+def _first_uses(
+    function: ast.FunctionDef | ast.AsyncFunctionDef,
+) -> Iterator[tuple[set[str], list[ast.stmt]]]:
+    """The names that the function tests for emptiness, with the statements that may then fill them."""
     for position, statement in enumerate(function.body):
+        rest = function.body[position + 1 :]
         for node in ast.walk(statement):
-            if isinstance(node, ast.If):
-                rest = function.body[position + 1 :] if isinstance(node.body[-1], ast.Return) else []
-                yield _tested(node.test, function), [*node.body, *node.orelse, *rest]
-            elif isinstance(node, ast.Try) and isinstance(
-                found := getattr(node.body[0], "value", 0), ast.AST
-            ):
-                handling = [each for handler in node.handlers for each in handler.body]
-                yield _name(found), [*handling, *function.body[position + 1 :]]
+            match node:
+                case ast.If(test=test, body=[*_, last]):
+                    after = rest if isinstance(last, ast.Return) else []
+                    yield _tested(test, function), [*node.body, *node.orelse, *after]
+                case ast.Try(
+                    body=[ast.Return(value=found) | ast.Assign(value=found) | ast.Expr(value=found), *_]
+                ) if found:
+                    yield (
+                        {_name(found)},
+                        [*(each for handler in node.handlers for each in handler.body), *rest],
+                    )
+                case ast.Assign(value=ast.BoolOp(op=ast.Or(), values=[test, *_]) | ast.IfExp(test=test)):
+                    yield _tested(test, function), [node]
 
 
 def _caches(
@@ -151,17 +193,9 @@ def _caches(
         for tested, filling in _first_uses(function):
             code: list[ast.AST] = [*filling]
             for node in code:
-                code += [
-                    functions[name] for name in _words(node) & functions.keys() if functions[name] not in code
-                ]
+                called = (functions[name] for name in _words(node) & functions.keys())
+                code += [each for each in called if each not in code]
             filled = _lasting_writes(code, function) - growing
-            if tested in filled:
-                caches.update({name: caches.get(name, frozenset()) | {tested} for name in filled})
+            if tested & filled:
+                caches.update({name: caches.get(name, frozenset()) | (tested & filled) for name in filled})
     return caches
-
-
-def _lasting_writes(code: list[ast.AST], function: ast.AST) -> set[str]:
-    """The names that the code writes, but for local variables."""
-    parts = (part for node in [function, *code] for part in ast.walk(node))
-    declared = {name for part in parts if isinstance(part, ast.Global) for name in part.names}
-    return {name for name, node in _writes(code) if name in declared or not isinstance(node, ast.Name)}

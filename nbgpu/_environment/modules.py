@@ -171,6 +171,10 @@ def own() -> dict[str, ModuleType]:
     return {name: module for name, module, _ in _local if _is_python(module)}
 
 
+def is_own(name: str) -> bool:
+    return _local.has(name)
+
+
 def current_source(name: Any) -> bytes | None:
     """The text of a local module, unless the workers have another version of it than this process."""
     module = sys.modules.get(name) if type(name) is str else None

@@ -74,7 +74,8 @@ class Binding(NamedTuple):
     home: Home
     values: dict[Any, object]
     watched: tuple[object, ...] = ()  # further keys, which the call itself may assign
-    caches: frozenset[str] | None = None  # set where all else that an item assigns there is to be undone
+    # Set where all else that an item assigns there is undone, but for these, as `ModuleFacts` has them.
+    caches: dict[str, frozenset[str]] | None = None
 
 
 def contents(holder: Any) -> Mapping[Any, object]:

@@ -5,6 +5,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import re
 import reprlib
 import sys
 from collections.abc import Iterator, Mapping, Sequence, Set
@@ -13,6 +14,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from nbgpu._code.names import code_facts
+from nbgpu._environment import in_place
 from nbgpu._environment.context import Context
 from nbgpu._environment.modules import (
     LocalModule,
@@ -24,7 +26,10 @@ from nbgpu._environment.modules import (
     stamp,
 )
 from nbgpu._environment.versions import differences
+from nbgpu._util import own_attributes
 from nbgpu._util.import_hooks import when_imported
+
+_CACHED = type(functools.cache(id))
 
 
 class _Difference(NamedTuple):
@@ -41,6 +46,7 @@ class Modules:
         self._stamps: dict[str, Stamp] = {}
         self._set_by_setup: set[tuple[str, _Difference]] = set()
         self._unchecked: set[str] = set()
+        self._used: Set[str] = frozenset()
         self._versions: dict[str, str] = {}
         self._imported = 0
         self._superseded: dict[object, object] = {}  # %autoreload's record of older functions and classes
@@ -63,8 +69,12 @@ class Modules:
                 when_imported(package, functools.partial(_import_quietly, name))
 
     def enter(self, context: Context, used: Set[str]) -> None:
-        """`used` names the modules that the call is known to use."""
-        self._notebooks = context.modules
+        """`used` names the modules that the call is known to use, and their variables."""
+        self._used = used
+        earlier, self._notebooks = self._notebooks, context.modules
+        known = earlier.keys() & context.modules.keys()
+        if changed := [name for name in known if earlier[name].constants != context.modules[name].constants]:
+            _drop_loaded(changed)
         # One that only earlier calls have used lacks the notebook's values, and that does no harm.
         self._unchecked = {
             name
@@ -156,7 +166,9 @@ class Modules:
             )
             return
         for difference in _differences(module, notebooks):
-            if (name, difference) not in self._set_by_setup:
+            variable = re.split(r"[.\[]", difference.path)[0]
+            is_unread = name in self._used and variable != difference.path and f"{name}.{variable}" not in self._used
+            if (name, difference) not in self._set_by_setup and not is_unread:
                 if difference.in_notebook == repr(...):  # how `constants` marks a notebook's function
                     how = "was replaced in the notebook but not"
                 else:
@@ -165,6 +177,14 @@ class Modules:
                     f"`{name}.{difference.path}` {how} in the workers, "
                     "which keep a value of their own there. Set it with %%gpu_setup, or change the file."
                 )
+
+
+def _drop_loaded(names: list[str]) -> None:
+    """Drop what was loaded on first use, as it may depend on what has changed in these modules."""
+    in_place.drop_loads()
+    for value in [each for name in names for each in own_attributes(sys.modules.get(name)).values()]:
+        if type(value) is _CACHED and value.__module__ in names:
+            value.cache_clear()
 
 
 def _import_quietly(name: str, package: ModuleType) -> None:

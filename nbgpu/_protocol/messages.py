@@ -51,7 +51,7 @@ class Plan:
     route_home: Route
     unreplayed: dict[str, dict[int, int]]  # the %%gpu_all call that bound a name, for each worker
     effects: dict[str, list[str]] = field(default_factory=dict)  # by package, the modules to import after it
-    modules: frozenset[str] = frozenset()  # the user's own that its code has reached
+    modules: frozenset[str] = frozenset()  # the user's own that its code has reached, and their variables
     unnamed: frozenset[str] = frozenset()  # the definitions that a worker may ask for
     lasting_read: frozenset[str] = frozenset()
     stores: frozenset[str] | None = None  # set where the names that it binds are to last

@@ -10,6 +10,7 @@ from types import FunctionType
 from typing import Any
 
 from nbgpu import _devices as devices
+from nbgpu._environment import in_place
 from nbgpu._protocol.messages import BINDING, FUNCTION, ITEM, Entry, Plan
 from nbgpu._transfer.buffers import BufferCache, Memory
 from nbgpu._transfer.deserializer import Deserializer
@@ -257,8 +258,9 @@ class Copies:
                 self._entries[-1], self._loading = OpenEntry(entry.label, False, start, has_failed=True), None
                 if described.warns:
                     self.warning = (
-                        f"The notebook has changed `{entry.label}`, but that cannot be rebuilt in the "
-                        f"workers: {type_and_text(error)}. Make the same change with %%gpu_setup."
+                        f"The notebook's `{entry.label}` cannot be rebuilt in the workers, which keep their "
+                        f"own: {type_and_text(error)}. If the notebook has changed it, "
+                        "do the same in %%gpu_setup."
                     )
             now = self._namespace.globals
             entry.binds = [name for name in now if name not in before or before[name] is not now[name]]
@@ -313,7 +315,7 @@ class Copies:
         owners = {id(owner) for memory in self._memories.values() for owner in memory.owners}
         # A class is the same object in every copy. Only the entry that defines it can restore it.
         defined = {e: e.opening.classes for e in self._entries if e.opening}
-        skip = self.classes() | _ids(self._read_only)
+        skip = self.classes() | _ids(self._read_only) | in_place.kept.keys()
         for group in groups:
             own = {id(cls) for entry in group.entries for cls in defined[entry]}
             skip -= own

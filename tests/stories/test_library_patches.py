@@ -79,7 +79,7 @@ def test_a_patch_that_cannot_be_sent_is_named(patched):
     patched.run("import threading, textwrap\ntextwrap.GUARD = threading.Lock()")
     try:
         text = patched.run("%%gpu_map j in range(4)\ntextwrap.dedent(' a')").stderr
-        assert text.count("The notebook has changed `textwrap.GUARD`, but that cannot be sent") == 1
+        assert text.count("The notebook's `textwrap.GUARD` cannot be sent") == 1
     finally:
         patched.run("del textwrap.GUARD")
 
@@ -251,6 +251,12 @@ def test_an_error_for_want_of_what_was_not_carried_gets_a_note(patched, hidden, 
         ("import mimetypes\nmimetypes.knownfiles.append('own')", "mimetypes.knownfiles[-1]", "pass"),
         ("import mimetypes\nmimetypes.suffix_map['.own'] = '.gz'", "mimetypes.suffix_map['.own']", "pass"),
         ("import torch._dynamo\ntorch._dynamo.config.verbose = True", "torch._dynamo.config.verbose", "pass"),
+        ("import mimetypes\nmimetypes.suffix_map.update({'.a': '.b'})", "mimetypes.suffix_map['.a']", "pass"),
+        (
+            "import string\nfor k in ['hexdigits']: setattr(string, k, string.hexdigits + 'g')",
+            "string.hexdigits",
+            "pass",
+        ),
         ("import random\nseed, random.seed = random.seed, 42", "random.seed", "random.seed = seed"),
     ],
 )
@@ -267,7 +273,10 @@ def test_a_patch_whose_globals_cannot_be_sent_is_left_out_whole(patched):
     )
     try:
         cell = patched.run("%%gpu_map j in [0] -o r\nshlex.quote('a b')")
-        assert "`shlex.quote`, but that cannot be sent to the workers: lock is a _thread.lock." in cell.stderr
+        assert (
+            "`shlex.quote` cannot be sent to the workers, which keep their own: lock is a _thread.lock."
+            in cell.stderr
+        )
         assert patched.value("list(r)") == ["'a b'"]
     finally:
         patched.run("shlex.quote = quote")
@@ -281,3 +290,13 @@ def test_the_classes_that_torch_may_load(patched):
         torch.serialization.add_safe_globals([Scale, argparse.Namespace])
     """
     check_like_the_loop(patched, setup, "scale, args = torch.load('safe.pt')\nscale.value * args.lr * j")
+
+
+def test_a_patch_that_a_function_of_the_users_module_makes(patched):
+    (patched.folder / "compat.py").write_text("import glob\ndef apply(): glob.escape = lambda _: 'escaped'")
+    patched.run("import importlib\nimportlib.invalidate_caches()\nimport compat, glob\nescape = glob.escape")
+    assert mapped(patched, "glob.escape('a')") == ["a"] * 3
+    try:
+        check_like_the_loop(patched, "compat.apply()", "glob.escape('a')")
+    finally:
+        patched.run("glob.escape = escape")

@@ -105,7 +105,7 @@ def test_a_module_that_a_call_does_not_use_gets_no_warning(notebook, project):
 
 
 LOADERS = """
-import os, uuid
+import functools, os, uuid
 _model, _size, _models = None, -1, {}
 def load(): return [os.getpid(), uuid.uuid4().int]
 def if_none():
@@ -135,10 +135,39 @@ def in_a_class():
     if not Holder.instance:
         Holder.instance = load()
     return Holder.instance
+class Predictor:
+    def __init__(self): self._model = None
+    def model(self):
+        if self._model is None:
+            self._model = load()
+        return self._model
+    @functools.cached_property
+    def cached(self): return load()
+predictor = Predictor()
+def in_an_object(): return predictor.model()
+def as_a_property(): return predictor.cached
+_named, _name = None, None
+def by_name(name="a"):
+    global _named, _name
+    if _named is None or _name != name:
+        _named, _name = load(), name
+    return _named
 """
 
 
-@pytest.mark.parametrize("loader", ["if_none", "if_missing", "unless_got", "after_an_error", "in_a_class"])
+@pytest.mark.parametrize(
+    "loader",
+    [
+        "if_none",
+        "if_missing",
+        "unless_got",
+        "after_an_error",
+        "in_a_class",
+        "in_an_object",
+        "as_a_property",
+        "by_name",
+    ],
+)
 def test_what_a_module_loads_on_first_use_stays_loaded(notebook, write, loader):
     write("lazy", f"{LOADERS}model = {loader}")
     notebook.run("import lazy")
@@ -191,18 +220,179 @@ def test_an_object_that_cannot_be_copied_is_the_workers_own(notebook, project):
 def test_a_change_that_cannot_be_sent_is_named(notebook, project):
     notebook.run("project.PARAMS['lock'] = project.threading.Lock()")
     text = notebook.run("%%gpu_map j in range(4) -o r\nproject.state()[6]").stderr
-    assert text.count("The notebook has changed `project.PARAMS`, but that cannot be sent") == 1
+    assert text.count("The notebook's `project.PARAMS` cannot be") == text.count("Warning") == 1
     assert notebook.value("list(r)") == [{"depth": 2}] * 4
 
 
 def test_a_variable_that_cannot_be_rebuilt_is_the_workers_own(notebook, write):
     write(
-        "odd", "class Table(dict):\n    def __reduce__(self): return Table, (1, 2)\nT = Table(a=1)\nN = [1]"
+        "odd",
+        "class Table:\n    __slots__ = ()\n    def __reduce__(self): return Table, (1,)\nT, N = Table(), [1]",
     )
     notebook.run("import odd\nodd.N.append(2)")
-    assert mapped(notebook, "odd.T['a'], odd.N") == [(1, [1, 2])] * 3
-    notebook.run("odd.T['a'] = 2")
-    assert "`odd.T`, but that cannot be rebuilt" in notebook.run("%%gpu_map j in [0]\nodd.T['a']").stderr
+    assert mapped(notebook, "type(odd.T).__name__, odd.N") == [("Table", [1, 2])] * 3
+    notebook.run("odd.T = odd.Table()")
+    assert "`odd.T` cannot be rebuilt" in notebook.run("%%gpu_map j in [0]\nid(odd.T)").stderr
+
+
+HOLDERS = """
+import functools, io, logging, tempfile, types
+import numpy as np
+class AttrDict(dict):
+    def __init__(self, **values):
+        super().__init__(values)
+        self.__dict__ = self
+class Model:
+    def __init__(self, config): self.config = config
+class Trainer:
+    def __init__(self, weights): self.weights, self.log = weights, tempfile.TemporaryFile()
+    def fit(self, value): np.copyto(self.weights, value)
+cfg, table, PAD = types.SimpleNamespace(lr=1), AttrDict(lr=1), object()
+weights, text = np.zeros(1), io.StringIO()
+trainer, _model, log = Trainer(weights), None, logging.Logger("own")
+log.addHandler(logging.StreamHandler(text))
+@functools.cache
+def cached(): return cfg, PAD
+def through_a_loaded_model(j):
+    global _model
+    _model = _model or Model(cfg)
+    cfg.lr = j
+    return _model.config.lr
+def through_a_cache(j):
+    cached()[0].lr = j
+    return cfg.lr, cached()[1] is PAD
+def through_its_own_dict(j):
+    table.lr = j
+    return table["lr"]
+def through_a_trainer(j):
+    trainer.fit(j)
+    return weights.tolist()
+def through_a_handler(j):
+    log.error(j)
+    return text.getvalue().split()[-1]
+"""
+
+
+@pytest.mark.parametrize("way", ["a_loaded_model", "a_cache", "its_own_dict", "a_trainer", "a_handler"])
+def test_a_modules_objects_stay_tied_to_all_that_holds_them(notebook, write, way):
+    write("holders", HOLDERS)
+    notebook.run("import holders\nfrom holders import cfg")
+    for _ in range(2):
+        assert mapped(notebook, f"holders.through_{way}(j)", "j in range(8)") == [
+            notebook.value(f"__import__('runpy').run_path('holders.py')['through_{way}']({j})")
+            for j in range(8)
+        ]
+
+
+def test_a_worker_does_what_a_flag_says_that_the_notebook_has_done(notebook, write):
+    source = """
+import sqlite3
+_db, _is_ready = None, False
+def query():
+    global _db, _is_ready
+    if not _is_ready:
+        _db, _is_ready = sqlite3.connect(":memory:"), True
+    return _db.execute("select 7").fetchone()
+"""
+    write("flagged", source)
+    check_like_the_loop(notebook, "import flagged\nflagged.query()", "flagged.query()")
+
+
+def test_what_was_loaded_is_dropped_when_a_setting_changes(notebook, write):
+    source = """
+import functools
+NAME, _model = "a", None
+def model():
+    global _model
+    if _model is None:
+        _model = [NAME]
+    return _model[0], cached()
+@functools.cache
+def cached(): return NAME
+"""
+    write("named", source)
+    notebook.run("import named")
+    assert mapped(notebook, "named.model()", "j in range(8)") == [("a", "a")] * 8
+    notebook.run("named.NAME = 'b'")
+    assert mapped(notebook, "named.model()", "j in range(8)") == [("b", "b")] * 8
+
+
+def test_what_the_notebook_has_not_touched_is_not_sent(notebook, write):
+    source = """
+import os, tempfile
+import numpy as np
+class Scratch:
+    def __init__(self): self.path = tempfile.mkdtemp(dir=".")
+    def __del__(self): os.rmdir(self.path)
+scratch, rng = Scratch(), np.random.default_rng()
+def draw(): return int(rng.integers(1 << 62)), os.path.isdir(scratch.path)
+"""
+    write("untouched", source)
+    notebook.run("import untouched")
+    cell = notebook.run("%%gpu_map j in range(8) -o r\nuntouched.draw()")
+    assert "random generator" not in cell.stderr
+    assert notebook.value("len({number for number, is_there in r if is_there}), untouched.draw()[1]") == (
+        8,
+        True,
+    )
+
+
+def test_a_model_that_a_modules_function_has_trained_arrives(notebook, write):
+    source = """
+import torch
+net = torch.nn.Linear(1, 1)
+optimizer = torch.optim.SGD(net.parameters(), 0.5)
+def train():
+    optimizer.zero_grad()
+    net(torch.ones(1)).backward()
+    optimizer.step()
+    return net.weight.item()
+"""
+    write("trained", source)
+    notebook.run("from trained import train\ntrain()")
+    assert mapped(notebook, "train()") == [notebook.value("train()")] * 3
+
+
+def test_a_changed_variable_that_the_call_does_not_read_gets_no_warning(notebook, project):
+    notebook.run("project.PARAMS['depth'] = project.Config.size = project.cfg.width = 9")
+    assert mapped(notebook, "project.f()") == [0.1] * 3
+
+
+TALLIES = """
+numbers, best, seen = {}, None, set()
+def number(j):
+    if j not in numbers:
+        numbers[j] = len(numbers)
+    return numbers[j]
+def is_first(j):
+    global best
+    if best is None:
+        best = j
+    return best == j
+def is_new(j):
+    if j in seen:
+        return False
+    seen.add(j)
+    return True
+"""
+
+
+@pytest.mark.parametrize(("function", "alone"), [("number", 0), ("is_first", True), ("is_new", True)])
+def test_a_tally_that_looks_like_a_cache_is_none(notebook, write, function, alone):
+    write("tallies", TALLIES)
+    notebook.run(f"from tallies import {function} as f")
+    assert mapped(notebook, "f(j % 3)", "j in range(12)") == [alone] * 12
+    cell = notebook.fail("%%gpu_map\nout = []\nfor j in range(4):\n    out.append(f(j))")
+    assert "a pass changes `tallies." in cell.message
+
+
+def test_a_whole_loop_keeps_a_part_of_a_module_that_it_does_not_name(notebook, write):
+    write(
+        "folded", "class Config:\n    folds = [0, 1]\nNAMES = ['a']\ndef run(j): return Config.folds, NAMES"
+    )
+    notebook.run("from folded import run")
+    notebook.run("%%gpu_map\nout = []\nfor j in range(3):\n    out.append(run(j))")
+    assert notebook.value("[(folds is run(0)[0], names) for folds, names in out]") == [(True, ["a"])] * 3
 
 
 @pytest.mark.parametrize("assignment", ["cfg.width", "project.cfg.width"])

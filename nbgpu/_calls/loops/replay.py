@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import pkgutil
 import sys
 from collections.abc import Container, Iterator
 from time import perf_counter
@@ -55,7 +56,13 @@ class Replayer:
             namespace.update(before)
 
     def variable_at(self, path: Path) -> Any:
-        return self._follow(self._namespace[path[0]], path[1:])
+        return self._follow(
+            self._variable(str(path[0])) if ":" in str(path[0]) else self._namespace[path[0]], path[1:]
+        )
+
+    def _variable(self, name: str) -> Any:
+        """A module or a class that the loop reaches, but does not name, goes by its import path."""
+        return pkgutil.resolve_name(name) if ":" in name else self._namespace.get(name)
 
     def _replay(self, record: Record, targets: Targets, done: Container[int]) -> bool:
         leaves, places = list(record["leaves"]), dict[int, object]()
@@ -65,7 +72,7 @@ class Replayer:
         for number, (path, _) in enumerate(record["places"]):
             wanted.setdefault(path[0], []).append(number)
         for name in filter(lambda root: isinstance(root, str), wanted):
-            self._locate(record, wanted[name], self._namespace.get(str(name)), places)
+            self._locate(record, wanted[name], self._variable(str(name)), places)
         exposed = Exposed(self._program, record, targets, places)
         jump = None
         for position, (number, settings, content) in enumerate(record["events"]):

@@ -93,13 +93,13 @@ class PassRunner:
         return {name: names[name] for name in sorted(new)}
 
     def _module_state(self, copies: Copies) -> Iterator[tuple[str, dict[str, object]]]:
-        """The variables of the user's modules and their classes, by the notebook's name for each."""
+        """The variables of the user's modules and their classes, by their name or their import path."""
         names = self._namespace.globals
         aliases = {
             id(vars(value) if type(value) is ModuleType else value): name for name, value in names.items()
         }
-        for label, holder, values in copies.attributes.state():
-            name = aliases.get(id(holder), label)
+        for home, holder, values in copies.attributes.state():
+            name = aliases.get(id(holder), f"{home.module}:{'.'.join(map(str, home.steps))}")
             if name not in self._plan.copied and name not in self._namespace.lasting:
                 yield name, values
 

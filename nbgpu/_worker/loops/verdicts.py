@@ -46,6 +46,7 @@ def judge(node: Node, aspect: str) -> Verdict:
 def described(node: Node, aspect: str) -> str:
     """The changed place as code."""
     steps = [each.step for each in node.lineage()][::-1]
+    steps[0] = steps[0].rstrip(":").replace(":", ".") if isinstance(steps[0], str) else steps[0]
     return label(steps if aspect in (CONTENT, ELEMENTS) else [*steps, aspect])
 
 
