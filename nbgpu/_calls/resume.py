@@ -7,7 +7,9 @@ from nbgpu._calls.call import Request
 from nbgpu._calls.options import Options
 from nbgpu._calls.prepare import Uses
 from nbgpu._calls.results import Rerun, ResultList
+from nbgpu._capture import history, patches
 from nbgpu._capture.work import Work
+from nbgpu._environment import settings
 from nbgpu._environment.seeds import Seed
 from nbgpu._transfer.result_placement import ResultPlacement
 from nbgpu._util.errors import OptionError
@@ -19,16 +21,18 @@ if TYPE_CHECKING:
 def open_checkpoint(
     path: str | os.PathLike[str], work: Work, uses: Uses, seed: Seed | None, options: Options
 ) -> "Checkpoint":
-    from nbgpu._checkpoint import Checkpoint, details, recipe  # Most calls need not pay for this import.
+    # Most calls need not pay for this import.
+    from nbgpu._checkpoint import Checkpoint, details, recipe, with_surroundings
 
     variables, steps = {**uses.for_lasting, **uses.variables}, [step.details for step in uses.steps]
+    found = details(work.body, work.function, variables, steps)
     return Checkpoint(
         path,
         recipe(work.body, work.function, uses.variables),
         seed,
         seed_given=options["seed"] is not None,
         resume=options["resume"],
-        details=details(work.body, work.function, variables, steps),
+        details=with_surroundings(found, settings.decisive(), patches.notebooks.values(history.notebooks)),
         undefined=uses.undefined,
     )
 

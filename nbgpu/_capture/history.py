@@ -86,7 +86,8 @@ class History:
 
     def _place(self, target: Target, namespace: dict[str, Any]) -> bool:
         """Note a target's place, if it is in a module. Say whether it is sure where the target is."""
-        steps = [*target.path[1:], *target.keys]
+        if not (steps := [*target.path[1:], *target.keys]):
+            return False
         owners = self._along(target.path[: len(steps)], namespace)
         home = outer = None
         for owner, name, step in zip(owners, target.path, steps, strict=False):
@@ -117,7 +118,7 @@ class History:
     def _along(self, path: Dotted, namespace: dict[str, Any]) -> list[Any]:
         """The objects that a dotted name passes, as far as they can be found without running any code."""
         value = namespace.get(path[0], ABSENT)
-        if value is ABSENT and (imported := self.aliases.get(path[0])):  # as inside a function
+        if value is ABSENT and (imported := self.aliases.get(path[0], path[0])):  # as inside a function
             module, _, attribute = imported.rpartition(".")
             value = sys.modules.get(imported) or own_attributes(sys.modules.get(module)).get(
                 attribute, ABSENT

@@ -8,6 +8,7 @@ import abc
 import argparse
 import collections
 import functools
+import math
 import sys
 import typing
 from collections.abc import Iterator, Mapping, Set
@@ -29,6 +30,7 @@ _CONTAINERS = (dict, list, set, collections.OrderedDict, collections.defaultdict
 _SIMPLE = {*_CONTAINERS, object, SimpleNamespace, abc.ABC, typing.Generic, *argparse.Namespace.__mro__}
 _COMPILERS = ("triton", "numba", "jax", "jaxlib")  # A copy of what they make would be compiled again.
 _OF_THE_PROCESS = ("_thread", "threading", "_io", "socket", "sqlite3", "logging", "tempfile")
+_FEW_NUMBERS = 1 << 24
 _MOST_PARTS = 256  # of one object
 _MOST_OBJECTS = 256  # in one variable
 
@@ -157,8 +159,10 @@ class ModuleObjects:
         kind, names = type(value), _names(address)
         if is_notebooks(value) or is_notebooks(kind):
             return True
-        if kind.__module__ in _OF_THE_PROCESS or hasattr(kind, "__del__"):
+        if is_of_the_process(value):
             return False
+        if _has_few_numbers(value):  # They may have been drawn at random, and an item may change them.
+            return True
         if address.home.label(address.name) in self.history.changed or not facts.written.isdisjoint(names):
             return True
         if kind in _CONTAINERS or kind is tuple or is_code(value):  # A change to a table shows in the code.
@@ -182,9 +186,18 @@ def _variables(own: dict[str, ModuleType]) -> Iterator[tuple[Address, object, Mo
 
 
 def classes_in(module: ModuleType) -> list[type]:
-    """Its own classes whose attributes are data. An enum's or a pydantic model's are machinery."""
-    classes = [each for each in list(vars(module).values()) if type(each) in (type, abc.ABCMeta)]
+    """Its own classes whose attributes are data."""
+    classes = [
+        each for each in list(vars(module).values()) if issubclass(type(each), type) and has_data(each)
+    ]
     return [cls for cls in classes if cls.__module__ == module.__name__ and is_importable(cls)]
+
+
+def has_data(cls: type) -> bool:
+    """Whether a class's attributes are data. An enum's or a pydantic model's are machinery."""
+    return all(
+        meta in (type, abc.ABCMeta, object) or modules.is_own(meta.__module__) for meta in type(cls).__mro__
+    )
 
 
 def home_of(cls: type) -> Home:
@@ -209,6 +222,20 @@ def _is_small(value: Any) -> bool:
 
 def _is_plain_class(cls: type) -> bool:
     return modules.is_own(cls.__module__) and is_importable(cls) and "__slots__" not in vars(cls)
+
+
+def is_of_the_process(value: object) -> bool:
+    """Whether it stands for a file, a lock or the like, so that a copy would not do."""
+    kind = type(value)
+    return kind.__module__ in _OF_THE_PROCESS or hasattr(kind, "__del__") or kind.__name__ == "memmap"
+
+
+def _has_few_numbers(value: Any) -> bool:
+    torch, array = sys.modules.get("torch"), getattr(sys.modules.get("numpy"), "ndarray", None)
+    if torch and isinstance(value, torch.nn.Module):
+        sizes = (each.numel() for each in value.parameters() if not torch.nn.parameter.is_lazy(each))
+        return bool(sum(sizes) <= _FEW_NUMBERS)
+    return type(value) in (array, getattr(torch, "Tensor", None)) and math.prod(value.shape) <= _FEW_NUMBERS
 
 
 def _is_torchs(value: object) -> bool:

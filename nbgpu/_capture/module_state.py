@@ -1,6 +1,5 @@
 """Follows a call's code into the user's own modules, and finds the variables there that it may use."""
 
-import abc
 import functools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Set
@@ -11,10 +10,12 @@ from nbgpu._capture.history import is_notebooks
 from nbgpu._capture.module_objects import (
     ModuleObjects,
     classes_in,
+    has_data,
     home_of,
     is_borrowed,
     is_code,
     is_filled,
+    is_of_the_process,
     is_variable,
 )
 from nbgpu._code.module_facts import ModuleFacts, module_facts
@@ -156,22 +157,22 @@ class ModuleState:
     def _visit_class(self, cls: type) -> None:
         if not self._module(cls.__module__):
             return
-        self._todo += [(base, None) for base in cls.__bases__]
+        self._todo += [(base, None) for base in (*cls.__bases__, type(cls))]
         if not is_importable(cls):
             self._todo += [(member, None) for member in vars(cls).values()]
             return
-        self._take(home_of(cls), vars(cls), vars(cls).keys(), has_data=type(cls) in (type, abc.ABCMeta))
+        self._take(home_of(cls), vars(cls), vars(cls).keys(), has_data(cls))
 
-    def _take(self, home: Home, values: Mapping[str, Any], names: Set[str], has_data: bool = True) -> None:
+    def _take(self, home: Home, values: Mapping[str, Any], names: Set[str], is_data: bool = True) -> None:
         """Reach these of a module's or a class's names, and all of its small values."""
         own = self._module(home.module)
         assert own is not None
         if home not in self._homes:
-            names = {*names, *self._enter(home, values, *own, has_data)}
+            names = {*names, *self._enter(home, values, *own, is_data)}
         for name in sorted(values.keys() & names):
             if not is_plain(value := values[name]) and (label := home.label(name)) not in self.reached:
                 self.reached[label] = value
-                goes = self._goes(home, values, name, has_data)
+                goes = self._goes(home, values, name, is_data)
                 self._todo.append((value, None if goes else home.at(name)))
                 found = Found(Binding(home, {name: value}), label, self._is_needed(label, value))
                 if goes:
@@ -180,20 +181,20 @@ class ModuleState:
                     self.aliases.append(found)
 
     def _enter(
-        self, home: Home, values: Mapping[str, Any], module: ModuleType, facts: ModuleFacts, has_data: bool
+        self, home: Home, values: Mapping[str, Any], module: ModuleType, facts: ModuleFacts, is_data: bool
     ) -> list[str]:
         """Bind the plain values of a home, and give the names of its other small ones."""
         self._homes.add(home)
         now = {name: value for name, value in list(values.items()) if type(name) is str}
         plain = {
-            name: now[name] for name in now if is_plain(now[name]) and self._goes(home, now, name, has_data)
+            name: now[name] for name in now if is_plain(now[name]) and self._goes(home, now, name, is_data)
         }
         caches = {
             name.lstrip("."): frozenset(each.lstrip(".") for each in tested)
             for name, tested in facts.caches.items()
             if name.startswith(".") == bool(home.steps)
         }
-        self._found.append(Found(Binding(home, plain, (), caches if has_data else None), home.label("")))
+        self._found.append(Found(Binding(home, plain, (), caches if is_data else None), home.label("")))
         for cls in () if home.steps else classes_in(module):
             if any(is_variable(name) and is_plain(value) for name, value in vars(cls).items()):
                 self._take(home_of(cls), vars(cls), frozenset())
@@ -203,7 +204,7 @@ class ModuleState:
     def _is_needed(self, label: str, value: object) -> bool:
         return label in self.objects.history.changed or id(value) in self.objects.stand_ins
 
-    def _goes(self, home: Home, values: Mapping[str, Any], name: str, has_data: bool) -> bool:
+    def _goes(self, home: Home, values: Mapping[str, Any], name: str, is_data: bool) -> bool:
         """Whether a variable is sent, and not left to the worker's own import."""
         own, label, value, objects = self._module(home.module), home.label(name), values[name], self.objects
         assert own is not None
@@ -212,16 +213,26 @@ class ModuleState:
             return False
         if (home, name) in objects.history.assigned or is_notebooks(value):
             return True
-        if not (has_data and is_variable(name)) or type(value) is object or id(value) in objects.left:
+        if not (is_data and is_variable(name)) or type(value) is object or id(value) in objects.left:
             return False
-        if id(value) in objects.stand_ins:
+        if id(value) in objects.stand_ins or _is_superseded(value):
             return True
         if known_as in facts.caches:
             return is_filled(known_as, facts, values)
         if known_as in facts.assigned or (home.steps and known_as in facts.written):
             return True
         is_own = objects.differs_by_worker(name, facts) and is_inert(value)
-        return not (is_own or is_code(value) or is_borrowed(name, value, module, facts))
+        return not (
+            is_own or is_of_the_process(value) or is_code(value) or is_borrowed(name, value, module, facts)
+        )
+
+
+def _is_superseded(value: Any) -> bool:
+    """Whether it is a class whose module has been reloaded since. A worker would have the new one."""
+    if not (issubclass(type(value), type) and modules.is_own(value.__module__)) or is_importable(value):
+        return False
+    is_replaced = issubclass(type(vars(sys.modules[value.__module__]).get(value.__qualname__)), type)
+    return is_replaced and not modules.autoreloads(value.__module__)
 
 
 def _held_by(function: FunctionType) -> Iterator[tuple[tuple[str | int, ...], Any, object]]:

@@ -60,10 +60,19 @@ class Patches:
             if value is ABSENT or (home.setting and not is_plain(value)):
                 continue
             is_registered = (home, key) in self._found and words & history.registrars.get(home.package, set())
-            if is_registered or (key in stores and (home.steps or (home.module.split(".")))[-1] in words):
+            is_named = (home.steps or home.module.split("."))[-1] in words
+            if is_registered or (
+                key in stores and (is_named or any(map(modules.is_own, search.authors(value))))
+            ):
                 yield Found(Binding(home, {}, (key,)), home.label(key))
             else:
                 yield Found(Binding(home, {key: value}), home.label(key), is_sure)
+
+    def values(self, history: History) -> dict[str, object]:
+        """What the notebook has surely put into libraries, by label."""
+        self.update(history)
+        found = (each for each in self.bindings(history, frozenset(), frozenset()) if each.is_edited)
+        return {each.label: value for each in found for value in each.binding.values.values()}
 
     def operators(self, history: History) -> list[Any]:
         """The notebook's custom operators. Code may name them only through `torch.ops`."""

@@ -67,6 +67,14 @@ def details(
     return found
 
 
+def with_surroundings(found: Details, settings: Mapping[str, str], patches: Mapping[str, object]) -> Details:
+    """Add what the libraries have been given. The call may not use them, so a change there only warns."""
+    code = {label: text_of(each) for label, each in patches.items() if type(each) is FunctionType}
+    texts = sorted([*code.items(), *details(None, None, patches).values.items()])
+    found.state.update({**settings, "the patches in libraries": digest(str(texts))})
+    return found
+
+
 def details_of_step(body: Body | None, fn: object | None, variables: Mapping[str, object]) -> Details:
     """All of a setup step, as a recipe has nothing of it."""
     found = details(body, fn, variables)

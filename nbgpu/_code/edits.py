@@ -11,7 +11,7 @@ Dotted = tuple[str, ...]
 
 _REGISTERS = re.compile(
     r"(?i)register(?!_(buffer|parameter|module|\w*hook)$)|^register_module_"
-    r"|^(custom_op|triton_op|pandas|add_safe_globals|add_(multi_)?(representer|constructor)|pickle)$"
+    r"|^(custom_op|triton_op|pandas|add_safe_globals|add_(multi_)?(representer|constructor))$"
 )
 _PATCHES = re.compile(r"(?i)patch|^setattr$")
 _ADDS = ("append", "extend", "insert", "update")
@@ -129,7 +129,13 @@ class _Reader(ast.NodeVisitor):
         if word == "run_cell_magic" and len(texts) == 3 and isinstance(texts[2], str):
             if texts[0] not in _RUN_IN_WORKERS and not (texts[0] == "gpu_map" and " in " in str(texts[1])):
                 self.read(self._transform(texts[2]))
-        elif word == "setattr" and len(texts) == 3 and isinstance(texts[1], str):
+        elif word == "patch" and texts and isinstance(texts[0], str):  # `mock.patch`
+            self._scope.targets.append(Target(tuple(texts[0].split(".")), (), False, frozenset()))
+        elif (
+            (word == "setattr" or path[-2:] == ("patch", "object"))
+            and len(texts) == 3
+            and isinstance(texts[1], str)
+        ):
             self._assign(ast.Attribute(node.args[0], texts[1]), node.args[2])
         elif word == "setattr" and node.args and (owner := dotted(node.args[0])):
             self._scope.targets.append(Target(owner, (...,), False, frozenset()))

@@ -162,7 +162,7 @@ def snapshot() -> tuple[dict[str, LocalModule], dict[str, int]]:
         room -= now[1] if now else 0
         source = source_at(file, now) if room >= 0 else None
         is_stale = _is_stale(name, module, file, now)
-        modules[name] = LocalModule(file, is_stale, constants(module), source, _autoreloads(name))
+        modules[name] = LocalModule(file, is_stale, constants(module), source, autoreloads(name))
     return modules, dict(_counter.reloads)
 
 
@@ -193,10 +193,10 @@ def _is_stale(name: str, module: ModuleType, file: str, now: Stamp) -> bool:
         if name in _imports:
             _counter.count(name)
         _imports[name] = _Import(module.__spec__, now if _matches_file(module, file, now) else None)
-    return _imports[name].stamp != now and not _autoreloads(name)
+    return _imports[name].stamp != now and not autoreloads(name)
 
 
-def _autoreloads(name: str) -> bool:
+def autoreloads(name: str) -> bool:
     """Whether %autoreload is on for a module. It may patch one without reloading it."""
     shell = current_shell()
     reloader = getattr(shell and shell.magics_manager.registry.get("AutoreloadMagics"), "_reloader", None)

@@ -167,7 +167,9 @@ class Modules:
             return
         for difference in _differences(module, notebooks):
             variable = re.split(r"[.\[]", difference.path)[0]
-            is_unread = name in self._used and variable != difference.path and f"{name}.{variable}" not in self._used
+            is_unread = (
+                name in self._used and variable != difference.path and f"{name}.{variable}" not in self._used
+            )
             if (name, difference) not in self._set_by_setup and not is_unread:
                 if difference.in_notebook == repr(...):  # how `constants` marks a notebook's function
                     how = "was replaced in the notebook but not"

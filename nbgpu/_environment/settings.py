@@ -47,6 +47,16 @@ def capture() -> Captured:
     return captured
 
 
+def decisive() -> dict[str, str]:
+    """The settings that change results, as text."""
+    texts: dict[str, str] = {}
+    for name in capture():
+        adapter = _last[name].adapter
+        values = adapter.read() if adapter.decisive else {}
+        texts |= {f"{name}: {key}": str(values[key]) for key in adapter.decisive if key in values}
+    return texts
+
+
 def _capture(kind: type[Adapter], module: object) -> bytes:
     last = _last.get(kind.name)
     adapter = last.adapter if last and last.adapter.module is module else kind(module)

@@ -1,6 +1,7 @@
 """Gives a worker's loggers the notebook's levels, and sends their records to the notebook's handlers."""
 
 import contextlib
+import io
 import logging
 import os
 import pickle
@@ -116,6 +117,8 @@ class WorkerLogging:
     def _has_counterpart(self, handler: logging.Handler, there: list[LoggerState]) -> bool:
         if handler is logging.lastResort:
             return True
+        if isinstance(getattr(handler, "stream", None), io.StringIO):  # The item may read it.
+            return False
         if (module := self._made_by.get(handler)) and self._is_in_notebook(module):
             return True
         if isinstance(handler, logging.FileHandler):

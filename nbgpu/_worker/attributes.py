@@ -27,6 +27,7 @@ class _Guard:
     own: dict[Any, object] = field(default_factory=dict)  # the worker's values, in the places that are bound
     expected: dict[Any, object] = field(default_factory=dict)  # what an item is to find
     caches: dict[str, frozenset[str]] | None = None  # as in `Binding`
+    watched: set[object] = field(default_factory=set)  # likewise
     watches: dict[Any, Watch] = field(default_factory=dict)
 
     def changed(self) -> list[Any]:
@@ -58,6 +59,7 @@ class Attributes:
         now = contents(guard.holder)
         if binding.caches is not None:
             guard.caches, guard.expected = binding.caches, dict(now)
+        guard.watched.update(binding.watched)
         for key in (*binding.watched, *binding.values):
             guard.expected.setdefault(key, now.get(key, ABSENT))
         for key, value in binding.values.items():
@@ -85,7 +87,7 @@ class Attributes:
                 in_place.loads.setdefault(
                     (id(guard.holder), key), functools.partial(write, guard.holder, key, before)
                 )
-            elif not _is_pythons(key, value):
+            elif not (_is_pythons(key, value) or key in guard.watched):
                 write(guard.holder, key, before)
                 continue
             guard.expected[key] = value

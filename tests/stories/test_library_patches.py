@@ -300,3 +300,37 @@ def test_a_patch_that_a_function_of_the_users_module_makes(patched):
         check_like_the_loop(patched, "compat.apply()", "glob.escape('a')")
     finally:
         patched.run("glob.escape = escape")
+
+
+def test_a_patch_that_both_the_notebook_and_the_items_make_once_acts_once(patched):
+    (patched.folder / "once.py").write_text("""
+import fnmatch as matching
+_is_done = False
+def translate():
+    global _is_done
+    if not _is_done:
+        plain, _is_done = matching.translate, True
+        matching.translate = lambda pattern: plain(pattern) + "(?#own)"
+    return matching.translate("a")
+""")
+    setup = "import importlib\nimportlib.invalidate_caches()\nimport once\nonce.translate()"
+    check_like_the_loop(patched, setup, "once.translate()", "j in range(8)")
+
+
+def test_a_mock_arrives(patched):
+    patched.run("import math\nfrom unittest import mock\npatch = mock.patch('math.tau', 1.0)")
+    try:
+        check_like_the_loop(patched, "patch.start()", "math.tau")
+    finally:
+        patched.run("patch.stop()")
+
+
+def test_a_checkpoint_tells_of_a_changed_patch_or_setting(patched):
+    cell = "%%gpu_map j in range(2) --checkpoint {}\ncalendar.isleap(j)"
+    patched.run("import calendar, decimal")
+    for folder, change in enumerate(
+        ["calendar.isleap = lambda _: 1", "calendar.isleap = lambda _: 2", "decimal.getcontext().prec = 5"]
+    ):
+        assert ["Warning" in patched.run(cell.format(folder)).stderr for _ in range(2)] == [False, False]
+        patched.run(change)
+        assert "has changed since the checkpoint" in patched.run(cell.format(folder)).stderr

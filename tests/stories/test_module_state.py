@@ -408,3 +408,32 @@ def test_a_whole_loop_whose_passes_change_a_module_is_refused(notebook, project)
         notebook.start("%%gpu_map\nseen = []\nfor j in range(4):\n    seen.append(step())")
     )
     assert cell.error == "Error" and "`project." in cell.message
+
+
+def test_a_network_that_the_import_makes_at_random_is_the_notebooks(notebook, write):
+    write("drawn", "import torch\nnet = torch.nn.Linear(1, 1)\ndef weight(): return net.weight.item()")
+    check_like_the_loop(notebook, "from drawn import weight", "weight()")
+
+
+def test_a_singleton_that_the_notebook_has_changed_arrives(notebook, write):
+    source = """
+class Singleton(type):
+    made = {}
+    def __call__(cls):
+        if cls not in cls.made:
+            cls.made[cls] = super().__call__()
+        return cls.made[cls]
+class Settings(metaclass=Singleton):
+    def __init__(self): self.size = 1
+def size(): return Settings().size
+"""
+    write("single", source)
+    check_like_the_loop(notebook, "import single\nsingle.Settings().size = 2", "single.size()")
+
+
+def test_a_module_keeps_the_class_that_it_imported_before_a_reload(notebook, write):
+    write("sizes", "class Config: size = 1")
+    write("user", "from sizes import Config\ndef size(): return Config.size")
+    notebook.run("import sizes, user\nfrom sizes import Config")
+    write("sizes", "class Config: size = 2")
+    check_like_the_loop(notebook, "importlib.reload(sizes)", "user.size(), sizes.Config.size")

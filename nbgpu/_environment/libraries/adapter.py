@@ -11,6 +11,7 @@ class Adapter:
 
     name: ClassVar[str]  # of the library's module
     unsent: ClassVar[tuple[str, ...]] = ()  # settings of which each worker has its own value
+    decisive: ClassVar[tuple[str, ...]] = ()  # those that change results, of which a checkpoint takes note
     loggers: ClassVar[tuple[str, ...]] = ()  # those whose level is one of the settings
 
     def __init__(self, module: Any) -> None:

@@ -12,6 +12,7 @@ _fields_of = operator.attrgetter(*_FIELDS)
 
 class Decimal(Adapter):
     name = "decimal"
+    decisive = ("prec", "rounding")
 
     def read(self) -> Settings:
         context = self.module.getcontext()

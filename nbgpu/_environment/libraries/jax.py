@@ -11,6 +11,7 @@ _value_of = operator.attrgetter("value")
 
 class Jax(Adapter):
     name = "jax"
+    decisive = ("jax_enable_x64", "jax_default_matmul_precision")
 
     def read(self) -> Settings:
         values = dict(self.module.config.values)

@@ -9,6 +9,7 @@ _OPTIONS = ("floatx", "epsilon", "image_data_format", "x64_mode", "backend")
 
 class Keras(Adapter):
     name = "keras"
+    decisive = ("floatx", "dtype_policy")
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)

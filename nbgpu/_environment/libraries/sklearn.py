@@ -7,6 +7,7 @@ from nbgpu._environment.libraries.adapter import Adapter, Settings
 
 class Sklearn(Adapter):
     name = "sklearn"
+    decisive = ("transform_output",)
 
     def read(self) -> Settings:
         config: Settings = self.module.get_config()

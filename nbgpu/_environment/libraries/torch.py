@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from nbgpu._devices import GPU_TYPE
 from nbgpu._environment import torch_settings
 from nbgpu._environment.libraries.adapter import Adapter, Settings
 
 
 class Torch(Adapter):
     name = "torch"
+    decisive = ("dtype", "autocast cpu", f"autocast {GPU_TYPE}")
     unsent = ("threads",)
 
     def read(self) -> Settings:
