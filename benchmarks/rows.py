@@ -47,6 +47,7 @@ LEFT_OUT = {
 TABLE = [
     Row("Cold start to the first result", "cold", "cold"),
     Row("Warm map of 2 items", "warm", "warm"),
+    Row("The same, with pandas, scikit-learn and transformers imported", "warm-libraries", "warm-libraries"),
     Row("5,000 tiny items that call NumPy, seed off", "tiny", "tiny"),
     Row("5,000 tiny items that call NumPy, seeded", "tiny", "tiny-seeded", others="tiny"),
     Row("4 items read a NumPy global", "numpy", "numpy"),

@@ -45,6 +45,9 @@ STEPS = {
     "restart": Step("table"),
     "train": Step("table", ("nbgpu", "script"), limit=120),
     "uneven": Step("table"),
+    "warm-libraries": Step(
+        "table", _WITH_JOBLIB, limit=90, libraries=("pandas", "scikit-learn", "transformers")
+    ),
     "idle": Step("claims"),
     "isolate": Step("claims"),
     "imap": Step("claims"),

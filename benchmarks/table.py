@@ -2,6 +2,7 @@
 
 import functools
 import heapq
+import importlib
 import os
 import random
 import signal
@@ -12,12 +13,27 @@ import torch
 from benchmarks.bench import WORKERS, check
 
 TINY_ITEMS = 5_000
+HEAVY = ("torch", "pandas", "sklearn", "transformers")
 
 
 def warm(bench):
     sample = functools.partial(bench.time_map, bench.cell.square, [2, 3], [4, 9])
     sample()
     bench.record("warm", bench.repeat(sample, most=101, seconds=1))
+
+
+def warm_libraries(bench):
+    """Both sides have libraries whose settings nbgpu carries."""
+    for name in HEAVY:
+        importlib.import_module(name)
+    bench.crew.map(_import_all, range(WORKERS))
+    sample = functools.partial(bench.time_map, bench.cell.square, [2, 3], [4, 9])
+    sample()
+    bench.record("warm-libraries", bench.repeat(sample, most=101, seconds=1))
+
+
+def _import_all(_):
+    return [importlib.import_module(name).__name__ for name in HEAVY]
 
 
 def tiny(bench):

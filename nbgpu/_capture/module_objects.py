@@ -44,27 +44,29 @@ class InPlace:
         self.container, self._address, self._facts, self._objects = container, address, facts, objects
 
     def __reduce__(self) -> tuple[Any, ...]:
-        value, address, caches = self.container, self._address, self._facts.caches
+        value, address = self.container, self._address
         attributes, elements, *_ = in_place.state_of(value)
-        lazy = {
-            name[1:]
-            for name in caches
-            if name.startswith(".") and not is_filled(name, self._facts, attributes)
-        }
-        members = (each for base in type(value).__mro__ for each in vars(base).items())
-        lazy |= {
-            name for name, member in members if type(member) is functools.cached_property
-        } - attributes.keys()
+        lazy = frozenset(() if type(value) in _CONTAINERS else self._lazy(attributes))
         attributes = {name: self._part((True, name), part) for name, part in attributes.items()}
         if type(elements) is dict:
             elements = {key: self._part((False, key), part) for key, part in elements.items()}
         elif type(elements) is list:
             elements = [self._part((False, at), part) for at, part in enumerate(elements)]
-        is_cache = elements is not None and _names(address)[-1] in caches
-        state = State(attributes, elements, frozenset(() if type(value) in _CONTAINERS else lazy), is_cache)
+        is_cache = elements is not None and _names(address)[-1] in self._facts.caches
+        state = State(attributes, elements, lazy, is_cache)
         factory = value.default_factory if isinstance(value, collections.defaultdict) else None
         arguments = address, type(value), own_attributes(value) is value, factory
         return in_place.claim, arguments, state, None, None, in_place.fill
+
+    def _lazy(self, attributes: dict[str, Any]) -> Iterator[str]:
+        """The attributes that are filled on first use, and that the notebook has not used."""
+        for name in self._facts.caches:
+            if name.startswith(".") and not is_filled(name, self._facts, attributes):
+                yield name[1:]
+        for base in type(self.container).__mro__:
+            for name, member in vars(base).items():
+                if type(member) is functools.cached_property and name not in attributes:
+                    yield name
 
     def _part(self, step: in_place.Step, part: object) -> object:
         if id(part) not in self._objects.left or not is_plain(step[1]):
@@ -112,9 +114,8 @@ class ModuleObjects:
         for address, value, facts in found:
             name = _names(address)[0]
             is_rebound = name in facts.assigned or (address.home, address.name) in self.history.assigned
-            is_own = self.differs_by_worker(name, facts) and not (
-                self.is_named(address.name) or id(value) in self._held
-            )
+            is_known = self.is_named(address.name) or id(value) in self._held
+            is_own = self.differs_by_worker(name, facts) and not is_known
             if id(value) in stays or (is_own and not is_rebound):
                 self.left.add(id(value))
             elif is_rebound:
@@ -141,19 +142,7 @@ class ModuleObjects:
                 yield address, value
                 continue
             self.stand_ins[id(value)] = InPlace(value, address, facts, self)
-            attributes, elements, *_ = in_place.state_of(value)
-            keyed = (
-                elements.items()
-                if type(elements) is dict
-                else enumerate(elements if type(elements) is list else ())
-            )
-            steps: list[tuple[in_place.Step, object]] = [
-                ((True, name), part) for name, part in attributes.items() if type(part) not in ATOMS
-            ]
-            steps += [
-                ((False, key), part) for key, part in keyed if type(part) not in ATOMS and is_plain(key)
-            ]
-            found += [(address.at(step), part) for step, part in steps]
+            found += [(address.at(step), part) for step, part in _steps(value) if type(part) not in ATOMS]
 
     def _may_have_changed(self, address: Address, value: object, facts: ModuleFacts) -> bool:
         kind, names = type(value), _names(address)
@@ -208,6 +197,15 @@ def _names(address: Address) -> list[str]:
     """The names along an address, as `ModuleFacts` has them."""
     first = f".{address.name}" if address.home.steps else address.name
     return [first, *(f".{key}" for is_attribute, key in address.steps if is_attribute)]
+
+
+def _steps(value: object) -> Iterator[tuple[in_place.Step, object]]:
+    """The parts of a small object that have an address."""
+    attributes, elements, *_ = in_place.state_of(value)
+    yield from (((True, name), part) for name, part in attributes.items())
+    if type(elements) in (dict, list):
+        keyed = elements.items() if type(elements) is dict else enumerate(elements)
+        yield from (((False, key), part) for key, part in keyed if is_plain(key))
 
 
 def _is_small(value: Any) -> bool:

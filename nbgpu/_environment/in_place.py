@@ -7,10 +7,14 @@ So a pickle names it by its address, and opening that fills the worker's own.
 import collections
 import functools
 from collections.abc import Callable, Container
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from nbgpu._environment.places import ABSENT, Home, contents
 from nbgpu._util import own_attributes
+
+_CONTAINERS = (collections.OrderedDict, dict, list, set)
+_BASES = (*_CONTAINERS, collections.defaultdict, SimpleNamespace, object)
 
 Step = tuple[bool, Any]
 """Whether it leads to an attribute, and that attribute's name or the element's key."""
@@ -35,6 +39,10 @@ class State(NamedTuple):
     lazy: frozenset[str] = frozenset()  # attributes that the worker fills on first use
     is_cache: bool = False  # the worker adds elements on first use
 
+    def parts(self) -> list[object]:
+        elements = self.elements.values() if type(self.elements) is dict else self.elements or ()
+        return [*self.attributes.values(), *elements]
+
     def part(self, step: Step) -> object:
         is_attribute, key = step
         try:
@@ -48,31 +56,24 @@ def is_loaded(value: object) -> bool:
     return value is not ABSENT and value is not False and type(value) not in (type(None), int, float)
 
 
-def _container_of(value: object) -> Any:
-    return next(
-        (kind for kind in (collections.OrderedDict, dict, list, set) if isinstance(value, kind)), None
-    )
+def _container_of(kind: type) -> Any:
+    """The built-in container that a class extends, or None."""
+    return next((base for base in _CONTAINERS if issubclass(kind, base)), None)
 
 
 def state_of(value: Any) -> State:
-    attributes, kind = own_attributes(value), _container_of(value)
+    attributes, kind = own_attributes(value), _container_of(type(value))
     elements = dict(kind.items(value)) if kind and issubclass(kind, dict) else kind and kind(value)
     return State({} if attributes is value else dict(attributes), elements)
 
 
 def _write(target: Any, state: State) -> None:
-    now, kind, elements = state_of(target), _container_of(target), state.elements
+    now, kind, elements = state_of(target), _container_of(type(target)), state.elements
     if (attributes := own_attributes(target)) is not target:
-        attributes.update({name: part for name, part in state.attributes.items() if name not in state.lazy})
-        for name in now.attributes.keys() - state.attributes.keys() - state.lazy:
+        wanted = state.attributes | {name: attributes[name] for name in state.lazy & attributes.keys()}
+        attributes.update(wanted)
+        for name in attributes.keys() - wanted.keys():
             del attributes[name]
-        attributes.update(
-            {
-                name: state.attributes[name]
-                for name in state.lazy - attributes.keys()
-                if name in state.attributes
-            }
-        )
     if kind is list:
         is_filled = state.is_cache and not elements and all(map(is_loaded, now.elements))
         list.__setitem__(target, slice(None), now.elements if is_filled else elements)
@@ -111,46 +112,30 @@ def _find(address: Address) -> object:
     return _found[address]
 
 
-def claim(address: Address, kind: Any, is_own_dict: bool, factory: object) -> object:
+def claim(address: Address, kind: Any, is_own_dict: bool, factory: Any) -> object:
     """The worker's object at an address, or an empty one where that is of another kind or is taken."""
     target = _find(address)
-    if (
-        type(target) is kind
-        and _claims.setdefault(id(target), _Claim(target, address, state_of(target))).address == address
-    ):
+    if type(target) is kind and id(target) not in _claims:
+        _claims[id(target)] = _Claim(target, address, state_of(target))
+    if type(target) is kind and _claims[id(target)].address == address:
         return target
-    target = (_container_of_class(kind)).__new__(kind)
+    target = next(base for base in kind.__mro__ if base in _BASES).__new__(kind)
     if is_own_dict:
         object.__setattr__(target, "__dict__", target)
     if isinstance(target, collections.defaultdict):
-        target.default_factory = factory  # type: ignore[assignment]
+        target.default_factory = factory
     return target
 
 
-def _container_of_class(kind: type) -> Any:
-    return next(base for base in kind.__mro__ if base.__module__ in ("builtins", "collections", "types"))
-
-
 def fill(target: object, state: State) -> None:
-    if (claimed := _claims.get(id(target))) is not None:
-        _claims[id(target)] = claimed._replace(
-            own=claimed.own._replace(lazy=state.lazy, is_cache=state.is_cache)
-        )
-        if state.lazy or state.is_cache:
-            loads.setdefault(
-                id(target),
-                functools.partial(_write, target, claimed.own._replace(lazy=frozenset(), is_cache=False)),
-            )
+    if (state.lazy or state.is_cache) and (claimed := _claims.get(id(target))):
+        loads.setdefault(id(target), functools.partial(_write, target, claimed.own))
+        own = claimed.own._replace(lazy=state.lazy, is_cache=state.is_cache)
+        _claims[id(target)] = claimed._replace(own=own)
     _write(target, state)
-    now, sent = state_of(target), state.elements or ()
-    own = [now.attributes.get(name) for name in state.lazy]
-    if state.is_cache:
-        own += (
-            [now.elements[key] for key in now.elements if key not in sent]
-            if type(sent) is dict or type(now.elements) is dict
-            else ([] if sent else list(now.elements))
-        )
-    kept.update((id(part), part) for part in own)
+    if state.lazy or state.is_cache:
+        sent = set(map(id, state.parts()))
+        kept.update((id(part), part) for part in state_of(target).parts() if id(part) not in sent)
 
 
 def own_part(address: Address, class_name: str) -> object:
@@ -168,7 +153,8 @@ def release(lasting: Container[int] = ()) -> None:
             loads.pop(id(claimed.target), None)
         else:
             _write(claimed.target, claimed.own)
-    _claims.clear(), _found.clear(), kept.clear()  # type: ignore[func-returns-value]
+    for table in (_claims, _found, kept):
+        table.clear()
 
 
 def drop_loads() -> None:
