@@ -158,7 +158,7 @@ def _magic_of(bench):
     from nbgpu._magics.magics import GpuMagics
 
     shell = types.SimpleNamespace(
-        user_ns=vars(bench.cell), user_global_ns=vars(bench.cell), transform_cell=str
+        user_ns=vars(bench.cell), user_global_ns=vars(bench.cell), transform_cell=str, history_manager=None
     )
     bench.cell.crew_pool = bench.crew.pool
     return lambda line, cell: GpuMagics(shell).gpu_map(f"--pool crew_pool -q {line}", cell)

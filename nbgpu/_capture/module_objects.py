@@ -12,7 +12,7 @@ import math
 import sys
 import typing
 from collections.abc import Iterator, Mapping, Set
-from types import ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from nbgpu._capture.history import History, is_notebooks
@@ -95,9 +95,14 @@ class ModuleObjects:
         self._words = words
         self._copied: set[int] = set()
         self._held: set[int] = set()
+        self._stays: set[int] = set()
+        self._sorted: set[str] = set()
         if own := modules.own():
             self._held = set(map(id, namespace.values()))
-            self._sort(own)
+            self._stays = {id(_value_of(label, own)) for label in lasting if "." in label}
+            # A global may hold an object of these, and is pickled before the code leads to any module.
+            for name in _known_to(namespace, own, history.attributes):
+                self.sort(name)
 
     def is_named(self, name: str) -> bool:
         return name in self.history.attributes or name in self._words
@@ -107,27 +112,32 @@ class ModuleObjects:
         name = name.lstrip(".")
         return name in facts.of_process or (self.is_remote and name in facts.of_machine)
 
-    def _sort(self, own: dict[str, ModuleType]) -> None:
-        found = list(_variables(own))
-        stays = {id(value) for address, value, _ in found if address.home.label(address.name) in self.lasting}
-        leaves: list[tuple[Address, Any, int]] = []
-        for address, value, facts in found:
+    def sort(self, module: str) -> None:
+        """Decide for the objects of a module, unless that has been done."""
+        if module in self._sorted or (source := modules.current_source(module)) is None:
+            return
+        self._sorted.add(module)
+        facts = module_facts(source)
+        leaves: list[tuple[object, int]] = []
+        for address, value in _variables(sys.modules[module], facts):
             name = _names(address)[0]
             is_rebound = name in facts.assigned or (address.home, address.name) in self.history.assigned
             is_known = self.is_named(address.name) or id(value) in self._held
             is_own = self.differs_by_worker(name, facts) and not is_known
-            if id(value) in stays or (is_own and not is_rebound):
+            if id(value) in self._stays or (is_own and not is_rebound):
                 self.left.add(id(value))
             elif is_rebound:
                 self._copied.add(id(value))
             else:
                 for at, leaf in self._walk(address, value, facts):
-                    leaves.append((at, leaf, id(value)))
+                    leaves.append((leaf, id(value)))
                     self._copied.update([id(leaf)] if self._may_have_changed(at, leaf, facts) else [])
         # An optimizer holds its model's weights, so the two go together.
-        trained = {at.home.module for at, leaf, _ in leaves if id(leaf) in self._copied and _is_torchs(leaf)}
-        for at, leaf, variable in leaves:
-            if id(leaf) in self._copied or (at.home.module in trained and _is_torchs(leaf)):
+        is_trained = any(id(leaf) in self._copied and _is_torchs(leaf) for leaf, _ in leaves)
+        for leaf, variable in leaves:
+            if id(leaf) in self._copied or (is_trained and _is_torchs(leaf)):
+                self._copied.add(id(leaf))
+                self.left.discard(id(leaf))
                 self.with_copies.add(variable)
             else:
                 self.left.add(id(leaf))
@@ -159,19 +169,41 @@ class ModuleObjects:
         return id(value) in self._held or any(self.is_named(name.lstrip(".")) for name in names)
 
 
-def _variables(own: dict[str, ModuleType]) -> Iterator[tuple[Address, object, ModuleFacts]]:
-    """The changeable globals of the modules, and attributes of their classes."""
-    for name, module in own.items():
-        if (source := modules.current_source(name)) is None:
-            continue
-        facts = module_facts(source)
-        homes = [(Home(name), vars(module).copy())]
-        homes += [(home_of(cls), vars(cls).copy()) for cls in classes_in(module)]
-        for home, values in homes:
-            for key, value in values.items():
-                is_data = type(value) not in ATOMS and is_variable(key) and not is_code(value)
-                if is_data and (home.steps or not is_borrowed(key, value, module, facts)):
-                    yield Address(home, key), value, facts
+def _known_to(namespace: Mapping[str, Any], own: dict[str, ModuleType], attributes: Set[str]) -> list[str]:
+    """The modules that the notebook has imported itself, or from which it has something."""
+    names, held = set(), set()
+    for value in list(namespace.values()):
+        if issubclass(type(value), ModuleType):
+            names.add(own_attributes(value).get("__name__"))
+        elif issubclass(type(value), type | FunctionType):
+            names.add(value.__module__)
+        elif type(value) not in ATOMS:
+            held.add(id(value))
+    return [
+        name
+        for name, module in own.items()
+        if name in names
+        or ("." in name and name.rpartition(".")[2] in attributes)
+        or not held.isdisjoint(map(id, list(vars(module).values())))
+    ]
+
+
+def _value_of(label: str, own: dict[str, ModuleType]) -> object:
+    """The object in the place with this label, if that is in one of these modules."""
+    module = max((name for name in own if label.startswith(f"{name}.")), key=len, default="")
+    steps = label[len(module) + 1 :].split(".")
+    return functools.reduce(lambda at, step: own_attributes(at).get(step, ABSENT), steps, own.get(module))
+
+
+def _variables(module: ModuleType, facts: ModuleFacts) -> Iterator[tuple[Address, object]]:
+    """The changeable globals of a module, and attributes of its classes."""
+    homes = [(Home(module.__name__), vars(module).copy())]
+    homes += [(home_of(cls), vars(cls).copy()) for cls in classes_in(module)]
+    for home, values in homes:
+        for key, value in values.items():
+            is_data = type(value) not in ATOMS and is_variable(key) and not is_code(value)
+            if is_data and (home.steps or not is_borrowed(key, value, module, facts)):
+                yield Address(home, key), value
 
 
 def classes_in(module: ModuleType) -> list[type]:

@@ -185,6 +185,7 @@ class ModuleState:
     ) -> list[str]:
         """Bind the plain values of a home, and give the names of its other small ones."""
         self._homes.add(home)
+        self.objects.sort(home.module)
         now = {name: value for name, value in list(values.items()) if type(name) is str}
         plain = {
             name: now[name] for name in now if is_plain(now[name]) and self._goes(home, now, name, is_data)

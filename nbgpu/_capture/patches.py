@@ -28,6 +28,7 @@ class Patches:
         self.idle_imports: list[str] = []  # the others that the notebook has imported, and never names
         self._found: dict[Place, None] = {}
         self._searched: object = (0, ())
+        self._looked: object = None  # when it last looked at the imports
         self._candidates: list[str] = []
         self._lock = threading.Lock()
 
@@ -37,7 +38,9 @@ class Patches:
             if (history.suspicions, own) != self._searched:
                 self._searched = history.suspicions, own
                 self._found = dict.fromkeys(_users_places(history, {"__main__", *own}))
-            idle = sorted(_idle_imports(history))
+            if self._looked == (now := (history.cells, len(sys.modules), own)):
+                return
+            self._looked, idle = now, sorted(_idle_imports(history))
             if (candidates := [*idle, *own]) != self._candidates:
                 self._candidates, self.effects = candidates, _effects(history, idle, own)
                 carried = {name for names in self.effects.values() for name in names}

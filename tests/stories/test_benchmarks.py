@@ -45,6 +45,13 @@ def test_every_installed_contestant_is_measured_and_reported(tmp_path):
     assert "| 4 items read a NumPy global again |" in (tmp_path / "benchmarks.md").read_text("utf-8")
 
 
+def test_a_whole_loop_is_timed_beside_the_heading_form(tmp_path):
+    supervisor = Supervisor(tmp_path / "log.txt", small=True, effort=1)
+    records = list(supervisor.run("nbgpu", [("whole-loop", "nbgpu")], repeat_cold=False))
+    assert [record for record in records if "error" in record] == []
+    assert {record["who"] for record in records if record["key"] == "whole-loop"} == {"nbgpu", "heading"}
+
+
 def test_a_loop_is_timed_beside_the_plain_loop_and_leads_the_report(tmp_path):
     supervisor = Supervisor(tmp_path / "log.txt", small=True, effort=1)
     records = list(supervisor.run_loops("nbgpu", steps.jobs_of("nbgpu", ["strings"])))
