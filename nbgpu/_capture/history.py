@@ -52,6 +52,17 @@ class History:
             self.cells += len(new)
             self._read, self._last_text = len(cells), cells[-1] if cells else ""
 
+    def add_module(self, name: str) -> None:
+        """Note the flags that one of the user's modules has set in libraries as it was imported."""
+        own = History()
+        for target in _module_edits(modules.current_source(name) or b"").targets:
+            if target.names == frozenset():
+                own._place(target, vars(sys.modules[name]))
+        with self._lock:
+            self.assigned = {
+                place: False for place in own.assigned if not modules.is_own(place[0].module)
+            } | self.assigned
+
     def _add(self, cell: CellEdits) -> None:
         self._functions.update(cell.functions)
         self.words |= cell.words | cell.attributes
@@ -66,7 +77,7 @@ class History:
             called += self._functions[name].calls & self._functions.keys() - {*called}
         verdicts = [self._resolve(self._functions[name], namespace) for name in called]
         for name, module in modules.own().items() if cell.calls else ():
-            functions = _functions_in(modules.current_source(name) or b"")
+            functions = _module_edits(modules.current_source(name) or b"").functions
             verdicts += [
                 self._resolve(functions[each], vars(module)) for each in cell.calls & functions.keys()
             ]
@@ -149,8 +160,8 @@ def is_notebooks(value: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _functions_in(source: bytes) -> dict[str, Edits]:
-    return edits_of(source.decode(errors="replace"), str).functions
+def _module_edits(source: bytes) -> CellEdits:
+    return edits_of(source.decode(errors="replace"), str)
 
 
 def _cells(namespace: dict[str, Any]) -> list[str]:

@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Iterator, Set
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 from nbgpu._capture import library_search as search
@@ -37,6 +37,8 @@ class Patches:
             own = tuple(modules.own())
             if (history.suspicions, own) != self._searched:
                 self._searched = history.suspicions, own
+                for name in own:
+                    history.add_module(name)
                 self._found = dict.fromkeys(_users_places(history, {"__main__", *own}))
             if self._looked == (now := (history.cells, len(sys.modules), own)):
                 return
@@ -56,7 +58,7 @@ class Patches:
         """
         for (home, key), is_sure in (history.assigned | dict.fromkeys(self._found, True)).items():
             try:
-                holder = home.find() if search.is_carried(home, key) else {}
+                holder = home.find() if search.is_carried(home, key) or _is_of_own_function(home) else {}
                 value = contents(holder).get(key, ABSENT)
             except Exception:  # It has gone with a reload, or is a property that fails.
                 continue
@@ -82,6 +84,11 @@ class Patches:
         module = sys.modules.get("torch._library.custom_ops") if "torch" in history.registrars else None
         defined = list(getattr(module, "OPDEFS", {}).values())
         return [operator for operator in defined if "__main__" in search.authors(operator._init_fn)]
+
+
+def _is_of_own_function(home: Home) -> bool:
+    """Whether it is an attribute of a function in the user's module, which goes by name like a library's."""
+    return bool(home.setting) and modules.is_own(home.module) and type(home.find().owner) is FunctionType
 
 
 def _users_places(history: History, users: Set[str]) -> Iterator[Place]:

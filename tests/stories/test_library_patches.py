@@ -334,3 +334,9 @@ def test_a_checkpoint_tells_of_a_changed_patch_or_setting(patched):
         assert ["Warning" in patched.run(cell.format(folder)).stderr for _ in range(2)] == [False, False]
         patched.run(change)
         assert "has changed since the checkpoint" in patched.run(cell.format(folder)).stderr
+
+
+def test_a_flag_that_the_users_module_has_set_reaches_a_call_that_does_not_use_it(patched):
+    (patched.folder / "flags.py").write_text("import tarfile\ntarfile.ENCODING = 'latin-1'")
+    setup = "import importlib, tarfile\nimportlib.invalidate_caches()\nimport flags"
+    check_like_the_loop(patched, setup, "tarfile.ENCODING")

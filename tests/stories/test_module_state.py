@@ -22,7 +22,7 @@ class Config:
     width: int = 4
 cfg = Config()
 
-def f(): return LR
+def f(): return LR + getattr(f, "offset", 0)
 def width(): return cfg.width
 def by_default(config=cfg): return config.width
 def use(act):
@@ -63,6 +63,7 @@ def project(notebook, write):
         "project.ACT = float",
         "project.use(float)",
         "project.step()",
+        "project.f.offset = 2",
     ],
 )
 def test_what_the_notebook_has_changed_arrives(notebook, project, change):
