@@ -24,7 +24,7 @@ class History:
         self.registrars: dict[str, set[str]] = {}  # by package, the functions that were called
         self.keys: set[str] = set()
         self.words: set[str] = set()
-        self.attributes: set[str] = set()
+        self.attributes: dict[str, set[str]] = {}
         self._strings: set[str] = set()  # of the cell that is being read
         self.aliases: dict[str, str] = {}
         self.plain_imports: set[str] = set()
@@ -63,10 +63,17 @@ class History:
                 place: False for place in own.assigned if not modules.is_own(place[0].module)
             } | self.assigned
 
+    def names(self, home: Home, name: str) -> bool:
+        """Whether a cell has named this attribute of a module or a class."""
+        last = str(home.steps[-1]) if home.steps else home.module.rpartition(".")[2]
+        owners = (self.aliases.get(owner, owner) for owner in self.attributes.get(name, ()))
+        return any(owner.rpartition(".")[2] == last for owner in owners)
+
     def _add(self, cell: CellEdits) -> None:
         self._functions.update(cell.functions)
-        self.words |= cell.words | cell.attributes
-        self.attributes |= cell.attributes
+        self.words |= cell.words | cell.attributes.keys()
+        for name, owners in cell.attributes.items():
+            self.attributes[name] = owners.union(self.attributes.get(name, ()))
         self._strings = cell.strings
         self.aliases.update(cell.aliases)
         self.plain_imports |= cell.plain_imports

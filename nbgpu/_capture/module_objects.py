@@ -19,7 +19,7 @@ from nbgpu._capture.history import History, is_notebooks
 from nbgpu._code.module_facts import ModuleFacts, module_facts
 from nbgpu._environment import in_place, modules
 from nbgpu._environment.in_place import Address, State
-from nbgpu._environment.places import ABSENT, Home
+from nbgpu._environment.places import ABSENT, Home, contents
 from nbgpu._transfer.definitions import is_importable
 from nbgpu._transfer.object_kinds import is_inert
 from nbgpu._transfer.pickler import ATOMS, is_plain
@@ -101,11 +101,13 @@ class ModuleObjects:
             self._held = set(map(id, namespace.values()))
             self._stays = {id(_value_of(label, own)) for label in lasting if "." in label}
             # A global may hold an object of these, and is pickled before the code leads to any module.
-            for name in _known_to(namespace, own, history.attributes):
+            for name in _known_to(namespace, own, history.attributes.keys()):
                 self.sort(name)
 
-    def is_named(self, name: str) -> bool:
-        return name in self.history.attributes or name in self._words
+    def _is_named(self, address: Address) -> bool:
+        """Whether the notebook or the call names the variable that an address begins with."""
+        is_held = id(contents(address.home.find()).get(address.name)) in self._held
+        return is_held or address.name in self._words or self.history.names(address.home, address.name)
 
     def differs_by_worker(self, name: str, facts: ModuleFacts) -> bool:
         """Whether the import makes it from what is the process's own. `name` is as in `facts`."""
@@ -122,8 +124,7 @@ class ModuleObjects:
         for address, value in _variables(sys.modules[module], facts):
             name = _names(address)[0]
             is_rebound = name in facts.assigned or (address.home, address.name) in self.history.assigned
-            is_known = self.is_named(address.name) or id(value) in self._held
-            is_own = self.differs_by_worker(name, facts) and not is_known
+            is_own = self.differs_by_worker(name, facts) and not self._is_named(address)
             if id(value) in self._stays or (is_own and not is_rebound):
                 self.left.add(id(value))
             elif is_rebound:
@@ -166,7 +167,7 @@ class ModuleObjects:
             return True
         if kind in _CONTAINERS or kind is tuple or is_code(value):  # A change to a table shows in the code.
             return False
-        return id(value) in self._held or any(self.is_named(name.lstrip(".")) for name in names)
+        return id(value) in self._held or self._is_named(address)
 
 
 def _known_to(namespace: Mapping[str, Any], own: dict[str, ModuleType], attributes: Set[str]) -> list[str]:

@@ -45,7 +45,7 @@ class CellEdits(Edits):
     aliases: dict[str, str] = field(default_factory=dict)  # what each imported name stands for
     plain_imports: set[str] = field(default_factory=set)  # those without `as`, as dotted names
     words: set[str] = field(default_factory=set)  # the names that it reads
-    attributes: set[str] = field(default_factory=set)
+    attributes: dict[str, set[str]] = field(default_factory=dict)  # each with the names before its dot
     strings: set[str] = field(default_factory=set)  # its short ones
 
 
@@ -110,7 +110,7 @@ class _Reader(ast.NodeVisitor):
         self.visit(node.value)
 
     def visit_Attribute(self, node: ast.Attribute) -> None:
-        self.cell.attributes.add(node.attr)
+        self.cell.attributes.setdefault(node.attr, set()).update(dotted(node.value)[-1:])
         self.visit(node.value)
 
     def visit_Assign(self, node: ast.Assign | ast.AugAssign | ast.AnnAssign) -> None:

@@ -329,13 +329,18 @@ scratch, rng = Scratch(), np.random.default_rng()
 def draw(): return int(rng.integers(1 << 62)), os.path.isdir(scratch.path)
 """
     write("untouched", source)
-    notebook.run("import untouched")
+    notebook.run("import untouched, types\nunrelated = types.SimpleNamespace(rng=1).rng")
     cell = notebook.run("%%gpu_map j in range(8) -o r\nuntouched.draw()")
     assert "random generator" not in cell.stderr
     assert notebook.value("len({number for number, is_there in r if is_there}), untouched.draw()[1]") == (
         8,
         True,
     )
+
+
+def test_an_object_that_the_notebook_names_arrives(notebook, write):
+    write("queues", "import collections\nwaiting = collections.deque([1, 2])\ndef first(): return waiting[0]")
+    check_like_the_loop(notebook, "import queues as q\nq.waiting.rotate()", "q.first()")
 
 
 def test_a_model_that_a_modules_function_has_trained_arrives(notebook, write):
