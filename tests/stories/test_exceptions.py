@@ -175,8 +175,10 @@ except Locked as error:
     assert all(text in cell.traceback for text in ('{}["key"]', "raise Locked()", "direct cause"))
 
 
-def test_a_chain_that_loops_or_is_endless_is_cut(notebook):
+def test_a_chain_that_loops_or_is_endless_is_cut(notebook, write):
+    write("imported", "")  # A cluster then goes through the chain, to rename the module's frames.
     notebook.run("""
+import imported
 def chain(length):
     errors = [ValueError(n) for n in range(length)]
     for error, cause in zip(errors, errors[1:] + errors[:1]):

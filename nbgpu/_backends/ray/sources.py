@@ -158,13 +158,16 @@ class Mirror:
             if name in self._sources and self._folder
         }
 
-    def name_originals(self, error: PackedError | None) -> None:
+    def name_originals(self, first: PackedError) -> None:
         """Let the traceback name the notebook's files, whose lines the notebook can show."""
-        if error is not None and self._sources:
-            originals = {str(self._file(name)): source.file for name, source in list(self._sources.items())}
+        originals = {str(self._file(name)): source.file for name, source in list(self._sources.items())}
+        errors, seen = [first], {id(first)}  # Several links may lead to one error.
+        for error in errors:
             error.frames = [(originals.get(file, file), *rest) for file, *rest in error.frames]  # type: ignore[misc]
             for other in (error.cause, error.context, *(error.members or ())):
-                self.name_originals(other)
+                if other is not None and id(other) not in seen:
+                    seen.add(id(other))
+                    errors.append(other)
 
     def _file(self, name: str) -> Path:
         assert self._folder is not None
