@@ -31,6 +31,9 @@ def take_apart(kind: type, reduced: Any) -> tuple[Callable[..., type], tuple[Any
         for name, value in own.items()
         if not (isinstance(value, _MADE_BY_PYTHON) and value.__objclass__ is kind)
     }
+    # Under IPython 7 pydantic takes a cell for a function, and keeps all the globals.
+    if own.get("__pydantic_complete__") and own.get("__pydantic_parent_namespace__"):
+        attributes["__pydantic_parent_namespace__"] = None
     if "__slots__" not in own:
         return make, arguments, (attributes, {})
     body = {name: own[name] for name in ("__module__", "__slots__", "__orig_bases__") if name in own}
