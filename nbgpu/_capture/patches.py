@@ -17,6 +17,7 @@ from nbgpu._util.process import collector_paused
 
 _PATCHES_ON_REQUEST = "tqdm"  # `tqdm.pandas()` adds methods of its own to another library's classes
 _EVERYONES = {"torch", "numpy"}  # So much registers with these that it shows no need of it.
+_GLOBAL_HOOKS = "torch.nn.modules.module"  # torch's other tables fill by themselves, as it compiles
 _SAFE_GLOBALS = Home("torch._weights_only_unpickler")  # what `torch.load` accepts
 
 
@@ -100,7 +101,10 @@ def _users_places(history: History, users: Set[str]) -> Iterator[Place]:
             yield home, key
     for (home, key), entry in search.registry_entries(history.registrars):
         is_named = type(key) is str and key in history.keys and "::" not in key  # Operators go apart.
-        if is_named or not users.isdisjoint([*search.authors(key), *search.authors(entry, depth=2)]):
+        # Under a class of the user's, anything but a definition is the library's own note about that class.
+        of_key = search.authors(key) if issubclass(type(entry), type | FunctionType) else ()
+        is_users = is_named or not users.isdisjoint([*of_key, *search.authors(entry, depth=2)])
+        if is_users and (home.package != "torch" or home.module == _GLOBAL_HOOKS):
             yield home, key
     if "add_safe_globals" in history.registrars.get("torch", ()):
         yield from (

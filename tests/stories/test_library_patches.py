@@ -152,6 +152,20 @@ def test_a_custom_operator(patched):
     check_like_the_loop(patched, "POWER = 2", body.format("cube"))
 
 
+def test_what_torch_notes_about_a_notebook_class_is_no_patch(patched):
+    setup = """
+        import torch
+        class Doubling(torch.nn.Module):
+            def forward(self, x): return 2 * x
+        traced = torch.jit.trace(Doubling(), torch.ones(1))
+        hook = torch.nn.modules.module.register_module_forward_hook(lambda module, inputs, y: y + 1)
+    """
+    try:
+        check_like_the_loop(patched, setup, "Doubling()(j)")
+    finally:
+        patched.run("hook.remove()")
+
+
 def test_registered_hugging_face_classes(patched):
     setup = """
         import torch
