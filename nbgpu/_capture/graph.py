@@ -15,7 +15,7 @@ from nbgpu._capture.entries import EntrySerializer
 from nbgpu._capture.module_objects import ModuleObjects
 from nbgpu._capture.module_state import ModuleState
 from nbgpu._code.names import Facts, code_facts
-from nbgpu._environment.places import Binding, value_at
+from nbgpu._environment.places import Binding, Home, value_at
 from nbgpu._protocol.messages import Entry
 from nbgpu._transfer.blame import blame
 from nbgpu._transfer.object_kinds import is_inert
@@ -268,15 +268,18 @@ class Graph(EntrySerializer):
 
     def _dump(self, name: str, value: object, label: str) -> None:
         """Add an entry. A module's object goes by reference if a setup has changed it, or it cannot go."""
-        may_be_modules = name.isidentifier() and not is_inert(value)
-        place = self.modules.place_of(value) if may_be_modules and self._has_lasting_attributes else None
+        place = self._place_of(name, value) if self._has_lasting_attributes else None
         if place is None or place[0].label(place[1]) not in self.lasting:
             if (reason := self._try_dump(name, value, label)) is None:
                 return
-            if not may_be_modules or (place := self.modules.place_of(value)) is None:
+            if (place := self._place_of(name, value)) is None:
                 raise TransferError(f"`{label}` cannot be sent to the workers: {reason}.\n{_ADVICE}")
         self.by_reference.append(label)
         self._try_dump(name, PickledCall(value_at, *place), label)
+
+    def _place_of(self, name: str, value: object) -> tuple[Home, str] | None:
+        """Where one of the user's modules holds a changeable global too."""
+        return self.modules.place_of(value) if name.isidentifier() and not is_inert(value) else None
 
     @functools.cached_property
     def _has_lasting_attributes(self) -> bool:

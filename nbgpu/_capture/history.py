@@ -155,7 +155,7 @@ def _home_of(owner: Any) -> Home | None:
         name = own_attributes(owner).get("__name__", "")
         return Home(name) if sys.modules.get(name) is owner else None
     if issubclass(type(owner), type) and is_importable(owner):
-        return Home(owner.__module__, tuple(owner.__qualname__.split(".")))
+        return Home.of(owner)
     return None
 
 

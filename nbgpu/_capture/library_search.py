@@ -96,7 +96,7 @@ def attributes(is_wanted: Callable[[str], bool]) -> Iterator[tuple[Place, str]]:
             is_class = issubclass(type(holder), type)
             name = str(holder.__module__ if is_class else members.get("__name__"))
             if is_library(name) and (is_importable(holder) if is_class else sys.modules[name] is holder):
-                home = Home(name, tuple(holder.__qualname__.split(".")) if is_class else ())
+                home = Home.of(holder) if is_class else Home(name)
                 yield from (
                     ((home, key), wanted[id(each)]) for key, each in members.items() if id(each) in wanted
                 )

@@ -199,7 +199,7 @@ def _value_of(label: str, own: dict[str, ModuleType]) -> object:
 def _variables(module: ModuleType, facts: ModuleFacts) -> Iterator[tuple[Address, object]]:
     """The changeable globals of a module, and attributes of its classes."""
     homes = [(Home(module.__name__), vars(module).copy())]
-    homes += [(home_of(cls), vars(cls).copy()) for cls in classes_in(module)]
+    homes += [(Home.of(cls), vars(cls).copy()) for cls in classes_in(module)]
     for home, values in homes:
         for key, value in values.items():
             is_data = type(value) not in ATOMS and is_variable(key) and not is_code(value)
@@ -220,10 +220,6 @@ def has_data(cls: type) -> bool:
     return all(
         meta in (type, abc.ABCMeta, object) or modules.is_own(meta.__module__) for meta in type(cls).__mro__
     )
-
-
-def home_of(cls: type) -> Home:
-    return Home(cls.__module__, tuple(cls.__qualname__.split(".")))
 
 
 def _names(address: Address) -> list[str]:

@@ -11,7 +11,6 @@ from nbgpu._capture.module_objects import (
     ModuleObjects,
     classes_in,
     has_data,
-    home_of,
     is_borrowed,
     is_code,
     is_filled,
@@ -138,7 +137,7 @@ class ModuleState:
         if not (self._module(name) or self._module(function.__module__)):
             return
         if home is None and is_importable(function):
-            home = Home(function.__module__, tuple(function.__qualname__.split(".")))
+            home = Home.of(function)
         if (own := self._module(name)) and vars(own[0]) is names:
             facts = code_facts(function.__code__)
             self.words |= facts.words
@@ -161,7 +160,7 @@ class ModuleState:
         if not is_importable(cls):
             self._todo += [(member, None) for member in vars(cls).values()]
             return
-        self._take(home_of(cls), vars(cls), vars(cls).keys(), has_data(cls))
+        self._take(Home.of(cls), vars(cls), vars(cls).keys(), has_data(cls))
 
     def _take(self, home: Home, values: Mapping[str, Any], names: Set[str], is_data: bool = True) -> None:
         """Reach these of a module's or a class's names, and all of its small values."""
@@ -198,7 +197,7 @@ class ModuleState:
         self._found.append(Found(Binding(home, plain, (), caches if is_data else None), home.label("")))
         for cls in () if home.steps else classes_in(module):
             if any(is_variable(name) and is_plain(value) for name, value in vars(cls).items()):
-                self._take(home_of(cls), vars(cls), frozenset())
+                self._take(Home.of(cls), vars(cls), frozenset())
         small = self.objects.stand_ins.keys() - self.objects.with_copies
         return [name for name, value in now.items() if id(value) in small and is_variable(name)]
 

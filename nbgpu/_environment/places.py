@@ -17,6 +17,11 @@ class Home(NamedTuple):
     steps: tuple[str | int, ...] = ()
     setting: str | None = None  # the one place of an object whose attributes may be properties
 
+    @classmethod
+    def of(cls, definition: Any) -> "Home":
+        """That of a class or function which can be imported."""
+        return cls(definition.__module__, tuple(definition.__qualname__.split(".")))
+
     @property
     def package(self) -> str:
         return self.module.partition(".")[0]

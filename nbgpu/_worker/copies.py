@@ -73,7 +73,6 @@ class Copies:
         """Open all entries for the first time."""
         self._open_gpu_blocks()
         with collector_paused():
-            self._load_more(_needed(self._plan.entries))
             while len(self._entries) < (needed := _needed(self._plan.entries)):  # Opening imports packages.
                 self._load_more(needed)
             self._read_only = [Group([entry]) for entry in self._entries if entry.is_read_only]
@@ -268,11 +267,9 @@ class Copies:
     def _catch_up(self, count: int) -> None:
         """Open further entries while an item runs, which has imported their package."""
         if self._loading is None and count > len(self._entries):
-            self.is_outdated, names = True, self._namespace.globals
-            before = dict(names)
+            self.is_outdated, before = True, dict(self._namespace.globals)
             self._load_more(count)
-            names.update(before)
-            self._namespace.arrived |= names.keys() - before.keys()
+            self._namespace.note_arrivals(before)
 
     def _load(self, entry: OpenEntry) -> None:
         """Open an entry, and bind its name."""

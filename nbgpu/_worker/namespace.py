@@ -41,10 +41,15 @@ class Namespace:
     def between_items(self, without: Iterable[str] = (), call: float = math.inf) -> dict[str, Any]:
         """With the number of a `call`, the lasting names are as they were before any later setup step."""
         later = (names for step, names in sorted(self.earlier.items()) if step > call and names is not None)
-        names = {**self._at_start, **(next(later, self.lasting) if self.earlier else self.lasting)}
+        names = {**self._at_start, **next(later, self.lasting)}
         for name in without:
             names.pop(name, None)
         return names
+
+    def note_arrivals(self, before: dict[str, Any]) -> None:
+        """Count the names that are new since `before` as arrived. The item keeps its values for the rest."""
+        self.globals.update(before)
+        self.arrived |= self.globals.keys() - before.keys()
 
     def reset(self, names: dict[str, Any]) -> None:
         # Never emptied: a thread that a setup cell has started may be reading it.

@@ -49,8 +49,7 @@ class UnnamedDefinitions:
                     names.update({key: value} if key.isidentifier() else {})
             except AttributeError as error:  # The caller would take it to mean that there is no such name.
                 raise TransferError(f"`{name}` cannot be rebuilt in the worker: {error}") from error
-            names.update(before)
-            self._namespace.arrived |= names.keys() - before.keys()
+            self._namespace.note_arrivals(before)
             return names[name]
 
     def _fetch(self, name: str) -> Payload | str:

@@ -21,3 +21,14 @@ def looped(notebook, body, over="j in range(3)"):
 def check_like_the_loop(notebook, setup, body, over="j in range(3)"):
     notebook.run(textwrap.dedent(setup))
     assert mapped(notebook, body, over) == looped(notebook, body, over)
+
+
+def check_a_setting_arrives(notebook, read, change, undo, usual):
+    """Every item finds the notebook's `change`, though each item undoes it. The notebook ends as `usual`."""
+    notebook.run(change)
+    try:
+        changed = notebook.value(read)
+        assert mapped(notebook, f"seen = {read}\n{undo}\nseen", "j in range(6)") == [changed] * 6
+    finally:
+        notebook.run(undo)
+    assert changed != usual

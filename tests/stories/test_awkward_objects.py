@@ -1,16 +1,12 @@
 """Objects that plain pickle refuses travel all the same, and each item has its own copy."""
 
-import importlib.util
 import pickletools
 
 import pytest
 
+from tests.stories.libraries import needs
 from tests.stories.loop import check_like_the_loop, looped, mapped
 from tests.stories.whole_loops import like_the_plain_loop, nearly, refusal
-
-
-def needs(library):
-    return pytest.mark.skipif(importlib.util.find_spec(library) is None, reason=f"needs {library}")
 
 
 def saved_and_reused(notebook, body, over="j in range(2)"):

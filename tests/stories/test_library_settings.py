@@ -3,7 +3,7 @@
 import pytest
 
 from tests.stories.libraries import needs, own_kernel
-from tests.stories.loop import mapped
+from tests.stories.loop import check_a_setting_arrives, mapped
 
 
 @pytest.fixture(scope="module")
@@ -101,13 +101,7 @@ SETTINGS = [
 def test_a_setting_comes_from_the_notebook_alone(notebook, imports, read, change, undo):
     notebook.run(imports)
     usual = notebook.value(read)
-    notebook.run(change)
-    try:
-        changed = notebook.value(read)
-        assert mapped(notebook, f"seen = {read}\n{undo}\nseen", "j in range(6)") == [changed] * 6
-    finally:
-        notebook.run(undo)
-    assert changed != usual
+    check_a_setting_arrives(notebook, read, change, undo, usual)
     assert mapped(notebook, f"seen = {read}\n{change}\nseen", "j in range(6)") == [usual] * 6
 
 

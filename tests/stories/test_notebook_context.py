@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.stories.loop import mapped
+from tests.stories.loop import check_a_setting_arrives, mapped
 
 # How to read it, how to change it, and how to change it back.
 TORCH_SETTINGS = {
@@ -40,13 +40,7 @@ def test_a_torch_setting_comes_from_the_notebook_alone(notebook, name):
     notebook.run("import torch")
     usual = notebook.value(read)
     assert mapped(notebook, f"seen = {read}\n{change}\nseen", "j in range(6)") == [usual] * 6
-    notebook.run(change)
-    try:
-        changed = notebook.value(read)
-        assert mapped(notebook, f"seen = {read}\n{undo}\nseen", "j in range(6)") == [changed] * 6
-    finally:
-        notebook.run(undo)
-    assert changed != usual
+    check_a_setting_arrives(notebook, read, change, undo, usual)
     assert mapped(notebook, read, "j in range(6)") == [usual] * 6
 
 

@@ -1,10 +1,10 @@
 """Loops as people write them, with real libraries and small random models, on the CPU and on a GPU."""
 
-import importlib.util
 import string
 
 import pytest
 
+from tests.stories.libraries import needs
 from tests.stories.whole_loops import like_the_plain_loop, refusal, start
 
 LETTERS = [prefix + letter for prefix in ("", "##") for letter in string.ascii_lowercase]
@@ -34,10 +34,6 @@ model = transformers.GPT2LMHeadModel(config).to(device).eval()
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def on_device(request):
     return f"device = torch.device({request.param!r})\n"
-
-
-def needs(module):
-    return pytest.mark.skipif(not importlib.util.find_spec(module), reason=f"needs {module}")
 
 
 def test_a_k_fold_with_out_of_fold_predictions(notebook, on_device):
