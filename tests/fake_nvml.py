@@ -39,12 +39,14 @@ def install(count=4, mig=None, patch=setattr):
         cards[card].instances = [
             Device(mig_uuid(card, part), "Fake GPU MIG 1g.4gb", 4 * GIB, part + 1) for part in range(parts)
         ]
-    by_uuid = {device.uuid.encode(): device for card in cards for device in [card, *card.instances]}
+    devices = [device for card in cards for device in [card, *card.instances]]
     functions = {
         "nvmlInit": lambda: None,
         "nvmlDeviceGetCount": lambda: len(cards),
         "nvmlDeviceGetHandleByIndex": cards.__getitem__,
-        "nvmlDeviceGetHandleByUUID": lambda uuid: by_uuid.get(uuid) or refuse(),
+        "nvmlDeviceGetHandleByUUID": lambda uuid: (
+            [d for d in devices if d.uuid == uuid.decode()] or refuse()
+        )[0],
         "nvmlDeviceGetUUID": lambda device: device.uuid,
         "nvmlDeviceGetName": lambda device: device.name,
         "nvmlDeviceGetMemoryInfo": _memory,

@@ -14,6 +14,7 @@ from nbgpu._devices.cuda.inventory import (
     START_UP,
     Gpu,
     holders,
+    pinning,
     usage,
     visible_gpus,
 )

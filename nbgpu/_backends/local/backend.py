@@ -153,10 +153,8 @@ class LocalBackend:
     def _own_variables(self, index: int) -> dict[str, str]:
         gpu = self._gpu(index)
         visible = self.notebook_gpus if self._unpinned else [gpu] if gpu else []
-        # Windows has no empty variables.
-        mask = ",".join(each.uuid for each in visible) or ("-1" if sys.platform == "win32" else "")
         users = {name: value.replace("{worker}", str(index)) for name, value in self._variables.items()}
-        return {**self._threads, **users, devices.MASK: mask}
+        return {**self._threads, **users, **devices.pinning(visible)}
 
 
 def template_modules() -> tuple[str, ...]:

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Sequence
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
-from nbgpu._devices.cuda import memory
+from nbgpu._devices.cuda import driver, memory
 from nbgpu._devices.host import Window
 
 _CHUNK = 1 << 15  # pairs of words, for one block of threads
@@ -73,6 +73,8 @@ class Checksums:
 
     def __init__(self, device: int, windows: Sequence[Window]) -> None:
         self._device, self._count = device, len(windows)
+        if driver.library() is None:
+            return
         spans = [(start & -16, (start % 16 + size + 15) // 16) for start, size in windows]
         self._chunks = sum(-(-pairs // _CHUNK) for _, pairs in spans)
         with memory.on(device):
@@ -89,6 +91,8 @@ class Checksums:
 
     def read(self) -> list[int] | None:
         """The sum of each window once all streams have finished, or None if this driver cannot tell."""
+        if driver.library() is None:
+            return None
         sums, table = (c_uint64 * self._count)(), c_uint64(self._table.address)
         with memory.on(self._device):
             if (kernel := _kernel(self._device)) is None:

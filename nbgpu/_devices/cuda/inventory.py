@@ -1,40 +1,46 @@
-"""Which GPUs the notebook may use, and who uses them. Nothing here imports torch or initialises CUDA."""
+"""Which GPUs the notebook may use, and who uses them. With NVIDIA's driver, nothing here starts CUDA."""
 
 import contextlib
 import itertools
 import os
 import re
+import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import psutil
 import pynvml
 
-from nbgpu._devices.cuda import driver
+from nbgpu._devices.cuda import driver, through_torch
 from nbgpu._devices.cuda.driver import Device
 from nbgpu._util import byte_size, errors
 
 T = TypeVar("T")
 
 MASK = "CUDA_VISIBLE_DEVICES"  # the variable that limits a process to some GPUs
-START_UP = ("CUDA_", "CUBLAS_")  # the prefixes of variables that act only as CUDA starts
+START_UP = ("CUDA_", "CUBLAS_", "HIP_", "ROCR_")  # the prefixes of variables that act only as CUDA starts
 SET_BY_TORCH = ("CUDA_MODULE_LOADING", "LAZY")
 READ_ANEW = "PYTORCH_NVML_BASED_CUDA_CHECK"  # at each use; Lightning sets it as it is imported
 
+_ORDER = "CUDA_DEVICE_ORDER"
 _HOST_PID_NAMESPACE = 0xEFFFFFFC  # Linux gives the first namespace this fixed inode.
 _HOLDERS_SHOWN = 6
 
 
 @dataclass(frozen=True)
 class Gpu:
-    """A GPU or MIG instance. `index` is the notebook's "cuda:index"; `uuid` is a worker's device mask."""
+    """A GPU or MIG instance. `index` is the notebook's "cuda:index", and `uuid` names it in a mask.
+
+    `number` is its place in PCI order, where a worker's mask may name it by that.
+    """
 
     index: int
     uuid: str
     name: str
     memory: int
+    number: int | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -61,7 +67,10 @@ def visible_gpus() -> list[Gpu]:
     CUDA reads that variable once. If it was changed since, it still chooses the GPUs, but each keeps
     the index that it has in this process, and one that this process cannot see gets an unused index.
     """
-    chosen = _chosen_devices(os.environ.get(MASK))
+    inventory, mask = _ask(_read_inventory), os.environ.get(MASK)
+    if inventory is None and driver.library() is None:
+        return [Gpu(index, *device) for index, device in enumerate(through_torch.devices())]
+    chosen = _chosen_devices(inventory, mask)
     in_use = driver.devices_in_use() or []
     order = list(dict.fromkeys(device.uuid for device in [*in_use, *chosen]))
     if order != [device.uuid for device in chosen]:
@@ -69,12 +78,31 @@ def visible_gpus() -> list[Gpu]:
             "CUDA_VISIBLE_DEVICES changed after this notebook began to use CUDA. The workers follow the "
             "new value, but the notebook keeps its GPUs and their numbers until the kernel restarts."
         )
-    gpus = [Gpu(order.index(device.uuid), *device) for device in chosen]
+    numbers = _numbers(inventory, mask)
+    gpus = [Gpu(order.index(device.uuid), *device, numbers.get(device.uuid)) for device in chosen]
     return sorted(gpus, key=lambda gpu: gpu.index)
 
 
-def _chosen_devices(mask: str | None) -> list[Device]:
-    inventory = _ask(_read_inventory)
+def pinning(gpus: Sequence[Gpu]) -> dict[str, str]:
+    """The variables with which a new process sees only these GPUs, in this order.
+
+    The mask has numbers where it can, as vLLM and others cannot read a UUID there.
+    """
+    if gpus and all(gpu.number is not None for gpu in gpus):
+        return {MASK: ",".join(str(gpu.number) for gpu in gpus), _ORDER: "PCI_BUS_ID"}
+    # Windows has no empty variables.
+    mask = ",".join(gpu.uuid for gpu in gpus) or ("-1" if sys.platform == "win32" else "")
+    return {MASK: mask, through_torch.HIP_MASK: mask or "-1"} if through_torch.is_rocm() else {MASK: mask}
+
+
+def _numbers(inventory: _Inventory | None, mask: str | None) -> dict[str, int]:
+    """Each card's place in PCI order, by UUID. None has one under MIG, or if the user's mask has UUIDs."""
+    if inventory is None or inventory.instances or (mask or "").strip().startswith("GPU-"):
+        return {}
+    return {card.uuid: number for number, card in enumerate(inventory.cards)}
+
+
+def _chosen_devices(inventory: _Inventory | None, mask: str | None) -> list[Device]:
     if inventory is not None and _nvml_is_enough(inventory, mask):
         return _apply_mask(inventory, mask)
     answer = driver.devices_of_a_new_process()
@@ -94,7 +122,7 @@ def _nvml_is_enough(inventory: _Inventory, mask: str | None) -> bool:
     if inventory.instances:
         return mask.startswith("MIG-")
     alike = len({(card.name, card.memory) for card in inventory.cards}) <= 1
-    return alike or mask.startswith("GPU-") or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+    return alike or mask.startswith("GPU-") or os.environ.get(_ORDER) == "PCI_BUS_ID"
 
 
 def _apply_mask(inventory: _Inventory, mask: str | None) -> list[Device]:
@@ -149,7 +177,10 @@ def _describe(handle: Any) -> Device:
     # Older releases of nvidia-ml-py return bytes.
     uuid, name = os.fsdecode(pynvml.nvmlDeviceGetUUID(handle)), os.fsdecode(pynvml.nvmlDeviceGetName(handle))
     memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)  # Not allowed for a GPU that MIG divides.
-    return Device(uuid, name, memory.total if memory else 0)
+    prefix = (
+        "" if uuid.startswith(("GPU-", "MIG-")) else "GPU-"
+    )  # CUDA needs it, and a Jetson's NVML has none.
+    return Device(prefix + uuid, name, memory.total if memory else 0)
 
 
 def usage(gpu: Gpu, pid: int | None) -> Usage:
@@ -188,7 +219,8 @@ def holders(gpu: Gpu, known: Mapping[int, str]) -> str:
 
 def _handle_of(gpu: Gpu) -> Any:
     pynvml.nvmlInit()  # Only the first call costs anything.
-    return pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid.encode())
+    handle = _ask(pynvml.nvmlDeviceGetHandleByUUID, gpu.uuid.encode())
+    return handle or pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid.removeprefix("GPU-").encode())
 
 
 def _shares(handle: Any) -> dict[int, int | None]:

@@ -2,10 +2,9 @@
 
 import functools
 import sys
-from types import SimpleNamespace
 from typing import Any
 
-from nbgpu._devices.cuda import memory
+from nbgpu._devices.cuda import memory, through_torch
 
 GPU_TYPE = "cuda"  # of a `torch.device`
 _OUT_OF_MEMORY = (
@@ -51,11 +50,7 @@ def allocate(index: int | None, size: int) -> Any:
 
 def borrow(index: int, address: int, size: int, owner: object) -> Any:
     """An untyped torch storage over GPU memory that lasts as long as `owner`, which it keeps alive."""
-    import torch
-
-    interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
-    holder = SimpleNamespace(__cuda_array_interface__=interface, owner=owner)
-    return torch.as_tensor(holder, device=torch_device(index)).untyped_storage()
+    return through_torch.view(index, address, size, owner).untyped_storage()
 
 
 def generators() -> list[Any]:

@@ -1,6 +1,7 @@
 """GPU memory through the CUDA driver: sharing it between processes, and copying it to and from the host.
 
-torch's own sharing keeps counters in /dev/shm, which leak when a process is killed.
+torch's own sharing keeps counters in /dev/shm, which leak when a process is killed. Without the driver,
+torch does the copying, and nothing is shared.
 """
 
 import contextlib
@@ -8,13 +9,17 @@ import ctypes
 import functools
 import threading
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from ctypes import byref, c_size_t, c_uint64, c_void_p
-from typing import NamedTuple
+from typing import NamedTuple, ParamSpec, TypeVar
 
 from nbgpu._devices import host
 from nbgpu._devices.cuda import driver as cuda_driver
+from nbgpu._devices.cuda import through_torch
 from nbgpu._util.errors import TransferError
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _NO_CONTEXT = (3, 201)  # CUDA_ERROR_NOT_INITIALIZED, CUDA_ERROR_INVALID_CONTEXT
 _STAGE = 32 << 20  # bytes in each of the two pinned buffers
@@ -37,11 +42,24 @@ class _Handle(ctypes.Structure):
     _fields_ = (("bytes", ctypes.c_ubyte * 64),)
 
 
+def _without_driver(substitute: Callable[P, T]) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Call `substitute` in the decorated function's place on a machine without NVIDIA's driver."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def either(*args: P.args, **options: P.kwargs) -> T:
+            return (function if cuda_driver.library() else substitute)(*args, **options)
+
+        return either
+
+    return decorate
+
+
 def call(name: str, *args: object) -> None:
     """Call a function of the driver, and raise `DriverError` if it fails."""
     driver = cuda_driver.library()
     if driver is None:
-        raise DriverError("CUDA data cannot travel without NVIDIA's driver. Move it with .cpu() first.")
+        raise DriverError(f"{name} needs NVIDIA's driver, which this machine lacks.")
     if code := getattr(driver, name)(*args):
         raise DriverError(f"CUDA error in {name}: {_describe(driver, code)}")
 
@@ -52,6 +70,7 @@ def _describe(driver: ctypes.CDLL, code: int) -> str:
     return text.value.decode() if text.value else f"code {code}"
 
 
+@_without_driver(through_torch.fault)
 def fault() -> str | None:
     """Wait for this thread's GPU, if it uses one. What this reports has broken the context for good."""
     driver = cuda_driver.library()
@@ -59,6 +78,7 @@ def fault() -> str | None:
     return _describe(driver, code) if driver and code and code not in _NO_CONTEXT else None
 
 
+@_without_driver(through_torch.uuid)
 @functools.cache
 def uuid(device: int) -> str:
     return (cuda_driver.devices_in_use() or [])[device].uuid
@@ -72,6 +92,7 @@ def _context(device: int) -> c_void_p:
     return context
 
 
+@_without_driver(through_torch.on)
 @contextlib.contextmanager
 def on(device: int) -> Iterator[None]:
     """The functions below work inside this."""
@@ -82,6 +103,7 @@ def on(device: int) -> Iterator[None]:
         call("cuCtxPopCurrent_v2", byref(c_void_p()))
 
 
+@_without_driver(through_torch.synchronize)
 def synchronize() -> None:
     call("cuCtxSynchronize")
 
@@ -93,11 +115,13 @@ def free() -> int:
     return left.value
 
 
+@_without_driver(through_torch.copy)
 def copy(target: int, source: int, size: int) -> None:
-    """Queue a copy on the default stream. Either address may be the host's."""
+    """Queue a copy on the default stream. With the driver, either address may be the host's."""
     call("cuMemcpyAsync", c_uint64(target), c_uint64(source), c_size_t(size), None)
 
 
+@_without_driver(through_torch.synchronize)
 def finish_copies() -> None:
     call("cuStreamSynchronize", None)
 
@@ -151,6 +175,7 @@ def _stages() -> tuple[int, int]:
     return address.value or 0, (address.value or 0) + _STAGE
 
 
+@_without_driver(through_torch.download)
 @contextlib.contextmanager
 def download(device: int, address: int, size: int) -> Iterator[Iterator[host.Window]]:
     """GPU memory as consecutive windows of host memory. The next one arrives while one is being read."""
@@ -170,6 +195,7 @@ def download(device: int, address: int, size: int) -> Iterator[Iterator[host.Win
             finish_copies()
 
 
+@_without_driver(through_torch.to_host)
 def to_host(device: int, target: int, source: int, size: int) -> None:
     if size < _WORTH_STAGING:
         with on(device):
@@ -182,6 +208,7 @@ def to_host(device: int, target: int, source: int, size: int) -> None:
             target += count
 
 
+@_without_driver(through_torch.from_host)
 def from_host(target: int, source: int, size: int) -> None:
     if size < _WORTH_STAGING:
         copy(target, source, size)

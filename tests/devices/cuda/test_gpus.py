@@ -9,7 +9,7 @@ import pytest
 
 from nbgpu._devices.cuda import driver as cuda_driver
 from nbgpu._devices.cuda import inventory as gpus
-from nbgpu._devices.cuda.inventory import Gpu, Usage, holders, usage, visible_gpus
+from nbgpu._devices.cuda.inventory import Gpu, Usage, holders, pinning, usage, visible_gpus
 from nbgpu._util import errors
 from tests import fake_nvml
 from tests.fake_nvml import GIB, gpu_uuid, mig_uuid
@@ -95,6 +95,42 @@ def test_the_driver_orders_unlike_gpus_unless_pci_order_is_asked_for(cards, monk
     assert seen() == numbered(0, 1, 2, 3)
 
 
+def masks():
+    return [pinning([gpu]) for gpu in visible_gpus()]
+
+
+def by_number(*numbers):
+    return [{"CUDA_VISIBLE_DEVICES": str(number), "CUDA_DEVICE_ORDER": "PCI_BUS_ID"} for number in numbers]
+
+
+def test_a_worker_gets_its_cards_number_in_pci_order_whatever_the_notebooks_order(cards, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,1")
+    assert masks() == by_number(3, 1)
+    assert pinning(visible_gpus())["CUDA_VISIBLE_DEVICES"] == "3,1"
+    cards[2].name = "Faster GPU"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    driver_lists(monkeypatch, "devices_of_a_new_process", 2, 0)
+    assert masks() == by_number(2, 0)
+
+
+def test_a_worker_gets_a_uuid_where_the_user_gave_one_and_under_mig(cards, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a2")
+    assert masks() == [{"CUDA_VISIBLE_DEVICES": gpu_uuid(2)}]
+    fake_nvml.install(mig={1: 2}, patch=monkeypatch.setattr)
+    assert masks() == [{"CUDA_VISIBLE_DEVICES": gpu_uuid(2)}]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", mig_uuid(1, 0))
+    assert masks() == [{"CUDA_VISIBLE_DEVICES": mig_uuid(1, 0)}]
+
+
+def test_a_jetsons_uuid_gets_the_prefix_that_cuda_needs(cards, monkeypatch):
+    for card in cards:
+        card.uuid = card.uuid.removeprefix("GPU-")
+    assert masks() == by_number(0, 1, 2, 3)
+    assert usage(visible_gpus()[1], None).total == 16 * GIB
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", gpu_uuid(1))
+    assert masks() == [{"CUDA_VISIBLE_DEVICES": gpu_uuid(1)}]
+
+
 def test_a_driver_that_does_not_answer_is_reported(cards, monkeypatch):
     cards[2].name = "Faster GPU"
     monkeypatch.setattr(cuda_driver, "library", object)
@@ -149,8 +185,8 @@ print(json.dumps([found, cuda_driver.devices_in_use(), "torch" in sys.modules]))
 """
     found, initialised, imported_torch = run_python(code, LD_LIBRARY_PATH=str(tmp_path))
     assert found == [
-        [0, "GPU-00000000-0000-0000-0000-000000000000", "A", 8 * GIB],
-        [1, "MIG-00000000-0000-0000-0000-000000000001", "B MIG 1g", 8 * GIB],
+        [0, "GPU-00000000-0000-0000-0000-000000000000", "A", 8 * GIB, None],
+        [1, "MIG-00000000-0000-0000-0000-000000000001", "B MIG 1g", 8 * GIB, None],
     ]
     assert (initialised, imported_torch) == (None, False)
 
