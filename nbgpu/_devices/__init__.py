@@ -18,6 +18,7 @@ from nbgpu._devices.cuda.inventory import (
     usage,
     visible_gpus,
 )
+from nbgpu._devices.cuda.ipc_trust import can_share
 from nbgpu._devices.cuda.libraries import (
     GPU_TYPE,
     allocate,

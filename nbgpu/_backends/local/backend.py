@@ -6,6 +6,7 @@ import importlib.util
 import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import psutil
@@ -122,10 +123,10 @@ class LocalBackend:
         return context.snapshot()
 
     def route_out(self) -> Route:
-        return best_route(frozenset(gpu.uuid if gpu else None for gpu in self.seats))
+        return _tried(best_route(frozenset(gpu.uuid if gpu else None for gpu in self.seats)), self.seats)
 
     def route_home(self, gpu: Gpu | None) -> Route:
-        return best_route(frozenset([gpu.uuid if gpu else None]))
+        return _tried(best_route(frozenset([gpu.uuid if gpu else None])), self.seats)
 
     def describe(self, index: int, worker: Worker) -> dict[str, Any]:
         gpu = self._gpu(index)
@@ -155,6 +156,12 @@ class LocalBackend:
         visible = self.notebook_gpus if self._unpinned else [gpu] if gpu else []
         users = {name: value.replace("{worker}", str(index)) for name, value in self._variables.items()}
         return {**self._threads, **users, **devices.pinning(visible)}
+
+
+def _tried(route: Route, used: Iterable[Gpu | None]) -> Route:
+    """The route with only those of the workers' GPUs on which sharing was seen to work."""
+    good = {gpu.uuid for gpu in used if gpu and gpu.uuid in route.gpus and devices.can_share(gpu)}
+    return replace(route, gpus=frozenset(uuid if uuid in good else None for uuid in route.gpus))
 
 
 def template_modules() -> tuple[str, ...]:

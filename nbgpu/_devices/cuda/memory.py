@@ -16,6 +16,7 @@ from typing import NamedTuple, ParamSpec, TypeVar
 from nbgpu._devices import host
 from nbgpu._devices.cuda import driver as cuda_driver
 from nbgpu._devices.cuda import through_torch
+from nbgpu._devices.cuda.ipc_probe import Handle
 from nbgpu._util.errors import TransferError
 
 P = ParamSpec("P")
@@ -36,10 +37,6 @@ class Export(NamedTuple):
 
 class DriverError(TransferError):
     """The CUDA driver has refused to copy or share memory."""
-
-
-class _Handle(ctypes.Structure):
-    _fields_ = (("bytes", ctypes.c_ubyte * 64),)
 
 
 def _without_driver(substitute: Callable[P, T]) -> Callable[[Callable[P, T]], Callable[P, T]]:
@@ -128,7 +125,7 @@ def finish_copies() -> None:
 
 def export(device: int, address: int, handles: dict[int, bytes]) -> Export:
     """Make memory readable for other processes. `handles` remembers the allocations exported so far."""
-    base, handle = c_uint64(), _Handle()
+    base, handle = c_uint64(), Handle()
     call("cuMemGetAddressRange_v2", byref(base), byref(c_size_t()), c_uint64(address))
     if base.value not in handles:
         call("cuIpcGetMemHandle", byref(handle), base)
@@ -158,7 +155,7 @@ class Import:
     def __init__(self, device: int, handle: bytes) -> None:
         address = c_uint64()
         try:
-            call("cuIpcOpenMemHandle_v2", byref(address), _Handle.from_buffer_copy(handle), 1)
+            call("cuIpcOpenMemHandle_v2", byref(address), Handle.from_buffer_copy(handle), 1)
         except DriverError as error:
             raise DriverError(f"{error}. To go without CUDA IPC, set NBGPU_TRANSFER=host.") from None
         self.address = address.value

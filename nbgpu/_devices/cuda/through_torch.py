@@ -51,7 +51,7 @@ def view(device: int | None, address: int, size: int, owner: object = None) -> A
 
     interface = {"shape": (size,), "typestr": "|u1", "data": (address, False), "version": 2}
     holder = SimpleNamespace(__cuda_array_interface__=interface, owner=owner)
-    return torch.as_tensor(holder, device=torch.device("cuda", device))
+    return torch.as_tensor(holder, device="cuda" if device is None else f"cuda:{device}")
 
 
 def fault() -> str | None:

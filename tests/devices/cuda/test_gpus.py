@@ -3,12 +3,14 @@ import os
 import shutil
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pynvml
 import pytest
 
 from nbgpu._devices.cuda import driver as cuda_driver
 from nbgpu._devices.cuda import inventory as gpus
+from nbgpu._devices.cuda import through_torch
 from nbgpu._devices.cuda.inventory import Gpu, Usage, holders, pinning, usage, visible_gpus
 from nbgpu._util import errors
 from tests import fake_nvml
@@ -143,7 +145,31 @@ def test_a_driver_that_does_not_answer_is_reported(cards, monkeypatch):
 def test_without_a_driver_there_is_no_gpu_and_no_process_starts(cards, monkeypatch):
     monkeypatch.setattr(pynvml, "nvmlInit", fake_nvml.refuse)
     monkeypatch.delattr(subprocess, "run")
+    monkeypatch.delitem(sys.modules, "torch", raising=False)
     assert visible_gpus() == []
+
+
+@pytest.mark.parametrize(
+    ("variables", "entries"),
+    [
+        ({}, ["0", "1"]),
+        ({"CUDA_VISIBLE_DEVICES": "3, 1"}, ["3", "1"]),
+        ({"CUDA_VISIBLE_DEVICES": "3,1", "HIP_VISIBLE_DEVICES": "2,0"}, ["2", "0"]),
+    ],
+)
+def test_with_rocm_torch_lists_the_gpus_and_both_masks_pin_them(cards, monkeypatch, variables, entries):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(pynvml, "nvmlInit", fake_nvml.refuse)
+    monkeypatch.setattr(through_torch, "is_rocm", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    card = SimpleNamespace(name="Radeon", total_memory=GIB)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert visible_gpus() == [Gpu(index, entry, "Radeon", GIB) for index, entry in enumerate(entries)]
+    assert masks() == [{"CUDA_VISIBLE_DEVICES": entry, "HIP_VISIBLE_DEVICES": entry} for entry in entries]
+    assert pinning([])["HIP_VISIBLE_DEVICES"] == "-1"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,127 @@
+"""Sends a known pattern both ways by CUDA IPC, between this process and a new one.
+
+The new process runs this file as a script, so it imports nothing of nbgpu.
+"""
+
+import contextlib
+import ctypes
+import os
+import random
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+
+_SIZE = 2 << 20  # a page of the GPU, so that nothing else lies in the shared allocation
+_SECONDS_ALLOWED = 20
+_OUT_OF_MEMORY, _DEVICE_UNAVAILABLE = 2, 46
+_NO_ROOM, _INTACT = "no room", "intact"
+
+
+class Failed(Exception):
+    """CUDA IPC does not work here."""
+
+
+class NoRoom(Exception):
+    """The GPU has no room for the trial now, which says nothing about IPC."""
+
+
+class Handle(ctypes.Structure):
+    """The driver's `CUipcMemHandle`."""
+
+    _fields_ = (("bytes", ctypes.c_ubyte * 64),)
+
+
+def exchange(driver: ctypes.CDLL, variables: Mapping[str, str]) -> None:
+    """Try it on this thread's GPU, with a process that `variables` pin there. Raises `Failed` or `NoRoom`."""
+    with _offer(driver, "notebook") as handle, _other_process(handle, variables) as other:
+        assert other.stdin and other.stdout
+        _check_offer(driver, _answer(other.stdout.readline()), "worker")
+        other.stdin.close()
+        _answer(other.stdout.readline())
+
+
+def _serve(notebooks_handle: str) -> None:
+    """The new process's side. It prints its own handle, and when its input ends, that all is well."""
+    driver, context = ctypes.CDLL("libcuda.so.1"), c_void_p()
+    _call(driver, "cuInit", 0)
+    _call(driver, "cuDevicePrimaryCtxRetain", byref(context), 0)
+    _call(driver, "cuCtxSetCurrent", context)
+    _check_offer(driver, notebooks_handle, "notebook")
+    with _offer(driver, "worker") as handle:
+        print("=", handle, flush=True)
+        sys.stdin.read()
+    print("=", _INTACT, flush=True)
+
+
+@contextlib.contextmanager
+def _other_process(handle: str, variables: Mapping[str, str]) -> Iterator["subprocess.Popen[str]"]:
+    command, pipe = [sys.executable, "-I", "-S", __file__, handle], subprocess.PIPE
+    environ = {**os.environ, **variables}
+    with subprocess.Popen(
+        command, env=environ, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, text=True
+    ) as other:
+        timer = threading.Timer(_SECONDS_ALLOWED, other.kill)
+        timer.start()
+        try:
+            yield other
+        finally:
+            timer.cancel()
+            other.kill()
+
+
+def _answer(line: str) -> str:
+    if line.startswith("= "):
+        return line[2:].strip()
+    raise NoRoom if line.strip() == _NO_ROOM else Failed(line.strip() or "the other process gave no answer")
+
+
+@contextlib.contextmanager
+def _offer(driver: ctypes.CDLL, owner: str) -> Iterator[str]:
+    """The handle of new memory that holds the owner's pattern, and must still hold it afterwards."""
+    address, handle = c_uint64(), Handle()
+    _call(driver, "cuMemAlloc_v2", byref(address), c_size_t(_SIZE))
+    try:
+        _call(driver, "cuMemcpyHtoD_v2", address, _pattern(owner), c_size_t(_SIZE))
+        _call(driver, "cuStreamSynchronize", None)
+        _call(driver, "cuIpcGetMemHandle", byref(handle), address)
+        yield bytes(handle).hex()
+        if _read(driver, address) != _pattern(owner):
+            raise Failed(f"sharing changed the {owner}'s own data")
+    finally:
+        driver.cuMemFree_v2(address)
+
+
+def _check_offer(driver: ctypes.CDLL, handle: str, owner: str) -> None:
+    address = c_uint64()
+    _call(driver, "cuIpcOpenMemHandle_v2", byref(address), Handle.from_buffer_copy(bytes.fromhex(handle)), 1)
+    try:
+        if _read(driver, address) != _pattern(owner):
+            raise Failed(f"the {owner}'s data arrived changed")
+    finally:
+        driver.cuIpcCloseMemHandle(address)
+
+
+def _pattern(owner: str) -> bytes:
+    return random.Random(owner).randbytes(_SIZE)
+
+
+def _read(driver: ctypes.CDLL, address: c_uint64) -> bytes:
+    content = ctypes.create_string_buffer(_SIZE)
+    _call(driver, "cuMemcpyDtoH_v2", content, address, c_size_t(_SIZE))
+    return content.raw
+
+
+def _call(driver: ctypes.CDLL, name: str, *args: object) -> None:
+    if code := getattr(driver, name)(*args):
+        raise NoRoom if code in (_OUT_OF_MEMORY, _DEVICE_UNAVAILABLE) else Failed(f"{name} gave error {code}")
+
+
+if __name__ == "__main__":
+    try:
+        _serve(sys.argv[1])
+    except NoRoom:
+        print(_NO_ROOM)
+    except Failed as failure:
+        print(failure)
