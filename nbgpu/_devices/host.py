@@ -1,11 +1,14 @@
 """Host memory in bulk: hashing and copying on several threads, and mappings of anonymous files."""
 
+import contextlib
 import ctypes
 import functools
 import mmap
 import os
+import sys
+import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -19,6 +22,7 @@ Window = tuple[int, int]
 _CHUNK = 4 << 20
 _ANY_SIZE = ctypes.c_char * (1 << 46)
 _THREADS = min(8, os.cpu_count() or 1)
+_local = threading.local()
 
 
 def _in_chunks(work: Callable[[int, int], T], size: int) -> list[T]:
@@ -31,9 +35,27 @@ def _in_chunks(work: Callable[[int, int], T], size: int) -> list[T]:
     if len(offsets) < 3:
         return run(offsets)
     each = -(-len(offsets) // _THREADS)
-    with ThreadPoolExecutor(_THREADS, "nbgpu-copy") as threads:
-        shares = threads.map(run, [offsets[first : first + each] for first in range(0, len(offsets), each)])
-        return [result for share in shares for result in share]
+    with threads() as pool:
+        shares = [pool.submit(run, offsets[first : first + each]) for first in range(0, len(offsets), each)]
+        return [result for share in shares for result in share.result()]
+
+
+@contextlib.contextmanager
+def threads() -> Iterator[ThreadPoolExecutor]:
+    """The working threads, which end with the outermost use. Around many copies, it starts them once."""
+    if (pool := getattr(_local, "pool", None)) is not None:
+        try:
+            yield pool
+        except BaseException:  # The memory may be freed next.
+            _local.pool = None
+            pool.shutdown(cancel_futures=True)
+            raise
+        return
+    try:
+        with ThreadPoolExecutor(_THREADS, "nbgpu-copy") as _local.pool:
+            yield _local.pool
+    finally:
+        _local.pool = None
 
 
 def at(address: int, size: int) -> memoryview:
@@ -57,6 +79,17 @@ def _digest_chunk(address: int, offset: int, size: int) -> bytes:
 
 def copy(target: int, source: int, size: int) -> None:
     _in_chunks(lambda offset, count: ctypes.memmove(target + offset, source + offset, count), size)
+
+
+def read(target: int, descriptor: int, start: int, size: int) -> None:
+    """Copy from a file in memory. For a single pass, this is quicker than mapping it."""
+    assert sys.platform != "win32"  # which has no such files
+
+    def read_chunk(offset: int, count: int) -> None:
+        if os.preadv(descriptor, [at(target + offset, count)], start + offset) != count:
+            raise OSError(f"shared memory ends before byte {start + offset + count:,}")
+
+    _in_chunks(read_chunk, size)
 
 
 def address_of(data: bytes) -> int:

@@ -34,16 +34,11 @@ class Contents:
         self.digests = self._digests()
 
     def are_unchanged(self) -> bool:
-        is_known = None not in self.digests
-        return (
-            is_known
-            and all(map(bytes.startswith, self._copies, self._views))
-            and self._digests() == self.digests
-        )
+        return all(map(bytes.startswith, self._copies, self._views)) and self._digests() == self.digests
 
     def summary(self) -> object:
-        """A value that is equal for equal contents. None if that is not known."""
-        return None if None in self.digests else (self._copies, self.digests)
+        """A value that is equal for equal contents."""
+        return self._copies, self.digests
 
     def _digests(self) -> list[object]:
         return [host.digest(self._large) if self._large else b"", *(each.read() for each in self._on_gpus)]
@@ -54,18 +49,9 @@ def digests(spans: Sequence[Span]) -> list[object]:
     found: dict[Span, object] = {span: host.digest([span[:2]]) for span in spans if span.device is None}
     for device in {span.device for span in spans if span.device is not None}:
         on_gpu = [span for span in spans if span.device == device]
-        sums: Sequence[object] | None = devices.Checksums(device, [span[:2] for span in on_gpu]).read()
-        found.update(zip(on_gpu, sums or [_digest_on_host(device, span) for span in on_gpu], strict=True))
+        sums = devices.Checksums(device, [span[:2] for span in on_gpu]).read()
+        found.update(zip(on_gpu, sums, strict=True))
     return [found[span] for span in spans]
-
-
-def _digest_on_host(device: int, span: Span) -> bytes:
-    """For a driver that cannot compile the checksum."""
-    content = bytes(span.size)
-    with devices.memory.on(device):
-        devices.memory.synchronize()
-        devices.memory.to_host(device, host.address_of(content), span.address, span.size)
-    return host.digest([(host.address_of(content), span.size)])
 
 
 def fingerprint(value: object, owners: Container[int]) -> object:
@@ -78,8 +64,4 @@ def fingerprint(value: object, owners: Container[int]) -> object:
         content = Contents([Span(start, end - start, device) for start, end, device in bounds]).summary()
     except Exception:
         return None
-    return content and (
-        data,
-        content,
-        [(id(view.owner) in owners and view.address, view.strides) for view in views],
-    )
+    return data, content, [(id(view.owner) in owners and view.address, view.strides) for view in views]

@@ -2,11 +2,10 @@
 
 import ctypes
 import functools
-from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
-from nbgpu._devices.cuda import driver, memory
+from nbgpu._devices.cuda import memory, through_torch, torch_checksum
 from nbgpu._devices.host import Window
 
 _CHUNK = 1 << 15  # pairs of words, for one block of threads
@@ -58,7 +57,7 @@ DONE:
 
 @functools.cache
 def _kernel(device: int) -> c_void_p | None:
-    """None where the driver cannot compile it, as in a container without its JIT library."""
+    """None without a driver that can compile it, as with ROCm or in a container without the JIT library."""
     module, function = c_void_p(), c_void_p()
     try:
         memory.call("cuModuleLoadData", byref(module), _PTX.encode())
@@ -72,36 +71,53 @@ class Checksums:
     """Sums up windows of one GPU's memory, all in one launch. Each is widened to multiples of 16 bytes."""
 
     def __init__(self, device: int, windows: Sequence[Window]) -> None:
-        self._device, self._count = device, len(windows)
-        if driver.library() is None:
-            return
-        spans = [(start & -16, (start % 16 + size + 15) // 16) for start, size in windows]
-        self._chunks = sum(-(-pairs // _CHUNK) for _, pairs in spans)
+        self._device = device
+        self._spans = [(start & -16, (start % 16 + size + 15) // 16) for start, size in windows]
         with memory.on(device):
-            self._table = memory.Allocation(device, 32 * self._chunks + 8 * len(windows))
-            self._sums = self._table.address + 32 * self._chunks
-            rows = array("Q")
-            for slot, (start, pairs) in enumerate(spans):
-                for first in range(0, pairs, _CHUNK):
-                    rows.extend(
-                        (start + 16 * first, min(_CHUNK, pairs - first), first, self._sums + 8 * slot)
-                    )
-            memory.copy(self._table.address, rows.buffer_info()[0], 32 * self._chunks)
-            memory.finish_copies()
+            self._kernel = _kernel(device)
+            if self._kernel is not None:
+                self._upload_table()
 
-    def read(self) -> list[int] | None:
-        """The sum of each window once all streams have finished, or None if this driver cannot tell."""
-        if driver.library() is None:
-            return None
-        sums, table = (c_uint64 * self._count)(), c_uint64(self._table.address)
+    def read(self) -> list[int]:
+        """The sum of each window once all streams have finished."""
+        return self.start()()
+
+    def start(self) -> Callable[[], list[int]]:
+        """Begin to `read`, and give the function that waits for the sums."""
         with memory.on(self._device):
-            if (kernel := _kernel(self._device)) is None:
-                return None
             memory.synchronize()
-            memory.call("cuMemsetD8Async", c_uint64(self._sums), 0, c_size_t(8 * self._count), None)
+            if self._kernel is None:
+                return self._by_torch
+            memory.call("cuMemsetD8Async", c_uint64(self._sums), 0, c_size_t(8 * len(self._spans)), None)
+            table = c_uint64(self._table.address)
             arguments = (c_void_p * 1)(ctypes.addressof(table))
-            memory.call(
-                "cuLaunchKernel", kernel, self._chunks, 1, 1, _THREADS, 1, 1, 0, None, arguments, None
-            )
-            memory.call("cuMemcpyDtoH_v2", sums, c_uint64(self._sums), c_size_t(8 * self._count))
+            shape = self._chunks, 1, 1, _THREADS, 1, 1
+            memory.call("cuLaunchKernel", self._kernel, *shape, 0, None, arguments, None)
+        return self._download_sums
+
+    def _upload_table(self) -> None:
+        import numpy
+
+        starts, pairs = numpy.array(self._spans, numpy.int64).T
+        counts = -(-pairs // _CHUNK)
+        slots = numpy.arange(len(counts)).repeat(counts)
+        firsts = (numpy.arange(len(slots)) - (counts.cumsum() - counts)[slots]) * _CHUNK
+        self._chunks = len(slots)
+        self._table = memory.Allocation(self._device, 32 * self._chunks + 8 * len(counts))
+        self._sums = self._table.address + 32 * self._chunks
+        sizes = numpy.minimum(_CHUNK, pairs[slots] - firsts)
+        rows = numpy.stack([starts[slots] + 16 * firsts, sizes, firsts, self._sums + 8 * slots], axis=1)
+        memory.copy(self._table.address, rows.ctypes.data, rows.nbytes)
+        memory.finish_copies()
+
+    def _download_sums(self) -> list[int]:
+        sums = (c_uint64 * len(self._spans))()
+        with memory.on(self._device):
+            memory.call("cuMemcpyDtoH_v2", sums, c_uint64(self._sums), c_size_t(ctypes.sizeof(sums)))
         return sums[:]
+
+    def _by_torch(self) -> list[int]:
+        import torch
+
+        views = [through_torch.view(self._device, start, 16 * pairs) for start, pairs in self._spans]
+        return torch_checksum.checksums([view.view(torch.int64) for view in views])

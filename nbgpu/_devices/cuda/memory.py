@@ -185,7 +185,7 @@ def download(device: int, address: int, size: int) -> Iterator[Iterator[host.Win
                 copy(_stages()[1 - turn % 2], address + ahead, min(_STAGE, size - ahead))
             yield _stages()[turn % 2], min(_STAGE, size - offset)
 
-    with _staging, on(device):
+    with _staging, on(device), host.threads():
         try:
             yield windows()
         finally:
@@ -210,11 +210,23 @@ def from_host(target: int, source: int, size: int) -> None:
     if size < _WORTH_STAGING:
         copy(target, source, size)
         return finish_copies()
-    with _staging:
+    _upload(target, size, lambda stage, offset, count: host.copy(stage, source + offset, count))
+
+
+def from_file(target: int, descriptor: int, start: int, size: int) -> None:
+    """Like `from_host`, for a part of a file in memory."""
+    if size < _WORTH_STAGING or cuda_driver.library() is None:
+        mapping = host.Mapping(descriptor, start, size)
+        return from_host(target, mapping.address, size)
+    _upload(target, size, lambda stage, offset, count: host.read(stage, descriptor, start + offset, count))
+
+
+def _upload(target: int, size: int, fill: Callable[[int, int, int], None]) -> None:
+    with _staging, host.threads():
         try:
             for turn, offset in enumerate(range(0, size, _STAGE)):
                 stage, count = _stages()[turn % 2], min(_STAGE, size - offset)
-                host.copy(stage, source + offset, count)  # while the other stage is on its way
+                fill(stage, offset, count)  # while the other stage is on its way
                 finish_copies()
                 copy(target + offset, stage, count)
         finally:
