@@ -10,7 +10,8 @@ from nbgpu._transfer.object_kinds import Kind, Reader, kind_of
 from nbgpu._transfer.pickler import ATOMS
 from nbgpu._util.installed import is_installed
 
-_BOOKKEEPING = ("cache", "call_count", "warning")  # parts of the names of such attributes
+# Parts of the names of such attributes. Accelerate's hooks note the device of each call's input.
+_BOOKKEEPING = ("cache", "call_count", "warning", "input_device")
 _CONTAINERS = (dict, list, set, tuple)
 
 
