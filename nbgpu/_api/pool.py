@@ -37,6 +37,7 @@ class Pool:
         initializer: Runs as `initializer(*initargs)` in each worker. The globals that it binds last there.
         gpus: The GPUs to use, as the notebook numbers them. Default: all. `[]` gives CPU workers.
         per_gpu: The number of workers on each GPU, or "auto".
+        gpus_per_worker: The number of GPUs that each worker has, as its cuda:0, cuda:1 and so on.
         env: Variables to set in the workers before they import anything.
         ray: "auto", or the address of a Ray cluster to run on.
     """
@@ -50,10 +51,11 @@ class Pool:
         *,
         gpus: Sequence[int] | None = None,
         per_gpu: int | str | None = None,
+        gpus_per_worker: int | None = None,
         env: Mapping[str, object] | None = None,
         ray: str | None = None,
     ) -> None:
-        self._workers = WorkerPool(PoolOptions.of(processes, gpus, per_gpu, env, ray))
+        self._workers = WorkerPool(PoolOptions.of(processes, gpus, per_gpu, env, ray, gpus_per_worker))
         try:
             if initializer is not None:
                 broadcast.setup_function(

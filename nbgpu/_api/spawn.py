@@ -15,7 +15,7 @@ from nbgpu._calls.prepare import prepare
 from nbgpu._calls.results import remember
 from nbgpu._calls.sinks import ListSink
 from nbgpu._capture.work import Work
-from nbgpu._devices import Gpu, process_group, visible_gpus
+from nbgpu._devices import process_group, visible_gpus
 from nbgpu._engine.engine import Engine
 from nbgpu._engine.lasting import Lasting
 from nbgpu._util import is_whole
@@ -43,7 +43,7 @@ def spawn(
         raise OptionError(f"start_method must be 'spawn', 'fork' or 'forkserver', not {start_method!r}.")
     work, args = Work.of(fn, "call"), tuple(args)
     gpus = visible_gpus()
-    seats: list[Gpu | None] = [gpus[rank % len(gpus)] if gpus else None for rank in range(nprocs)]
+    seats = [(gpus[rank % len(gpus)],) if gpus else () for rank in range(nprocs)]
     engine = Engine(
         LocalBackend(seats, gpus, _torchrun_variables(nprocs), unpinned=True, torch_first=True), Lasting()
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from nbgpu._devices import Gpu
+from nbgpu._devices.placement import Seat
 from nbgpu._environment import context
 from nbgpu._protocol.messages import Hello, ItemId
 from nbgpu._transfer.payload import Route
@@ -57,8 +58,8 @@ class Worker(Protocol):
 class Backend(Protocol):
     """Where a pool's workers live: on this machine, or on a Ray cluster."""
 
-    seats: Sequence[Gpu | None]
-    """The GPU of each worker that the pool starts with. Further workers take them in turn."""
+    seats: Sequence[Seat]
+    """The GPUs of each worker that the pool starts with. Further workers take them in turn."""
     notebook_gpus: Sequence[Gpu]
     is_local: bool
 

@@ -167,7 +167,7 @@ def _form_group(engine: Engine, workers: Sequence[int]) -> None:
     if may_exist and set(_run_internal(engine, process_group.name, workers)) == {lasting.group}:
         return
     seats = [backend.seats[worker % len(backend.seats)] for worker in workers]
-    library = process_group.library_for(seats)
+    library = process_group.library_for([seat[0] if seat else None for seat in seats])
     lasting.group, name = None, uuid.uuid4().hex + members
     (address,) = _run_internal(engine, process_group.host, workers[:1], [(backend.is_local,)])
     ranks = [(name, address, library, rank, len(workers)) for rank in range(len(workers))]

@@ -38,9 +38,9 @@ class IdleWatch:
         if not self._loads:
             self._first, self._cpu_seconds = self._last, _cpu_seconds(workers)
         self._loads.append(max(worker.load or 0 for worker in workers))
-        for gpu, worker in zip(self._engine.backend.seats, workers, strict=False):
-            free = devices.usage(gpu, None).free if gpu else None
-            self._has_room &= workers_that_fit(free or 0, worker.memory or 0) > 0
+        for seat, worker in zip(self._engine.backend.seats, workers, strict=False):
+            free = min((devices.usage(gpu, None).free or 0 for gpu in seat), default=0)
+            self._has_room &= workers_that_fit(free, worker.memory or 0) > 0
 
     def advice(self, progress: Progress) -> str | None:
         """The line for the summary of a call that has ended well, if more workers would have helped it."""
@@ -52,13 +52,14 @@ class IdleWatch:
         cores = (_cpu_seconds(progress.workers) - self._cpu_seconds) / (progress.seconds - self._first)
         if max(round(cores), gpus) * 2 > placement.usable_cores():
             return None
-        subject, each = ("The GPU was", "it") if gpus == 1 else ("The GPUs were", "each")
+        is_one = gpus * len(self._engine.backend.seats[0]) == 1
+        subject, each = ("The GPU was", "it") if is_one else ("The GPUs were", "each")
         return f"{subject} mostly idle. `%gpu_pool --per-gpu auto` runs several items on {each} at once."
 
     def _could_share(self) -> bool:
         """Whether each GPU of this machine has one worker, and further ones could have all that it has."""
         engine, seats = self._engine, self._engine.backend.seats
-        has_one_each = None not in seats and len(set(seats)) == len(seats)
+        has_one_each = all(seats) and len(set(seats)) == len(seats)
         holds_state = engine.lasting.unreplayed or engine.lasting.group
         return engine.backend.is_local and has_one_each and not engine.is_auto and not holds_state
 

@@ -128,7 +128,10 @@ OPTIONS: dict[str, Option] = {
     for key, hint in get_type_hints(Options, include_extras=True).items()
 }
 DEFAULTS = cast(Options, {key: option.default for key, option in OPTIONS.items()})
-_FOR_WORKERS = {"gpus", "max_workers", "n_jobs", "num_workers", "per_gpu", "processes", "workers"}
+_FOR_WORKERS = {
+    *("gpus", "gpus_per_worker", "per_gpu", "processes"),
+    *("max_workers", "n_jobs", "num_workers", "workers"),
+}
 
 
 def with_defaults(*layers: Mapping[str, object], **more: object) -> Options:

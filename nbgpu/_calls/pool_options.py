@@ -20,6 +20,7 @@ class PoolOptions:
     per_gpu: int | str | None
     env: dict[str, str]
     ray: str | None
+    gpus_per_worker: int | None
 
     @classmethod
     def of(
@@ -29,6 +30,7 @@ class PoolOptions:
         per_gpu: int | str | None = None,
         env: object = None,
         ray: object = None,
+        gpus_per_worker: int | None = None,
     ) -> "PoolOptions":
         if per_gpu == "auto" and (processes is not None or ray is not None):
             raise OptionError(
@@ -36,8 +38,16 @@ class PoolOptions:
             )
         if ray is not None and not (isinstance(ray, str) and ray):
             raise OptionError(f"ray must be 'auto' or a cluster's address, not {ray!r}.")
+        placement.check_count("gpus_per_worker (--gpus-per-worker)", gpus_per_worker)
+        if gpus_per_worker == 1:  # the default, so a pool without it need not restart
+            gpus_per_worker = None
+        if gpus_per_worker is not None and ray is not None:
+            raise OptionError(
+                "On a Ray cluster each worker has one GPU. Leave out gpus_per_worker (--gpus-per-worker), "
+                "or leave out ray (--ray) to use this machine's GPUs."
+            )
         listed = list(gpus) if isinstance(gpus, Iterable) and not isinstance(gpus, str) else gpus
-        return cls(processes, listed, per_gpu, _variables(env), ray)
+        return cls(processes, listed, per_gpu, _variables(env), ray, gpus_per_worker)
 
     def check(self) -> None:
         """Raise what `open_backend` would, as far as that can be known without opening it."""
@@ -51,7 +61,7 @@ class PoolOptions:
             backend: Backend = _ray_backend().RayBackend(
                 self.ray, self.processes, self.gpus, self.per_gpu, self.env
             )
-            if backend.seats[0] is None and self.gpus is None:
+            if not backend.seats[0] and self.gpus is None:
                 _say_on_cpu("the cluster has no GPU", len(backend.seats))
             return backend
         available = visible_gpus()
@@ -61,9 +71,9 @@ class PoolOptions:
         most = len(seats) * most_per_gpu(len(seats)) if self.per_gpu == "auto" and seats[0] else None
         return LocalBackend(seats, available, self.env, sharing_cores=most)
 
-    def _seats(self, available: list[Gpu]) -> list[Gpu | None]:
+    def _seats(self, available: list[Gpu]) -> list[placement.Seat]:
         fixed = None if self.per_gpu == "auto" else self.per_gpu
-        return placement.place(available, self.processes, self.gpus, fixed)  # type: ignore[arg-type]
+        return placement.place(available, self.processes, self.gpus, fixed, self.gpus_per_worker)  # type: ignore[arg-type]
 
 
 def say(text: str) -> None:

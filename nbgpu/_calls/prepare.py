@@ -14,6 +14,7 @@ from nbgpu._capture.graph import Graph
 from nbgpu._capture.items import ItemSerializer, LateItems
 from nbgpu._capture.surroundings import add_module_state, add_patches
 from nbgpu._capture.unnamed import Unnamed
+from nbgpu._devices.placement import gpu_for_results
 from nbgpu._engine.call import Sink
 from nbgpu._engine.engine import Engine
 from nbgpu._engine.lasting import Lasting, Step
@@ -22,9 +23,10 @@ from nbgpu._environment.seeds import Seed
 from nbgpu._protocol.messages import Plan
 from nbgpu._transfer.chunks import for_queue
 from nbgpu._transfer.definitions import is_import
+from nbgpu._transfer.gpu_map import GpuUse
 from nbgpu._transfer.payload import Payload
 from nbgpu._transfer.result_placement import ResultPlacement
-from nbgpu._transfer.routing import ship
+from nbgpu._transfer.routing import gpu_use, ship
 from nbgpu._util.errors import warn
 
 _numbers = itertools.count(1)
@@ -69,7 +71,7 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
     ) - imports | lasting.attributes()
     graph = work.capture(route, hiding, options["share"] or ())
     serializer = ItemSerializer(graph)
-    gpu = next((gpu for gpu in backend.notebook_gpus if gpu.index == devices.current_gpu()), None)
+    gpu = gpu_for_results(backend.notebook_gpus, backend.seats if backend.is_local else ())
     to = options["to"] or (
         work.loop and devices.GPU_TYPE
     )  # Bookkeeping needs values where the loop had them.
@@ -80,7 +82,7 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
         return _uses(graph, lasting)
 
     positions, seed = sink.select(request, placement, uses)
-    shared, payloads, lent = _seal(serializer, graph, request, positions, lasting)
+    shared, payloads, lent, use = _seal(serializer, graph, request, positions, lasting)
     if options["background"]:  # Many such calls may be queued, each with the same variables.
         shared = for_queue(shared)
         payloads = [for_queue(each) if type(each) is Payload else each for each in payloads]
@@ -94,6 +96,7 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
         style=work.style,
         graph=shared,
         entries=graph.entries(),
+        gpu_use=use,
         imports=graph.submodules(),
         sources=graph.sources,
         context=for_replay(context) if request.is_setup else context,
@@ -144,8 +147,8 @@ def _uses(graph: Graph, lasting: Lasting) -> Uses:
 
 def _seal(
     serializer: ItemSerializer, graph: Graph, request: Request, positions: Sequence[int], lasting: Lasting
-) -> tuple[Payload, list[object], list[object]]:
-    """Copy the data. Gives the graph's payload, what is sent for each item, and what must stay alive."""
+) -> tuple[Payload, list[object], list[object], GpuUse]:
+    """Copy the data. Gives the graph's payload, each item's, what must stay alive, and the GPUs they use."""
     items = request.items or ()
     drafts = serializer.pack_all(items, positions)
     if graph.dynamic:
@@ -154,11 +157,12 @@ def _seal(
         graph.add_globals((), if_possible=sorted(lasting.needs))
     add_module_state(graph, lasting.code.values())
     add_patches(graph, is_lasting=request.stores is not None)
-    (shared, *packed), lent = ship([graph.draft(), *drafts.values()], graph.route, again=True)
+    all_drafts = [graph.draft(), *drafts.values()]
+    (shared, *packed), lent = ship(all_drafts, graph.route, again=True)
     payloads = list(items)
     for position, payload in zip(drafts, packed, strict=True):
         payloads[position] = payload
-    return shared, payloads, lent
+    return shared, payloads, lent, gpu_use(all_drafts)
 
 
 def _not_copied(graph: Graph) -> list[str]:

@@ -74,7 +74,8 @@ class ReaderThread:
         elif "inference" in changed and self._inference is not None:
             self._inference.__exit__(None, None, None)
         torch_settings.write(torch, changed)
-        if isinstance(gpu := changed.get("gpu"), int):
+        # Choosing a GPU starts CUDA on it, even if it is the one that the thread has anyway.
+        if isinstance(gpu := changed.get("gpu"), int) and gpu != devices.current_gpu():
             devices.select(gpu)
 
 

@@ -30,6 +30,7 @@ from nbgpu._devices.cuda.libraries import (
     generators,
     is_available,
     is_out_of_memory,
+    numbers_mean_gpus,
     pending_error,
     seed,
     select,

@@ -11,11 +11,23 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    """A worker's `index` among `count`, and the notebook's index of its `gpu`, which is None on the CPU."""
+    """A worker's `index` among `count`, and the notebook's indices of its `gpus`.
+
+    `gpu` is the first of these, or None on the CPU.
+    """
 
     index: int
     count: int
     gpu: int | None
+    gpus: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not self.gpus and self.gpu is not None:
+            object.__setattr__(self, "gpus", (self.gpu,))
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self.__post_init__()  # A pickle of release 0.1 has no `gpus`.
 
 
 own: WorkerInfo | None = None
@@ -28,7 +40,7 @@ def worker() -> WorkerInfo | None:
 
 
 def device() -> "torch.device":
-    """Return the device to use here: a worker's own, or in the notebook the current GPU or else the CPU."""
+    """Return the device to use here: a worker's first, or in the notebook the current GPU or else the CPU."""
     import torch
 
     gpu = (own_device if own else current_gpu()) if is_available() else None

@@ -1,13 +1,17 @@
-"""How many workers to start, on which GPU each one runs, and how many threads it gets."""
+"""How many workers to start, which GPUs and how many threads each one gets, and where results land."""
 
 import math
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from nbgpu._devices.cuda import driver, libraries
 from nbgpu._devices.cuda.inventory import Gpu
 from nbgpu._util import is_whole
 from nbgpu._util.errors import OptionError
+
+Seat = tuple[Gpu, ...]
+"""The GPUs of one worker, in the order in which it numbers them. A worker on the CPU has none."""
 
 MOST_CPU_WORKERS = 8
 
@@ -24,24 +28,75 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def place(
-    available: Sequence[Gpu], processes: int | None, gpus: Sequence[int] | None, per_gpu: int | None
-) -> list[Gpu | None]:
-    """The GPU of each worker, taking the chosen GPUs in turn. None stands for the CPU."""
+    available: Sequence[Gpu],
+    processes: int | None,
+    gpus: Sequence[int] | None,
+    per_gpu: int | None,
+    gpus_per_worker: int | None = None,
+) -> list[Seat]:
+    """The GPUs of each worker. The chosen ones form groups in their order, which the workers take in turn."""
     check_count("processes (-n)", processes)
     check_count("per_gpu (--per-gpu)", per_gpu)
+    check_count("gpus_per_worker (--gpus-per-worker)", gpus_per_worker)
     chosen = list(available) if gpus is None else _choose(available, gpus)
     if not chosen:
-        if gpus is not None and per_gpu is not None:
-            raise OptionError("per_gpu has no meaning for CPU workers. Give their number as processes (-n).")
+        if gpus is not None:
+            check_cpu_options(per_gpu, gpus_per_worker)
         # A notebook written for GPUs still runs on a machine that has none.
-        return [None] * (processes or per_gpu or min(usable_cores(), MOST_CPU_WORKERS))
-    count = len(chosen) * (per_gpu or 1)
+        return [()] * (processes or per_gpu or min(usable_cores(), MOST_CPU_WORKERS))
+    size = int(gpus_per_worker or 1)
+    if gpus is None and per_gpu is None and processes:  # A few workers need not use up the machine's GPUs.
+        chosen = chosen[: processes * size]
+    groups = _groups(chosen, size)
+    count = len(groups) * (per_gpu or 1)
     if per_gpu is not None and processes not in (None, count):
+        grouped = f" with gpus_per_worker={size}" if size > 1 else ""
         raise OptionError(
-            f"per_gpu={per_gpu} on {len(chosen)} GPU(s) makes {count} workers, but processes={processes}. "
-            "Give only one of the two."
+            f"per_gpu={per_gpu} on {len(chosen)} GPU(s){grouped} makes {count} workers, "
+            f"but processes={processes}. Give only one of the two."
         )
-    return [chosen[worker % len(chosen)] for worker in range(processes or count)]
+    return [groups[worker % len(groups)] for worker in range(processes or count)]
+
+
+def _groups(chosen: Sequence[Gpu], size: int) -> list[Seat]:
+    asked, listing = f"gpus_per_worker (--gpus-per-worker) is {size}", _listing(chosen)
+    if size > len(chosen):
+        raise OptionError(
+            f"{asked}, but the pool has only {'GPU' if len(chosen) == 1 else 'GPUs'} {listing}. "
+            f"Lower it to {len(chosen)}, or give the pool more GPUs."
+        )
+    if spare := len(chosen) % size:
+        raise OptionError(
+            f"{asked}, which does not divide the pool's {len(chosen)} GPUs ({listing}). "
+            f"Choose a multiple of {size}, as with --gpus {_listing(chosen[:-spare])}."
+        )
+    if size > 1 and any(gpu.uuid.startswith("MIG-") for gpu in chosen):
+        raise OptionError(f"{asked}, but a process can use only one MIG instance. Leave the option out.")
+    return [tuple(chosen[first : first + size]) for first in range(0, len(chosen), size)]
+
+
+def _listing(gpus: Sequence[Gpu]) -> str:
+    return ",".join(str(gpu.index) for gpu in gpus)
+
+
+def check_cpu_options(per_gpu: int | None, gpus_per_worker: int | None) -> None:
+    """Refuse the options that contradict a request for CPU workers."""
+    for name, value in (("per_gpu", per_gpu), ("gpus_per_worker", gpus_per_worker)):
+        if value is not None:
+            raise OptionError(f"{name} has no meaning for CPU workers. Give their number as processes (-n).")
+
+
+def gpu_for_results(notebook_gpus: Sequence[Gpu], seats: Sequence[Seat]) -> Gpu | None:
+    """The notebook's current GPU, unless results would be the first to start CUDA on one that no seat has.
+
+    Then it is the pool's first. None where the notebook has no current GPU.
+    """
+    current = next((gpu for gpu in notebook_gpus if gpu.index == libraries.current_gpu()), None)
+    used = [gpu for seat in seats for gpu in seat]
+    if current is None or not used or current in used or libraries.is_settled_on(current.index):
+        return current
+    seen = driver.devices_in_use()  # A mask that was changed too late may have added the pool's.
+    return used[0] if seen is None or used[0].index < len(seen) else current
 
 
 def check_count(name: str, value: int | None) -> None:

@@ -91,7 +91,7 @@ def duration(seconds: float) -> str:
 
 
 def device(worker: WorkerStatus) -> str:
-    name = "CPU" if worker.gpu is None else f"GPU {worker.gpu}"
+    name = f"GPU{'s' * (len(worker.gpus) > 1)} {','.join(map(str, worker.gpus))}" if worker.gpus else "CPU"
     name += f" ({worker.gpu_name})" if worker.gpu_name else ""
     return f"{name} on {worker.node}" if worker.node else name
 

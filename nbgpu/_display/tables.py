@@ -16,7 +16,7 @@ _NUMBERS = ("#", "worker", "time", "memory", "load", "pid")
 
 
 class Status(list[WorkerStatus]):
-    """A pool's workers, each with `index`, `state`, `gpu`, `pid`, `item`, `memory` and `load`."""
+    """A pool's workers, each with `index`, `state`, `gpu`, `gpus`, `pid`, `item`, `memory` and `load`."""
 
     def __init__(self, workers: Iterable[WorkerStatus] = (), facts: Mapping[str, str] | None = None) -> None:
         super().__init__(workers)

@@ -11,14 +11,23 @@ class WorkerStatus:
 
     index: int
     state: str  # "starting", "idle" or "busy"
-    gpu: int | None = None  # the notebook's index of its GPU
+    gpu: int | None = None  # the notebook's index of its first GPU
     gpu_name: str | None = None
     pid: int | None = None
     node: str | None = None  # set for a worker on a cluster
     item: int | None = None  # the index of the item that it runs
-    memory: int | None = None  # bytes in use: on its GPU, or of the process where it has none
+    memory: int | None = None  # bytes in use: on its GPUs, or of the process where it has none
     memory_total: int | None = None
-    load: float | None = None  # 0 to 1: of its GPU, or of one core where it has none
+    load: float | None = None  # 0 to 1: of its busiest GPU, or of one core where it has none
+    gpus: tuple[int, ...] = ()  # the indices of all its GPUs
+
+    def __post_init__(self) -> None:
+        if not self.gpus and self.gpu is not None:
+            object.__setattr__(self, "gpus", (self.gpu,))
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self.__post_init__()  # A pickle of release 0.1 has no `gpus`.
 
 
 class Span(NamedTuple):

@@ -25,7 +25,7 @@ class Autoscaler:
     def __init__(
         self, backend: Backend, workers: WorkerSet, lasting: Lasting, backlog: Callable[[], int]
     ) -> None:
-        self._gpus = [gpu for gpu in backend.seats if gpu is not None]
+        self._gpus = [seat for seat in backend.seats if seat]  # those of one worker count as one
         self._workers = workers
         self._lasting = lasting
         self._backlog = backlog
@@ -92,7 +92,7 @@ class Autoscaler:
         return bool(self._lasting.unreplayed or self._lasting.group)
 
     def _decide(self) -> None:
-        now = [devices.usage(gpu, None) for gpu in self._gpus]
+        now = [devices.usage(gpu, None) for seat in self._gpus for gpu in seat]
         free, loads = [each.free for each in now], [each.load for each in now]
         self._tuner.decide(
             self._backlog(),

@@ -30,10 +30,10 @@ _NO_RANK = (
 
 def hint(error: BaseException, backend: Backend, slot: int, processes: Iterable[WorkerHandle]) -> str | None:
     """The note for an error of the worker in this slot, if it deserves one."""
-    gpu = backend.seats[slot % len(backend.seats)]
-    if devices.is_out_of_memory(error) and gpu is not None and backend.is_local:
+    seat = backend.seats[slot % len(backend.seats)]
+    if devices.is_out_of_memory(error) and seat and backend.is_local:
         known = {each.worker.pid or 0: f"worker {each.slot}" for each in processes}
-        return devices.holders(gpu, {**known, os.getpid(): "this notebook"})
+        return "\n".join(devices.holders(gpu, {**known, os.getpid(): "this notebook"}) for gpu in seat)
     if explanation := devices.explain(error):
         return explanation
     # torch's "exited unexpectedly" has the bus error as its cause.

@@ -233,6 +233,7 @@ class GpuMagics:
             -n N                 The number of workers, spread over the GPUs.
             --gpus 0,2|all|none  The GPUs to use, as the notebook numbers them; none for the CPU.
             --per-gpu K|auto     Workers on each GPU. Several help when one item does not fill it.
+            --gpus-per-worker K  GPUs in each worker, for a model that needs several.
             --env KEY=VALUE      Set a variable in the workers before they import anything.
                                  {worker} is the worker's index. May be repeated.
             --ray ADDRESS        Run the workers on this Ray cluster.

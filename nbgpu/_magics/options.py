@@ -82,8 +82,8 @@ GPU_ALL = Grammar(
 )
 GPU_POOL = Grammar(
     "%gpu_pool",
-    "[status|start|restart|stop] [-n N] [--gpus 0,2|all|none] [--per-gpu K|auto] [--env KEY=VALUE]... "
-    "[--ray ADDRESS]",
+    "[status|start|restart|stop] [-n N] [--gpus 0,2|all|none] [--per-gpu K|auto] "
+    "[--gpus-per-worker K] [--env KEY=VALUE]... [--ray ADDRESS]",
     "--per-gpu 2",
     (
         Option(("-n",), "a whole number, 1 or more", _count, key="processes"),
@@ -91,6 +91,7 @@ GPU_POOL = Grammar(
         Option(
             ("--per-gpu",), "a whole number, 1 or more, or auto", _count, choices=("auto",), key="per_gpu"
         ),
+        Option(("--gpus-per-worker",), "a whole number, 1 or more", _count, key="gpus_per_worker"),
         ENV,
         Option(("--ray",), "the address of a Ray cluster", text, key="ray"),
     ),

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 from nbgpu._code.loops.plan import LoopPlan
 from nbgpu._environment.context import Context
 from nbgpu._environment.seeds import Seed
+from nbgpu._transfer.gpu_map import GpuUse
 from nbgpu._transfer.payload import Payload, Route
 
 ItemId = tuple[int, int]
@@ -44,6 +45,7 @@ class Plan:
     style: Style
     graph: Payload
     entries: list[Entry]
+    gpu_use: GpuUse
     imports: list[str]
     sources: dict[str, list[str]]
     context: Context
@@ -69,8 +71,9 @@ class Plan:
 class Hello(NamedTuple):
     worker: int
     workers: int
-    gpu: int | None  # as the notebook counts
-    device: int | None  # as the worker counts
+    gpus: tuple[int, ...]  # its own, as the notebook counts
+    devices: tuple[int, ...]  # the same, as the worker counts
+    usual_places: dict[int, int]  # of the notebook's GPUs, among those
     variables: dict[str, str]  # its own, which win over the notebook's
 
 

@@ -99,7 +99,7 @@ def _map_again(file: str, offset: int, shape: tuple[int, ...], dtype: Any, strid
 def reduce_cupy_array(serializer: BasePickler, array: Any) -> Any:
     serializer.on_gpu = True
     view = serializer.refer_to(_cupy_view(array)) if array.size else None
-    return _cupy_array, (view, array.shape, array.dtype)
+    return _cupy_array, (view, array.shape, array.dtype, array.device.id)
 
 
 def _cupy_view(array: Any) -> View:
@@ -110,9 +110,9 @@ def _cupy_view(array: Any) -> View:
     return View(array.data.ptr, array.shape, array.strides, array.itemsize, array.device.id, owner, compact)
 
 
-def _cupy_array(view: int | None, shape: tuple[int, ...], dtype: Any) -> Any:
+def _cupy_array(view: int | None, shape: tuple[int, ...], dtype: Any, source: int) -> Any:
     """Rebuild a CuPy array, or on the host a NumPy one."""
-    device = deserializer.current().buffers.device
+    device = deserializer.current().buffers.gpus.target(source)
     if device is None:
         return numpy.empty(shape, dtype) if view is None else _array(view, shape, dtype, True)
     if view is None:

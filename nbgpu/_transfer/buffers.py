@@ -1,6 +1,7 @@
-"""Gives the blocks of a payload memory in this process, on the host or on its GPU."""
+"""Gives the blocks of a payload memory in this process, on the host or on one of its GPUs."""
 
 import functools
+import itertools
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,10 @@ from typing import Any
 from nbgpu import _devices as devices
 from nbgpu._devices import host
 from nbgpu._transfer import mapping_cache
+from nbgpu._transfer.gpu_map import GpuMap
 from nbgpu._transfer.payload import Block
+from nbgpu._transfer.regions import Region
+from nbgpu._transfer.routing import read
 
 _MOST_MAPPINGS = 20_000  # Linux allows a process 65,530 in all
 _SHARE_FOR_ORIGINALS = 4  # all second copies on the GPU together may take a quarter of what is free
@@ -107,22 +111,26 @@ class Memory:
 class BufferCache:
     """Opens blocks, and holds what is worth keeping between two openings.
 
-    GPU data goes to `device`, or for None to the host. `gpu` is a device that may be used to reach
-    exported memory even so.
+    GPU data goes where `gpus` says. `gpu` is a device that may be used to reach exported memory even
+    if that is the host.
     """
 
-    def __init__(self, device: int | None, *, gpu: int | None = None, repeated: bool = False) -> None:
-        self.device = device
+    def __init__(self, gpus: GpuMap, *, gpu: int | None = None, repeated: bool = False) -> None:
+        self.gpus = gpus
         self.repeated = repeated
         self.kept: dict[object, Any] = {}
         self.keep_calls: Callable[[Any, dict[str, Any]], object] | None = None  # makes a `functools.cache`
-        self._gpu = device if gpu is None else gpu
+        self._gpu = gpu
         self._opened: set[Block] = set()
-        self._room: int | None = None  # for second copies
+        self._room: dict[int, int] = {}  # for second copies, on each GPU
+
+    def device_of(self, block: Block) -> int | None:
+        """The GPU on which it opens a block, or None for the host."""
+        return None if block.gpu is None else self.gpus.target(block.gpu)
 
     def open(self, block: Block) -> Memory:
         """Give the block memory of its own."""
-        if not block.on_gpu or (self.device is None and (block.segment or block.data is not None)):
+        if not block.on_gpu or (self.device_of(block) is None and (block.segment or block.data is not None)):
             return Memory(block, repeated=self.repeated)
         if block in self._opened:
             self._keep_original(block)
@@ -131,15 +139,15 @@ class BufferCache:
         return self._filled(block)
 
     def open_in_place(self, block: Block) -> Memory | None:
-        """Give the sender's own memory, if that is on this GPU."""
-        if self.device is None:
+        """Give the sender's own memory, if that is on the GPU where the block belongs."""
+        if (device := self.device_of(block)) is None:
             return None
-        with devices.memory.on(self.device):
-            address = self._exported(block, self.device)
+        with devices.memory.on(device):
+            address = self._exported(block, device)
         if address is None or block.export is None:
             return None
         owner = self.kept[block.export.handle]
-        return Memory.on_device(functools.partial(devices.borrow, self.device, address, block.size, owner))
+        return Memory.on_device(functools.partial(devices.borrow, device, address, block.size, owner))
 
     def refill(self, memory: Memory, block: Block) -> None:
         """Undo the writes to a block on the GPU."""
@@ -149,30 +157,41 @@ class BufferCache:
     def _keep_original(self, block: Block) -> None:
         """A block that is needed a second time, and came through the host, stays on the GPU if it fits."""
         is_exported = block.export is not None and block.export.handle in self.kept
-        if self.device is None or is_exported or block in self.kept:
+        if (device := self.device_of(block)) is None or is_exported or block in self.kept:
             return
-        if self._room is None:
-            self._room = devices.free_memory(self.device) // _SHARE_FOR_ORIGINALS
-        if block.size <= self._room:
-            self._room -= block.size
+        if device not in self._room:
+            self._room[device] = devices.free_memory(device) // _SHARE_FOR_ORIGINALS
+        if block.size <= self._room[device]:
+            self._room[device] -= block.size
             self.kept[block] = self._filled(block)
 
     def _filled(self, block: Block) -> Memory:
-        memory = Memory.on_device(lambda: devices.allocate(self.device, block.size))
+        memory = Memory.on_device(lambda: devices.allocate(self.device_of(block), block.size))
         self._fill(memory.address, block)
         return memory
 
     def _fill(self, target: int, block: Block) -> None:
-        assert self._gpu is not None
-        with devices.memory.on(self._gpu):
-            source = self.kept[block].address if block in self.kept else self._exported(block, self._gpu)
+        device = self.device_of(block)
+        gpu = self._gpu if device is None else device
+        assert gpu is not None
+        with devices.memory.on(gpu):
+            source = self.kept[block].address if block in self.kept else self._exported(block, gpu)
             if source is None:
-                _upload(target, block)
-            elif self.device is None:
-                devices.memory.to_host(self._gpu, target, source, block.size)
+                _upload(target, block if block.segment or block.data is not None else self._download(block))
+            elif device is None:
+                devices.memory.to_host(gpu, target, source, block.size)
             else:
                 devices.memory.copy(target, source, block.size)
                 devices.memory.finish_copies()
+
+    def _download(self, block: Block) -> Block:
+        """Copy a block to the host from the GPU on which it was exported, which is another of our own."""
+        assert block.export is not None
+        gpu = next(gpu for gpu in itertools.count() if devices.memory.uuid(gpu) == block.export.gpu)
+        with devices.memory.on(gpu):
+            address = self._exported(block, gpu)
+        assert address is not None
+        return Block(block.size, block.gpu, read(Region(address, address + block.size, gpu, [])))
 
     def _exported(self, block: Block, device: int) -> int | None:
         """The address of the sender's memory, if that is on this GPU."""

@@ -9,6 +9,7 @@ from typing import Any
 
 from nbgpu import _devices as devices
 from nbgpu._transfer import deserializer
+from nbgpu._transfer.gpu_numbers import renumbered_attributes, with_attributes
 from nbgpu._transfer.pickler import BasePickler
 from nbgpu._transfer.torch_objects import reduce_parametrized
 
@@ -31,16 +32,11 @@ def reduce_compiled_module(serializer: BasePickler, module: Any) -> Any:
 
 
 def reduce_module(serializer: BasePickler, module: Any) -> Any:
-    """Reduce a module with its parametrizations, and with what `module.compile()` did, which torch drops."""
-    reduced, compiled = reduce_parametrized(module), vars(module).get("_compiled_call_impl")
-    if compiled is None:
-        return reduced
-    make, arguments, state, *rest = (
-        (*module.__reduce_ex__(5), None)[:5] if reduced is NotImplemented else reduced
-    )
-    if type(state) is not dict or len(rest) < 2:
-        return reduced
-    return make, arguments, {**state, "_compiled_call_impl": compiled}, *rest
+    """Reduce a module with its parametrizations, its GPUs' numbers, and what `module.compile()` did."""
+    changes = renumbered_attributes(module)
+    if (compiled := vars(module).get("_compiled_call_impl")) is not None:  # torch drops it
+        changes["_compiled_call_impl"] = compiled
+    return with_attributes(module, changes, reduce_parametrized(module))
 
 
 def _compile_options(context: Any) -> dict[str, Any] | None:
@@ -78,9 +74,9 @@ def reduce_script(serializer: BasePickler, script: Any) -> Any:
     # They go by themselves as well, to stay the very tensors that an optimizer holds.
     lists = (script.named_parameters, script.named_buffers) if is_module else ()
     tensors = {path: tensor for named in lists for path, tensor in named(remove_duplicate=False)}
-    on_gpu = any(tensor.device.type == devices.GPU_TYPE for tensor in tensors.values())
-    serializer.on_gpu |= on_gpu
-    return _load_script, (script.save_to_buffer(), on_gpu, is_module), tensors, None, None, _bind_tensors
+    gpu = next((each.device for each in tensors.values() if each.device.type == devices.GPU_TYPE), None)
+    serializer.on_gpu |= gpu is not None
+    return _load_script, (script.save_to_buffer(), gpu, is_module), tensors, None, None, _bind_tensors
 
 
 def _bind_tensors(script: Any, tensors: dict[str, Any]) -> None:
@@ -89,13 +85,12 @@ def _bind_tensors(script: Any, tensors: dict[str, Any]) -> None:
         setattr(functools.reduce(getattr, owners, script), name, tensor)
 
 
-def _load_script(data: bytes, on_gpu: bool, is_module: bool) -> Any:
+def _load_script(data: bytes, where: Any, is_module: bool) -> Any:
     import torch
 
     buffers = deserializer.current().buffers
     if data in buffers.kept:
         return buffers.kept[data]
-    where = devices.torch_device(buffers.device) if on_gpu else None
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The user has already been told that TorchScript is deprecated.
         script = torch.jit.load(io.BytesIO(data), where)  # type: ignore[no-untyped-call]

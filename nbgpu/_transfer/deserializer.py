@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from nbgpu._transfer.buffers import BufferCache, Memory
+from nbgpu._transfer.gpu_map import GpuMap
 from nbgpu._transfer.payload import Payload
 
 _current: contextvars.ContextVar["Deserializer"] = contextvars.ContextVar("opening")
@@ -93,4 +94,4 @@ class Deserializer:
 
 
 def unpack(payload: Payload, device: int | None = None) -> Any:
-    return Deserializer(payload, BufferCache(device)).load()
+    return Deserializer(payload, BufferCache(GpuMap(device))).load()

@@ -13,6 +13,7 @@ from typing import Any
 import cloudpickle
 
 from nbgpu._transfer.definitions import FUNCTION_ATTRIBUTES, is_importable
+from nbgpu._transfer.gpu_numbers import reduce_hook, renumbered_attributes, with_attributes
 from nbgpu._transfer.object_kinds import Kind, kind_of
 from nbgpu._transfer.pickler import ATOMS
 from nbgpu._transfer.portable import reduce_portably
@@ -27,6 +28,7 @@ _SEEN_INTO = (
     "reduce_file",
     "reduce_generator",
     "reduce_bar",
+    "reduce_hook",
 )
 
 
@@ -92,6 +94,10 @@ class EventPickler(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(type(obj), getattr(sys.modules.get("matplotlib.figure"), "Figure", ())):
             make, arguments, state, *_ = obj.__reduce_ex__(5)
             return make, arguments, without_pyplot(state)
+        if reducer_for(type(obj)) is reduce_hook:  # Its GPUs' numbers are leaves, as its tensors are.
+            return reduce_hook(self, obj)
+        if issubclass(type(obj), getattr(sys.modules.get("torch.nn"), "Module", ())):
+            return with_attributes(obj, renumbered_attributes(obj))
         return super().reducer_override(obj)
 
     def _hold(self, referent: object) -> bool:

@@ -20,6 +20,7 @@ from nbgpu._transfer import segments
 from nbgpu._transfer.buffers import BufferCache, Memory
 from nbgpu._transfer.chunks import Chunked
 from nbgpu._transfer.deserializer import Deserializer
+from nbgpu._transfer.gpu_map import GpuMap
 from nbgpu._transfer.payload import Block, Payload, Route
 from nbgpu._transfer.pickler import is_bulky
 from nbgpu._transfer.regions import Region, arrange
@@ -143,6 +144,7 @@ class Kept:
         self.is_original = self._is_settled = False
         self._value: list[Any] = []
         self._locations, self._data = pickled.locations, Chunked(pickled.data)
+        self._named_gpus = pickled.named_gpus
         self._blocks = [(_copy(region), region.device) for region in pickled.regions]
 
     def settle(self, pickle: Callable[[object], "_Pickled"]) -> None:
@@ -172,10 +174,11 @@ class Kept:
 
     def _open(self, open_part: Callable[["Kept"], object]) -> Any:
         gpus = [device for _, device in self._blocks if device is not None]
-        blocks = [Block(len(data), device is not None, bytes(data)) for data, device in self._blocks]
+        blocks = [Block(len(data), device, bytes(data)) for data, device in self._blocks]
         payload = Payload(bytes(self._data), blocks, self._locations, bool(gpus))
         parts = _Parts([open_part(part) if isinstance(part, Kept) else part for part in self.parts])
-        return Deserializer(payload, BufferCache(gpus[0] if gpus else None), source=parts).load()
+        same = GpuMap(gpus[0] if gpus else None, {gpu: gpu for gpu in (*gpus, *self._named_gpus)})
+        return Deserializer(payload, BufferCache(same), source=parts).load()
 
 
 class _Parts:
@@ -198,7 +201,7 @@ class _Pickled:
         pickler = _Pickler(keeper)
         pickler.dump(value)
         self.data, views = pickler.draft()[:2]
-        self.parts = pickler.parts
+        self.parts, self.named_gpus = pickler.parts, tuple(pickler.gpus)
         self.regions, self.locations = arrange(views)
         for device in {region.device for region in self.regions if region.device is not None}:
             with devices.memory.on(device):

@@ -17,6 +17,7 @@ class Route:
     shared: bool = False  # large host memory may go in anonymous shared files
     gpus: frozenset[str | None] = frozenset([None])  # the receivers' GPUs; None takes CUDA data by the host
     same_files: bool = False  # the receivers see the sender's file system
+    same_gpus: bool = False  # each receiver has all of `gpus`
 
     def by_host(self) -> "Route":
         return Route(self.shared, same_files=self.same_files)
@@ -53,12 +54,16 @@ class Block:
     """A stretch of memory. It is in `data`, or in `segment`, or exported; the last may come with either."""
 
     size: int
-    on_gpu: bool
+    gpu: int | None  # where the sender has it
     data: bytes | None = None
     segment: Segment | None = None
     offset: int = 0  # in the segment
     export: memory.Export | None = None
     is_read_only: bool = False  # by the promise of `share`
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.gpu is not None
 
 
 class ViewLocation(NamedTuple):

@@ -40,6 +40,7 @@ class BasePickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().__init__(self._file, protocol=5)
         self.route = route
         self.on_gpu = False
+        self.gpus: set[int] = set()  # those that the pickle names
         self.latest: object = None  # after a failure, the likely culprit
         self.checked_files: dict[int, tuple[bool, object]] = {}  # by the id of a np.memmap, and with it
         self._views: list[View] = []
@@ -49,7 +50,7 @@ class BasePickler(cloudpickle.Pickler):  # type: ignore[misc]
         return len(self._views) - 1
 
     def draft(self) -> Draft:
-        return Draft(self._file.getvalue(), self._views, self.on_gpu)
+        return Draft(self._file.getvalue(), self._views, self.on_gpu, gpus=frozenset(self.gpus))
 
     def notebook_globals(self, function: FunctionType) -> dict[str, Any] | None:
         """For a function that is to use the receiver's `__main__`: the globals that must be there at once."""

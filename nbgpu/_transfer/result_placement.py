@@ -1,4 +1,4 @@
-"""Where a call's CUDA results go: all to the notebook's GPU, or all to the host."""
+"""Where a call's CUDA results go: all to one of the notebook's GPUs, or all to the host."""
 
 import contextlib
 import threading
@@ -7,6 +7,7 @@ from typing import Any
 from nbgpu import _devices as devices
 from nbgpu._transfer.buffers import BufferCache, Memory
 from nbgpu._transfer.deserializer import Deserializer, unpack
+from nbgpu._transfer.gpu_map import GpuMap
 from nbgpu._transfer.payload import Payload
 from nbgpu._transfer.serializer import pack
 
@@ -14,7 +15,7 @@ _SHARE_OF_FREE_MEMORY = 4
 
 
 class ResultPlacement:
-    """Opens results, from any thread. `gpu` is the notebook's current one, if it has any.
+    """Opens results, from any thread. `gpu` is the one for them, if the notebook has any.
 
     Where results are handed over one by one (`streaming`), none can be taken back, so the first decides.
     """
@@ -34,11 +35,11 @@ class ResultPlacement:
 
     def open(self, index: int, payload: Payload) -> Any:
         if not payload.on_gpu:
-            return Deserializer(payload, BufferCache(self._device)).load()
+            return Deserializer(payload, BufferCache(GpuMap(self._device))).load()
         with self._lock:
             if not self._settled:
                 self._make_room(sum(block.size for block in payload.blocks if block.on_gpu))
-            opening = Deserializer(payload, BufferCache(self._device, gpu=self._gpu))
+            opening = Deserializer(payload, BufferCache(GpuMap(self._device), gpu=self._gpu))
             value = opening.load()
             self.has_diverted = self._device is None
             if not self._settled:
@@ -73,4 +74,4 @@ class ResultPlacement:
             while self._landed:
                 index, (payload, memories) = self._landed.popitem()
                 on_host = {block: memory.on_host() for block, memory in memories.items()}
-                self.moved[index] = Deserializer(payload, BufferCache(None), memories=on_host).load()
+                self.moved[index] = Deserializer(payload, BufferCache(GpuMap(None)), memories=on_host).load()

@@ -8,6 +8,7 @@ from nbgpu import _devices as devices
 from nbgpu._devices import host
 from nbgpu._transfer import segments
 from nbgpu._transfer.chunks import Slice
+from nbgpu._transfer.gpu_map import GpuUse
 from nbgpu._transfer.payload import Block, Payload, Route, ViewLocation, open_segments
 from nbgpu._transfer.regions import Region, View, arrange, common_views, windows
 
@@ -31,6 +32,7 @@ class Draft(NamedTuple):
     views: list[View]
     on_gpu: bool
     read_only: int = 0  # how many of the first views belong to variables that `share` names
+    gpus: frozenset[int] = frozenset()  # those that the pickle names
 
 
 class Shipment(NamedTuple):
@@ -47,8 +49,7 @@ def ship(drafts: Sequence[Draft], route: Route, *, again: bool) -> Shipment:
     payloads = []
     for draft, (regions, locations) in zip(drafts, _arrange_all(drafts), strict=True):
         blocks = [
-            cargo.setdefault((r.device, r.start, r.end), (r, Block(r.size, r.device is not None)))[1]
-            for r in regions
+            cargo.setdefault((r.device, r.start, r.end), (r, Block(r.size, r.device)))[1] for r in regions
         ]
         for location in locations[: draft.read_only]:
             blocks[location.block].is_read_only = True
@@ -61,11 +62,17 @@ def ship(drafts: Sequence[Draft], route: Route, *, again: bool) -> Shipment:
             devices.memory.synchronize()  # any stream may still be writing
             if devices.memory.uuid(device) in route.gpus:
                 lent += _export(device, [load for load in cargo.values() if load[0].device == device])
-    all_can_import = len(route.gpus) == 1
+    all_can_import = route.same_gpus or len(route.gpus) == 1
     by_host = [load for load in cargo.values() if not (load[1].export and all_can_import)]
     for is_read_only in (True, False):  # Workers keep the former, whatever happens to the latter.
         _put_on_host([load for load in by_host if load[1].is_read_only == is_read_only], route, again)
     return Shipment(payloads, lent)
+
+
+def gpu_use(drafts: Sequence[Draft]) -> GpuUse:
+    """The GPUs that these drafts refer to."""
+    holding = frozenset(view.device for draft in drafts for view in draft.views if view.device is not None)
+    return GpuUse(holding, frozenset(gpu for draft in drafts for gpu in draft.gpus))
 
 
 def _arrange_all(drafts: Sequence[Draft]) -> Iterator[tuple[list[Region], list[ViewLocation]]]:

@@ -1,4 +1,4 @@
-"""torch's tensors, storages and devices. CUDA ones land on the receiver's GPU, whichever they were on."""
+"""torch's tensors, storages and devices. CUDA ones land where the receiver's `GpuMap` says."""
 
 from typing import Any
 
@@ -21,14 +21,18 @@ _PLAIN_REDUCERS: tuple[object, ...] = (torch.Tensor.__reduce_ex__, torch.nn.Para
 
 
 def reduce_device(serializer: BasePickler, device: torch.device) -> Any:
-    return (_target_device, (device.index is not None,)) if device.type == GPU_TYPE else NotImplemented
+    if device.type != GPU_TYPE:
+        return NotImplemented
+    if device.index is not None:
+        serializer.gpus.add(device.index)
+    return _target_device, (device.index,)
 
 
-def _target_device(has_index: bool = True) -> torch.device:
-    index = deserializer.current().buffers.device
+def _target_device(source: int | None) -> torch.device:
+    index = deserializer.current().buffers.gpus.target(source)
     if index is None:
         return torch.device("cpu")
-    return torch.device(GPU_TYPE, index) if has_index or index else torch.device(GPU_TYPE)
+    return torch.device(GPU_TYPE, index) if source is not None or index else torch.device(GPU_TYPE)
 
 
 def reduce_tensor(serializer: BasePickler, tensor: Any) -> Any:

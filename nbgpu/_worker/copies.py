@@ -53,7 +53,7 @@ class Copies:
         self.groups: list[Group] = []
         self.gpu_cost = self.item_cost = 0.0  # seconds, on the GPU's memory and on the items' own data
         self._plan, self._buffers, self._namespace, self._blank = plan, buffers, namespace, blank
-        self._item_buffers = BufferCache(buffers.device)
+        self._item_buffers = BufferCache(buffers.gpus)
         self._item_buffers.kept, self._item_buffers.keep_calls = buffers.kept, buffers.keep_calls
         self._is_watched = not plan.is_single
         self._entries: list[OpenEntry] = []
@@ -217,9 +217,7 @@ class Copies:
 
     def _open_gpu_blocks(self) -> None:
         blocks = {
-            n: b
-            for n, b in enumerate(self._plan.graph.blocks)
-            if b.on_gpu and self._buffers.device is not None
+            n: b for n, b in enumerate(self._plan.graph.blocks) if self._buffers.device_of(b) is not None
         }
         read_only = {number: block for number, block in blocks.items() if block.is_read_only}
         others = {number: block for number, block in blocks.items() if not block.is_read_only}
@@ -236,10 +234,14 @@ class Copies:
             if not (devices.is_out_of_memory(error) and size and others):
                 raise
             where = "beside the notebook's" if is_lent else "on its GPU"
+            count = len(self._plan.gpu_use.holding)
+            is_gathered = count > 1 and not self._buffers.gpus.table
+            split = f" The call's data lies on {count} GPUs: --gpus-per-worker {count} keeps it so."
             raise TransferError(
                 f"CUDA out of memory: the worker has no room for a copy of `{label}` ({byte_size(size)}) "
                 f"{where}. If items only read it, add --share {label} (share=[{label!r}]): a worker on the "
                 "notebook's GPU then needs no copy. Otherwise use fewer workers, or keep it on the host."
+                f"{split if is_gathered else ''}"
             ) from None
 
     def _load_more(self, count: int) -> None:

@@ -1,13 +1,15 @@
-"""The GPU memory of a worker's copy. One launch checks it, and only what was written is copied again."""
+"""The GPU memory of a worker's copy. One launch per GPU checks it, and only what was written is restored."""
 
 from collections.abc import Collection, Mapping
 
 from nbgpu import _devices as devices
+from nbgpu._devices.host import Window
 from nbgpu._transfer.buffers import BufferCache, Memory
 from nbgpu._transfer.payload import Block
 
-# Read-only blocks that came through the host, with their checksums: by their segment's key, then by offset.
-_kept: dict[bytes, dict[int, tuple[Memory, int]]] = {}
+# Read-only blocks that came through the host, with their checksums.
+# They are listed by their segment's key, and then by their offset and the GPU that they are on.
+_kept: dict[bytes, dict[tuple[int, int | None], tuple[Memory, int]]] = {}
 
 
 def forget(key: bytes) -> None:
@@ -39,7 +41,7 @@ class GpuBlocks:
             block = blocks[number]
             is_own = block.export is None or block.export.handle not in buffers.kept
             if block.is_read_only and is_own and block.segment and block.segment.key:
-                _kept.setdefault(block.segment.key, {})[block.offset] = memories[number], total
+                _kept.setdefault(block.segment.key, {})[self._place(block)] = memories[number], total
 
     @property
     def can_tell(self) -> bool:
@@ -76,15 +78,28 @@ class GpuBlocks:
         memory = self._buffers.open_in_place(block) if block.is_read_only else None
         total = None
         if memory is None and block.is_read_only and block.segment:
-            memory, total = _kept.get(block.segment.key or b"", {}).get(block.offset, (None, None))
+            memory, total = _kept.get(block.segment.key or b"", {}).get(self._place(block), (None, None))
         self._memories[number] = memory or self._buffers.open(block)
         return total
 
+    def _place(self, block: Block) -> tuple[int, int | None]:
+        return block.offset, self._buffers.device_of(block)
+
     def _locate(self) -> None:
         self._addresses = [self._memories[number].address for number in self.blocks]
-        windows = [(at, block.size) for at, block in zip(self._addresses, self.blocks.values(), strict=True)]
-        self._checksums = devices.Checksums(self._buffers.device or 0, windows) if self._is_checked else None
+        by_gpu: dict[int, dict[int, Window]] = {}
+        if self._is_checked:
+            for (number, block), address in zip(self.blocks.items(), self._addresses, strict=True):
+                by_gpu.setdefault(self._buffers.device_of(block) or 0, {})[number] = address, block.size
+        self._checksums = [
+            (list(windows), devices.Checksums(gpu, list(windows.values()))) for gpu, windows in by_gpu.items()
+        ]
 
     def _read(self) -> dict[int, int]:
-        sums = self._checksums and self._checksums.read()
-        return dict(zip(self.blocks, sums, strict=True)) if sums else {}
+        """The checksum of each block, or of none."""
+        found: dict[int, int] = {}
+        for numbers, checksums in self._checksums:
+            if not (sums := checksums.read()):
+                return {}
+            found.update(zip(numbers, sums, strict=True))
+        return found

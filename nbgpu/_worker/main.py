@@ -35,10 +35,10 @@ def serve(link: Link) -> None:
     threading.Thread(target=_read, args=(link, inbox, replies, interrupts), name="nbgpu", daemon=True).start()
 
     hello: m.Hello = inbox.get()
-    identity.own = identity.WorkerInfo(hello.worker, hello.workers, hello.gpu)
-    identity.own_device = hello.device
-    if hello.device:
-        when_imported("torch", lambda torch: devices.select(hello.device or 0))
+    identity.own = identity.WorkerInfo(hello.worker, hello.workers, next(iter(hello.gpus), None), hello.gpus)
+    identity.own_device = next(iter(hello.devices), None)
+    if identity.own_device:
+        when_imported("torch", lambda torch: devices.select(hello.devices[0]))
     if "ROLE_RANK" in hello.variables:  # a rank of `spawn`
         when_imported("torch", process_group.keep_rendezvous_local)
     to_notebook.warn = functools.partial(_warn, link)

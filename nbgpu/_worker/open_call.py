@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from nbgpu._code.body import is_async, run_body, wait_for
 from nbgpu._protocol.messages import Hello, Plan
+from nbgpu._transfer import gpu_map
 from nbgpu._transfer.buffers import BufferCache
 from nbgpu._transfer.payload import Payload
 from nbgpu._transfer.preamble import import_submodules, register_sources
@@ -32,10 +33,11 @@ class OpenCall:
         self.before: dict[str, Any] | None = None  # the lasting names, where the call changes them
         self.attributes = Attributes()
         self.last: int | None = None  # as in `Batch`
+        self.gpus = gpu_map.for_worker(hello.devices, hello.usual_places, plan.gpu_use)
         self._namespace = namespace
         self._worker = hello.worker
         self._code: CodeType | None = marshal.loads(plan.code) if plan.code else None
-        self._buffers = BufferCache(hello.device, repeated=plan.stores is None)
+        self._buffers = BufferCache(self.gpus, repeated=plan.stores is None)
         self._cached = cached
         self._buffers.keep_calls = cached.make if plan.stores is None else None
         self._blank: dict[str, Any] = {}

@@ -1,6 +1,7 @@
 """Runs batches and setup steps in a worker's main thread."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import os
@@ -56,7 +57,8 @@ class Runner:
         self._streams = Streams()
         self._modules = Modules()
         self._seeder = seeds.Seeder()
-        self._memory = devices.MemoryCache()
+        self._memory = devices.MemoryCache(hello.devices)
+        self._several = hello.devices if len(hello.devices) > 1 else ()  # one alone is the current one
         self._calls: dict[int, OpenCall] = {}
         self._entered: OpenCall | None = None
         self._files: WrittenFiles | None = None  # of the call that is entered
@@ -131,12 +133,12 @@ class Runner:
         """Get ready for a running call, so that none of its items waits for this worker's start."""
         with contextlib.suppress(Exception):  # the first item will meet the same error, and report it
             self._surroundings.enter(request.context)  # Modules read variables as they are imported.
-            warming.warm_up(request, self._hello.device)
+            warming.warm_up(request, self._hello.devices)
 
     def run(self, batch: m.Batch) -> None:
         call, shared_status, interrupts = self._calls[batch.call], self._link.shared_status, self._interrupts
         if identity.own and identity.own.count != batch.workers:
-            identity.own = identity.WorkerInfo(identity.own.index, batch.workers, identity.own.gpu)
+            identity.own = dataclasses.replace(identity.own, count=batch.workers)
         todo = deque(zip(batch.indices, batch.items, strict=True))
         batch.items.clear()
         call.last = batch.last
@@ -197,7 +199,7 @@ class Runner:
                     value = self._start(call, index, call.prepare(item))
                 else:
                     value = self._run_lasting(call, index, item)
-                if fault := devices.pending_error():
+                if fault := devices.pending_error(self._several):
                     raise fault
             finally:
                 interrupts.allowed = False
@@ -211,7 +213,7 @@ class Runner:
             interrupts.is_packing = True
             kind, content = outcomes.pack_result(value if plan.returns_value else None, plan.route_home, lent)
         except BaseException as error:
-            self._is_broken = devices.pending_error() is not None
+            self._is_broken = devices.pending_error(self._several) is not None
             was_stopped = interrupts.raised or (plan.debug and isinstance(error, KeyboardInterrupt))
             kind = m.INTERRUPTED if was_stopped else m.ERROR
             content = pack_error(error if was_stopped else outcomes.raisable(error))
@@ -234,9 +236,7 @@ class Runner:
         self._modules.import_after(call.plan.effects)
         call.enter()
         link = self._link.send, self._replies
-        self._namespace.look_up = UnnamedDefinitions(
-            call.plan, self._namespace, self._hello.device, *link
-        ).find
+        self._namespace.look_up = UnnamedDefinitions(call.plan, self._namespace, call.gpus, *link).find
         if call.plan.seed is None:
             self._seeder.seed(seeds.from_system(), 0)
         plan, self._files = call.plan, None

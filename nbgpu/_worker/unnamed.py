@@ -12,6 +12,7 @@ from typing import Any
 from nbgpu._protocol import messages as m
 from nbgpu._transfer.buffers import BufferCache
 from nbgpu._transfer.deserializer import Deserializer
+from nbgpu._transfer.gpu_map import GpuMap
 from nbgpu._transfer.payload import Payload
 from nbgpu._util.errors import TransferError
 from nbgpu._worker.namespace import Namespace
@@ -24,12 +25,12 @@ class UnnamedDefinitions:
         self,
         plan: m.Plan,
         namespace: Namespace,
-        device: int | None,
+        gpus: GpuMap,
         send: Callable[[object], None],
         replies: SimpleQueue[Any],
     ) -> None:
         self._plan, self._namespace, self._send, self._replies = plan, namespace, send, replies
-        self._buffers = BufferCache(device)
+        self._buffers = BufferCache(gpus)
         self._fetched: dict[str, Payload | str] = {}
         self._lock = threading.RLock()
         self._pid = os.getpid()

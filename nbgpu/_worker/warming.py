@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import sys
 import threading
+from collections.abc import Sequence
 
 from nbgpu import _devices as devices
 from nbgpu._protocol.messages import WarmUp
@@ -17,9 +18,9 @@ def hidden_imports() -> tuple[str, ...]:
     return tuple(name for name in _HIDDEN_IMPORTS if name in sys.modules)
 
 
-def warm_up(request: WarmUp, device: int | None) -> None:
-    """Import the modules while the driver starts the GPU. What fails here is left for an item to meet."""
-    starting = threading.Thread(target=_start, args=(device if request.uses_gpu else None,), daemon=True)
+def warm_up(request: WarmUp, gpus: Sequence[int]) -> None:
+    """Import the modules while the driver starts the GPUs. What fails here is left for an item to meet."""
+    starting = threading.Thread(target=_start, args=(gpus if request.uses_gpu else (),), daemon=True)
     starting.start()
     for name in request.imports:
         with contextlib.suppress(Exception):
@@ -27,7 +28,7 @@ def warm_up(request: WarmUp, device: int | None) -> None:
     starting.join()
 
 
-def _start(device: int | None) -> None:
-    if device is not None:
-        with contextlib.suppress(devices.DriverError), devices.memory.on(device):
+def _start(gpus: Sequence[int]) -> None:
+    for gpu in gpus:
+        with contextlib.suppress(devices.DriverError), devices.memory.on(gpu):
             pass  # Entering has made the context.

@@ -5,7 +5,7 @@ import contextlib
 import importlib.util
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,8 +16,10 @@ from nbgpu._backends.interface import Exit, Listener, Worker
 from nbgpu._backends.local.folder import make_folder, remove_folder
 from nbgpu._backends.local.relay import FailedWorker, could_not_start
 from nbgpu._devices import Gpu, placement
+from nbgpu._devices.placement import Seat
 from nbgpu._environment import context, seeds
 from nbgpu._protocol.messages import Hello
+from nbgpu._transfer.gpu_map import usual_places
 from nbgpu._transfer.payload import Route, best_route
 from nbgpu._util.errors import OptionError
 
@@ -83,7 +85,7 @@ class LocalBackend:
 
     def __init__(
         self,
-        seats: Sequence[Gpu | None],
+        seats: Sequence[Seat],
         notebook_gpus: Sequence[Gpu],
         variables: Mapping[str, str],
         *,
@@ -115,25 +117,32 @@ class LocalBackend:
         return self._launcher.folder if self._launcher else None
 
     def hello(self, index: int, workers: int) -> Hello:
-        gpu = self._gpu(index)
-        device = None if gpu is None else list(self.notebook_gpus).index(gpu) if self._unpinned else 0
-        return Hello(index, workers, gpu.index if gpu else None, device, self._own_variables(index))
+        seat = self._seat(index)
+        own = tuple(map(self._visible(index).index, seat))
+        usual = usual_places([_indices(each) for each in self.seats], _indices(self.notebook_gpus))
+        return Hello(index, workers, _indices(seat), own, usual, self._own_variables(index))
 
     def context(self, imports: Iterable[str]) -> context.Context:
         return context.snapshot()
 
     def route_out(self) -> Route:
-        return _tried(best_route(frozenset(gpu.uuid if gpu else None for gpu in self.seats)), self.seats)
+        route = best_route(frozenset(gpu.uuid for seat in self.seats for gpu in seat))
+        return _tried(replace(route, same_gpus=len(set(self.seats)) == 1), self.seats)
 
     def route_home(self, gpu: Gpu | None) -> Route:
         return _tried(best_route(frozenset([gpu.uuid if gpu else None])), self.seats)
 
     def describe(self, index: int, worker: Worker) -> dict[str, Any]:
-        gpu = self._gpu(index)
-        if gpu is not None:
-            now = devices.usage(gpu, worker.pid)
-            hardware = {"gpu": gpu.index, "gpu_name": gpu.name}
-            return {**hardware, "memory": now.memory, "memory_total": now.total, "load": now.load}
+        if seat := self._seat(index):
+            now = [devices.usage(gpu, worker.pid) for gpu in seat]
+            return {
+                "gpu": seat[0].index,
+                "gpus": _indices(seat),
+                "gpu_name": ", ".join(dict.fromkeys(gpu.name for gpu in seat)),
+                "memory": _if_known(sum, [each.memory for each in now]),
+                "memory_total": _if_known(sum, [each.total for each in now]),
+                "load": _if_known(max, [each.load for each in now]),
+            }
         try:
             if worker.pid is None:
                 return {}
@@ -148,20 +157,30 @@ class LocalBackend:
         if self._launcher is not None:
             self._launcher.close()
 
-    def _gpu(self, index: int) -> Gpu | None:
+    def _seat(self, index: int) -> Seat:
         return self.seats[index % len(self.seats)]
 
+    def _visible(self, index: int) -> Seat:
+        return tuple(self.notebook_gpus) if self._unpinned else self._seat(index)
+
     def _own_variables(self, index: int) -> dict[str, str]:
-        gpu = self._gpu(index)
-        visible = self.notebook_gpus if self._unpinned else [gpu] if gpu else []
+        visible = self._visible(index)
         users = {name: value.replace("{worker}", str(index)) for name, value in self._variables.items()}
         return {**self._threads, **users, **devices.pinning(visible)}
 
 
-def _tried(route: Route, used: Iterable[Gpu | None]) -> Route:
+def _tried(route: Route, seats: Iterable[Seat]) -> Route:
     """The route with only those of the workers' GPUs on which sharing was seen to work."""
-    good = {gpu.uuid for gpu in used if gpu and gpu.uuid in route.gpus and devices.can_share(gpu)}
+    good = {gpu.uuid for seat in seats for gpu in seat if gpu.uuid in route.gpus and devices.can_share(gpu)}
     return replace(route, gpus=frozenset(uuid if uuid in good else None for uuid in route.gpus))
+
+
+def _indices(gpus: Iterable[Gpu]) -> tuple[int, ...]:
+    return tuple(gpu.index for gpu in gpus)
+
+
+def _if_known(combine: Callable[[list[Any]], float], values: list[Any]) -> float | None:
+    return None if None in values else combine(values)
 
 
 def template_modules() -> tuple[str, ...]:

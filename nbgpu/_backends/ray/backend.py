@@ -17,6 +17,7 @@ from nbgpu._backends.ray.sources import Sources
 from nbgpu._backends.ray.store import Store
 from nbgpu._backends.ray.wire import Configure
 from nbgpu._devices import Gpu, visible_gpus
+from nbgpu._devices.placement import Seat
 from nbgpu._environment import context, seeds
 from nbgpu._protocol.messages import Hello
 from nbgpu._transfer.payload import Route, best_route
@@ -62,8 +63,8 @@ class RayBackend:
             connection.close()
             raise
         units = [Gpu(index, f"ray-{index}", "", 0) for index in range(demand.units)]
-        self.seats: Sequence[Gpu | None] = [
-            units[slot % len(units)] if demand.resource == "GPU" else None for slot in range(demand.workers)
+        self.seats: Sequence[Seat] = [
+            (units[slot % len(units)],) if demand.resource == "GPU" else () for slot in range(demand.workers)
         ]
         atexit.register(self.close)  # before Ray's own shutdown, which must find no thread of ours at work
 
@@ -74,9 +75,8 @@ class RayBackend:
     def start(self, index: int, listener: Listener) -> Worker:
         worker = self._actors[index].start(listener) if index in self._actors else None
         if worker is None:
-            gpu = self.seats[index]
             settings = Configure(
-                self._variables, self._hash_seed, gpu.index if gpu else None, self._shared.reservation.share
+                self._variables, self._hash_seed, self._gpu(index), self._shared.reservation.share
             )
             self._actors[index] = Actor(self._shared, index, settings)
             worker = self._actors[index].start(listener)
@@ -84,8 +84,8 @@ class RayBackend:
         return worker
 
     def hello(self, index: int, workers: int) -> Hello:
-        gpu = self.seats[index]
-        return Hello(index, workers, gpu.index if gpu else None, 0 if gpu else None, {})
+        gpus = tuple(gpu.index for gpu in self.seats[index])
+        return Hello(index, workers, gpus, (0,) if gpus else (), {}, {})
 
     def context(self, imports: Iterable[str]) -> context.Context:
         here = context.snapshot()
@@ -102,8 +102,7 @@ class RayBackend:
 
     def describe(self, index: int, worker: Worker) -> dict[str, Any]:
         assert isinstance(worker, RayWorker)
-        gpu = self.seats[index]
-        return {"gpu": gpu.index if gpu else None, "node": worker.node, **worker.snapshot.hardware}
+        return {"gpu": self._gpu(index), "node": worker.node, **worker.snapshot.hardware}
 
     def close(self) -> None:
         shared = self._shared
@@ -122,6 +121,9 @@ class RayBackend:
                 self._actors = {}
                 shared.store.clear()
                 shared.connection.close()
+
+    def _gpu(self, index: int) -> int | None:
+        return next((gpu.index for gpu in self.seats[index]), None)
 
     def _forget(self, name: int) -> None:
         for actor in list(self._actors.values()):

@@ -156,7 +156,7 @@ def _open_backend(settings: Configure) -> LocalBackend:
     node = ray.get_runtime_context().get_node_id()
     resources = next(each["Resources"] for each in ray.nodes() if each["NodeID"] == node)
     neighbours = round(resources.get("GPU" if gpu else "CPU", 1) / settings.share)
-    return LocalBackend([gpu], [], settings.variables, sharing_cores=neighbours)
+    return LocalBackend([(gpu,) if gpu else ()], [], settings.variables, sharing_cores=neighbours)
 
 
 def _own_gpu(index: int) -> Gpu:

@@ -56,7 +56,7 @@ class LoopDriver:
         self._guard = Guard({k: v for k, v in sink.uses.variables.items() if k not in unguarded}, namespace)
         if reader.is_live:  # Otherwise it can wait until the workers have something to do.
             self._guard.begin()
-        self._replayer = Replayer(program, namespace, self._guard)
+        self._replayer = Replayer(program, namespace, self._guard, call.placement.chosen_device)
         if progress.folder is not None:
             items = reader.read_all()  # A record's name depends on the items before it.
             sink.folder = folder = RecordFolder(

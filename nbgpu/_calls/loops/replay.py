@@ -28,13 +28,14 @@ _OWN_NAMES = (OPERANDS, JUMP, "<once>")
 
 
 class Replayer:
-    def __init__(self, program: Program, namespace: dict[str, Any], guard: Guard) -> None:
+    def __init__(self, program: Program, namespace: dict[str, Any], guard: Guard, gpu: int | None) -> None:
         self.has_begun = False  # a step of the latest pass has been done
         self.has_patched = False  # likewise
         self.unbound: dict[str, str] = {}  # the names that are left so, and why
         self.seconds: dict[Step, float] = collections.defaultdict(float)
         self._program, self._division = program, program.division
         self._namespace, self._guard = namespace, guard
+        self._gpu = gpu  # where the passes' values land
         plan = program.plan
         # A step finds the worker's value of a copied or lasting name, but the notebook keeps its own.
         sent = {name for step in plan.steps for name in step.names}
@@ -158,7 +159,7 @@ class Replayer:
             self.has_patched = True
             apply_patch(target, state)
         elif kind in ("mode", "place"):
-            if _set_mode(target, state) if kind == "mode" else _move(target, *state):
+            if _set_mode(target, state) if kind == "mode" else _move(target, self._gpu, *state):
                 self._guard.accept(target)
         else:
             self._guard.exempt(target, with_parts=True)
@@ -198,12 +199,13 @@ def _set_mode(network: Any, flags: list[bool]) -> bool:
     return bool(others)
 
 
-def _move(network: Any, device: str, dtype: str | None) -> bool:
+def _move(network: Any, gpu: int | None, device: str, dtype: str | None) -> bool:
     def places() -> list[object]:
         return [(each.device, each.dtype) for each in (*network.parameters(), *network.buffers())]
 
     torch, before = sys.modules["torch"], places()
     # A cluster's notebook may have no GPU.
     is_possible = device and (device != devices.GPU_TYPE or devices.is_available())
-    torch.nn.Module.to(network, device=device if is_possible else None, dtype=dtype and getattr(torch, dtype))
+    place = devices.torch_device(gpu) if device == devices.GPU_TYPE and gpu is not None else device
+    torch.nn.Module.to(network, device=place if is_possible else None, dtype=dtype and getattr(torch, dtype))
     return before != places()

@@ -2,17 +2,21 @@
 
 import gc
 import sys
+from collections.abc import Sequence
 from typing import Any
 
-from nbgpu._devices.cuda.libraries import started
+from nbgpu._devices.cuda.libraries import has_context, started
 
 _WORTH_COLLECTING = 32 << 20  # a collection can take a tenth of a second
 _SHARE_CACHED = 16  # a worker may cache a sixteenth of the GPU; other workers may need the rest
 
 
 class MemoryCache:
-    def __init__(self) -> None:
-        self.peak = 0
+    """What torch and CuPy have cached on a worker's `gpus`."""
+
+    def __init__(self, gpus: Sequence[int]) -> None:
+        self.peak = 0  # on any one of them
+        self._gpus = gpus
         self._lasting = 0  # what stayed allocated after the last collection
         self._total = 0
 
@@ -25,7 +29,7 @@ class MemoryCache:
             self._total = self._total or cuda.get_device_properties(cuda.current_device()).total_memory
             if failed or reserved - allocated > self._total // _SHARE_CACHED:
                 cuda.empty_cache()
-        _empty_cupy_cache(above=0 if failed else self._total // _SHARE_CACHED or 1 << 30)
+        self._empty_cupy_cache(above=0 if failed else self._total // _SHARE_CACHED or 1 << 30)
 
     def after_call(self, *, has_lasting: bool) -> None:
         self.peak = 0
@@ -40,14 +44,16 @@ class MemoryCache:
             if reserved:
                 cuda.empty_cache()
             self.peak = 0
-        _empty_cupy_cache(above=0)
+        self._empty_cupy_cache(above=0)
 
     def _measure(self, cuda: Any) -> tuple[int, int]:
-        stats = cuda.memory_stats_as_nested_dict()
-        allocated, reserved = (
-            stats[name]["all"]["current"] for name in ("allocated_bytes", "reserved_bytes")
-        )
-        self.peak = max(self.peak, reserved)
+        """The bytes that are allocated, and those that are reserved, on all GPUs together."""
+        allocated = reserved = 0
+        for gpu in self._gpus:
+            stats = cuda.memory_stats_as_nested_dict(gpu)
+            allocated += stats["allocated_bytes"]["all"]["current"]
+            reserved += (here := stats["reserved_bytes"]["all"]["current"])
+            self.peak = max(self.peak, here)
         return allocated, reserved
 
     def _collect(self, cuda: Any) -> int:
@@ -55,16 +61,11 @@ class MemoryCache:
         self._lasting = self._measure(cuda)[0]
         return self._lasting
 
-
-def _empty_cupy_cache(above: int) -> None:
-    get_pool = getattr(sys.modules.get("cupy"), "get_default_memory_pool", None)
-    if get_pool and _cupy_has_context() and get_pool().total_bytes() > above:
-        gc.collect()
-        get_pool().free_all_blocks()
-
-
-def _cupy_has_context() -> bool:
-    try:
-        return bool(sys.modules["cupy"].cuda.driver.ctxGetCurrent())
-    except Exception:  # CUDA has not been started
-        return False
+    def _empty_cupy_cache(self, above: int) -> None:
+        cupy: Any = sys.modules.get("cupy")
+        if get_pool := getattr(cupy, "get_default_memory_pool", None):
+            for gpu in filter(has_context, self._gpus):
+                with cupy.cuda.Device(gpu):  # The pool's methods act on the current GPU.
+                    if get_pool().total_bytes() > above:
+                        gc.collect()
+                        get_pool().free_all_blocks()

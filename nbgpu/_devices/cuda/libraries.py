@@ -2,9 +2,11 @@
 
 import functools
 import sys
+from collections.abc import Sequence
+from ctypes import byref, c_int, c_uint
 from typing import Any
 
-from nbgpu._devices.cuda import memory, through_torch
+from nbgpu._devices.cuda import driver, memory, through_torch
 
 GPU_TYPE = "cuda"  # of a `torch.device`
 _OUT_OF_MEMORY = (
@@ -28,6 +30,30 @@ def is_available() -> bool:
 def current_gpu() -> int:
     """The index of torch's current GPU. Unlike `torch.cuda.current_device`, this does not start CUDA."""
     return int(cuda.current_device()) if (cuda := started()) else 0
+
+
+def has_context(index: int) -> bool:
+    """Whether this process has started CUDA on that GPU. Asking starts nothing."""
+    if driver.library() is None:
+        return bool(started() and sys.modules["torch"]._C._cuda_hasPrimaryContext(index))
+    active = c_int()
+    try:
+        memory.call("cuDevicePrimaryCtxGetState", index, byref(c_uint()), byref(active))
+    except memory.DriverError:  # Nothing has initialised the driver.
+        return False
+    return bool(active.value)
+
+
+def is_settled_on(index: int) -> bool:
+    """Whether this process has chosen or used its current GPU, which has that index."""
+    if "cupy" in sys.modules:  # It computes only with the arrays that are on the current GPU.
+        return True
+    return index != 0 or has_context(index)
+
+
+def numbers_mean_gpus() -> bool:
+    """Whether torch takes a bare number for one of these GPUs, and not for another maker's device."""
+    return sys.modules["torch"]._C._get_accelerator().type in ("cpu", GPU_TYPE)
 
 
 def select(index: int) -> None:
@@ -94,9 +120,11 @@ def cupy_array(index: int, shape: Any, dtype: Any, place: tuple[Any, int, Any] |
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(borrowed, offset), strides)
 
 
-def pending_error() -> Exception | None:
-    """Wait for this thread's kernels, and give the error of one that has broken the context."""
+def pending_error(others: Sequence[int] = ()) -> Exception | None:
+    """Wait for the kernels on this thread's GPU and on `others`, and give the error of one that failed."""
     text = memory.fault()
+    for index in others:
+        text = text or _fault_on(index)
     if text is None:
         return None
     try:
@@ -105,6 +133,16 @@ def pending_error() -> Exception | None:
     except Exception as error:
         return error.with_traceback(None)
     return RuntimeError(f"CUDA error: {text}")
+
+
+def _fault_on(index: int) -> str | None:
+    try:
+        if has_context(index):
+            with memory.on(index):
+                memory.synchronize()
+    except (memory.DriverError, RuntimeError) as error:  # the driver's, or torch's
+        return str(error).split(": ", 1)[-1]
+    return None
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -116,7 +154,8 @@ def explain(error: BaseException) -> str | None:
     text = _text(error)
     if "invalid device ordinal" in text or "Invalid device id" in text:
         return (
-            'A worker sees only its own GPU, as "cuda:0". Use nbgpu.device() or "cuda" in place of a number.'
+            'A worker sees only its own GPUs, of which the first is "cuda:0". Use nbgpu.device() or "cuda" '
+            "in place of a number. To give each worker several GPUs, use %gpu_pool --gpus-per-worker K."
         )
     if "device-side assert" in text or "illegal memory access" in text:
         return "This has broken the worker's CUDA context, so the worker was replaced."
