@@ -1,5 +1,6 @@
 """The actor. It hosts the workers of one slot on its node, and passes on what they and the notebook say."""
 
+import dataclasses
 import os
 import platform
 import socket
@@ -162,7 +163,7 @@ def _open_backend(settings: Configure) -> LocalBackend:
 def _own_gpu(index: int) -> Gpu:
     mask = os.environ[MASK] = str(ray.get_gpu_ids()[0])
     for gpu in visible_gpus():
-        return Gpu(index, gpu.uuid, gpu.name, gpu.memory)
+        return dataclasses.replace(gpu, index=index)
     return Gpu(index, mask, "", 0)  # only declared to Ray, or not NVIDIA's
 
 
