@@ -9,6 +9,7 @@ from typing import Any
 from nbgpu._devices.cuda import driver, memory, through_torch
 
 GPU_TYPE = "cuda"  # of a `torch.device`
+_KERNEL_FAULTS = range(700, 720)  # the driver's codes; any call may give one after a context has broken
 _OUT_OF_MEMORY = (
     "CUDA out of memory",
     "CUDA error: out of memory",
@@ -34,14 +35,11 @@ def current_gpu() -> int:
 
 def has_context(index: int) -> bool:
     """Whether this process has started CUDA on that GPU. Asking starts nothing."""
-    if driver.library() is None:
+    if (library := driver.library()) is None:
         return bool(started() and sys.modules["torch"]._C._cuda_hasPrimaryContext(index))
     active = c_int()
-    try:
-        memory.call("cuDevicePrimaryCtxGetState", index, byref(c_uint()), byref(active))
-    except memory.DriverError:  # Nothing has initialised the driver.
-        return False
-    return bool(active.value)
+    code = library.cuDevicePrimaryCtxGetState(index, byref(c_uint()), byref(active))
+    return bool(active.value) or code in _KERNEL_FAULTS
 
 
 def is_settled_on(index: int) -> bool:
