@@ -200,12 +200,14 @@ def _set_mode(network: Any, flags: list[bool]) -> bool:
 
 
 def _move(network: Any, gpu: int | None, device: str, dtype: str | None) -> bool:
-    def places() -> list[object]:
+    def places() -> list[tuple[Any, Any]]:
         return [(each.device, each.dtype) for each in (*network.parameters(), *network.buffers())]
 
     torch, before = sys.modules["torch"], places()
     # A cluster's notebook may have no GPU.
     is_possible = device and (device != devices.GPU_TYPE or devices.is_available())
     place = devices.torch_device(gpu) if device == devices.GPU_TYPE and gpu is not None else device
-    torch.nn.Module.to(network, device=place if is_possible else None, dtype=dtype and getattr(torch, dtype))
+    is_there = all(each.type == device for each, _ in before)  # A model on several GPUs keeps its split.
+    moves = is_possible and not is_there
+    torch.nn.Module.to(network, device=place if moves else None, dtype=dtype and getattr(torch, dtype))
     return before != places()
