@@ -206,5 +206,4 @@ def _upload(target: int, block: Block) -> None:
     if block.segment is None:
         devices.memory.from_host(target, host.address_of(block.data or b""), block.size)
     else:
-        mapping = host.Mapping(block.segment.descriptor.number, block.offset, block.size)
-        devices.memory.from_host(target, mapping.address, block.size)
+        devices.memory.from_file(target, block.segment.descriptor.number, block.offset, block.size)

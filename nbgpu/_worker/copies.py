@@ -52,6 +52,7 @@ class Copies:
         self.observer: Observer | None = None  # with one, every group is watched
         self.groups: list[Group] = []
         self.gpu_cost = self.item_cost = 0.0  # seconds, on the GPU's memory and on the items' own data
+        self.gpu_bytes = 0  # without those that are read-only
         self._plan, self._buffers, self._namespace, self._blank = plan, buffers, namespace, blank
         self._item_buffers = BufferCache(buffers.gpus)
         self._item_buffers.kept, self._item_buffers.keep_calls = buffers.kept, buffers.keep_calls
@@ -85,9 +86,10 @@ class Copies:
 
     def renew(self) -> None:
         """Undo what the last item did to the copy. The globals must be `names`."""
+        written = self._on_gpu.start_check() if self._on_gpu else set  # The GPU works on that meanwhile.
         stale = [group for group in self.groups if not group.can_serve_again()]
         if self._plan.graph.blocks:
-            self._renew_memory(stale)
+            self._renew_memory(stale, written)
         elif stale:
             self._close(stale)
         if stale:
@@ -141,7 +143,7 @@ class Copies:
     def broken_promises(self) -> list[str]:
         """The read-only variables that have changed."""
         on_gpu = self._read_only_on_gpu
-        written = on_gpu.written() if on_gpu and on_gpu.can_tell else set()
+        written = on_gpu.written() if on_gpu else set()
         return [
             group.label
             for group in self._read_only
@@ -226,6 +228,7 @@ class Copies:
                 self._read_only_on_gpu = GpuBlocks(read_only, self._memories, self._buffers, is_checked=True)
             if others:
                 self._on_gpu = GpuBlocks(others, self._memories, self._buffers, is_checked=self._is_watched)
+                self.gpu_bytes = sum(block.size for block in others.values())
         except Exception as error:
             label, _, size, *_ = max(
                 self._plan.entries, key=lambda entry: (not entry.is_read_only, entry.gpu_bytes)
@@ -337,14 +340,14 @@ class Copies:
         if any(group.loans for group in self.groups):
             self._faults, self._since = page_faults(), perf_counter()
 
-    def _renew_memory(self, stale: list[Group]) -> None:
+    def _renew_memory(self, stale: list[Group], written_on_gpu: Callable[[], set[int]]) -> None:
         """Add the groups whose memory was written to `stale`, close those, and make their memory ready."""
         mapped = [group for group in self.groups if group.loans and group not in stale]
         if mapped and page_faults() != self._faults:
             seconds = perf_counter() - self._since
             stale += [group for group in mapped if not all(loan.renew(seconds) for loan in group.loans)]
         start = perf_counter()
-        written = self._on_gpu.written() if self._on_gpu else set()
+        written = written_on_gpu()
         self.gpu_cost += perf_counter() - start
         if written:
             stale += [group for group in self.groups if group.blocks & written and group not in stale]

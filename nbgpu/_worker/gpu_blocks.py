@@ -1,9 +1,9 @@
 """The GPU memory of a worker's copy. One launch per GPU checks it, and only what was written is restored."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from nbgpu import _devices as devices
-from nbgpu._devices.host import Window
+from nbgpu._devices.host import Window, threads
 from nbgpu._transfer.buffers import BufferCache, Memory
 from nbgpu._transfer.payload import Block
 
@@ -30,7 +30,8 @@ class GpuBlocks:
     ) -> None:
         self.blocks = blocks
         self._memories, self._buffers, self._is_checked = memories, buffers, is_checked
-        earlier = {number: self._open(number, block) for number, block in blocks.items()}
+        with threads():
+            earlier = {number: self._open(number, block) for number, block in blocks.items()}
         self._locate()
         self._sums = self._read()
         if spoilt := [n for n, total in earlier.items() if total not in (None, self._sums.get(n))]:
@@ -43,18 +44,17 @@ class GpuBlocks:
             if block.is_read_only and is_own and block.segment and block.segment.key:
                 _kept.setdefault(block.segment.key, {})[self._place(block)] = memories[number], total
 
-    @property
-    def can_tell(self) -> bool:
-        return bool(self._sums)
-
     def written(self) -> set[int]:
         """The numbers of the blocks that may no longer have their content."""
-        if self._addresses != [self._memories[number].address for number in self.blocks]:
-            return set(self.blocks)  # A storage was resized.
-        now = self._read()
-        if now and now == self._sums:
-            return set()
-        return {number for number in self.blocks if number not in now or now[number] != self._sums[number]}
+        return self.start_check()()
+
+    def start_check(self) -> Callable[[], set[int]]:
+        """Begin to find what is `written`, and give the function that waits for the answer."""
+        is_resized = self._addresses != [self._memories[number].address for number in self.blocks]
+        if is_resized or not self._is_checked:
+            return lambda: set(self.blocks)
+        read = self._start_reading()
+        return lambda: {number for number, _ in read().items() - self._sums.items()}
 
     def renew(self, numbers: Collection[int], written: Collection[int]) -> None:
         """Make these blocks ready for new objects. One that something still views is left to it."""
@@ -96,10 +96,9 @@ class GpuBlocks:
         ]
 
     def _read(self) -> dict[int, int]:
-        """The checksum of each block, or of none."""
-        found: dict[int, int] = {}
-        for numbers, checksums in self._checksums:
-            if not (sums := checksums.read()):
-                return {}
-            found.update(zip(numbers, sums, strict=True))
-        return found
+        """The checksum of each block that is checked."""
+        return self._start_reading()()
+
+    def _start_reading(self) -> Callable[[], dict[int, int]]:
+        begun = [(numbers, checksums.start()) for numbers, checksums in self._checksums]
+        return lambda: dict(pair for numbers, read in begun for pair in zip(numbers, read(), strict=True))

@@ -53,6 +53,11 @@ class OpenCall:
             self._passes = passes.PassRunner(plan.loop, namespace)
         register_sources(plan.sources)
 
+    @property
+    def gpu_bytes(self) -> int:
+        """The size of the copy that items may change, on the worker's GPUs."""
+        return self._copies.gpu_bytes if self._copies else 0
+
     def enter(self) -> None:
         """Make this the call whose names the worker has, after another one or none."""
         calls = ((name, by_worker.get(self._worker)) for name, by_worker in self.plan.unreplayed.items())

@@ -170,7 +170,7 @@ class Runner:
             lent.clear()
         failed = outcome.has_failed
         if (failed or perf_counter() > self._tidy_at) and not self._is_broken:
-            self._memory.after_item(failed=failed)
+            self._memory.after_item(failed=failed, copied=call.gpu_bytes)
             self._remark_on_copying(call)
             self._tidy_at = perf_counter() + _TIDY_EVERY
         return not (self._is_broken or (failed and call.plan.stop_at_failure))

@@ -44,6 +44,7 @@ class Gpus:
             "finish_copies": lambda: None,
             "copy": lambda target, source, size: host.copy(self.here(target), self.here(source), size),
             "from_host": lambda target, source, size: host.copy(self.here(target), source, size),
+            "from_file": lambda target, file, start, size: host.read(self.here(target), file, start, size),
             "to_host": lambda gpu, target, source, size: host.copy(target, self.at(gpu, source), size),
             "export": lambda gpu, address, _: devices.memory.Export(f"GPU-{gpu}", b"%d" % address, 0),
             "Import": lambda gpu, handle: type(
@@ -89,6 +90,9 @@ class Gpus:
 class Sums:
     def __init__(self, gpus, gpu, windows):
         self.windows = [(gpus.at(gpu, address), size) for address, size in windows]
+
+    def start(self):
+        return self.read
 
     def read(self):
         return [zlib.crc32(host.at(*window)) for window in self.windows]

@@ -7,7 +7,7 @@ from typing import Any
 
 from nbgpu._devices.cuda.libraries import has_context, started
 
-_WORTH_COLLECTING = 32 << 20  # a collection can take a tenth of a second
+_WORTH_COLLECTING = 128 << 20  # A collection takes tenths of a second, and cuBLAS alone may hold 64 MiB.
 _SHARE_CACHED = 16  # a worker may cache a sixteenth of the GPU; other workers may need the rest
 
 
@@ -17,15 +17,17 @@ class MemoryCache:
     def __init__(self, gpus: Sequence[int]) -> None:
         self.peak = 0  # on any one of them
         self._gpus = gpus
-        self._lasting = 0  # what stayed allocated after the last collection
+        self._lasting = 0  # what stayed allocated after the last collection, besides a copy
         self._total = 0
 
-    def after_item(self, *, failed: bool) -> None:
+    def after_item(self, *, failed: bool, copied: int = 0) -> None:
+        """`copied` is the size of the call's copy on the GPUs, which is no garbage."""
         cuda = started()
         if cuda is not None:
             allocated, reserved = self._measure(cuda)
-            if failed or allocated > self._lasting + _WORTH_COLLECTING:
+            if failed or allocated > self._lasting + copied + _WORTH_COLLECTING:
                 allocated = self._collect(cuda)
+                self._lasting = max(allocated - copied, 0)
             self._total = self._total or cuda.get_device_properties(cuda.current_device()).total_memory
             if failed or reserved - allocated > self._total // _SHARE_CACHED:
                 cuda.empty_cache()
@@ -39,8 +41,8 @@ class MemoryCache:
                 getattr(sys.modules["torch"]._C, "_cuda_clearCublasWorkspaces", lambda: None)()
             allocated, reserved = self._measure(cuda)
             if allocated > self._lasting:
-                self._collect(cuda)
-            self._lasting = min(self._lasting, allocated)
+                allocated = self._collect(cuda)
+            self._lasting = allocated
             if reserved:
                 cuda.empty_cache()
             self.peak = 0
@@ -58,8 +60,7 @@ class MemoryCache:
 
     def _collect(self, cuda: Any) -> int:
         gc.collect()
-        self._lasting = self._measure(cuda)[0]
-        return self._lasting
+        return self._measure(cuda)[0]
 
     def _empty_cupy_cache(self, above: int) -> None:
         cupy: Any = sys.modules.get("cupy")

@@ -1,11 +1,11 @@
 """Decides on which of the notebook's GPUs CUDA IPC may be used: only where it was seen to work."""
 
-import ctypes
 import threading
 import warnings
 
 from nbgpu._devices.cuda import driver, ipc_probe, memory
 from nbgpu._devices.cuda.inventory import Gpu, pinning
+from nbgpu._devices.cuda.libraries import has_context
 from nbgpu._util import errors
 
 _verdicts: dict[Gpu, bool] = {}
@@ -18,12 +18,14 @@ def can_share(gpu: Gpu) -> bool:
     It is tried once, which takes about half a second, as soon as this process uses the GPU.
     """
     with _probing:
-        if gpu in _verdicts or (library := driver.library()) is None or not _has_context(library, gpu):
+        if gpu in _verdicts or (library := driver.library()) is None or not has_context(gpu.index):
             return _verdicts.get(gpu, False)
+        if memory.uuid(gpu.index) != gpu.uuid:  # NVML and CUDA disagree about this card.
+            return False
         try:
             with memory.on(gpu.index):
                 ipc_probe.exchange(library, pinning([gpu]))
-        except ipc_probe.NoRoom:
+        except (ipc_probe.NoRoom, memory.DriverError):
             return False
         except (ipc_probe.Failed, OSError) as failure:
             if memory.fault():  # The notebook's own code has broken the context, and will hear of it.
@@ -38,11 +40,3 @@ def can_share(gpu: Gpu) -> bool:
             return False
         _verdicts[gpu] = True
         return True
-
-
-def _has_context(library: ctypes.CDLL, gpu: Gpu) -> bool:
-    is_active = ctypes.c_int()
-    failed = library.cuDevicePrimaryCtxGetState(
-        gpu.index, ctypes.byref(ctypes.c_uint()), ctypes.byref(is_active)
-    )
-    return not failed and bool(is_active.value) and memory.uuid(gpu.index) == gpu.uuid
