@@ -2,12 +2,12 @@
 
 import math
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from nbgpu._devices.cuda import driver, libraries
 from nbgpu._devices.cuda.inventory import Gpu
-from nbgpu._util import is_whole
+from nbgpu._util import cgroups, is_whole
 from nbgpu._util.errors import OptionError
 
 Seat = tuple[Gpu, ...]
@@ -23,8 +23,6 @@ _THREAD_VARIABLES = (
     "VECLIB_MAXIMUM_THREADS",
     "NUMEXPR_NUM_THREADS",
 )
-_CGROUP_ROOT = Path("/sys/fs/cgroup")
-_OWN_CGROUPS = Path("/proc/self/cgroup")
 
 
 def place(
@@ -141,21 +139,8 @@ def thread_variables(workers: int, environ: Mapping[str, str]) -> dict[str, str]
 def usable_cores() -> int:
     """The cores that this process may run on, and that its container's quota pays for."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = filter(None, map(_quota, _cgroup_folders()))
+    quotas = filter(None, map(_quota, cgroups.folders("cpu")))
     return min([cores, *quotas])
-
-
-def _cgroup_folders() -> Iterator[Path]:
-    """This process's CPU groups and all their parents, any of which may set a quota."""
-    try:
-        lines = _OWN_CGROUPS.read_text().splitlines()
-    except OSError:
-        return
-    for line in lines:
-        _, controllers, name = line.split(":", 2)
-        if not controllers or "cpu" in controllers.split(","):
-            mount, group = _CGROUP_ROOT / ("cpu" if controllers else ""), Path(name.lstrip("/"))
-            yield from (mount / folder for folder in (group, *group.parents))
 
 
 def _quota(folder: Path) -> int | None:

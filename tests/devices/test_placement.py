@@ -4,10 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from nbgpu._devices import placement
 from nbgpu._devices.cuda import driver
 from nbgpu._devices.cuda.inventory import Gpu
 from nbgpu._devices.placement import gpu_for_results, place, thread_variables, usable_cores
+from nbgpu._util import cgroups
 from nbgpu._util.errors import OptionError
 
 GPUS = [Gpu(index, f"GPU-{index}", "Fake GPU", 2**30) for index in range(3)]
@@ -19,8 +19,8 @@ SLICES = [Gpu(index, f"MIG-{index}", "Fake GPU MIG 1g.4gb", 2**30) for index in 
 def sixteen_cores(monkeypatch, tmp_path):
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)), raising=False)
     monkeypatch.setattr(driver, "library", lambda: None)
-    monkeypatch.setattr(placement, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(placement, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "_OWN", tmp_path / "own")
 
 
 @pytest.mark.parametrize(
