@@ -10,8 +10,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-import psutil
-
+from nbgpu._devices import host_memory
 from nbgpu._transfer.pickler import ATOMS
 from nbgpu._util.errors import OptionError
 
@@ -69,7 +68,7 @@ class Input(Iterator[Any]):
         lengths = [_length(iterable, iterator) for iterable, iterator in self._sources]
         if (length := _shortest(lengths)) is None:
             return None
-        if length > _SURE_TO_FIT and length * _BYTES_PER_ITEM > psutil.virtual_memory().total:
+        if length > _SURE_TO_FIT and length * _BYTES_PER_ITEM > host_memory.total():
             what = "has no end" if length == math.inf else f"has {length:,} items"
             raise OptionError(
                 f"The input {what}, and a map keeps a result for each, which cannot fit in memory. "

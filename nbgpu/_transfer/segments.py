@@ -9,17 +9,16 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-import psutil
 import xxhash
 
 from nbgpu import _devices as devices
-from nbgpu._devices import host
+from nbgpu._devices import host, host_memory
 from nbgpu._transfer.payload import Segment
 from nbgpu._transfer.regions import Region
 from nbgpu._util.process import Descriptor
 
 _MOST_KEPT = 32  # each costs a descriptor
-_SHARE_OF_MEMORY = 4  # what is kept stays below a quarter of the machine's memory
+_SHARE_OF_MEMORY = 4  # what is kept stays below a quarter of the machine's or container's memory
 
 
 class _Kept(NamedTuple):
@@ -104,7 +103,7 @@ def _digest(region: Region) -> bytes:
 
 
 def _trim() -> None:
-    room = psutil.virtual_memory().total // _SHARE_OF_MEMORY
+    room = host_memory.total() // _SHARE_OF_MEMORY
     for count, (key, kept) in enumerate(reversed(list(_kept.items()))):
         room -= kept.segment.size
         if room < 0 or count >= _MOST_KEPT:
