@@ -27,6 +27,7 @@ class Device:
     instances: list = field(default_factory=list)
     processes: dict = field(default_factory=dict)  # bytes by process id
     load: int = 0
+    compute_mode: int = pynvml.NVML_COMPUTEMODE_DEFAULT
 
 
 def install(count=4, mig=None, patch=setattr):
@@ -42,6 +43,8 @@ def install(count=4, mig=None, patch=setattr):
     devices = [device for card in cards for device in [card, *card.instances]]
     functions = {
         "nvmlInit": lambda: None,
+        "nvmlSystemGetDriverVersion": lambda: "555.42",
+        "nvmlDeviceGetComputeMode": lambda device: device.compute_mode,
         "nvmlDeviceGetCount": lambda: len(cards),
         "nvmlDeviceGetHandleByIndex": cards.__getitem__,
         "nvmlDeviceGetHandleByUUID": lambda uuid: (

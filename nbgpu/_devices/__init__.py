@@ -7,6 +7,8 @@ To add a kind of device, give it a folder beside `cuda` that offers these names,
 from nbgpu._devices.cuda import memory
 from nbgpu._devices.cuda.allocator import MemoryCache
 from nbgpu._devices.cuda.checksum import Checksums
+from nbgpu._devices.cuda.cupy_random import CupyGenerators
+from nbgpu._devices.cuda.facts import REPORTED_VARIABLES, driver_version, is_exclusive, torch_build
 from nbgpu._devices.cuda.inventory import (
     MASK,
     READ_ANEW,
@@ -38,3 +40,4 @@ from nbgpu._devices.cuda.libraries import (
     torch_device,
 )
 from nbgpu._devices.cuda.memory import DriverError
+from nbgpu._devices.cuda.sharing import EXCLUSIVE_MODE, NO_PREALLOCATION, is_gpu_taken
