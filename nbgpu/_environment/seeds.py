@@ -18,6 +18,7 @@ Seed = dict[str, int]
 """A number of 62 bits for each of "random", "numpy" and "torch"."""
 
 _LIBRARIES = ("random", "numpy", "torch")
+_SEEDED = (*_LIBRARIES, "cupy")  # CuPy's streams derive from NumPy's number, as a draw would start CUDA.
 _seed_python = random.seed  # A notebook may have replaced that, by a mistaken `random.seed = 42`.
 _BITS = 62
 
@@ -88,12 +89,14 @@ class Seeder:
         self._seed, self._index = from_system(), 0
         self._numpy_random: Any = None
         self._torch: Any = None
+        self._cupy = devices.CupyGenerators()
+        self._cupy.seed(self._seed["numpy"], self._index)
         when_imported("numpy.random", self._adopt_numpy)
         when_imported("torch", self._adopt_torch)
 
     def seed(self, seed: Seed, index: int) -> None:
         self._seed = seed
-        self._seed_some(_LIBRARIES, index)
+        self._seed_some(_SEEDED, index)
 
     @contextlib.contextmanager
     def apart(self, stream: int | None) -> Iterator[set[str]]:
@@ -115,6 +118,8 @@ class Seeder:
         """The state of each generator, by its library and device."""
         state: Any = random.getstate()
         states = {("random", ""): _State(state, random.setstate, state)}
+        # CuPy's cannot be put back. It is equal to an earlier one only when unused, and so set `apart`.
+        states["cupy", ""] = _State(self._cupy.position, lambda _: None, None)
         if numpy := self._numpy_random:
             state = numpy.get_state(legacy=False)
             states["numpy", ""] = _State(pickle.dumps(state), numpy.set_state, state)
@@ -131,7 +136,7 @@ class Seeder:
             self._seed_torch(with_gpu=bool(devices.started()))
         used = _differing(now, self.states())
         _set_states(used)
-        return set(_LIBRARIES) - {library for library, _ in used}
+        return set(_LIBRARIES if self._cupy.is_used else _SEEDED) - {library for library, _ in used}
 
     def _seed_some(self, libraries: Container[str], index: int) -> None:
         self._index = index
@@ -141,6 +146,8 @@ class Seeder:
             self._seed_numpy()
         if self._torch and "torch" in libraries:
             self._seed_torch()
+        if "cupy" in libraries:
+            self._cupy.seed(self._seed["numpy"], index)
 
     def _adopt_numpy(self, module: ModuleType) -> None:
         self._numpy_random, self._seed_numpy_with = module, module.seed
