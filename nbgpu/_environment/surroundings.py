@@ -8,6 +8,8 @@ import warnings
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from nbgpu import _devices as devices
+from nbgpu._devices import identity
 from nbgpu._environment import torch_settings
 from nbgpu._environment.context import Context, Filter, start_up_variables
 from nbgpu._environment.import_watch import watch_imports
@@ -21,6 +23,8 @@ class Surroundings:
 
     def __init__(self, variables: dict[str, str]) -> None:
         self._own_variables: dict[str, str | None] = dict(variables)
+        # Even a worker that has no neighbour shares its GPU with the notebook.
+        self._defaults = devices.NO_PREALLOCATION if identity.own and identity.own.gpu is not None else {}
         self._context: Context | None = None  # most calls come with the same one as the last
         self._latest: Context | None = None
         self._filters: list[Any] = []
@@ -49,7 +53,7 @@ class Surroundings:
         # A setup step that is replayed may be older than the start-up variables that this worker was given.
         start_up = {**dict.fromkeys(start_up_variables(notebooks)), **start_up_variables(environ)}
         own = {name: value for name, value in self._own_variables.items() if name not in without}
-        variables = {**notebooks, **start_up, **own}
+        variables = {**self._defaults, **notebooks, **start_up, **own}
         self._environ = {name: value for name, value in variables.items() if value is not None}
         self._apply()
         self._settings.enter(context.settings)

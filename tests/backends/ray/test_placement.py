@@ -95,3 +95,10 @@ def test_the_notebooks_death_frees_the_cluster(new_notebook, free, tmp_path):
     assert free("GPU") == 2 and copy.exists()
     notebook.process.kill()
     wait_until(lambda: free("GPU") == 3 and not is_running(worker) and not copy.exists())
+
+
+def test_jax_and_tensorflow_do_not_preallocate_unless_the_pool_says_so(bare_notebook):
+    bare_notebook.run("%gpu_pool --ray auto -n 1 --env TF_FORCE_GPU_ALLOW_GROWTH=false")
+    bare_notebook.run("""%%gpu_map name in ["XLA_PYTHON_CLIENT_PREALLOCATE", "TF_FORCE_GPU_ALLOW_GROWTH"] -o r
+os.environ[name]""")
+    assert bare_notebook.value("list(r)") == ["false", "false"]
