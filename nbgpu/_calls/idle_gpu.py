@@ -6,9 +6,9 @@ from statistics import fmean
 
 import psutil
 
-from nbgpu import _devices as devices
 from nbgpu._devices import placement
 from nbgpu._display.views import Progress, WorkerStatus
+from nbgpu._engine.autoscaler import free_memory
 from nbgpu._engine.engine import Engine
 from nbgpu._scheduler.tuner import LOW_LOAD, workers_that_fit
 
@@ -39,7 +39,7 @@ class IdleWatch:
             self._first, self._cpu_seconds = self._last, _cpu_seconds(workers)
         self._loads.append(max(worker.load or 0 for worker in workers))
         for seat, worker in zip(self._engine.backend.seats, workers, strict=False):
-            free = min((devices.usage(gpu, None).free or 0 for gpu in seat), default=0)
+            free = min(map(free_memory, seat), default=0)
             self._has_room &= workers_that_fit(free, worker.memory or 0) > 0
 
     def advice(self, progress: Progress) -> str | None:

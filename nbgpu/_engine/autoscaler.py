@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from nbgpu import _devices as devices
 from nbgpu._backends.interface import Backend
-from nbgpu._devices import placement
+from nbgpu._devices import Gpu, host_memory, placement
 from nbgpu._engine.call import Call
 from nbgpu._engine.lasting import Lasting
 from nbgpu._engine.worker_handle import WorkerHandle
@@ -19,6 +19,15 @@ _DWARFS_WARMING_UP = 20  # seconds; beside an item this long, a worker's start d
 
 def most_per_gpu(count: int) -> int:
     return max(1, min(placement.usable_cores() // count, _MOST_PER_GPU))
+
+
+def free_memory(gpu: Gpu) -> int:
+    """The bytes that further workers may take. NVML has no figures where the GPU's memory is the host's."""
+    now = devices.usage(gpu, None)
+    if now.total and now.free is not None:
+        return now.free
+    on_host = host_memory.available()
+    return min(on_host, gpu.memory or on_host)
 
 
 class Autoscaler:
@@ -53,7 +62,7 @@ class Autoscaler:
                 self._workers.warm_up = m.WarmUp(plan.context, report.imports, self._tuner.uses_gpu)
 
     def make_room(self) -> bool:
-        """An item has run out of memory among others. Say whether it will have fewer neighbours."""
+        """An item has found no room on a GPU that it shares. Say whether it will have fewer neighbours."""
         if self._holds_state or any(call.has_started for call in self._pinned()):
             return False
         if not self._workers.is_shrinking:  # otherwise this is old news
@@ -92,11 +101,11 @@ class Autoscaler:
         return bool(self._lasting.unreplayed or self._lasting.group)
 
     def _decide(self) -> None:
-        now = [devices.usage(gpu, None) for seat in self._gpus for gpu in seat]
-        free, loads = [each.free for each in now], [each.load for each in now]
+        gpus = [gpu for seat in self._gpus for gpu in seat]
+        loads = [devices.usage(gpu, None).load for gpu in gpus]
         self._tuner.decide(
             self._backlog(),
-            None if None in free else min(each or 0 for each in free),
+            min(map(free_memory, gpus)),
             None if None in loads else max(each or 0 for each in loads),
         )
         self._resize()

@@ -73,8 +73,8 @@ class OutcomeHandler:
 
     def _failed(self, process: WorkerHandle, call: Call, failure: Failure) -> None:
         call.note_span(process.slot, failure.position, 1, failure.seconds, failed=True)
-        lacked_room = process.shares_gpu and devices.is_out_of_memory(failure.error)
-        if lacked_room and self._autoscaler and self._autoscaler.make_room():
+        lacked_room = devices.is_out_of_memory(failure.error) or devices.is_gpu_taken(failure.error)
+        if lacked_room and process.shares_gpu and self._autoscaler and self._autoscaler.make_room():
             return self._scheduler.returned(process.slot, [failure.position])
         if note := hint(failure.error, self._backend, process.slot, self._workers.processes):
             add_note(failure.error, note)

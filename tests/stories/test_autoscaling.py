@@ -133,3 +133,26 @@ def test_an_added_worker_that_cannot_start_does_not_cost_the_call(notebook, mark
         "time.sleep(0.1)\nif count('refused') and nbgpu.worker().count == 1: mark('back')",
         "back",
     )
+
+
+def test_a_gpu_without_memory_figures_gets_as_many_workers_as_the_hosts_memory_holds(notebook, marks):
+    notebook.run("""%gpu_pool stop
+import pynvml
+from nbgpu._devices import host_memory
+pynvml.nvmlDeviceGetMemoryInfo = fake_nvml.refuse
+host_memory.available = lambda: 2**29
+%gpu_pool --per-gpu auto""")
+    notebook.run("%%gpu_map i in range(400) -o r\ntime.sleep(0.1 * (i < 6))\nnbgpu.worker().count")
+    assert notebook.value("set(r)") == {1}
+    notebook.run("host_memory.available = lambda: 2**33")
+    grow(notebook, marks)
+
+
+def test_a_gpu_that_takes_only_one_process_costs_no_item(notebook, marks):
+    body = """time.sleep(0.1)
+if nbgpu.worker().index:
+    mark("refused")
+    raise RuntimeError("CUDA error: CUDA-capable device(s) is/are busy or unavailable")
+if count("refused") and nbgpu.worker().count == 1:
+    mark("back")"""
+    run_until(notebook, marks, body, "back")
