@@ -169,8 +169,10 @@ def _form_group(engine: Engine, workers: Sequence[int]) -> None:
     seats = [backend.seats[worker % len(backend.seats)] for worker in workers]
     library = process_group.library_for([seat[0] if seat else None for seat in seats])
     lasting.group, name = None, uuid.uuid4().hex + members
+    engine.end_groups(workers)
+    lasting.read_once = {library: process_group.variables_read_once(library), **lasting.read_once}
     (address,) = _run_internal(engine, process_group.host, workers[:1], [(backend.is_local,)])
-    ranks = [(name, address, library, rank, len(workers)) for rank in range(len(workers))]
+    ranks = [(name, address, library, rank, list(workers)) for rank in range(len(workers))]
     _run_internal(engine, process_group.join, workers, ranks, stores=frozenset())
     lasting.group = name
 

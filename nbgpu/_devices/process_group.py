@@ -4,14 +4,18 @@ import contextlib
 import os
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
+
+from nbgpu._devices.cuda.inventory import Gpu
 
 LOOPBACK = "127.0.0.1"
 
 _ACCELERATE_STATES = ("PartialState", "AcceleratorState", "GradientState")
+_READ_ONCE = ("NCCL_", "TORCH_NCCL_")
 
 _name: str | None = None
+_members: Sequence[int] = ()  # the workers in it
 _variables: dict[str, str] = {}  # those that make it a rank
 _store: Any = None
 _is_rank = True
@@ -56,9 +60,16 @@ def rank_and_size() -> tuple[int, int] | None:
     return (int(_variables["RANK"]), int(_variables["WORLD_SIZE"])) if name() else None
 
 
-def library_for(gpus: Sequence[object]) -> str:
-    """The collectives' library for ranks on these GPUs. NCCL refuses two ranks on one, and the CPU (None)."""
-    return "nccl" if None not in gpus and len(set(gpus)) == len(gpus) else "gloo"
+def library_for(gpus: Sequence[Gpu | None]) -> str:
+    """The collectives' library for ranks on these GPUs. NCCL needs a whole one for each, and no MIG slice."""
+    whole = {gpu for gpu in gpus if gpu is not None and not gpu.uuid.startswith("MIG-")}
+    return "nccl" if len(whole) == len(gpus) else "gloo"
+
+
+def variables_read_once(library: str) -> dict[str, str]:
+    """This process's variables that the library reads at its first use, and never again."""
+    prefixes = _READ_ONCE if library == "nccl" else ()
+    return {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
 
 
 def host(on_one_machine: bool) -> tuple[str, int]:
@@ -71,15 +82,15 @@ def host(on_one_machine: bool) -> tuple[str, int]:
     return address, port
 
 
-def join(group: str, rendezvous: tuple[str, int], backend: str, rank: int, ranks: int) -> None:
+def join(group: str, rendezvous: tuple[str, int], backend: str, rank: int, members: Sequence[int]) -> None:
     import torch.distributed as distributed
 
-    global _name, _set_aside
-    address, port = rendezvous
-    if distributed.is_initialized():
-        _leave(distributed)
-    former = _exchange({})  # Accelerate would go on believing that it is alone, or in the old group.
-    _set_aside = former if _name is None else _set_aside
+    global _name, _members, _is_rank, _set_aside
+    (address, port), ranks = rendezvous, len(members)
+    leave(_members)
+    _destroy(distributed)  # one that the user's code has made
+    _is_rank, _set_aside = True, _exchange({})  # Accelerate would go on believing that it is alone.
+    _name, _members = group, members
     numbers = {"RANK": rank, "GROUP_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
     variables = {**numbers, "MASTER_ADDR": address, "MASTER_PORT": port}
     _variables.update({key: str(value) for key, value in variables.items()})
@@ -89,8 +100,24 @@ def join(group: str, rendezvous: tuple[str, int], backend: str, rank: int, ranks
         for key, value in loopback_variables().items():
             os.environ.setdefault(key, value)
     store = _store if rank == 0 else _open_store(address, port)
+    if not distributed.is_nccl_available():  # as in torch's builds for Windows
+        backend = "gloo"
     distributed.init_process_group(backend, store=store, rank=rank, world_size=ranks)
-    _name = group
+
+
+def leave(workers: Collection[int]) -> None:
+    """Work alone from now on, if any of these workers was in this one's group and is there no more.
+
+    In what is left of a group, a collective would hang, and NCCL prints a stack trace every second.
+    """
+    global _name, _members
+    if set(workers).isdisjoint(_members):
+        return
+    act_as_rank(True)
+    with contextlib.suppress(Exception):  # The worker is of use without a group, and `join` tries again.
+        _destroy(sys.modules["torch.distributed"])
+    act_as_rank(False)
+    _name, _members = None, ()
 
 
 def loopback_variables() -> dict[str, str]:
@@ -122,7 +149,9 @@ def _open_store(address: str, port: int, **options: Any) -> Any:
     return TCPStore(address, port, wait_for_workers=False, use_libuv=False, **options)
 
 
-def _leave(distributed: Any) -> None:
+def _destroy(distributed: Any) -> None:
+    if not distributed.is_initialized():
+        return
     # NCCL's orderly shutdown would wait for ranks that are gone.
     abort = getattr(distributed.distributed_c10d, "_abort_process_group", None)
     if abort and distributed.get_backend() == "nccl":

@@ -205,6 +205,7 @@ class Dispatcher:
 
     def _note_loss(self, process: WorkerHandle) -> None:
         self._lasting.group = None
+        self.workers.end_groups(frozenset([process.slot]))
         had_worked = process.is_ready or process.is_terminated
         if self._lasting.has_unreplayed_work and had_worked and process.slot < self.workers.size:
             self._tell(f"worker {process.slot} was replaced, without what %%gpu_all cells had done in it.")

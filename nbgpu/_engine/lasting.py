@@ -40,6 +40,7 @@ class Lasting:
         self.has_unreplayed_work = False
         self.has_unreplayed_state = False  # that work has bound more than imports, or used a lasting object
         self.group: str | None = None  # the name of the workers' process group, while it is sound
+        self.read_once: dict[str, dict[str, str]] = {}  # by a group's library, the variables of its first use
         self._definitions: set[object] = set()
         self._imports: dict[str, str | None] = {}  # None for a name that was ever bound to anything else
 
@@ -95,6 +96,7 @@ class Lasting:
     def note_new_workers(self) -> None:
         self.group, self.built_up, self._unreplayed_attributes = None, frozenset(), frozenset()
         self.has_unreplayed_work = self.has_unreplayed_state = False
+        self.read_once = {}
 
     def forget(self) -> None:
         """Let go of the steps' data, once the pool has ended."""

@@ -95,6 +95,9 @@ class WorkerSet:
                 drop = m.DropSegment(segment.key)
                 weakref.finalize(segment, self._owner.post, self._send_to_all, drop).atexit = False
 
+    def end_groups(self, slots: frozenset[int]) -> None:
+        self._send_to_all(m.LeaveGroup(slots))
+
     def _send_to_all(self, message: object) -> None:
         for process in self.processes:
             process.send(message)

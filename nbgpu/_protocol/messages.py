@@ -91,6 +91,12 @@ class KeepNames(NamedTuple):
     steps: frozenset[int]
 
 
+class LeaveGroup(NamedTuple):
+    """These workers have ended, or are to join a new process group. Any group that they were in is over."""
+
+    workers: frozenset[int]
+
+
 class WarmUp(NamedTuple):
     """Load what the other workers' items have needed, before taking one."""
 

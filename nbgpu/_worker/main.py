@@ -82,6 +82,8 @@ def _obey(message: object, link: Link, runner: Runner) -> bool:
             link.send(m.Ready())
         case m.KeepNames(steps):
             runner.keep_names(steps)
+        case m.LeaveGroup(workers):
+            process_group.leave(workers)
         case m.Replay():
             if failure := runner.replay(message):
                 link.send(m.SetupFailed(failure))
