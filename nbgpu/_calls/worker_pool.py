@@ -6,7 +6,7 @@ import weakref
 from nbgpu._calls import background, broadcast
 from nbgpu._calls.pool_options import PoolOptions, say
 from nbgpu._calls.streaming import Stream
-from nbgpu._devices import identity
+from nbgpu._devices import identity, process_group
 from nbgpu._display.tables import Status
 from nbgpu._engine.engine import Engine
 from nbgpu._engine.lasting import Lasting
@@ -105,8 +105,12 @@ class WorkerPool:
                 self._start_over()
 
     def _changed_variables(self) -> str:
-        now = start_up_variables() if self.options.ray is None else self._variables
-        return ", ".join(sorted({name for name, _ in now.items() ^ self._variables.items()}))
+        if self.options.ray is not None:
+            return ""
+        changed = start_up_variables().items() ^ self._variables.items()
+        for library, variables in self._lasting.read_once.items():
+            changed |= process_group.variables_read_once(library).items() ^ variables.items()
+        return ", ".join(sorted({name for name, _ in changed}))
 
     def _start_over(self) -> None:
         self._stop_engines()
