@@ -3,6 +3,7 @@
 import errno
 import os
 import re
+import sys
 import traceback
 from collections.abc import Iterable
 
@@ -26,6 +27,22 @@ _NO_RANK = (
     "Lightning's strategies for several processes work under %%gpu_all --distributed. An item of a map "
     "trains alone: leave out `strategy` there."
 )
+_NO_GROUP = (
+    "This worker is in no process group. %%gpu_all --distributed makes one, which ends when one of its "
+    "workers is replaced. The items of a map are never in it, and a rank of nbgpu.spawn makes its own."
+)
+# What Hugging Face's libraries say to a request without a token, and Colab to one that no browser answers.
+_LACKS_SECRET = re.compile(
+    r"GatedRepoError|gated (repo|dataset)|\b401 (Client Error|Unauthorized)|LocalTokenNotFoundError"
+    r"|Secrets can only be fetched"
+)
+_COLAB_SECRETS = (
+    "Colab's secrets come from the browser, which a worker cannot ask. Put the secret in a variable in the "
+    "notebook, and run the cell again:\n"
+    "    import os\n"
+    "    from google.colab import userdata\n"
+    '    os.environ["HF_TOKEN"] = userdata.get("HF_TOKEN")'
+)
 
 
 def hint(error: BaseException, backend: Backend, slot: int, processes: Iterable[WorkerHandle]) -> str | None:
@@ -36,12 +53,25 @@ def hint(error: BaseException, backend: Backend, slot: int, processes: Iterable[
         return "\n".join(devices.holders(gpu, {**known, os.getpid(): "this notebook"}) for gpu in seat)
     if explanation := devices.explain(error):
         return explanation
-    # torch's "exited unexpectedly" has the bus error as its cause.
-    if any(_lacks_shared_memory(each) for each in (error, error.__cause__) if each is not None):
+    # torch's "exited unexpectedly" has the bus error as its cause, and transformers' OSError the 401.
+    chain = [each for each in (error, error.__cause__) if each is not None]
+    if any(map(_lacks_shared_memory, chain)):
         return _SHARED_MEMORY
+    if any(map(devices.is_gpu_taken, chain)):
+        return devices.EXCLUSIVE_MODE
+    if backend.is_local and any(map(_lacks_colab_secret, chain)):
+        return _COLAB_SECRETS
+    if "Default process group has not been initialized" in type_and_text(error):
+        return _NO_GROUP
     if "is not compatible with an interactive environment" in type_and_text(error):
         return _NO_RANK
     return lacking.note_for(error)
+
+
+def _lacks_colab_secret(error: BaseException) -> bool:
+    if "google.colab" not in sys.modules or not (sign := _LACKS_SECRET.search(type_and_text(error))):
+        return False
+    return sign[0].startswith("Secrets") or not os.environ.get("HF_TOKEN")  # With it, the worker had a token.
 
 
 def _lacks_shared_memory(error: BaseException) -> bool:

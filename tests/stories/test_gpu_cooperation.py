@@ -1,5 +1,7 @@
 """Libraries that take the GPU at import, and workers that talk to each other."""
 
+import importlib.util
+
 import pytest
 
 pytestmark = pytest.mark.gpu
@@ -66,3 +68,42 @@ def main(rank, size):
         assert (
             notebook.value("[(t.is_cuda, t.item()) for t in nbgpu.spawn(main, (2,), 2)]") == [(True, 3)] * 2
         )
+
+
+def test_four_workers_with_jax_share_a_gpu_and_take_only_what_they_use(new_notebook):
+    if importlib.util.find_spec("jax_plugins") is None:
+        pytest.skip("needs a JAX that is built for CUDA")
+    unset = ["JAX_PLATFORMS", "XLA_PYTHON_CLIENT_PREALLOCATE", "XLA_PYTHON_CLIENT_ALLOCATOR"]
+    notebook = new_notebook(**dict.fromkeys(unset))
+    notebook.run("%gpu_pool --gpus 0 --per-gpu 4")
+    notebook.run("""%%gpu_all -o r
+import jax
+total, device = float(jax.numpy.ones(1000).sum()), jax.devices()[0]
+device.platform, total, device.memory_stats().get("pool_bytes", 0) < 2**30""")
+    assert notebook.value("list(r)") == [("gpu", 1000, True)] * 4
+
+
+def test_nccl_reads_a_variable_that_has_changed_since_the_last_group(new_notebook):
+    notebook = new_notebook(NCCL_DEBUG=None, NCCL_DEBUG_FILE=None)
+    cell = """%%gpu_all --distributed
+import torch
+torch.distributed.all_reduce(torch.ones(1, device="cuda"))
+torch.cuda.synchronize()"""
+    log = notebook.folder / "nccl.log"
+    notebook.run("import os\n%gpu_pool --gpus 0")
+    notebook.run(cell)
+    notebook.run(f"os.environ.update(NCCL_DEBUG='INFO', NCCL_DEBUG_FILE={str(log)!r})")
+    assert "NCCL_DEBUG_FILE has changed, so the workers restart" in notebook.run(cell).text
+    assert "NCCL INFO" in log.read_text()
+
+
+def test_a_rank_leaves_its_nccl_group_for_a_new_one_and_keeps_its_names(notebook):
+    notebook.run("import torch, torch.distributed as dist; pool = nbgpu.Pool(2, gpus=[0])")
+    notebook.run("""%%gpu_all --distributed --on 0 --pool pool
+total = torch.ones(1, device="cuda"); dist.all_reduce(total)
+assert dist.get_backend() == "nccl"
+""")
+    notebook.run("%%gpu_all --on 1 --pool pool\ntotal = torch.ones(1, device='cuda')")
+    notebook.run("%%gpu_all --distributed -o r --pool pool\ndist.all_reduce(total)\ntotal.item()")
+    notebook.run("pool.terminate()")
+    assert notebook.value("list(r)") == [2, 2]
