@@ -180,7 +180,7 @@ def parse_pool(line: str, namespace: dict[str, Any]) -> tuple[str, dict[str, Any
         if action not in GPU_POOL.actions:
             hint = f" For {action} workers, write -n {action}." if action.isdecimal() else ""
             raise OptionError(f"`{action}` is not one of {', '.join(GPU_POOL.actions)}.{hint}")
-        if options and action in ("status", "stop"):
+        if options and action in ("status", "stop", "check"):
             raise OptionError(f"`{action}` takes no options.")
         if isinstance(options.get("gpus"), str):
             options["gpus"] = None if options["gpus"] == "all" else []

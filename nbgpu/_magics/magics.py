@@ -207,11 +207,11 @@ class GpuMagics:
     @needs_local_scope
     @_as_magic
     def gpu_pool(self, line: str, local_ns: dict[str, Any] | None = None) -> object:
-        """Show, start, restart or stop the default pool of workers.
+        """Show, start, restart or stop the default pool of workers, or check this machine.
 
         Form::
 
-            %gpu_pool [status|start|restart|stop] [options]
+            %gpu_pool [status|start|restart|stop|check] [options]
 
         Example::
 
@@ -227,6 +227,7 @@ class GpuMagics:
                      options change nothing, and others restart the pool.
             restart  Replace every worker, and run the %%gpu_setup cells again.
             stop     End the workers, free their GPU memory and forget the setup cells.
+            check    Try this machine's GPUs with other workers, and print a report for a bug report.
 
         Options::
 
@@ -241,6 +242,11 @@ class GpuMagics:
         In an option's value, {expr} and $name are expanded.
         """
         action, options = parse_pool(line, self._names(local_ns))
+        if action == "check":
+            from nbgpu._check.runner import check  # Most calls need not pay for this import.
+
+            check()
+            return None
         if action == "stop":
             worker_pool.stop_default()
             return None

@@ -82,7 +82,7 @@ GPU_ALL = Grammar(
 )
 GPU_POOL = Grammar(
     "%gpu_pool",
-    "[status|start|restart|stop] [-n N] [--gpus 0,2|all|none] [--per-gpu K|auto] "
+    "[status|start|restart|stop|check] [-n N] [--gpus 0,2|all|none] [--per-gpu K|auto] "
     "[--gpus-per-worker K] [--env KEY=VALUE]... [--ray ADDRESS]",
     "--per-gpu 2",
     (
@@ -95,7 +95,7 @@ GPU_POOL = Grammar(
         ENV,
         Option(("--ray",), "the address of a Ray cluster", text, key="ray"),
     ),
-    ("status", "start", "restart", "stop"),
+    ("status", "start", "restart", "stop", "check"),
 )
 GPU_DEBUG = Grammar("%gpu_debug", "[INDEX]", "3", ())
 

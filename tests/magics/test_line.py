@@ -146,6 +146,7 @@ def test_a_pool_line_gives_its_action_and_options(line, action, options):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
+        ("check -n 2", "`check` takes no options"),
         ("sta", "not one of status, start, restart, stop"),
         ("4", "write -n 4"),
         ("start stop", "`stop` is not an option"),
