@@ -18,6 +18,7 @@ from nbgpu._calls.options import with_defaults
 from nbgpu._capture.work import Work
 from nbgpu._check.report import Step
 from nbgpu._devices import Gpu
+from nbgpu._engine.engine import Engine
 from nbgpu._util import byte_size
 from nbgpu._util.errors import WorkerDied, warn
 
@@ -155,7 +156,9 @@ class Machine:
                 os.environ[_TRANSFER] = "host"
             devices.select(gpu.index)
             self._exchange(gpu)
-        return f"to GPU {', '.join(str(each.index) for each in self._gpus)} and back"
+            is_direct = gpu.uuid in self._engine().backend.route_out().gpus
+        how = f"by CUDA IPC within GPU {gpu.index}" if is_direct else "through the host"
+        return f"to GPU {', '.join(str(each.index) for each in self._gpus)} and back; {how}"
 
     def _exchange(self, gpu: Gpu | None) -> bool:
         """Send known values from that GPU or the host to each worker, and get others back.
@@ -190,12 +193,15 @@ class Machine:
         to: str | None = None,
     ) -> Results:
         """Run `function(*args)` as %%gpu_all runs a cell."""
-        assert self._pool is not None
-        engine = workers_of(self._pool).engine()
+        engine = self._engine()
         values: Results = Results._awaiting(broadcast.chosen_workers(engine, workers))
         work = Work.of(functools.partial(function, *args), "call")
         broadcast.all_call(engine, work, with_defaults(quiet=True, to=to), values, distributed).run()
         return values
+
+    def _engine(self) -> Engine:
+        assert self._pool is not None
+        return workers_of(self._pool).engine()
 
 
 def _describe(gpu: Gpu) -> str:

@@ -162,5 +162,7 @@ def test_a_real_gpu_passes_every_step_and_the_notebook_never_starts_cuda(new_not
     steps = [*ON_THE_CPU, "compute on GPU 0", "host route from GPU 0", "default route from GPU 0"]
     assert {name: verdicts(report).get(name) for name in steps} == dict.fromkeys(steps, "ok"), report
     assert "FAILED" not in report and "nccl" in report and not re.search("GPU-[0-9a-f]", report)
+    assert re.search("host route from GPU 0.*through the host", report)
+    assert re.search("default route from GPU 0.*by CUDA IPC", report)
     notebook.run("from nbgpu._devices.cuda import driver")
     assert notebook.value("driver.devices_in_use()") is None
