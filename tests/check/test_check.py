@@ -154,6 +154,34 @@ cards[0].compute_mode, cards[0].processes[1] = 3, 2**32""")
     assert [verdicts(report)[name] for name in ("shared memory", "interrupt", "replacement")] == ["ok"] * 3
 
 
+def test_it_sends_from_each_gpu_to_each_by_both_routes_and_names_the_pair_at_fault(check_with, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a0000000,GPU-a1000000")
+    monkeypatch.delenv("NBGPU_TRANSFER", raising=False)
+    _, report = check_with(f"""{IMPORT_FAKE_NVML}
+import nbgpu, torch
+from nbgpu import _devices as devices
+from nbgpu._check import tasks
+fake_nvml.install(2)
+selected = []
+devices.is_available, devices.select = lambda: True, selected.append
+devices.torch_device = lambda index: torch.device("cpu")
+def answer(tensors, *rest, answer=tasks.answer):
+    if selected == [0, 1, 0] and nbgpu.worker().gpu == 1 and not os.environ["NBGPU_TRANSFER"]:
+        tensors[-1][-1] = 0
+    return answer(tensors, *rest)
+on_each = steps.Machine._on_each
+steps.Machine._on_each = lambda self, function, *args, **options: on_each(
+    self, answer if function is tasks.answer else function, *args, **options
+)""")
+    routes = [f"{route} route from GPU {gpu}" for route in ("host", "default") for gpu in (0, 1)]
+    assert [verdicts(report)[name] for name in routes] == ["ok", "ok", "FAILED", "ok"], report
+    assert re.search("host route from GPU 1 .*: to GPU 0, 1 and back; through the host", report)
+    assert [line.strip() for line in below(report, routes[2]).splitlines()] == [
+        "cause: Wrong values arrived at GPU 1.",
+        "fix: If the host route works, set NBGPU_TRANSFER=host.",
+    ]
+
+
 @pytest.mark.gpu
 def test_a_real_gpu_passes_every_step_and_the_notebook_never_starts_cuda(new_notebook):
     notebook = new_notebook(NBGPU_TRANSFER=None)
