@@ -1,4 +1,4 @@
-"""Checksums by torch's own operations, where nbgpu's kernel cannot run. They take some ten times as long."""
+"""Checksums by torch's own operations, where nbgpu's kernel cannot run. They read the memory many times."""
 
 import itertools
 from array import array
