@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from nbgpu._devices import memory
 from nbgpu._util.errors import OptionError
+from nbgpu._util.memory_files import has_memory_files
 from nbgpu._util.process import Descriptor
 
 
@@ -28,7 +29,7 @@ def best_route(gpus: frozenset[str | None], *, same_files: bool = True) -> Route
     forced = os.environ.get("NBGPU_TRANSFER", "")
     if forced not in ("", "host", "stream"):
         raise OptionError(f"NBGPU_TRANSFER is {forced!r}. Set it to 'host' or 'stream', or unset it.")
-    if forced == "stream" or not hasattr(os, "memfd_create"):
+    if forced == "stream" or not has_memory_files():
         return Route(same_files=same_files)
     route = Route(True, gpus, same_files)
     return route.by_host() if forced == "host" else route

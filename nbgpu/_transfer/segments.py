@@ -2,7 +2,6 @@
 
 import itertools
 import mmap
-import os
 import threading
 import weakref
 from collections import OrderedDict
@@ -15,7 +14,7 @@ from nbgpu import _devices as devices
 from nbgpu._devices import host, host_memory
 from nbgpu._transfer.payload import Segment
 from nbgpu._transfer.regions import Region
-from nbgpu._util.process import Descriptor
+from nbgpu._util.memory_files import memory_file
 
 _MOST_KEPT = 32  # each costs a descriptor
 _SHARE_OF_MEMORY = 4  # what is kept stays below a quarter of the machine's or container's memory
@@ -42,8 +41,7 @@ def offsets(regions: list[Region]) -> list[int]:
 def write(regions: list[Region], key: bytes | None = None, hashed: Iterable[bytes] = ()) -> Segment:
     """The segment gets `key` if what was written has the digests `hashed`: a thread may be writing too."""
     *starts, size = offsets(regions)
-    descriptor = Descriptor(os.memfd_create("nbgpu"))
-    os.ftruncate(descriptor.number, size)
+    descriptor = memory_file("nbgpu", size)
     mapping = host.Mapping(descriptor.number, 0, size, private=False)
     for region, start in zip(regions, starts, strict=True):
         if region.device is None:

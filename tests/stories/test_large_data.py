@@ -1,13 +1,13 @@
 """Large data crosses once, and is sent again only when its content has changed."""
 
-import os
+import sys
 
 import pytest
 
 from tests.kernel import wait_until
 from tests.stories.loop import mapped
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs anonymous shared files")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs anonymous shared files")
 
 SETUP = """
 import contextlib, gc, numpy as np, torch

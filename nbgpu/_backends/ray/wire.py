@@ -5,7 +5,6 @@ A worker's message crosses the network as a pickle, with its bulk set aside for 
 
 import copyreg
 import io
-import os
 import pickle
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from nbgpu._backends.ray.sources import Source
 from nbgpu._devices import host
 from nbgpu._protocol.messages import ItemId
 from nbgpu._transfer.payload import Segment
-from nbgpu._util.process import Descriptor
+from nbgpu._util.memory_files import memory_file
 
 
 class Bulk:
@@ -77,8 +76,7 @@ def to_array(part: Segment | Bulk) -> Any:
 
 
 def to_segment(array: Any, key: bytes | None = None) -> Segment:
-    descriptor = Descriptor(os.memfd_create("nbgpu"))
-    os.ftruncate(descriptor.number, array.nbytes)
+    descriptor = memory_file("nbgpu", array.nbytes)
     mapping = host.Mapping(descriptor.number, 0, array.nbytes, private=False)
     host.copy(mapping.address, array.ctypes.data, array.nbytes)
     return Segment(descriptor, array.nbytes, key)

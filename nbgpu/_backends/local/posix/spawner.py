@@ -28,6 +28,7 @@ from nbgpu._backends.local.relay import (
     could_not_start,
     describe_exit,
 )
+from nbgpu._util.memory_files import has_memory_files, memory_file
 from nbgpu._util.process import Descriptor
 
 _TIMEOUT = 5.0
@@ -225,11 +226,10 @@ class LocalWorker(RelayedWorker):
 
 
 def _anonymous_file(folder: str, size: int) -> Descriptor:
-    if hasattr(os, "memfd_create"):
-        memory = Descriptor(os.memfd_create("nbgpu-status"))
-    else:
-        with tempfile.TemporaryFile(dir=folder) as file:
-            memory = Descriptor(os.dup(file.fileno()))
+    if has_memory_files():
+        return memory_file("nbgpu-status", size)
+    with tempfile.TemporaryFile(dir=folder) as file:
+        memory = Descriptor(os.dup(file.fileno()))
     os.ftruncate(memory.number, size)
     return memory
 

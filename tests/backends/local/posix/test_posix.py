@@ -93,10 +93,10 @@ def test_macos_spawns_and_makes_no_linux_call(new_launcher, module, tmp_path, mo
         "import ctypes, os, psutil, socket, sys, sysconfig\n"
         "sysconfig.get_config_vars()\n"
         "sys.platform = 'freebsd'\n"  # "darwin" would need macOS's C library
-        "for name in ('memfd_create', 'pidfd_open'): vars(os).pop(name, None)\n"
+        "vars(os).pop('pidfd_open', None)\n"
         "del socket.MSG_CMSG_CLOEXEC\n"
     )
-    monkeypatch.delattr(os, "memfd_create", raising=False)
+    monkeypatch.setattr("nbgpu._util.memory_files._libc", None)
     monkeypatch.setattr("nbgpu._backends.local.channel._DONT_WAIT", 0)
     puppet = Puppet(new_launcher(MODULE, PYTHONPATH=str(tmp_path)))
     assert not puppet.ask(WAS_FORKED)
