@@ -13,6 +13,7 @@ from nbgpu._transfer.gpu_map import GpuMap
 from nbgpu._transfer.payload import Block
 from nbgpu._transfer.regions import Region
 from nbgpu._transfer.routing import read
+from nbgpu._transfer.storage_holders import storage_holders
 
 _MOST_MAPPINGS = 20_000  # Linux allows a process 65,530 in all
 _SHARE_FOR_ORIGINALS = 4  # all second copies on the GPU together may take a quarter of what is free
@@ -72,7 +73,7 @@ class Memory:
     def _references(self) -> int:
         count = 0 if self._array is None else sys.getrefcount(self._array)
         if self._storage is not None:
-            count += sys.modules["torch"]._C._storage_Use_Count(self._storage._cdata)
+            count += storage_holders(self._storage._cdata)
             count += sys.getrefcount(self._storage)
         return count
 

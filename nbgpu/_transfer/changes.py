@@ -25,6 +25,7 @@ from nbgpu._transfer.contents import Contents, Span, fingerprint
 from nbgpu._transfer.leniency import Leniency
 from nbgpu._transfer.object_kinds import NOT_PICKLED, Kind, Reader, is_inert, kind_of, slots_of
 from nbgpu._transfer.pickler import ATOMS
+from nbgpu._transfer.storage_holders import storage_holders
 from nbgpu._transfer.weak import REFERENCES, referent
 
 _LONG = 64  # elements; from here on it pays to compare a list's memory
@@ -103,7 +104,7 @@ class Watch:
     def _count(self) -> list[int]:
         counts = list(map(sys.getrefcount, self.objects))
         if self._storages:
-            counts += map(sys.modules["torch"]._C._storage_Use_Count, self._storages)
+            counts += map(storage_holders, self._storages)
         return counts
 
 

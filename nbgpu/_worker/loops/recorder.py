@@ -16,6 +16,7 @@ from nbgpu._transfer.ledger import Ledger, Node, Path, label, reachable
 from nbgpu._transfer.object_kinds import Kind, kind_of
 from nbgpu._transfer.pickler import is_plain
 from nbgpu._transfer.shallow import is_tensor, patch_of, snapshot, state_patch
+from nbgpu._transfer.storage_holders import storage_holders
 from nbgpu._worker.loops.audit import Audit
 
 _MOST_CHECKED = 64  # objects, before each step; with more, the time would grow with the square of the steps
@@ -181,5 +182,5 @@ def _is_only_holder(operands: list[Any], position: int) -> bool:
         return False
     value = operands[position]
     if is_tensor(value) and str(value.layout) == "torch.strided" and not value.requires_grad:
-        return bool(sys.modules["torch"]._C._storage_Use_Count(value.untyped_storage()._cdata) <= 2)
+        return storage_holders(value.untyped_storage()._cdata) <= 2
     return kind_of(type(value)) is Kind.ARRAY and value.base is None and not value.dtype.hasobject
