@@ -9,7 +9,14 @@ from typing import NoReturn
 
 from nbgpu._backends.local.channel import Channel
 from nbgpu._backends.local.folder import remove_folder
-from nbgpu._backends.local.posix.processes import Signals, adopt_orphans, die_with, kill_children, reap
+from nbgpu._backends.local.posix.processes import (
+    Signals,
+    adopt_orphans,
+    die_with,
+    kill_children,
+    open_pidfd,
+    reap,
+)
 from nbgpu._backends.local.posix.template import Template
 
 _LIFELINE = 0  # standard input: it becomes readable when the notebook closes it or dies
@@ -55,11 +62,9 @@ def _wait(notebook: int, template: int, signals: Signals) -> int:
     poller.register(_LIFELINE, select.POLLIN)
     poller.register(signals, select.POLLIN)
     # A fork of the notebook that C code made can hold the lifeline open, so watch the process as well.
-    timeout = None
-    try:
-        poller.register(os.pidfd_open(notebook), select.POLLIN)
-    except (AttributeError, OSError):  # only newer Linux has it
-        timeout = _PARENT_CHECK_MS
+    timeout = _PARENT_CHECK_MS if (watched := open_pidfd(notebook)) is None else None
+    if watched is not None:
+        poller.register(watched, select.POLLIN)
     while os.getppid() == notebook:
         for descriptor, _ in poller.poll(timeout):
             if descriptor != signals.fileno():

@@ -12,6 +12,7 @@ import psutil
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_SYS_PIDFD_OPEN = 434
 
 
 def _prctl(option: int, value: int) -> None:
@@ -28,6 +29,17 @@ def die_with(parent: int, number: int = signal.SIGKILL) -> None:
     _prctl(_PR_SET_PDEATHSIG, number)
     if os.getppid() != parent:
         os._exit(1)
+
+
+def open_pidfd(pid: int) -> int | None:
+    """A descriptor that becomes readable when the process ends. None before Linux 5.3, and elsewhere.
+
+    It is a bare system call, because conda-forge's Python and most C libraries have no `pidfd_open`.
+    """
+    if sys.platform != "linux":
+        return None
+    number: int = ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_SYS_PIDFD_OPEN, pid, 0)))
+    return number if number >= 0 else None
 
 
 def signal_group(leader: int, number: int) -> None:

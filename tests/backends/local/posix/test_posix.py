@@ -93,7 +93,6 @@ def test_macos_spawns_and_makes_no_linux_call(new_launcher, module, tmp_path, mo
         "import ctypes, os, psutil, socket, sys, sysconfig\n"
         "sysconfig.get_config_vars()\n"
         "sys.platform = 'freebsd'\n"  # "darwin" would need macOS's C library
-        "vars(os).pop('pidfd_open', None)\n"
         "del socket.MSG_CMSG_CLOEXEC\n"
     )
     monkeypatch.setattr("nbgpu._util.memory_files._libc", None)
