@@ -5,6 +5,7 @@ import contextlib
 import functools
 import io
 import os
+import pathlib
 import re
 import sys
 import traceback
@@ -47,6 +48,9 @@ def noting_files(uses: dict[FileUse, int], cell: str = "") -> contextlib.ExitSta
         openers.append((vars(shell), "io_open", "r"))
     if saving := sys.modules.get("torch.serialization"):  # It writes in C++.
         openers.append((vars(saving), "_open_zipfile_writer", "w"))
+    if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10's paths have their own `open`.
+        vars(accessor).setdefault("open", accessor.open)
+        openers.append((vars(accessor), "open", "r"))
     with contextlib.ExitStack() as undo:
         _listeners.append(note)
         undo.callback(_listeners.remove, note)
