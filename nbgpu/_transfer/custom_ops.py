@@ -16,12 +16,17 @@ def reduce_custom_op(serializer: BasePickler, op: Any) -> Any:
     home = op._init_fn.__globals__.get("__name__") if type(op._init_fn) is FunctionType else "__main__"
     if home != "__main__" or serializer.homeward:
         return _registered, (home, op._qualname)
-    kernels = {
-        device: dict(closure_of(inspect.unwrap(each)))["fn"] for device, each in op._backend_fns.items()
-    }
+    kernels = {device: _kernel(each) for device, each in op._backend_fns.items()}
     state = {name: getattr(op, name) for name in _PLAIN_PARTS}, kernels, getattr(op, "_vmap_fn", None)
     casts = getattr(op, "_autocast_dtype", {})
     return _define, (op._namespace, op._name, op._schema, casts), state, None, None, _implement
+
+
+def _kernel(registered: Any) -> Any:
+    """The user's function, which torch 2.4 keeps as it is, and later versions wrap."""
+    inner = inspect.unwrap(registered)
+    is_wrapper = getattr(inner, "__module__", None) == "torch._library.custom_ops"
+    return dict(closure_of(inner))["fn"] if is_wrapper else registered
 
 
 def _registered(module: str, name: str) -> Any:
