@@ -1,5 +1,6 @@
 """Keeps nbgpu's own frames out of the tracebacks that users read."""
 
+import ctypes
 import functools
 import sys
 from collections.abc import Callable
@@ -40,11 +41,19 @@ def without_own_frames(function: Callable[P, T]) -> Callable[P, T]:
             if isinstance(error, KeyboardInterrupt) and isinstance(error.__context__, KeyboardInterrupt):
                 error.__context__ = None  # The button was pressed twice.
             BaseException.with_traceback(error, trimmed(error.__traceback__))
-            if sys.version_info < (3, 11):  # there, a bare `raise` puts the old traceback back
-                raise error
+            if sys.version_info < (3, 11):
+                _set_handled(error)
             raise
 
     return call
+
+
+def _set_handled(error: BaseException) -> None:
+    """Update `sys.exc_info()`, from which a bare `raise` takes the traceback in Python 3.10."""
+    parts = [ctypes.py_object(each) for each in (type(error), error, error.__traceback__)]
+    for part in parts:
+        ctypes.pythonapi.Py_IncRef(part)  # The call takes over a reference to each.
+    ctypes.pythonapi.PyErr_SetExcInfo(*parts)
 
 
 def _is_own_fault(error: BaseException) -> bool:
