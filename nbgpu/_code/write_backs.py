@@ -175,13 +175,17 @@ def _is_changed(name: str, path: Iterator[tuple[dis.Instruction, int]], drop: st
         above += effect
         if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and above == effect:
             method = step.argval
-        elif above < 0 or (above == 0 and step.opname not in _LOOKUPS and step.opcode not in _JUMPS):
+        elif above < 0 or (above == 0 and not _is_lookup(step) and step.opcode not in _JUMPS):
             after, _ = next(path, (step, 0))
             if step.opname.startswith("CALL"):
                 return method in _COLLECTING_METHODS and after.opname == drop
             is_arithmetic = step.opname.startswith(("BINARY_", "INPLACE_"))
             return is_arithmetic and (after.opname, after.argval) == ("STORE_GLOBAL", name)
     return False
+
+
+def _is_lookup(step: dis.Instruction) -> bool:
+    return step.opname in _LOOKUPS or (step.opname, step.argrepr) == ("BINARY_OP", "[]")
 
 
 def _stores_item(step: dis.Instruction, previous: dis.Instruction | None, above: int) -> bool:

@@ -166,6 +166,7 @@ def outcome(body, notebook_names, seed):
     return uses
 
 
+@pytest.mark.filterwarnings("ignore:.* in a 'finally' block")
 @settings(max_examples=300, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(bodies, names)
 def test_a_body_cannot_tell_that_only_its_reads_were_sent(source, last):

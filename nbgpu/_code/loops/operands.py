@@ -11,7 +11,8 @@ from nbgpu._code.loops.variables import Kind
 
 OPERANDS = "<operands>"
 _READ_ALL = {"extend", "extendleft", "update", "writelines", "writerows", "executemany"}
-_ALWAYS_APART = (ast.List, ast.Tuple, ast.Set, ast.Dict, ast.Starred, ast.Slice, ast.FormattedValue)
+_FIELDS = (ast.FormattedValue, getattr(ast, "Interpolation", ast.FormattedValue))  # of f- and t-strings
+_ALWAYS_APART = (ast.List, ast.Tuple, ast.Set, ast.Dict, ast.Starred, ast.Slice, *_FIELDS)
 
 
 class Operands:
@@ -64,7 +65,7 @@ class Operands:
             node = copy.copy(node)
             node.generators = [self._within(node.generators[0], ["iter"]), *node.generators[1:]]
             return node
-        if isinstance(node, ast.FormattedValue):
+        if isinstance(node, _FIELDS):
             return self._within(node, ["value"])
         return self._within(node, ["test"] if isinstance(node, ast.IfExp) else list(node._fields))
 

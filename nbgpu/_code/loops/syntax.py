@@ -2,12 +2,16 @@
 
 import ast
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from nbgpu._code.flow import globals_of, stored_names
 
-DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
+if sys.version_info >= (3, 12):
+    DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.TypeAlias)
+else:
+    DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 LOOPS = (ast.For, ast.While)
 MUTATORS = {
@@ -122,7 +126,7 @@ def names_bound(*nodes: ast.AST) -> set[str]:
             case ast.MatchMapping(rest=str(name)):
                 names.add(name)
             case _ if name := getattr(part, "name", ""):  # a definition, a handler or a pattern
-                names.add(name)
+                names.add(name.id if isinstance(name, ast.Name) else name)
     return names
 
 
