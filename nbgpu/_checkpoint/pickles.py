@@ -20,7 +20,8 @@ from typing import Any, BinaryIO, NamedTuple
 import cloudpickle
 
 from nbgpu._checkpoint.files import make_folder, retrying, writing
-from nbgpu._transfer import bars
+from nbgpu._transfer import bars, hints
+from nbgpu._transfer.definitions import is_importable
 from nbgpu._transfer.managers import is_proxy
 from nbgpu._transfer.portable import reduce_portably
 from nbgpu._transfer.weak import Holdings
@@ -186,6 +187,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             tensors = value.state_dict().values() if isinstance(value, torch.nn.Module) else ()
             gpu = next((each.device for each in tensors if each.device.type != "cpu"), None)
             return torch.jit.load, (io.BytesIO(value.save_to_buffer()), gpu)
+        if type(value) is FunctionType and not is_importable(value):
+            value = hints.with_readable_annotations(value)
         return super().reducer_override(value)
 
 

@@ -14,7 +14,8 @@ from typing import Any
 
 import cloudpickle
 
-from nbgpu._transfer import skeletons, standard
+from nbgpu._transfer import hints, skeletons, standard
+from nbgpu._transfer.portable import SINCE_3_14, reduce_portably
 from nbgpu._util import PickledCall
 
 _CACHE = type(functools.cache(len))
@@ -55,6 +56,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if type(value) is functools.cached_property:
             return standard.reduce_cached_property(self, value)
+        if (kind := (type(value).__module__, type(value).__name__)) in hints.KINDS:
+            return hints.reduce_hint(self, value)
+        if kind in SINCE_3_14:
+            return reduce_portably(value)
         if not issubclass(type(value), (type, FunctionType, _CACHE)) or value.__module__ != "__main__":
             return super().reducer_override(value)
         if _globals().get(name := value.__qualname__) is value:
@@ -81,7 +86,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _reduce_function(self, function: FunctionType) -> Any:
         """Its globals are the child's `__main__`, so that it sees what an initializer has bound there."""
         self.globals_ref.setdefault(id(function.__globals__), PickledCall(_globals))
-        reduced = super().reducer_override(function)
+        reduced = super().reducer_override(hints.with_readable_annotations(function))
         _, slots = reduced[2]
         slots["__globals__"] = {k: v for k, v in slots["__globals__"].items() if k not in self._known}
         return reduced

@@ -14,14 +14,10 @@ from typing import Any
 import cloudpickle
 
 from nbgpu._code.names import code_facts
-from nbgpu._transfer import compiled, deserializer, skeletons
+from nbgpu._transfer import compiled, deserializer, hints, skeletons
 from nbgpu._transfer.pickler import BasePickler
 from nbgpu._util.installed import is_installed
 
-FUNCTION_ATTRIBUTES = (
-    *("__name__", "__qualname__", "__module__", "__doc__", "__annotations__"),
-    *("__defaults__", "__kwdefaults__", "__dict__"),
-)
 _MODULE_ATTRIBUTES = ("__name__", "__package__", "__path__", "__file__")
 
 _tokens: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
@@ -133,9 +129,8 @@ def reduce_function(serializer: BasePickler, function: FunctionType) -> Any:
         # Any other closure comes back as a copy, with the state that it has then.
         if not function.__closure__ or function.__globals__.get(function.__name__) is function:
             token = _token(function)
-    attributes = {name: getattr(function, name) for name in FUNCTION_ATTRIBUTES}
     arguments = marshal.dumps(function.__code__), home, function.__closure__, token
-    return _new_function, arguments, (attributes, names), None, None, _fill_function
+    return _new_function, arguments, (hints.function_attributes(function), names), None, None, _fill_function
 
 
 def _register_all(dispatcher: Any, registry: dict[type, Any]) -> None:
@@ -182,7 +177,7 @@ def _new_function(
 def _fill_function(function: FunctionType, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
     attributes, names = state
     for name, value in attributes.items():
-        setattr(function, name, value)
+        hints.set_attribute(function, name, value)
     function.__globals__.update(names)
 
 

@@ -12,7 +12,8 @@ from typing import Any
 
 import cloudpickle
 
-from nbgpu._transfer.definitions import FUNCTION_ATTRIBUTES, is_importable
+from nbgpu._transfer import hints
+from nbgpu._transfer.definitions import is_importable
 from nbgpu._transfer.gpu_numbers import reduce_hook, renumbered_attributes, with_attributes
 from nbgpu._transfer.object_kinds import Kind, kind_of
 from nbgpu._transfer.pickler import ATOMS
@@ -38,7 +39,7 @@ def _new_function(code: CodeType, closure: tuple[CellType, ...] | None) -> Funct
 
 def _fill(target: object, attributes: dict[str, object]) -> None:
     for name, value in attributes.items():
-        setattr(target, name, value)
+        hints.set_attribute(target, name, value)
 
 
 def _new_cell() -> CellType:
@@ -87,7 +88,7 @@ class EventPickler(cloudpickle.Pickler):  # type: ignore[misc]
             contents = {"cell_contents": obj.cell_contents} if obj != CellType() else {}
             return _new_cell, (), contents, None, None, _fill
         if _is_notebooks(obj):  # At home it reads the notebook's globals, as it would in the plain loop.
-            attributes = {name: getattr(obj, name) for name in FUNCTION_ATTRIBUTES}
+            attributes = hints.function_attributes(obj)
             return _new_function, (obj.__code__, obj.__closure__), attributes, None, None, _fill
         if isinstance(obj, io.IOBase) and not isinstance(obj, io.StringIO | io.BytesIO):
             raise TypeError("cannot pickle an open file")

@@ -51,6 +51,7 @@ _INERT = {
     "builtins": "range code module ellipsis NotImplementedType member_descriptor getset_descriptor "
     "method_descriptor wrapper_descriptor classmethod_descriptor PyCapsule",
     "_abc": "_abc_data",
+    "annotationlib": "ForwardRef",
     "beartype": "BeartypeConf",
     "collections": "_tuplegetter",
     "_collections": "_tuplegetter",
@@ -67,7 +68,8 @@ _INERT = {
     "CustomOpDef",
     "triton": "JITFunction",
     "types": "GenericAlias UnionType",
-    "typing": "_Final TypeVar ForwardRef",
+    "typing": "_Final ForwardRef NewType NoDefaultType ParamSpec TypeAliasType TypeVar TypeVarTuple Union",
+    "typing_extensions": "TypeAliasType",
     "uuid": "UUID",
 }
 # Reads the state that an opaque class leaves out of its pickle.

@@ -1,6 +1,8 @@
 """Objects that pickle refuses or spoils, in pickles that name nothing of nbgpu and can be stored."""
 
+import copyreg
 import functools
+import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -24,8 +26,28 @@ def _validated_call(wrapper: Any) -> Any:
     return make, arguments, (attributes, needed)
 
 
+def _forward_reference(reference: Any) -> Any:
+    """Python 3.14's `ForwardRef`, less the globals and the class's dict in which it was made."""
+    module, owner = reference.__forward_module__, reference.__owner__
+    if module is None and owner is None:
+        module = (reference.__globals__ or {}).get("__name__")
+    options = {"module": module, "owner": owner, "is_class": reference.__forward_is_class__}
+    state = None, {"__extra_names__": reference.__extra_names__}
+    return functools.partial(reference.__class__, **options), (reference.__forward_arg__,), state
+
+
+def _partial_method(method: Any) -> Any:
+    """Pickle would call its `__new__` without the function that this requires."""
+    return copyreg._reconstructor, (type(method), object, None), vars(method)  # type: ignore[attr-defined]
+
+
 # By the top-level package and the name of a class or of one of its bases.
+SINCE_3_14: dict[tuple[str, str], _Reducer] = {
+    ("annotationlib", "ForwardRef"): _forward_reference,
+    ("functools", "partialmethod"): _partial_method,
+}
 _REDUCERS: dict[tuple[str, str], _Reducer] = {
+    **(SINCE_3_14 if sys.version_info >= (3, 14) else {}),
     ("beartype", "BeartypeConf"): _beartype_settings,
     ("pydantic", "ValidateCallWrapper"): _validated_call,
     ("torch", "DataLoader"): torch_objects.reduce_loader,

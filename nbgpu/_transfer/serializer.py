@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+from nbgpu._transfer import hints
 from nbgpu._transfer.payload import Payload, Route
 from nbgpu._transfer.pickler import BasePickler
 from nbgpu._transfer.portable import reduce_portably
@@ -24,6 +25,7 @@ _REDUCERS = {
     ("dataclasses", "_MISSING_TYPE"): "standard.reduce_missing",
     ("functools", "_lru_cache_wrapper"): "standard.reduce_cache",
     ("functools", "cached_property"): "standard.reduce_cached_property",
+    **dict.fromkeys(hints.KINDS, "hints.reduce_hint"),
     ("random", "Random"): "standard.reduce_generator",
     ("numpy", "BitGenerator"): "standard.reduce_generator",
     ("numpy", "Generator"): "standard.reduce_generator",

@@ -6,6 +6,10 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from typing_extensions import is_typeddict
+
+from nbgpu._transfer import hints
+
 State = tuple[dict[str, Any], dict[str, dict[str, Any]]]
 """A class's attributes, and those of each of its members if it is an enum."""
 
@@ -19,6 +23,7 @@ def take_apart(kind: type, reduced: Any) -> tuple[Callable[..., type], tuple[Any
     if isinstance(kind, enum.EnumMeta):
         members: dict[str, Any] = dict(kind.__members__)
         attributes = {name: value for name, value in attributes.items() if name not in members}
+        attributes = _with_evaluated_annotations(kind, attributes)
         state = attributes, {name: vars(member) for name, member in members.items()}
         base = own.get("_member_type_", object)
         if hasattr(base, "__getnewargs__") or base.__new__ is object.__new__:
@@ -31,13 +36,24 @@ def take_apart(kind: type, reduced: Any) -> tuple[Callable[..., type], tuple[Any
         for name, value in own.items()
         if not (isinstance(value, _MADE_BY_PYTHON) and value.__objclass__ is kind)
     }
+    attributes = _with_evaluated_annotations(kind, attributes)
     # Under IPython 7 pydantic takes a cell for a function, and keeps all the globals.
     if own.get("__pydantic_complete__") and own.get("__pydantic_parent_namespace__"):
         attributes["__pydantic_parent_namespace__"] = None
-    if "__slots__" not in own:
-        return make, arguments, (attributes, {})
     body = {name: own[name] for name in ("__module__", "__slots__", "__orig_bases__") if name in own}
-    return _with_slots, (type(kind), kind.__name__, kind.__bases__, body), (attributes, {})
+    if is_typeddict(kind):  # Its metaclass refuses the very base that it has given it.
+        make, arguments = type.__new__, (type(kind), kind.__name__, kind.__bases__, body)
+    elif "__slots__" in own:
+        make, arguments = _with_slots, (type(kind), kind.__name__, kind.__bases__, body)
+    return make, arguments, (attributes, {})
+
+
+def _with_evaluated_annotations(kind: type, attributes: dict[str, Any]) -> dict[str, Any]:
+    """The function that computes annotations holds the class's own dict, which cannot be copied."""
+    if vars(kind).keys().isdisjoint(hints.DEFERRED):
+        return attributes
+    others = {name: value for name, value in attributes.items() if name not in hints.DEFERRED}
+    return {**others, "__annotations__": hints.annotations_of(kind)}
 
 
 def _with_slots(meta: type, name: str, bases: tuple[type, ...], body: dict[str, Any]) -> type:
@@ -85,7 +101,7 @@ def fill(kind: Any, state: State, born_with: frozenset[str]) -> None:
         delattr(kind, added)
     for name, value in attributes.items():
         if name != "_abc_impl":
-            setattr(kind, name, value)
+            hints.set_attribute(kind, name, value)
     for registered in attributes.get("_abc_impl", ()):  # as cloudpickle lists them
         kind.register(registered)
     for name, own in members.items():
