@@ -208,6 +208,7 @@ def cost(steps: int, settings: Settings) -> int:
 
 LOADER = """
 import torch
+__spec__ = None  # `%reset` has deleted it, and multiprocessing reads it unless it forks.
 loader = torch.utils.data.DataLoader(range(6), 2, num_workers=1, persistent_workers=True)
 first_epoch = list(loader)
 """

@@ -130,7 +130,9 @@ class Failing(torch.utils.data.Dataset):
     def __getitem__(self, i):
         {failing}
 """)
-    notebook.fail("%%gpu_map i in [0] -o r\nlist(torch.utils.data.DataLoader(Failing(), num_workers=1))")
+    # torch learns which signal has killed a process only if that is its own child, and not a fork server's.
+    loader = "torch.utils.data.DataLoader(Failing(), num_workers=1, multiprocessing_context='fork')"
+    notebook.fail(f"%%gpu_map i in [0] -o r\nlist({loader})")
     return notebook.value("''.join(getattr(r.errors[0], '__notes__', []))")
 
 

@@ -208,9 +208,9 @@ except* (Locked, ZeroDivisionError) as group:
 
 
 def test_the_traceback_has_the_users_lines_the_item_and_nothing_of_nbgpu(notebook):
-    notebook.run("def inner(rate):\n    return json.loads(rate)  # in the helper")
+    notebook.run("def inner(rate):\n    return json.loads(rate)")
     cell = notebook.fail("%%gpu_map rate in ['1', 'fast']\nbefore = 0\ninner(rate)  # in the body")
-    places = [cell.traceback.index(text) for text in ("# in the body", "# in the helper", "decoder.py")]
+    places = [cell.traceback.index(text) for text in ("# in the body", "json.loads(rate)", "decoder.py")]
     assert places == sorted(places) and "nbgpu/_" not in cell.traceback
     assert "item 1 ('fast')" in cell.traceback + cell.text
 

@@ -182,8 +182,8 @@ def test_registered_hugging_face_classes(patched):
 
 
 def test_an_import_that_enables_a_class(patched):
-    setup = "import sklearn.impute\nfrom sklearn.experimental import enable_iterative_imputer"
-    check_like_the_loop(patched, setup, "sklearn.impute.IterativeImputer(max_iter=j).max_iter")
+    setup = "import sklearn.model_selection\nfrom sklearn.experimental import enable_halving_search_cv"
+    check_like_the_loop(patched, setup, "sklearn.model_selection.HalvingGridSearchCV(0, {}, factor=j).factor")
 
 
 def test_an_unused_import_is_not_loaded(patched):

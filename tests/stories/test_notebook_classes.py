@@ -272,4 +272,5 @@ def test_a_data_loader_with_processes_in_an_item(notebook):
             def __getitem__(self, i): return Row(i * i + j)
     """
     body = "[b.x.tolist() for b in torch.utils.data.DataLoader(Squares(), batch_size=3, num_workers=2)]"
-    check_like_the_loop(notebook, setup, body, "j in range(2)")
+    notebook.run(textwrap.dedent(setup))
+    assert mapped(notebook, body, "j in range(2)") == [[[0, 1, 4], [9, 16, 25]], [[1, 2, 5], [10, 17, 26]]]

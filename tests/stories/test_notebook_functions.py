@@ -91,8 +91,8 @@ STORIES = {
         "show(j), show('a')",
     ),
     "generators and coroutines": (
-        "import asyncio\ndef count(n): yield from range(n)\nasync def get(x): return x",
-        "list(count(j)), asyncio.iscoroutinefunction(get)",
+        "import inspect\ndef count(n): yield from range(n)\nasync def get(x): return x",
+        "list(count(j)), inspect.iscoroutinefunction(get)",
     ),
     "inspect.getsource": ("import inspect\ndef f(x):\n    return x  # why", "inspect.getsource(f)"),
     "submodules": (

@@ -34,7 +34,8 @@ def test_tensors_larger_than_dev_shm_travel_both_ways():
 import os, nbgpu, torch
 data = torch.ones(100 << 20, dtype=torch.uint8)
 results = nbgpu.Pool(2, gpus=[]).map(lambda i: data + i, range(2), quiet=True)
-print([(len(each) >> 20, int(each.min()), int(each.max())) for each in results], os.listdir("/dev/shm"))
+files = [name for name in os.listdir("/dev/shm") if not name.startswith("__KMP_")]  # OpenMP's own
+print([(len(each) >> 20, int(each.min()), int(each.max())) for each in results], files)
 """
     assert run_with_mounts({"/dev/shm": "64m"}, script) == "[(100, 1, 1), (100, 2, 2)] []"
 
