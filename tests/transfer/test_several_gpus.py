@@ -2,7 +2,7 @@
 
 import contextlib
 import ctypes
-import os
+import sys
 import zlib
 
 import pytest
@@ -19,7 +19,7 @@ from nbgpu._transfer.routing import Draft, ship
 from nbgpu._worker import gpu_blocks
 from nbgpu._worker.gpu_blocks import GpuBlocks
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "memfd_create"), reason="needs shared memory")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs shared memory")
 
 SIZE = 16 << 20  # enough to be exported where it lies
 SPLIT, GATHERED, SWAPPED = GpuMap(0, {0: 0, 1: 1}), GpuMap(0), GpuMap(0, {0: 1, 1: 0})
