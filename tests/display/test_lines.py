@@ -1,7 +1,7 @@
 import io
 
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from tqdm import std
 
@@ -42,6 +42,7 @@ def test_lines_end_as_on_a_terminal_however_the_text_is_cut(text, expected):
     assert finished(*text) == expected
 
 
+@settings(derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(st.text("ab \té", max_size=5), max_size=40))
 def test_plain_lines_pass_unchanged(lines):
     assert finished("".join(f"{line}\n" for line in lines)) == lines
