@@ -6,7 +6,8 @@ import io
 import pickle
 from collections.abc import Callable
 from operator import methodcaller
-from typing import Any
+from types import FunctionType
+from typing import Any, cast
 
 import torch
 
@@ -15,6 +16,7 @@ from nbgpu._util import PickledCall
 
 Reduction = tuple[Any, ...]
 
+_DISPATCHER = "accelerate.big_modeling"
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 # `torch.save` and `clone` refuse some of the others, which are therefore saved as integers.
 _CLASSIC = {
@@ -78,6 +80,21 @@ def device_onto(gpu: int | None, *arguments: Any) -> Any:
     """Stands in for `torch.device`, so that a model's `self.device` stays where its weights are."""
     device = torch.device(*arguments)
     return torch_device(gpu) if device.type == GPU_TYPE else device
+
+
+def reduce_dispatched(module: torch.nn.Module) -> Reduction | None:
+    """Reduce a model without the `to` and `cuda` that Accelerate puts on it to warn. None if it has none.
+
+    They are closures over the model. Stored as definitions, they would hold a second one, and act on that.
+    """
+    functions = {name: part for name, part in vars(module).items() if type(part) is FunctionType}
+    wrappers = [name for name, part in functions.items() if part.__globals__.get("__name__") == _DISPATCHER]
+    if not wrappers:
+        return None
+    make, arguments, state, *rest = cast(Reduction, module.__reduce_ex__(5))
+    if type(state) is not dict:
+        return None
+    return make, arguments, {name: part for name, part in state.items() if name not in wrappers}, *rest
 
 
 def _state(tensor: torch.Tensor) -> Any:

@@ -4,12 +4,13 @@ Their numbers change on arrival as the places of the tensors do, so that the two
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbgpu import _devices as devices
 from nbgpu._transfer import deserializer
 from nbgpu._transfer.pickler import BasePickler
+from nbgpu._transfer.serializer import reducer_for
 from nbgpu._util import own_attributes
 
 # The attributes of Accelerate's objects that hold a number, a text such as "cuda:1", or a `torch.device`.
@@ -43,12 +44,49 @@ def renumbered_attributes(module: Any) -> dict[str, object]:
     changes: dict[str, object] = {}
     if isinstance(places := own.get("hf_device_map"), dict):
         changes["hf_device_map"] = {name: _place(place) for name, place in places.items()}
-    is_parallel = "src_device_obj" in own and issubclass(type(module), sys.modules["torch"].nn.DataParallel)
-    if is_parallel and own["src_device_obj"].type == devices.GPU_TYPE:
+    if _is_parallel(module) and own["src_device_obj"].type == devices.GPU_TYPE:
         ids = own["device_ids"]
         changes["device_ids"] = Renumbered(_device_ids, tuple(ids), list(map(_number, ids)))
         changes["output_device"] = _place(own["output_device"])
     return changes
+
+
+def input_notes(objects: Iterable[object]) -> list[tuple[dict[str, object], object]]:
+    """The attributes of each hook that notes its input's device in every call, and that note as it is now."""
+    hook_class = getattr(sys.modules.get("accelerate.hooks"), "AlignDevicesHook", None)
+    hooks = [vars(each) for each in objects if type(each) is hook_class] if hook_class else []
+    return [(own, own.get("input_device")) for own in hooks if own.get("io_same_device")]
+
+
+def may_name_gpus(data: bytes) -> bool:
+    """Whether a pickle may hold anything that `gather` changes."""
+    return any(word in data for word in (b"accelerate", b"hf_device_map", b"src_device_obj"))
+
+
+def gather(opened: Iterable[object], gpu: int | None) -> None:
+    """Make the objects of a stored pickle name only this GPU, or the host, where its tensors have gone."""
+    module_class = getattr(sys.modules.get("torch.nn"), "Module", ())
+    for value in opened:
+        if issubclass(type(value), module_class):
+            _gather_module(value, gpu)
+        elif reducer_for(type(value)) is reduce_hook:
+            _gather_hook(value, gpu)
+
+
+def _gather_hook(hook: Any, gpu: int | None) -> None:
+    own = vars(hook)
+    own.update({name: _moved(own[name], gpu) for name in _OF_ACCELERATE if name in own})
+    if own.get("tied_params_map"):
+        own["tied_params_map"] = {}
+
+
+def _gather_module(module: Any, gpu: int | None) -> None:
+    own = vars(module)
+    if isinstance(places := own.get("hf_device_map"), dict):
+        own["hf_device_map"] = {name: _moved(place, gpu) for name, place in places.items()}
+    if _is_parallel(module):
+        own["device_ids"] = _each_once(_moved(place, gpu) for place in own["device_ids"])
+        own["output_device"] = _moved(own["output_device"], gpu)
 
 
 def with_attributes(value: Any, changes: dict[str, object], reduced: Any = NotImplemented) -> Any:
@@ -63,9 +101,17 @@ def with_attributes(value: Any, changes: dict[str, object], reduced: Any = NotIm
     return make, arguments, {**state, **changes}, *rest
 
 
+def _is_parallel(module: Any) -> bool:
+    is_set_up = "src_device_obj" in own_attributes(module)
+    return is_set_up and issubclass(type(module), sys.modules["torch"].nn.DataParallel)
+
+
 def _place(place: object) -> object:
-    is_gpu = _number(place) is not None or place == devices.GPU_TYPE
-    return Renumbered(_new_place, place, [_number(place)]) if is_gpu else place
+    return Renumbered(_new_place, place, [_number(place)]) if _names_a_gpu(place) else place
+
+
+def _names_a_gpu(place: object) -> bool:
+    return _number(place) is not None or place == devices.GPU_TYPE
 
 
 def _number(place: object) -> int | None:
@@ -76,8 +122,14 @@ def _number(place: object) -> int | None:
     return int(number) if kind == devices.GPU_TYPE and number.isdecimal() else None
 
 
-def _new_place(place: int | str) -> int | str:
-    gpu = deserializer.current().buffers.gpus.target(_number(place))
+def _new_place(place: object) -> object:
+    return _moved(place, deserializer.current().buffers.gpus.target(_number(place)))
+
+
+def _moved(place: Any, gpu: int | None) -> object:
+    """That GPU or the host, spelled as `place` is. What names no GPU by number or text stays."""
+    if not _names_a_gpu(place):
+        return place
     if gpu is None:
         return "cpu"
     if isinstance(place, int):
@@ -86,6 +138,9 @@ def _new_place(place: int | str) -> int | str:
 
 
 def _device_ids(ids: tuple[Any, ...]) -> list[object]:
-    """Each GPU once. With none, `DataParallel` simply calls its module."""
-    places = (each if _number(each) is None else _new_place(each) for each in ids)
+    return _each_once(map(_new_place, ids))
+
+
+def _each_once(places: Iterable[object]) -> list[object]:
+    """The GPUs among these. With none, `DataParallel` simply calls its module."""
     return list(dict.fromkeys(place for place in places if str(place) != "cpu"))
