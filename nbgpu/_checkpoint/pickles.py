@@ -20,7 +20,7 @@ from typing import Any, BinaryIO, NamedTuple
 import cloudpickle
 
 from nbgpu._checkpoint.files import make_folder, retrying, writing
-from nbgpu._transfer import bars, hints
+from nbgpu._transfer import bars, gpu_numbers, hints
 from nbgpu._transfer.definitions import is_importable
 from nbgpu._transfer.managers import is_proxy
 from nbgpu._transfer.portable import reduce_portably
@@ -189,6 +189,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return torch.jit.load, (io.BytesIO(value.save_to_buffer()), gpu)
         if type(value) is FunctionType and not is_importable(value):
             value = hints.with_readable_annotations(value)
+        if torch and isinstance(value, torch.nn.Module):
+            from nbgpu._checkpoint.tensors import reduce_dispatched
+
+            return reduce_dispatched(value) or NotImplemented
         return super().reducer_override(value)
 
 
@@ -233,8 +237,16 @@ class _Unpickler(pickle.Unpickler):
     def __init__(self, file: BinaryIO, target: Target, resolve: Callable[[str], object]) -> None:
         super().__init__(file)
         self._target, self._resolve = target, resolve
+        self._uses_torch = False
+
+    def load(self) -> Any:
+        value = super().load()
+        if self._uses_torch:
+            gpu_numbers.gather(self.memo.copy().values(), self._target.gpu)
+        return value
 
     def find_class(self, module: str, name: str) -> Any:
+        self._uses_torch |= module.partition(".")[0] == "torch"
         if (module, name) == ("pkgutil", "resolve_name"):
             return self._resolve
         if (module, name) in (("torch.serialization", "load"), ("torch", "device")):

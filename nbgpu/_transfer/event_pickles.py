@@ -14,7 +14,13 @@ import cloudpickle
 
 from nbgpu._transfer import hints
 from nbgpu._transfer.definitions import is_importable
-from nbgpu._transfer.gpu_numbers import reduce_hook, renumbered_attributes, with_attributes
+from nbgpu._transfer.gpu_numbers import (
+    gather,
+    may_name_gpus,
+    reduce_hook,
+    renumbered_attributes,
+    with_attributes,
+)
 from nbgpu._transfer.object_kinds import Kind, kind_of
 from nbgpu._transfer.pickler import ATOMS
 from nbgpu._transfer.portable import reduce_portably
@@ -128,10 +134,13 @@ class _Unpickler(pickle.Unpickler):
         return self.tables[name[0]][int(name[1:])]
 
 
-def open_event(data: bytes, places: dict[int, object], leaves: Sequence[object]) -> Any:
+def open_event(data: bytes, places: dict[int, object], leaves: Sequence[object], gpu: int | None) -> Any:
     unpickler = _Unpickler(io.BytesIO(data))
     unpickler.tables = {"h": _HELPERS, "p": places, "l": leaves}
-    return unpickler.load()
+    value = unpickler.load()
+    if may_name_gpus(data):  # The leaves of a saved record have the numbers of an earlier run.
+        gather(unpickler.memo.copy().values(), gpu)
+    return value
 
 
 def has_history(value: Any) -> bool:

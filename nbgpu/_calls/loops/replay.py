@@ -128,7 +128,7 @@ class Replayer:
 
     def _opened(self, data: bytes, number: int, places: dict[int, object], leaves: list[object]) -> Any:
         try:
-            return open_event(data, places, leaves)
+            return open_event(data, places, leaves, self._gpu)
         except Exception as error:
             where = "" if number == END else quoted([self._program.steps[number].line], self._division.lines)
             raise TransferError(
