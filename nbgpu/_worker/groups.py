@@ -9,6 +9,7 @@ from nbgpu._transfer.buffers import Memory
 from nbgpu._transfer.changes import Watch
 from nbgpu._transfer.contents import Contents, Span
 from nbgpu._transfer.deserializer import Deserializer
+from nbgpu._transfer.gpu_numbers import input_notes
 from nbgpu._transfer.leniency import Leniency
 from nbgpu._transfer.mapping_cache import Loan
 
@@ -49,6 +50,7 @@ class Group:
         self.cost = 0.0  # seconds spent on checks and further copies
         self._promise: Watch | None = None  # of a read-only group
         self._contents: Contents | None = None
+        self._input_notes: list[tuple[dict[str, object], object]] = []
         self._misses = self._unwatched = self._slow_checks = 0
 
     @property
@@ -72,12 +74,18 @@ class Group:
         roots = [entry.value for entry in self.entries] + [each for memory in own for each in memory.owners]
         roots += [names.get(name) for entry in self.entries for name in entry.binds]
         self.watch = Watch(roots, skip, owners)
+        self._input_notes = input_notes(self.watch.objects)
         if self.entries[0].is_read_only:
             self._promise = Watch(roots, skip, owners, Leniency())
         # Where opening has written to a mapping, its pages no longer tell what an item writes.
         self.loans = [memory.loan for memory in own if memory.loan and not memory.loan.is_written()]
         spans = [Span(m.address, m.size, None) for m in own if not m.on_gpu and m.loan not in self.loans]
         self._contents = Contents(spans) if spans else None
+
+    def reset_hooks(self) -> None:
+        """Undo what Accelerate's hooks note whenever a model runs, which is not worth a new copy."""
+        for attributes, device in self._input_notes:
+            attributes["input_device"] = device
 
     def has_changed(self) -> bool:
         """Whether its objects, or its memory on the host outside `loans`, may have changed."""
@@ -105,5 +113,6 @@ class Group:
     def close(self) -> None:
         self.watch, self._contents, self.loans, self.is_spent = None, None, [], False
         self._promise, self.notes, self.is_known_unchanged = None, None, False
+        self._input_notes = []
         for entry in self.entries:
             entry.value = entry.opening = entry.memo = None
