@@ -32,6 +32,7 @@ from nbgpu._devices.cuda.libraries import (
     generators,
     is_available,
     is_out_of_memory,
+    keeping_current_gpu,
     numbers_mean_gpus,
     pending_error,
     seed,

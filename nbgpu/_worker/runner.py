@@ -195,10 +195,13 @@ class Runner:
                 interrupts.allowed = True
                 if self._entered is not call:
                     self._enter(call)
-                if call.plan.stores is None:
-                    value = self._start(call, index, call.prepare(item))
-                else:
+                if call.plan.stores is not None:
                     value = self._run_lasting(call, index, item)
+                elif self._several:
+                    with devices.keeping_current_gpu():
+                        value = self._start(call, index, call.prepare(item))
+                else:
+                    value = self._start(call, index, call.prepare(item))
                 if fault := devices.pending_error(self._several):
                     raise fault
             finally:

@@ -1,8 +1,9 @@
 """CUDA as torch and CuPy present it: devices, allocations, generators and errors."""
 
+import contextlib
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from ctypes import byref, c_int, c_uint
 from typing import Any
 
@@ -56,6 +57,18 @@ def numbers_mean_gpus() -> bool:
 
 def select(index: int) -> None:
     sys.modules["torch"].cuda.set_device(index)
+
+
+@contextlib.contextmanager
+def keeping_current_gpu() -> Iterator[None]:
+    """Undo a `torch.cuda.set_device` of the block. Unlike `torch.cuda.device`, this does not start CUDA."""
+    before = current_gpu()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(RuntimeError):  # A broken context is reported by `pending_error`.
+            if current_gpu() != before:
+                select(before)
 
 
 def torch_device(index: int | None) -> Any:
