@@ -107,6 +107,41 @@ def test_a_split_result_is_gathered_on_a_gpu_of_the_pool(four_gpus):
     assert four_gpus.value("places(a), numbers(b)") == (([2, 2], [2, 2]), ([2], 2, "cuda:2"))
 
 
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "%%gpu_map i in range(2) -o r --checkpoint {}\nmake(i)",
+        "%%gpu_map --checkpoint {}\nr = []\nfor i in range(2):\n    r.append(make(i))",
+    ],
+    ids=["heading", "loop"],
+)
+def test_a_saved_model_names_the_gpu_that_it_is_resumed_on(four_gpus, tmp_path, cell):
+    four_gpus.run("""import os
+make = lambda i: (hooked('cpu', 0, 'cuda:1')[0], parallel(torch.nn.Linear(2, 2), [0, 1]), os.getpid())
+""")
+    four_gpus.run("%gpu_pool --gpus 2,3 --gpus-per-worker 2")
+    four_gpus.run(cell.format(tmp_path))
+    made_by = four_gpus.value("r[1][2]")
+    four_gpus.run("%gpu_pool --gpus 1\ndel r")
+    four_gpus.run(cell.format(tmp_path))
+    four_gpus.run("a, b, pid = r[1]")
+    assert four_gpus.value("places(a), numbers(b)") == (([1, "cuda:1"],) * 2, ([1], 1, "cuda:1"))
+    assert four_gpus.value("pid") == made_by
+    assert not any(b"nbgpu._" in path.read_bytes() for path in tmp_path.rglob("*.pkl"))
+
+
+def test_a_saved_model_runs_when_it_is_resumed_on_the_host(four_gpus, tmp_path):
+    four_gpus.run(f"""%gpu_pool --gpus 1
+make = lambda i: parallel(hooked('cpu', 0, 0)[0], [0])
+there, here = (nbgpu.map(make, [0], checkpoint={str(tmp_path)!r}, to=to)[0] for to in (None, 'cpu'))
+_, x, expected = hooked('cpu', 0, 0)
+""")
+    assert four_gpus.value("numbers(there), numbers(here)") == (([1], 1, "cuda:1"), ([], "cpu", "cpu"))
+    assert four_gpus.value("places(here.module)") == (["cpu"] * 2,) * 2
+    assert four_gpus.value("here(x).sum().item()") == pytest.approx(four_gpus.value("expected"), rel=1e-3)
+    assert four_gpus.value("here.module.to(torch.float64) is here.module")
+
+
 def test_an_item_that_its_input_changes_later_is_kept_with_its_numbers(four_gpus):
     four_gpus.run("""%gpu_pool --gpus 2,3 --gpus-per-worker 2
 def models():
@@ -137,6 +172,52 @@ def test_models_from_several_gpus_run_in_a_worker_without_any(on_cpu):
     assert on_cpu.value("nbgpu.map(lambda i: model(x).sum().item(), [0])[0]") == pytest.approx(
         on_cpu.value("expected"), rel=1e-3
     )
+
+
+@pytest.mark.parametrize(
+    "cell",
+    ["%%gpu_map i in range(6) -o r\nrun(i)", "%%gpu_map\nr = []\nfor i in range(6):\n    r.append(run(i))"],
+    ids=["heading", "loop"],
+)
+def test_running_a_hooked_model_does_not_cost_a_new_copy(four_gpus, cell):
+    four_gpus.run("""%gpu_pool --gpus none -n 1
+class Stamp:
+    def __reduce__(self):
+        return eval, ("__import__('uuid').uuid4().hex",)
+model, x, _ = hooked('cpu', 'cpu', 'cpu')
+model.stamp, model._hf_hook.input_device = Stamp(), None
+def run(i):
+    found = model._hf_hook.input_device, model._hf_hook.skip_keys
+    model(x)
+    if i == change_at:
+        model._hf_hook.skip_keys = "mask"
+    return model.stamp, found
+change_at = None
+""")
+    four_gpus.run(cell)
+    assert four_gpus.value("len({stamp for stamp, _ in r}), {found for _, found in r}") == (1, {(None, None)})
+    four_gpus.run("change_at = 2\nr = nbgpu.map(run, range(6))")
+    assert four_gpus.value("len({stamp for stamp, _ in r}), {found for _, found in r}") == (2, {(None, None)})
+
+
+def test_an_items_choice_of_gpu_ends_with_it(four_gpus):
+    four_gpus.run("%gpu_pool --gpus 2,3 --gpus-per-worker 2")
+    four_gpus.run("""%%gpu_all
+import sys
+from nbgpu._devices.cuda import libraries
+sys.chosen = 0
+libraries.current_gpu = lambda: sys.chosen
+libraries.select = lambda index: setattr(sys, "chosen", index)
+""")
+    four_gpus.run("""import sys
+def choose(i):
+    found, sys.chosen = sys.chosen, 1 - sys.chosen
+    return found
+""")
+    assert four_gpus.value("list(nbgpu.map(choose, range(3)))") == [0, 0, 0]
+    four_gpus.run("%%gpu_all\nchoose(0)")
+    assert four_gpus.value("list(nbgpu.map(choose, range(3)))") == [1, 1, 1]
+    four_gpus.run("%gpu_pool stop")
 
 
 def test_offloaded_tied_weights_are_not_looked_up_by_the_notebooks_addresses(on_cpu):
@@ -203,3 +284,18 @@ model(torch.ones(4, 2)).sum().backward()
 numbers(model), model.module.weight.grad.tolist()
 """)
     assert notebook.value("list(r)") == [(([0], 0, "cuda:0"), [[4, 4]])] * 3
+
+
+@pytest.mark.gpu
+def test_a_model_saved_from_the_gpu_runs_where_it_is_resumed(notebook, tmp_path):
+    notebook.run(MODELS)
+    notebook.run(f"""
+make = lambda i: parallel(hooked(0, 0, 0)[0], [0])
+_, on_gpu, on_host = (
+    nbgpu.map(make, [0], checkpoint={str(tmp_path)!r}, to=to)[0] for to in (None, None, "cpu")
+)
+_, x, expected = hooked(0, 0, 0)
+""")
+    assert notebook.value("[on_gpu(x).sum().item(), on_host(x.cpu()).sum().item()]") == pytest.approx(
+        [notebook.value("expected")] * 2, abs=0.1
+    )
