@@ -129,7 +129,7 @@ def reduce_function(serializer: BasePickler, function: FunctionType) -> Any:
         # Any other closure comes back as a copy, with the state that it has then.
         if not function.__closure__ or function.__globals__.get(function.__name__) is function:
             token = _token(function)
-    arguments = marshal.dumps(function.__code__), home, function.__closure__, token
+    arguments = _marshalled(function.__code__, id(function.__code__)), home, function.__closure__, token
     return _new_function, arguments, (hints.function_attributes(function), names), None, None, _fill_function
 
 
@@ -156,6 +156,12 @@ def _home_and_globals(
 
 
 @functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=4096)
+def _marshalled(code: CodeType, address: int) -> bytes:
+    """The same bytes each time. marshal's own depend on reference counts, which running the code changes."""
+    return marshal.dumps(code)
+
+
 def _code(data: bytes) -> CodeType:
     """One code object for all items, because torch.compile keeps its work on it."""
     code: CodeType = marshal.loads(data)
