@@ -10,8 +10,8 @@ from nbgpu._transfer.object_kinds import Kind, Reader, kind_of
 from nbgpu._transfer.pickler import ATOMS
 from nbgpu._util.installed import is_installed
 
-# Parts of the names of such attributes. Accelerate's hooks note the device of each call's input.
-_BOOKKEEPING = ("cache", "call_count", "warning", "input_device")
+# Parts of the names of such attributes. Accelerate's hooks note each call's device and tied weights.
+_BOOKKEEPING = ("cache", "call_count", "warning", "input_device", "tied_params_map", "tied_pointers")
 _CONTAINERS = (dict, list, set, tuple)
 
 
@@ -59,4 +59,12 @@ def is_derived(value: object, name: str, own: dict[str, Any]) -> bool:
     """Whether the attribute is a cache, a lazy property's value, or a weight that a hook computes."""
     is_lazy = any(hasattr(type(vars(base).get(name)), "__get__") for base in type(value).__mro__)
     is_hooks = any(getattr(hook, "name", None) == name for hook in own.get("_forward_pre_hooks", {}).values())
-    return is_lazy or is_hooks or any(word in str(name) for word in _BOOKKEEPING)
+    return is_lazy or is_hooks or _is_offloaded(name, own) or any(word in str(name) for word in _BOOKKEEPING)
+
+
+def _is_offloaded(name: str, own: dict[str, Any]) -> bool:
+    """Whether these are placeholders, which Accelerate's hook swaps for the weights during each call."""
+    if "_hf_hook" not in own or name not in ("_parameters", "_buffers"):
+        return False
+    tensors = [tensor for tensor in own[name].values() if tensor is not None]
+    return bool(tensors) and all(tensor.is_meta for tensor in tensors)

@@ -243,3 +243,24 @@ net = Counted(3, 1)
     start(notebook, before)
     notebook.run("%%gpu_map\nfor row in X:\n  net.eval()\n  net(row)")
     assert len((notebook.folder / "opened").read_text()) <= 2 and notebook.value("net.training") is False
+
+
+def test_the_first_call_of_a_jitted_function_is_no_change(new_notebook):
+    pytest.importorskip("jax")
+    before = "import jax, nbgpu\ndouble, out = jax.jit(lambda v: v * 2), []"
+    like_the_plain_loop(new_notebook(), before, "for i in range(6): out.append(float(double(i)))", "out")
+
+
+OFFLOADED = """
+from accelerate import cpu_offload, dispatch_model
+tied = make().eval(); tied.append(nn.Linear(1, 4)).append(nn.Linear(4, 1)); tied[4].weight = tied[2].weight
+whole, out = cpu_offload(make().eval(), execution_device="cpu"), []
+part = dispatch_model(tied, dict(zip("01234", ["cpu", "disk", "disk", "cpu", "disk"])), offload_dir="off")
+"""
+
+
+@pytest.mark.parametrize("options", ["", "--share whole,part"])
+def test_a_model_whose_weights_accelerate_offloads_is_only_read(notebook, options):
+    pytest.importorskip("accelerate")
+    loop = "for i in range(6):\n    with torch.no_grad(): out.append(listed(whole(X + i) + part(X + i)))"
+    like_the_plain_loop(notebook, OFFLOADED, loop, "out", options)
