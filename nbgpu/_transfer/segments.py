@@ -43,11 +43,12 @@ def write(regions: list[Region], key: bytes | None = None, hashed: Iterable[byte
     *starts, size = offsets(regions)
     descriptor = memory_file("nbgpu", size)
     mapping = host.Mapping(descriptor.number, 0, size, private=False)
-    for region, start in zip(regions, starts, strict=True):
-        if region.device is None:
-            host.copy(mapping.address + start, region.start, region.size)
-        else:
-            devices.memory.to_host(region.device, mapping.address + start, region.start, region.size)
+    with host.threads():
+        for region, start in zip(regions, starts, strict=True):
+            if region.device is None:
+                host.copy(mapping.address + start, region.start, region.size)
+            else:
+                devices.memory.to_host(region.device, mapping.address + start, region.start, region.size)
     on_host = [
         (mapping.address + at, each.size)
         for each, at in zip(regions, starts, strict=True)
@@ -86,18 +87,15 @@ def forget_all() -> None:
 def digests(regions: list[Region]) -> Iterator[bytes]:
     for device, group in itertools.groupby(regions, lambda region: region.device):
         run = list(group)
-        sums = None if device is None else devices.Checksums(device, [(r.start, r.size) for r in run]).read()
-        if sums is None:
+        if device is None:
             yield from map(_digest, run)
         else:  # A checksum takes in a few bytes beside its region.
+            sums = devices.Checksums(device, [(r.start, r.size) for r in run]).read()
             yield repr([(r.start % 16, r.size, total) for r, total in zip(run, sums, strict=True)]).encode()
 
 
 def _digest(region: Region) -> bytes:
-    if region.device is None:
-        return host.digest([(region.start, region.size)])
-    with devices.memory.download(region.device, region.start, region.size) as windows:
-        return host.digest(windows)
+    return host.digest([(region.start, region.size)])
 
 
 def _trim() -> None:

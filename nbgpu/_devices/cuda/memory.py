@@ -172,37 +172,26 @@ def _stages() -> tuple[int, int]:
     return address.value or 0, (address.value or 0) + _STAGE
 
 
-@_without_driver(through_torch.download)
-@contextlib.contextmanager
-def download(device: int, address: int, size: int) -> Iterator[Iterator[host.Window]]:
-    """GPU memory as consecutive windows of host memory. The next one arrives while one is being read."""
-
-    def windows() -> Iterator[host.Window]:
-        copy(_stages()[0], address, min(_STAGE, size))
-        for turn, offset in enumerate(range(0, size, _STAGE)):
-            finish_copies()
-            if (ahead := offset + _STAGE) < size:
-                copy(_stages()[1 - turn % 2], address + ahead, min(_STAGE, size - ahead))
-            yield _stages()[turn % 2], min(_STAGE, size - offset)
-
-    with _staging, on(device), host.threads():
-        try:
-            yield windows()
-        finally:
-            finish_copies()
-
-
 @_without_driver(through_torch.to_host)
 def to_host(device: int, target: int, source: int, size: int) -> None:
-    if size < _WORTH_STAGING:
-        with on(device):
+    with on(device):
+        if size < _WORTH_STAGING:
             copy(target, source, size)
+            return finish_copies()
+        _download(target, source, size)
+
+
+def _download(target: int, source: int, size: int) -> None:
+    with _staging, host.threads():
+        try:
+            copy(_stages()[0], source, min(_STAGE, size))
+            for turn, offset in enumerate(range(0, size, _STAGE)):
+                finish_copies()
+                if (ahead := offset + _STAGE) < size:  # It arrives while this stage is being read.
+                    copy(_stages()[1 - turn % 2], source + ahead, min(_STAGE, size - ahead))
+                host.copy(target + offset, _stages()[turn % 2], min(_STAGE, size - offset))
+        finally:
             finish_copies()
-        return
-    with download(device, source, size) as windows:
-        for address, count in windows:
-            host.copy(target, address, count)
-            target += count
 
 
 @_without_driver(through_torch.from_host)

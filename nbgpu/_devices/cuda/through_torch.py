@@ -19,8 +19,6 @@ from nbgpu._devices.cuda.driver import Device
 
 HIP_MASK = "HIP_VISIBLE_DEVICES"  # ROCm reads this one first
 
-_PIECE = 32 << 20
-
 
 @functools.cache
 def is_rocm() -> bool:
@@ -83,16 +81,6 @@ def synchronize() -> None:
 
 def copy(target: int, source: int, size: int) -> None:
     view(None, target, size).copy_(view(None, source, size))
-
-
-@contextlib.contextmanager
-def download(device: int, address: int, size: int) -> Iterator[Iterator[host.Window]]:
-    def windows() -> Iterator[host.Window]:
-        for offset in range(0, size, _PIECE):
-            piece = view(device, address + offset, min(_PIECE, size - offset)).cpu()
-            yield piece.data_ptr(), len(piece)
-
-    yield windows()
 
 
 def to_host(device: int, target: int, source: int, size: int) -> None:
