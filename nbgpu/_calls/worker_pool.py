@@ -35,7 +35,7 @@ class WorkerPool:
         return self._engines[-1].workers.size
 
     def status(self) -> Status:
-        lasting = ", ".join(sorted(self._lasting.names()))
+        lasting = ", ".join(sorted(self._lasting.names() - self._lasting.lost_names()))
         facts = {
             "Ray": self.options.ray or "",
             "Variables": ", ".join(self.options.env),

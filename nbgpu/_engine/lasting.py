@@ -33,6 +33,7 @@ class Lasting:
         self.steps: list[Step] = []  # as they ran
         self._cells: list[Step] = []  # the last version of each, in its place
         self.unreplayed: dict[str, dict[int, int]] = {}
+        self._before_restart: dict[str, dict[int, int]] = {}  # `unreplayed` as it was then
         self.needs: frozenset[str] = frozenset()  # globals that lasting functions may read
         self.code: dict[int, object] = {}  # of the user's modules, which lasting objects may run
         self._unreplayed_attributes: frozenset[str] = frozenset()
@@ -60,6 +61,10 @@ class Lasting:
         cells = self._cells
         steps = cells[: cells.index(before)] if before in cells else self.steps
         return {name for step in steps for name in step.names} | self.unreplayed.keys()
+
+    def lost_names(self) -> set[str]:
+        """The names that %%gpu_all bound only before the last restart. Reading one raises."""
+        return {name for name, calls in self.unreplayed.items() if calls == self._before_restart.get(name)}
 
     def objects(self, names: Set[str]) -> set[str]:
         """Those of the lasting names that are no imports."""
@@ -96,7 +101,7 @@ class Lasting:
     def note_new_workers(self) -> None:
         self.group, self.built_up, self._unreplayed_attributes = None, frozenset(), frozenset()
         self.has_unreplayed_work = self.has_unreplayed_state = False
-        self.read_once = {}
+        self.read_once, self._before_restart = {}, self.unreplayed
 
     def forget(self) -> None:
         """Let go of the steps' data, once the pool has ended."""

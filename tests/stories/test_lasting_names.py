@@ -199,3 +199,11 @@ def test_the_items_of_a_map_are_no_ranks_and_the_group_is_still_there_afterwards
     assert fresh.value("list(r)") == [(False, None)] * 4
     fresh.run(f"%%gpu_all -o r\ndist.barrier()\n{role}")
     assert fresh.value("list(r)") == [(True, "2")] * 2
+
+
+def test_the_status_lists_only_names_that_have_outlasted_a_restart(fresh):
+    fresh.run("%%gpu_setup\nstays = 1")
+    fresh.run("%%gpu_all\ngoes = returns = 1")
+    fresh.run("%gpu_pool restart")
+    fresh.run("%%gpu_all\nreturns = 2")
+    assert "Lasting names: returns, stays" in fresh.value("repr(nbgpu.default_pool().status())")
