@@ -10,7 +10,7 @@ def main() -> int:
     argparse.ArgumentParser(
         prog="python -m nbgpu",
         description="Try every GPU, the routes between them, a collective, an interrupt and a replacement, "
-        "and print a report with no secret in it. The exit status is 1 if a step fails.",
+        "and print a report to paste into a bug report. The exit status is 1 if a step fails.",
     ).parse_args()
     try:
         return 0 if check() else 1

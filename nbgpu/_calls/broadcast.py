@@ -152,7 +152,7 @@ def chosen_workers(engine: Engine, on: Sequence[int] | None) -> list[int]:
 
 def _fate_of_names(call: Call) -> str:
     if not call.replaced:
-        return "Every worker has kept its names."
+        return "This failure has replaced no worker, so each has kept its names."
     replaced = ", ".join(map(str, sorted(call.replaced)))
     return (
         f"Worker {replaced} had to be replaced, and has lost the names that %%gpu_all cells bound; any "

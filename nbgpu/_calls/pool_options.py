@@ -8,7 +8,7 @@ from types import ModuleType
 
 from nbgpu._backends.interface import Backend
 from nbgpu._backends.local.backend import LocalBackend
-from nbgpu._devices import MASK, Gpu, placement, visible_gpus
+from nbgpu._devices import MASK, Gpu, mistaken_mask, placement, visible_gpus
 from nbgpu._engine.autoscaler import most_per_gpu
 from nbgpu._util.errors import OptionError
 
@@ -68,6 +68,8 @@ class PoolOptions:
         seats = self._seats(available)
         if not available and self.gpus is None:
             _say_on_cpu("no GPU found", len(seats))
+            if cause := mistaken_mask():
+                say(cause)
         most = len(seats) * most_per_gpu(len(seats)) if self.per_gpu == "auto" and seats[0] else None
         return LocalBackend(seats, available, self.env, sharing_cores=most)
 

@@ -58,7 +58,9 @@ def _describe(error: Exception) -> dict[str, str]:
     if isinstance(error, Failed):
         return {"error": str(error), "advice": error.advice}
     advice = ""
-    if devices.is_gpu_taken(error):
+    if isinstance(error, errors.OptionError):
+        advice = "Correct the setting that the cause names."
+    elif devices.is_gpu_taken(error):
         advice = devices.EXCLUSIVE_MODE
     elif devices.is_out_of_memory(error):
         advice = "Free some GPU memory, as with %gpu_pool stop. The check needs up to 3 GiB on each GPU."

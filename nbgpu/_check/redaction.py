@@ -6,17 +6,18 @@ import os
 import platform
 import re
 
-_SECRET_NAME = re.compile(r"TOKEN|KEY|SECRET|PASS|CREDENTIAL|AUTH|COOKIE", re.I)
+_SECRET_NAME = re.compile(r"TOKEN|KEY|SECRET|PASS|_PWD|CREDENTIAL|AUTH|COOKIE", re.I)
 _SHORTEST_SECRET = 6  # TOKENIZERS_PARALLELISM=false is none
+_FOLDER = r"(?:[^\s/\\\"':]|(?<![,;.]) (?![/\\]))*"  # It may have spaces, as in /mnt/c/Users/A B/.
 _PATTERNS = {
     r"\b[a-z][a-z0-9+.-]*://\S+": "<url>",
     r"\b(GPU|MIG)-(GPU-)?[0-9a-f][0-9a-f/-]*(?![g-z])": r"\1-<id>",
     r"\b[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}\b": "<id>",
-    r"\b\d{1,3}(\.\d{1,3}){3}\b": "<address>",
+    r"(?<!dnn )(?<!version )(?<!\.so\.)\b\d{1,3}(\.\d{1,3}){3}\b": "<address>",
     r"\b[0-9a-f]{1,4}(::?[0-9a-f]{1,4}){3,}\b": "<address>",
-    r"(?<![\w.>])(?!/dev/|/proc/|/sys/)([a-z]:)?[/\\]([^\s/\\\"':]*[/\\])+": "<folder>/",
+    rf"(?<![\w.>])(?!/dev/|/proc/|/sys/)([a-z]:)?[/\\]({_FOLDER}[/\\])+": "<folder>/",
     r"\b(hf|gh[a-z]|sk)[_-][\w-]{16,}": "<secret>",
-    r"\b(?=[\w-]*\d)[\w-]*[a-z0-9]{24,}[\w-]*": "<secret>",
+    r"\b(?!_Z)(?=[\w-]*\d)[\w-]*[a-z0-9]{24,}[\w-]*": "<secret>",  # but no symbol of C++
 }
 
 
@@ -27,7 +28,7 @@ def redact(text: str) -> str:
         if len(secret) >= _SHORTEST_SECRET:
             text = text.replace(secret, "<secret>")
     if len(home := os.path.expanduser("~")) > 1:
-        text = text.replace(home, "/<home>")  # It may hold a space, at which the pattern for folders ends.
+        text = text.replace(home, "/<home>")  # The pattern for folders spares the last part of a path.
     for pattern, stand_in in _PATTERNS.items():
         text = re.sub(pattern, stand_in, text, flags=re.I)
     for name, stand_in in _names().items():

@@ -26,7 +26,9 @@ _STARTING = 90  # seconds, for imports from a cold or remote disk
 _WORKING = 30
 _TRANSFER = "NBGPU_TRANSFER"
 
-_DRIVER = "Check the driver with nvidia-smi, and that torch was built for this GPU and driver."
+_DRIVER = (
+    "Install a build of torch for this GPU and driver. If you have one, check the driver with nvidia-smi."
+)
 
 FIND = Step("find the GPUs", _STARTING, "Check the driver with nvidia-smi.", is_needed=True)
 START = Step("start the workers", _STARTING, "Check `import torch`. Try NBGPU_START=spawn.", is_needed=True)
@@ -84,6 +86,8 @@ class Machine:
 
     def _find(self) -> str:
         self._gpus = devices.visible_gpus()
+        if not self._gpus and (cause := devices.mistaken_mask()):
+            warn(cause)
         found = f"{len(self._gpus)} found" if self._gpus else "none found, so the workers run on the CPU"
         driver = devices.driver_version()
         return "\n".join([f"{found}; driver {driver}" if driver else found, *map(_describe, self._gpus)])
@@ -149,7 +153,7 @@ class Machine:
 
     def _send_from(self, gpu: Gpu, *, by_host: bool) -> str:
         if not devices.is_available():
-            raise Failed("torch finds no GPU in the notebook.", _DRIVER)
+            raise Failed("torch finds no GPU in the sending process.", _DRIVER)
         with contextlib.ExitStack() as restore:
             if by_host:
                 restore.callback(os.environ.__setitem__, _TRANSFER, os.environ.get(_TRANSFER, ""))

@@ -16,6 +16,7 @@ from nbgpu._devices.cuda.inventory import (
     START_UP,
     Gpu,
     holders,
+    mistaken_mask,
     pinning,
     usage,
     visible_gpus,

@@ -227,7 +227,7 @@ class GpuMagics:
                      options change nothing, and others restart the pool.
             restart  Replace every worker, and run the %%gpu_setup cells again.
             stop     End the workers, free their GPU memory and forget the setup cells.
-            check    Try this machine's GPUs with other workers, and print a report for a bug report.
+            check    Try this machine's GPUs with other workers, and print what was found.
 
         Options::
 

@@ -61,6 +61,7 @@ def test_workers_that_cannot_start_end_it_with_the_cause_and_a_failing_status():
     assert done.returncode == 1
     assert verdicts(done.stdout) == {"find the GPUs": "ok", "start the workers": "FAILED"}
     assert "Set it to 'spawn', or unset it" in below(done.stdout, "start the workers")
+    assert "Correct the setting" in below(done.stdout, "start the workers")
     assert "1 of 2 steps failed. The rest could not run." in done.stdout
 
 

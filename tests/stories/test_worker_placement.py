@@ -71,6 +71,12 @@ def test_a_mask_that_hides_all_gives_cpu_workers_that_see_none(notebook, mask):
     assert masks(notebook) == [(None, "")]
 
 
+@pytest.mark.parametrize(("mask", "is_told"), [("4,5", True), ("0,0", True), ("all", True), ("-1", False)])
+def test_a_mask_that_hides_all_by_mistake_is_named(notebook, mask, is_told):
+    notebook.run(f"os.environ['CUDA_VISIBLE_DEVICES'] = {mask!r}")
+    assert (f"is {mask!r}, which hides all" in notebook.run("%gpu_pool -n 1").text) == is_told
+
+
 def test_chosen_gpus_count_within_the_mask_and_replacements_keep_theirs(notebook):
     notebook.run("os.environ['CUDA_VISIBLE_DEVICES'] = '3,1,2'\n%gpu_pool --gpus 2,0 -n 3")
     expected = [(2, "2"), (0, "3"), (2, "2")]

@@ -83,6 +83,17 @@ def visible_gpus() -> list[Gpu]:
     return sorted(gpus, key=lambda gpu: gpu.index)
 
 
+def mistaken_mask() -> str | None:
+    """For a process that sees no GPU: a sentence on a mask that seems to hide the machine's by mistake."""
+    inventory, mask = _ask(_read_inventory), os.environ.get(MASK, "")
+    if inventory is None or not inventory.cards or mask.strip() in ("", "-1", "NoDevFiles"):
+        return None
+    return (
+        f"{MASK} is {mask!r}, which hides all of this machine's GPUs. "
+        f"Unset it, or list different numbers below {len(inventory.cards)}."
+    )
+
+
 def pinning(gpus: Sequence[Gpu]) -> dict[str, str]:
     """The variables with which a new process sees only these GPUs, in this order.
 

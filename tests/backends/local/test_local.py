@@ -142,7 +142,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 {SLEEPER}
 try:
     send("sleeping")
-    time.sleep(600)
+    while True:  # A signal that comes just before a sleep does not end it.
+        time.sleep(0.05)
 except KeyboardInterrupt:
     send(child.wait())
 """)
