@@ -149,7 +149,7 @@ def test_ranks_with_groups_of_their_own_use_nccl(notebook, per_gpu, library):
     notebook.run(f"%gpu_pool --gpus 0,1 --gpus-per-worker 2 --per-gpu {per_gpu}")
     notebook.run("""%%gpu_setup
 import torch.distributed
-asked = []
+asked, torch.distributed.is_nccl_available = [], lambda: True
 torch.distributed.init_process_group = lambda library, **_: asked.append(library)
 """)
     notebook.run("%%gpu_all --distributed -o seen\nasked, os.environ['LOCAL_RANK']")
