@@ -226,7 +226,8 @@ class Runner:
 
     def _leave(self) -> None:
         """Drop the copy of the call that is entered. A worker holds one at a time."""
-        call, self._entered, self._namespace.look_up = self._entered, None, None
+        call = self._entered
+        self._entered = self._namespace.look_up = self._files = None  # Each holds the plan, and so its data.
         if call is not None:
             call.close()
 
@@ -242,7 +243,7 @@ class Runner:
         self._namespace.look_up = UnnamedDefinitions(call.plan, self._namespace, call.gpus, *link).find
         if call.plan.seed is None:
             self._seeder.seed(seeds.from_system(), 0)
-        plan, self._files = call.plan, None
+        plan = call.plan
         if identity.own and identity.own.count > 1 and not (plan.is_broadcast or plan.loop or plan.debug):
             self._files = WrittenFiles(lambda paths: self._link.send(m.Wrote(plan.call, paths)))
         self._entered, self._worked, self._items_run = call, 0.0, 0

@@ -49,3 +49,32 @@ def copy_while_a_thread_writes(*spans):
 with mock.patch.object(host, "copy", copy_while_a_thread_writes):
     during = nbgpu.map(lambda i: float(data[0]), [0])""")
     assert notebook.value("during, nbgpu.map(lambda i: float(data[0]), range(2))") == ([1], [0, 0])
+
+
+HELD_BY_WORKERS = """
+import contextlib, glob, os, nbgpu, numpy
+def held():
+    links = []
+    for worker in nbgpu.default_pool().status():
+        for path in glob.glob(f"/proc/{worker.pid}/fd/*"):
+            with contextlib.suppress(OSError):
+                links.append(os.readlink(path))
+    return links.count("/memfd:nbgpu (deleted)")
+"""
+
+
+@pytest.mark.local
+def test_an_idle_worker_holds_no_descriptor_of_the_last_calls_data(new_notebook):
+    notebook = new_notebook()
+    notebook.run(f"%gpu_pool -n 2{HELD_BY_WORKERS}")
+    for cell in [
+        "%%gpu_map i in range(4)\nfloat(X.sum())",
+        "%%gpu_map i in range(4) --keep-going\nX[i:].sum() / {}[i]",
+        "%%gpu_map\ntotal = 0\nfor i in range(4): total += float(X[i:].sum())",
+        "%%gpu_all\nfloat(X.sum())",
+        "sum(nbgpu.imap(lambda i: float(X.sum()), range(4)))",
+    ]:
+        notebook.run("X = numpy.ones(2 << 20)")
+        notebook.run(cell)
+        notebook.run("del X")
+        wait_until(lambda: notebook.value("held()") == 0)
