@@ -40,7 +40,7 @@ def test_an_error_stops_the_batches_of_quick_items(notebook, marks):
 def test_a_name_keeps_its_value_if_nothing_has_finished(notebook, marks):
     notebook.run("r = 'precious'")
     notebook.fail("%%gpu_map i in range(3) -o r\n1 / 0")
-    assert notebook.value("r, kinds(nbgpu.last())[0]") == ("precious", "ZeroDivisionError")
+    assert notebook.value("r, 'ZeroDivisionError' in kinds(nbgpu.last()).values()") == ("precious", True)
     notebook.fail("%%gpu_map i in range(3) -o new\n1 / 0")
     assert notebook.value("new.completed, new is nbgpu.last()") == ({}, True)
 

@@ -140,8 +140,8 @@ def test_the_status_and_a_lack_of_memory_tell_of_all_of_a_workers_gpus(notebook)
     assert "GPUs 1,2 (Fake GPU)" in notebook.value("repr(pool.status())")
     cell = notebook.fail("%%gpu_map i in [0] --pool pool\nraise RuntimeError('CUDA out of memory')")
     notebook.run("pool.terminate()")
-    assert "GPU 1 (Fake GPU) has 15.0 GiB free" in cell.traceback
-    assert "GPU 2 (Fake GPU) has 14.0 GiB free" in cell.traceback
+    shown = cell.traceback + cell.text  # IPython 7 has no notes in its tracebacks.
+    assert "GPU 1 (Fake GPU) has 15.0 GiB free" in shown and "GPU 2 (Fake GPU) has 14.0 GiB free" in shown
 
 
 @pytest.mark.parametrize(("per_gpu", "library"), [(1, "nccl"), (2, "gloo")])
