@@ -8,10 +8,10 @@ pins=scripts/colab-pins.txt
 
 "${PYTHON:-python3}" -m venv .venv-colab
 "$python" -m pip install -q -r "$pins" -r constraints.txt
-before=$("$python" -m pip freeze)
+before=$("$python" -m pip freeze --exclude nbgpu)
 
 "$python" -m pip install -q . # as a user would: with no constraints
-if changed=$(grep -vxFf <("$python" -m pip freeze) <<<"$before" | grep -v '^nbgpu'); then
+if changed=$(grep -vxFf <("$python" -m pip freeze) <<<"$before"); then
     echo "Installing nbgpu has changed: $changed" >&2
     exit 1
 fi
