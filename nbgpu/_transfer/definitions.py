@@ -155,13 +155,13 @@ def _home_and_globals(
     return home, {key: own[key] for key in reads if key in own}
 
 
-@functools.lru_cache(maxsize=1024)
 @functools.lru_cache(maxsize=4096)
 def _marshalled(code: CodeType, address: int) -> bytes:
     """The same bytes each time. marshal's own depend on reference counts, which running the code changes."""
     return marshal.dumps(code)
 
 
+@functools.lru_cache(maxsize=1024)
 def _code(data: bytes) -> CodeType:
     """One code object for all items, because torch.compile keeps its work on it."""
     code: CodeType = marshal.loads(data)

@@ -227,3 +227,10 @@ def test_a_redefined_function_and_a_changed_global_reach_warm_workers(notebook):
     assert notebook.value("list(nbgpu.map(f, range(4)))") == [0, -1, -2, -3]
     notebook.run("del g")
     assert notebook.fail("nbgpu.map(f, range(4))").error == "NameError"
+
+
+def test_a_function_keeps_one_code_object_in_a_worker_so_that_its_compiled_form_stays(notebook):
+    notebook.run("def f(): return 1")
+    notebook.run("%%gpu_all\nsys.earlier_code = f.__code__")
+    notebook.run("%%gpu_all -o same\nvars(sys).pop('earlier_code') is f.__code__")
+    assert notebook.value("list(same)") == [True, True]
