@@ -8,7 +8,7 @@ from nbgpu._devices.cuda import memory
 from nbgpu._devices.cuda.allocator import MemoryCache
 from nbgpu._devices.cuda.checksum import Checksums
 from nbgpu._devices.cuda.cupy_random import CupyGenerators
-from nbgpu._devices.cuda.facts import REPORTED_VARIABLES, driver_version, is_exclusive, torch_build
+from nbgpu._devices.cuda.facts import REPORTED_VARIABLES, driver_version, torch_build
 from nbgpu._devices.cuda.inventory import (
     MASK,
     READ_ANEW,
@@ -16,6 +16,7 @@ from nbgpu._devices.cuda.inventory import (
     START_UP,
     Gpu,
     holders,
+    is_exclusive,
     mistaken_mask,
     pinning,
     usage,

@@ -9,8 +9,23 @@ if TYPE_CHECKING:
     import torch
 
 
+class ListsGpus:
+    """A base for frozen dataclasses. One that is made or unpickled with only a `gpu` has it in `gpus`."""
+
+    gpu: int | None
+    gpus: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        if not self.gpus and self.gpu is not None:
+            object.__setattr__(self, "gpus", (self.gpu,))
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self.__post_init__()  # A pickle of release 0.1 has no `gpus`.
+
+
 @dataclass(frozen=True)
-class WorkerInfo:
+class WorkerInfo(ListsGpus):
     """A worker's `index` among `count`, and the notebook's indices of its `gpus`.
 
     `gpu` is the first of these, or None on the CPU.
@@ -20,14 +35,6 @@ class WorkerInfo:
     count: int
     gpu: int | None
     gpus: tuple[int, ...] = ()
-
-    def __post_init__(self) -> None:
-        if not self.gpus and self.gpu is not None:
-            object.__setattr__(self, "gpus", (self.gpu,))
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state)
-        self.__post_init__()  # A pickle of release 0.1 has no `gpus`.
 
 
 own: WorkerInfo | None = None

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from nbgpu._devices.identity import ListsGpus
+
 
 @dataclass(frozen=True)
-class WorkerStatus:
+class WorkerStatus(ListsGpus):
     """One worker at one moment."""
 
     index: int
@@ -20,14 +22,6 @@ class WorkerStatus:
     memory_total: int | None = None
     load: float | None = None  # 0 to 1: of its busiest GPU, or of one core where it has none
     gpus: tuple[int, ...] = ()  # the indices of all its GPUs
-
-    def __post_init__(self) -> None:
-        if not self.gpus and self.gpu is not None:
-            object.__setattr__(self, "gpus", (self.gpu,))
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state)
-        self.__post_init__()  # A pickle of release 0.1 has no `gpus`.
 
 
 class Span(NamedTuple):

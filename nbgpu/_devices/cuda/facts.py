@@ -1,10 +1,10 @@
-"""What a bug report should say of the driver, the GPUs and torch's build."""
+"""What a bug report should say of the variables, the driver and torch's build."""
 
 import os
 
 import pynvml
 
-from nbgpu._devices.cuda.inventory import MASK, Gpu
+from nbgpu._devices.cuda.inventory import MASK
 
 REPORTED_VARIABLES = (
     MASK,
@@ -28,16 +28,6 @@ def driver_version() -> str | None:
         return os.fsdecode(pynvml.nvmlSystemGetDriverVersion())
     except (pynvml.NVMLError, OSError):
         return None
-
-
-def is_exclusive(gpu: Gpu) -> bool:
-    """Whether NVML says that only one process at a time can use it."""
-    try:
-        pynvml.nvmlInit()
-        mode = pynvml.nvmlDeviceGetComputeMode(pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid.encode()))
-    except (pynvml.NVMLError, OSError):
-        return False
-    return bool(mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
 
 
 def torch_build() -> str:

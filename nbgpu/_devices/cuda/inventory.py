@@ -208,6 +208,12 @@ def usage(gpu: Gpu, pid: int | None) -> Usage:
     return Usage(memory.used if share is None else share, memory.free, memory.total, load)
 
 
+def is_exclusive(gpu: Gpu) -> bool:
+    """Whether NVML says that only one process at a time can use it."""
+    mode = _ask(lambda: pynvml.nvmlDeviceGetComputeMode(_handle_of(gpu)))
+    return bool(mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
+
+
 def holders(gpu: Gpu, known: Mapping[int, str]) -> str:
     """A few lines on who holds the GPU's memory. `known` has labels, such as "worker 1", by process id."""
     title = f"GPU {gpu.index} ({gpu.name})"
