@@ -3,6 +3,7 @@
 import operator
 import pickle
 import sys
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, cast
 
@@ -12,7 +13,7 @@ from nbgpu._calls import mapping
 from nbgpu._calls.results import INTERRUPTED, Missing, ResultList, T
 from nbgpu._display import tables
 from nbgpu._display.brief import brief, brief_error
-from nbgpu._display.views import Row
+from nbgpu._display.views import Row, Trials
 from nbgpu._util.errors import Error, RemoteError
 from nbgpu._util.frames import without_own_frames
 
@@ -58,7 +59,7 @@ class Results(ResultList[T]):
         values = [_spread(row.value) if row.status == "done" else {} for row in rows]
         names = dict.fromkeys(name for value in values for name in value) or {"value": None}
         columns = {
-            "item": [row.item for row in rows],
+            "item": [row.targets["item"] for row in rows],
             **{name: [value.get(name) for value in values] for name in names},
             "status": [row.status for row in rows],
             "worker": pandas.array([row.worker for row in rows], dtype="Int64"),
@@ -74,12 +75,13 @@ class Results(ResultList[T]):
             status = status if error is None else "failed"
         item = (item_at or self._glimpse)(position)
         shown = error if status == "failed" else value
-        return Row(position, item, shown, status, self._workers[position], self._seconds[position])
+        return Row(position, {"item": item}, shown, status, self._workers[position], self._seconds[position])
 
-    def _table(self, render: Callable[..., str]) -> str:
-        errors, reasons = len(self.errors), [each.reason for each in self if isinstance(each, Missing)]
-        interrupted = reasons.count(INTERRUPTED.reason)
-        return render(self._row, len(self), errors, len(reasons) - errors - interrupted, interrupted)
+    def _table(self, render: Callable[[Trials], str]) -> str:
+        def counts() -> Counter[str]:
+            return Counter({"done": 0}) + Counter(self._row(each).status for each in range(len(self)))
+
+        return render(Trials(len(self), self._row, counts, list(self.errors)))
 
     def _repr_html_(self) -> str | None:
         return self._table(tables.results_html) if self._is_intact else None

@@ -14,7 +14,6 @@ from nbgpu._display.formatting import counted
 from nbgpu._display.inbox import Display, Inbox, Text
 from nbgpu._display.screens import current_screen
 from nbgpu._display.views import Progress
-from nbgpu._util.log_handlers import is_console
 
 _QUICK_SECONDS = 1.0  # a shorter call shows no panel
 _REDRAW_SECONDS = 0.5
@@ -56,18 +55,10 @@ class Reporter:
         if not self._quiet:
             self._inbox.rich(worker, self._label(worker, item), kind, content)
 
-    def log(
-        self, worker: int, item: int | None, record: logging.LogRecord, handlers: list[logging.Handler]
-    ) -> None:
-        """Take a log record for these handlers. What a console handler would print is the item's output.
-
-        The others get it in the thread that shows the call, so that what they print goes to its cell.
-        """
-        for handler in filter(is_console, handlers):
-            if line := log_records.as_printed(record, handler):
-                self.text(worker, item, *line)
-        if others := [each for each in handlers if not is_console(each)]:
-            self._records.append((record, others))
+    def log(self, record: logging.LogRecord, handlers: list[logging.Handler]) -> None:
+        """Take a log record. Its handlers run in the thread that shows the call, so they print to its cell."""
+        if handlers:
+            self._records.append((record, handlers))
             if self._closed:
                 self._hand_over_records()
 

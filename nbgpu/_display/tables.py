@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping
 from nbgpu._display import formatting
 from nbgpu._display.brief import brief
 from nbgpu._display.formatting import block, code, muted
-from nbgpu._display.views import Row, WorkerStatus
+from nbgpu._display.views import Row, Trials, WorkerStatus
 
 _HEAD, _TAIL = 10, 5
 _NO_WORKERS = "No workers are running."
@@ -37,20 +37,15 @@ class Status(list[WorkerStatus]):
         return [f"{name}: {value}" for name, value in self._facts.items()]
 
 
-def results_html(
-    row: Callable[[int], Row], total: int, failed: int, not_run: int, interrupted: int = 0
-) -> str:
-    rows = [_result_markup(shown) for shown in _ends(row, total)]
+def results_html(trials: Trials) -> str:
+    rows = [_result_markup(shown) for shown in _ends(trials.row, trials.total)]
     table = formatting.html_table(_RESULT_COLUMNS, rows, _NUMBERS)
-    return str(block(table, muted(_tally(total, failed, not_run, interrupted))))
+    return str(block(table, muted(_tally(trials))))
 
 
-def results_text(
-    row: Callable[[int], Row], total: int, failed: int, not_run: int, interrupted: int = 0
-) -> str:
-    rows = [_result_cells(shown) for shown in _ends(row, total)]
-    table = formatting.text_table(_RESULT_COLUMNS, rows, _NUMBERS)
-    return "\n".join([*table, _tally(total, failed, not_run, interrupted)])
+def results_text(trials: Trials) -> str:
+    rows = [_result_cells(shown) for shown in _ends(trials.row, trials.total)]
+    return "\n".join([*formatting.text_table(_RESULT_COLUMNS, rows, _NUMBERS), _tally(trials)])
 
 
 def _ends(row: Callable[[int], Row], total: int) -> list[Row | None]:
@@ -68,7 +63,13 @@ def _result_cells(row: Row | None) -> list[str]:
         value = f"failed: {value}"
     worker = "" if row.worker is None else str(row.worker)
     time = "" if row.seconds is None else formatting.duration(row.seconds)
-    return [str(row.position), brief(row.item, 40), value, worker, time]
+    return [
+        str(row.position),
+        ", ".join(brief(each, 40) for each in row.targets.values()),
+        value,
+        worker,
+        time,
+    ]
 
 
 def _result_markup(row: Row | None) -> list[str]:
@@ -79,10 +80,9 @@ def _result_markup(row: Row | None) -> list[str]:
     return [muted(position), code(item), value, muted(worker), muted(time)]
 
 
-def _tally(total: int, failed: int, not_run: int, interrupted: int = 0) -> str:
-    lacking = {"failed": failed, "interrupted": interrupted, "not run": not_run}
-    if not any(lacking.values()):
-        return formatting.counted(total, "result")
-    counts = {"done": total - sum(lacking.values()), **lacking}
+def _tally(trials: Trials) -> str:
+    counts = trials.counts()
+    if counts["done"] == trials.total:
+        return formatting.counted(trials.total, "result")
     parts = ", ".join(f"{count:,} {status}" for status, count in counts.items() if count)
-    return f"{formatting.counted(total, 'item')}: {parts}"
+    return f"{formatting.counted(trials.total, 'item')}: {parts}"

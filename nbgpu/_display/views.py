@@ -1,10 +1,11 @@
 """What the display is told: plain snapshots, with no way back to the pool."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nbgpu._devices.identity import ListsGpus
+from nbgpu._tracking.history import History
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,31 @@ class Span(NamedTuple):
     failed: bool
 
 
+class Row(NamedTuple):
+    """One slot of a `Results`."""
+
+    position: int
+    targets: Mapping[str, Any]  # the loop's by name, with a dict's keys in its place; or else only "item"
+    value: Any  # the exception where the status is "failed"
+    status: str  # "done", "failed", "running", "interrupted", "cancelled", "pruned" or "not run"
+    worker: int | None
+    seconds: float | None
+    metrics: Mapping[str, float] = {}  # the last value of each that it has logged
+    is_outdated: bool = False  # older code has made its value
+
+
+class Trials(NamedTuple):
+    """The slots of a `Results`. There may be millions, so rows and counts are made on request."""
+
+    total: int
+    row: Callable[[int], Row]
+    counts: Callable[[], Mapping[str, int]]  # by status, "done" first; this looks at every slot
+    failed: Sequence[int] = ()  # positions in order, here and in the next
+    running: Sequence[int] = ()
+    outdated: int = 0  # how many values older code has made
+    histories: Mapping[int, History] = {}  # of the items that have logged metrics, by position
+
+
 @dataclass(frozen=True)
 class Progress:
     """One call at one moment."""
@@ -47,14 +73,4 @@ class Progress:
     workers: Sequence[WorkerStatus]
     spans: Sequence[Span]  # at most a few thousand: neighbours are merged as a call grows
     advice: str | None = None  # a line for the summary
-
-
-class Row(NamedTuple):
-    """One slot of a `Results`."""
-
-    position: int
-    item: Any
-    value: Any  # the exception where the status is "failed"
-    status: str  # "done", "failed", "interrupted" or "not run"
-    worker: int | None
-    seconds: float | None
+    trials: Trials | None = None  # None for a call that keeps no slots

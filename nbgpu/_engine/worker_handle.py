@@ -103,10 +103,13 @@ class WorkerHandle:
     def _log(self, message: Logged) -> None:
         record = message.record()
         handlers = log_records.handlers_for(record, message.loggers)
-        if call := self._call_of(message.item_id):
-            call.reporter.log(self.slot, _item(message.item_id), record, handlers)
-        else:
-            log_records.hand_over(record, [each for each in handlers if not is_console(each)])
+        others = [each for each in handlers if not is_console(each)]
+        if (call := self._call_of(message.item_id)) is None:
+            return log_records.hand_over(record, others)
+        for handler in filter(is_console, handlers):  # What it would print is the item's output.
+            if line := log_records.as_printed(record, handler):
+                call.reporter.text(self.slot, _item(message.item_id), *line)
+        call.reporter.log(record, others)
 
     def _printed_under(self, item_id: ItemId | None) -> int:
         return self._printed[1] if self._printed[0] == item_id else 0

@@ -1,0 +1,69 @@
+"""The metrics that one item has logged, in columns, since a training may log millions."""
+
+from array import array
+from collections.abc import Iterable, Iterator, Mapping
+
+Number = int | float
+Entry = tuple[Number, Mapping[str, Number]]
+"""One call of `nbgpu.log`: its step, and its numbers by name."""
+
+
+class Series:
+    """One metric of one item. The arrays only grow, `values` last, so another thread may read slices."""
+
+    def __init__(self) -> None:
+        self.entries = array("q")  # the places of its points among the item's entries
+        self.steps = array("d")
+        self.values = array("d")
+        self.is_whole = True  # every value was an int
+        self.attempts: dict[int, int] = {}  # the first point of each attempt
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def at(self, point: int) -> Number:
+        return int(self.values[point]) if self.is_whole else self.values[point]
+
+
+class History:
+    """All entries of one item, over all its attempts. One thread at a time adds to it."""
+
+    def __init__(self) -> None:
+        self.series: dict[str, Series] = {}  # replaced when a name is added, so it is safe to iterate
+        self.steps = array("d")
+        self.attempts = array("i")
+
+    def __len__(self) -> int:
+        return len(self.attempts)
+
+    def add(self, attempt: int, entries: Iterable[Entry]) -> None:
+        for step, numbers in entries:
+            for name, value in numbers.items():
+                if (series := self.series.get(name)) is None:
+                    series = Series()
+                    self.series = {**self.series, name: series}
+                if attempt not in series.attempts:
+                    series.attempts = {**series.attempts, attempt: len(series)}
+                series.is_whole &= isinstance(value, int)
+                series.entries.append(len(self))
+                series.steps.append(step)
+                series.values.append(value)
+            self.steps.append(step)
+            self.attempts.append(attempt)
+
+    def latest(self) -> dict[str, Number]:
+        """The last value of each metric."""
+        return {name: series.at(len(series) - 1) for name, series in self.series.items() if series}
+
+    def by_attempt(self) -> Iterator[tuple[int, list[Entry]]]:
+        """The entries as `add` takes them."""
+        count = len(self)
+        numbers: list[dict[str, Number]] = [{} for _ in range(count)]
+        for name, series in self.series.items():
+            for point, place in enumerate(series.entries[: len(series)]):
+                if place < count:
+                    numbers[place][name] = series.at(point)
+        grouped: dict[int, list[Entry]] = {}
+        for attempt, step, each in zip(self.attempts[:count], self.steps, numbers, strict=False):
+            grouped.setdefault(attempt, []).append((int(step) if step.is_integer() else step, each))
+        return iter(grouped.items())
