@@ -4,6 +4,7 @@ The HTML has inline styles only, takes its text colour from the page and uses gr
 it suits any theme. Whatever a colour or a width shows is also said in words, for viewers that strip styles.
 """
 
+from base64 import b64encode
 from collections.abc import Collection, Sequence
 from html import escape
 
@@ -35,6 +36,13 @@ def muted(text: str) -> Html:
 def code(text: str, colour: str = "inherit") -> Html:
     style = f"font-family:monospace;white-space:pre-wrap;color:{colour}"
     return Html(f'<span style="{style}">{markup(text)}</span>')
+
+
+def image(data: bytes, kind: str, width: int, height: int, description: str = "") -> Html:
+    """A picture inside the page. Unlike an `<svg>` element, it is still shown in an untrusted notebook."""
+    source = f"data:image/{kind};base64,{b64encode(data).decode()}"
+    size = f'width="{width}" height="{height}" style="margin:0;vertical-align:middle"'
+    return Html(f'<img src="{source}" {size} alt="{escape(description)}">')
 
 
 def block(*parts: str) -> Html:

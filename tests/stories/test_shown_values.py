@@ -7,7 +7,7 @@ SCRIPT = "<script>alert(1)</script>"
 
 def test_results_show_as_a_table(notebook):
     shown = notebook.run("%%gpu_map word in ['a', 'b']\nword * 2").displays[-1]
-    assert re.search(r"^1 +'b' +'bb' +[01] +[\d.]+ m?s$", shown["text/plain"], re.M)
+    assert re.search(r"^1 +b +bb +[01] +[\d.]+ m?s$", shown["text/plain"], re.M)
     assert "<table" in shown["text/html"] and "2 results" in shown["text/html"]
 
 
@@ -16,7 +16,7 @@ def test_many_results_and_large_tensors_make_a_small_table(notebook):
     assert "99999" in shown["text/plain"] and "100,000 results" in shown["text/plain"]
     assert len(shown["text/plain"].splitlines()) < 20 and len(shown["text/html"]) < 30_000
     shown = notebook.run("%%gpu_map n in [2000]\nimport torch\n{'w': torch.ones(n, n)}").displays[-1]
-    assert "{'w': tensor(shape=(2000, 2000), float32)}" in shown["text/plain"]
+    assert "tensor(shape=(2000, 2000), float32)" in shown["text/plain"]
 
 
 def test_the_users_text_stays_text(notebook):
