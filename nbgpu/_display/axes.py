@@ -10,7 +10,7 @@ import numpy as np
 from nbgpu._display.thinning import Floats
 
 _LARGEST = 1e300  # beyond it, the width of a range would overflow
-_MOST_TICKS = 5
+_MOST_TICKS = 6
 _MARGIN = 0.04
 _DIVERGED_FACTOR, _DIVERGED_FLOOR = 30, 100  # the floor spares an accuracy, even in percent
 _FLATTENED = 0.3  # the share of a chart's height below which lines are hard to tell apart
@@ -46,7 +46,8 @@ def step_axis(lines: Sequence[Floats]) -> Axis:
     """The axis that spans the steps of all lines."""
     steps = _finite(np.concatenate(lines))
     low, high = (float(steps.min()), float(steps.max())) if len(steps) else (0.0, 0.0)
-    return Axis(low, high) if _is_range(low, high) else Axis(low, low + max(abs(low) * 1e-6, 1))
+    span = high - low if _is_range(low, high) else max(abs(low) * 1e-6, 1)
+    return Axis(low, low + 1.02 * span)  # so that steps up to 999 get a tick at 1000
 
 
 def value_axis(lines: Sequence[Floats]) -> Axis:

@@ -40,7 +40,9 @@ def result_columns(rows: Sequence[Row], targets: Mapping[str, Column]) -> dict[s
         target = targets.get(name, {})
         if all(position in target and _is_same(cell, target[position]) for position, cell in column.items()):
             continue
-        if name in targets or name in _OWN_NAMES:
+        if name == "value" and name in targets:
+            name = "result"
+        elif name in targets or name in _OWN_NAMES:
             name = f"value.{name}" if name in values else f"{name} (logged)"
         columns[name] = column
     return columns

@@ -14,7 +14,7 @@ from nbgpu._display.thinning import Points, ThinnedSeries
 from nbgpu._display.views import Trials
 
 _MOST_CHARTS, _MOST_CHARTS_AS_TEXT = 8, 4
-_MOST_BUCKETS, _BUCKETS_IN_ALL = 250, 2400  # for one line, and for all; a bucket has about two points
+_MOST_BUCKETS, _BUCKETS_IN_ALL = 250, 2000  # for one line, and for all; a bucket has about two points
 _MOST_TARGETS, _TARGET_LENGTH = 4, 24  # in a label
 _MOST_NAMED = 5
 _BARS, _MOST_BARS = "▁▂▃▄▅▆▇█", 16
@@ -66,8 +66,8 @@ class Curves:
         return [*formatting.text_table(header, list(rows.values()), ["#"]), *notes]
 
     def _drawing(self, trials: Trials, most_charts: int) -> _Drawing:
-        histories = trials.histories
-        logged = [position for position in list(histories) if position < trials.total]
+        histories = dict(trials.histories)  # Another thread adds to it.
+        logged = [position for position in histories if position < trials.total]
         running = set(trials.running)
         positions = sorted(heapq.nlargest(chart.STYLES, logged, key=lambda each: (each in running, each)))
         self._assign_styles(positions)
@@ -111,7 +111,9 @@ def _labels(trials: Trials, positions: Sequence[int]) -> dict[int, str]:
 
 def _figure(name: str, lines: Mapping[int, Points], axis: Axis) -> str:
     title = f"<b>{markup(name)}</b> {muted('by step, log scale' if axis.is_log else 'by step')}"
-    style = f"display:inline-block;vertical-align:top;width:{chart.WIDTH}px;max-width:100%;margin-right:12px"
+    style = (
+        f"display:inline-block;vertical-align:top;width:{chart.WIDTH}px;max-width:100%;margin:0 12px 6px 0"
+    )
     return f'<div style="{style}"><div>{title}</div>{chart.chart(lines, axis, f"{name} by step")}</div>'
 
 

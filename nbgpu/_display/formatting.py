@@ -52,14 +52,14 @@ def block(*parts: str) -> Html:
 
 
 def html_table(header: Sequence[str], rows: Sequence[Sequence[str]], right: Collection[str] = ()) -> Html:
-    """A table; `right` names the columns that hold numbers."""
+    """A table; `right` names the columns that hold numbers. A short row's last cell spans the rest."""
 
     def line(tag: str, cells: Sequence[str], style: str = "") -> str:
-        aligns = ("right" if name in right else "left" for name in header)
-        body = "".join(
-            f'<{tag} style="{_CELL};text-align:{align}{style}">{markup(cell)}</{tag}>'
-            for cell, align in zip(cells, aligns, strict=True)
-        )
+        starts = [f'style="{_CELL};text-align:{"right" if n in right else "left"}{style}"' for n in header]
+        if missing := len(header) - len(cells):
+            starts[len(cells) - 1] = f'colspan="{missing + 1}" style="{_CELL};text-align:left"'
+        pairs = zip(starts, cells, strict=False)
+        body = "".join(f"<{tag} {start}>{markup(cell)}</{tag}>" for start, cell in pairs)
         return f'<tr style="background:transparent">{body}</tr>'
 
     if not rows:

@@ -64,10 +64,8 @@ def _positions(trials: Trials, live: bool) -> list[int]:
     if not live:
         return sorted({*chosen, *range(_HEAD), *range(total - _TAIL, total)})
     # Items start in order, so the latest to have ended are just before the first that has not begun.
-    if trials.running:
-        edge = trials.running[-1]
-    else:
-        edge = bisect_left(range(total), True, key=lambda each: trials.row(each).status == "not run")
+    begun = trials.running[-1] if trials.running else 0
+    edge = bisect_left(range(total), True, begun, key=lambda each: trials.row(each).status == "not run")
     nearest = (each for each in chain(reversed(range(edge)), range(edge, total)) if each not in chosen)
     return sorted([*chosen, *islice(nearest, max(_LIVE_ROWS - len(chosen), _TAIL))])
 
@@ -85,6 +83,8 @@ def _table(trials: Trials, live: bool, as_html: bool) -> _Table:
         if before and row.position > before.position + 1 and not live:
             lines.append(["…", *[""] * (len(header) - 1)])
         lines.append(cells.line(row, shown)[: len(header)])
+        if as_html and row.status == "failed":  # At the end of a wide row, the error would be out of sight.
+            lines.append(["", _red(brief(row.value, _ERROR_LENGTH))])
     numbers = [name for name, column in shown.items() if _holds_numbers(column, live)]
     notes = list(_other_failures(trials, rows, live))
     if hidden := len(targets | results) - len(shown):
@@ -111,11 +111,11 @@ class _Cells:
         worker = "" if row.worker is None else str(row.worker)
         time = "" if row.seconds is None else formatting.duration(row.seconds)
         is_failed = row.status == "failed"
-        status = f"failed: {brief(row.value, _ERROR_LENGTH)}" if is_failed else row.status
         if not self._as_html:
+            status = f"failed: {brief(row.value, _ERROR_LENGTH)}" if is_failed else row.status
             return [position, *cells, worker, time, status]
         mark = _red if is_failed else muted
-        return [mark(position), *cells, muted(worker), muted(time), mark(status)]
+        return [mark(position), *cells, muted(worker), muted(time), mark(row.status)]
 
     def _cell(self, value: object) -> str:
         text = cell_text(value, self._length, self._live)
@@ -129,7 +129,7 @@ class _Cells:
 
 
 def _red(text: str) -> Html:
-    return Html(f'<span style="color:{formatting.RED}">{markup(text)}</span>')
+    return Html(f'<span style="color:{formatting.RED};white-space:normal">{markup(text)}</span>')
 
 
 def _at_most(named: dict[str, Column], most: int) -> dict[str, Column]:
