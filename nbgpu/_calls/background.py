@@ -78,16 +78,16 @@ class _Watcher:
         for call in list(self.shown):
             call.reporter.refresh()
         for position, call in enumerate(list(self._callbacks)):
-            if call.has_started or position == 0:
+            if call.has_started or position == 0 or call.options["background"]:
                 call.reporter.refresh()
 
     def _finish(self, call: CallHandle | None) -> None:
         if call is not None:
             try:
                 for text in call.take_warnings():
-                    call.reporter.notice(text)
+                    call.reporter.warning(text)
                 if call.error is not None:
-                    call.reporter.notice(str(call.error))
+                    call.reporter.warning(str(call.error))
                 call.close_output()
             finally:
                 self._in_callback[thread := threading.current_thread()] = monotonic()

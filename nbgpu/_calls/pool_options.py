@@ -9,6 +9,7 @@ from types import ModuleType
 from nbgpu._backends.interface import Backend
 from nbgpu._backends.local.backend import LocalBackend
 from nbgpu._devices import MASK, Gpu, mistaken_mask, placement, visible_gpus
+from nbgpu._display.screens import current_screen
 from nbgpu._engine.autoscaler import most_per_gpu
 from nbgpu._util.errors import OptionError
 
@@ -79,7 +80,8 @@ class PoolOptions:
 
 
 def say(text: str) -> None:
-    print(f"nbgpu: {text}", file=sys.stderr, flush=True)
+    """Print a routine notice."""
+    print(f"nbgpu: {text}", file=getattr(sys, current_screen().calm), flush=True)
 
 
 def _say_on_cpu(reason: str, count: int) -> None:

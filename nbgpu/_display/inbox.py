@@ -30,6 +30,7 @@ _BUDGETS = {
     "line": Budget(burst=2000 * _LINE, per_second=50 * _LINE, tail=200 * _LINE),
     "display": Budget(burst=300 * _DISPLAY, per_second=2 * _DISPLAY, tail=10 * _DISPLAY),
     "failure": Budget(burst=10, per_second=0.1, tail=2),
+    "warning": Budget(burst=100, per_second=1, tail=20),
     "notice": Budget(burst=100, per_second=1, tail=20),
 }
 _MOST_OPEN_LINES = 32
@@ -164,7 +165,11 @@ class _Source(NamedTuple):
 
 
 class Inbox:
-    def __init__(self, now: float) -> None:
+    """The output of one call. Notices and finished bars go to the stream `calm`, as they are no errors."""
+
+    def __init__(self, now: float, calm: str) -> None:
+        self.has_item_output = False  # anything but notices
+        self._calm = calm
         self._lock = threading.RLock()
         self._began = now
         self._order = itertools.count()
@@ -176,7 +181,9 @@ class Inbox:
         with self._lock:
             streams = self._source(worker, label).streams
             if stream not in streams:
-                streams[stream] = Lines(partial(self._add_line, label, stream))
+                add = partial(self._add_line, label)
+                for_bars = self._calm if stream == "stderr" else stream
+                streams[stream] = Lines(partial(add, stream), partial(add, for_bars))
             for name, lines in streams.items():
                 if name != stream:
                     lines.catch_up()
@@ -190,9 +197,9 @@ class Inbox:
             source.displays.handle(kind, content)
 
     def say(self, kind: str, text: str) -> None:
-        """Queue nbgpu's own words: a "failure" or a "notice"."""
+        """Queue nbgpu's own words: a "failure", a "warning" or a "notice"."""
         with self._lock:
-            self._add(kind, Text("stderr", text + "\n"), 1)
+            self._add(kind, Text(self._calm if kind == "notice" else "stderr", text + "\n"), 1)
 
     def end_lines(self) -> None:
         with self._lock:
@@ -208,7 +215,7 @@ class Inbox:
                     lines.settle(now)
             for kind, backlog in self._backlogs.items():
                 head, left_out, tail = backlog.take(now, everything=everything)
-                entries += [*head, _gap(kind, left_out, tail[0]), *tail] if left_out else head + tail
+                entries += [*head, self._gap(kind, left_out, tail[0]), *tail] if left_out else head + tail
         return [entry.output for entry in sorted(entries, key=lambda entry: entry.order)]
 
     def take_changed(self) -> list[Display]:
@@ -220,7 +227,7 @@ class Inbox:
     def open_lines(self) -> list[str]:
         with self._lock:
             found = [
-                f"{source.label} {_ends(line)}"
+                f"{source.label} {fit_line(line)}"
                 for _, source in sorted(self._sources.items())
                 for lines in source.streams.values()
                 for line in lines.open_lines()
@@ -251,17 +258,18 @@ class Inbox:
             self._changed[display.id] = display
 
     def _add(self, kind: str, output: Text | Display, cost: float) -> None:
+        self.has_item_output |= kind != "notice"
         if kind not in self._backlogs:
             self._backlogs[kind] = Backlog(_BUDGETS[kind], self._began)
         self._backlogs[kind].add(_Entry(next(self._order), output), cost)
 
+    def _gap(self, kind: str, count: int, following: _Entry) -> _Entry:
+        # Only lines of one stream are sure to stay in order on the screen.
+        stream = following.output.stream if isinstance(following.output, Text) else self._calm
+        return _Entry(following.order - 0.5, Text(stream, f"nbgpu: {counted(count, kind)} left out here\n"))
 
-def _gap(kind: str, count: int, following: _Entry) -> _Entry:
-    # Only lines of one stream are sure to stay in order on the screen.
-    stream = following.output.stream if isinstance(following.output, Text) else "stderr"
-    return _Entry(following.order - 0.5, Text(stream, f"nbgpu: {counted(count, kind)} left out here\n"))
 
-
-def _ends(line: str) -> str:
+def fit_line(line: str) -> str:
+    """A line of the panel, cut in the middle if it is too long."""
     half = _OPEN_LINE_WIDTH // 2
     return line if len(line) <= _OPEN_LINE_WIDTH else f"{line[:half]}…{line[1 - half :]}"

@@ -11,6 +11,7 @@ _SETTLE_SECONDS = 0.5
 _CONTROL = re.compile(r"([\n\r\b]|\x1b\[[0-9;?]{0,40}[@-ln-~])")  # all but colours, which end in "m"
 _UNFINISHED_ESCAPE = re.compile(r"\x1b(\[[0-9;?]{0,40})?\Z")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_END_OF_BAR = re.compile(r"([\]%|]|\d/\d+)\Z")  # A warning that was written onto a bar's row ends otherwise.
 
 
 @dataclass(slots=True)
@@ -37,11 +38,15 @@ class Lines:
     """As much of a terminal as progress bars need.
 
     An ordinary line is finished by its newline. A redrawn or blank one is held back for a moment, because
-    tqdm also writes newlines to reach a nested bar, and then moves the cursor up again.
+    tqdm also writes newlines to reach a nested bar, and then moves the cursor up again. A finished bar goes
+    to `finished_bar`, if that is given.
     """
 
-    def __init__(self, finished: Callable[[str], None]) -> None:
+    def __init__(
+        self, finished: Callable[[str], None], finished_bar: Callable[[str], None] | None = None
+    ) -> None:
         self._finished = finished
+        self._finished_bar = finished_bar or finished
         self._rows = [_Row()]
         self._cursor = 0
         self._overwrite = False  # whether the next text replaces the cursor's row
@@ -125,5 +130,7 @@ class Lines:
         self._cursor = max(self._cursor - count, 0)
         for row in rows:
             text = str(row)
-            if text or not (row.redrawn or self._nested):  # A bar that wiped itself leaves nothing.
+            if row.redrawn and _END_OF_BAR.search(_COLOUR.sub("", text)):
+                self._finished_bar(text)
+            elif text or not (row.redrawn or self._nested):  # A bar that wiped itself leaves nothing.
                 self._finished(text)

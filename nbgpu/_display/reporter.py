@@ -2,21 +2,23 @@
 
 import itertools
 import logging
+import math
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from time import monotonic
 from typing import Any
 
-from nbgpu._display import log_records, panel
+from nbgpu._display import log_records
 from nbgpu._display.brief import brief, brief_error
+from nbgpu._display.cell import Cell
 from nbgpu._display.formatting import counted
 from nbgpu._display.inbox import Display, Inbox, Text
+from nbgpu._display.live_panel import QUICK_SECONDS, LivePanel
 from nbgpu._display.screens import current_screen
 from nbgpu._display.views import Progress
 
-_QUICK_SECONDS = 1.0  # a shorter call shows no panel
-_REDRAW_SECONDS = 0.5
+_CHANGES_SECONDS = 0.5  # between two updates of a display
 _MOST_STREAM_CHANGES = 10  # in one batch of lines; each change between stdout and stderr costs a message
 _MOST_KINDS = 8
 _MOST_INDICES = 5
@@ -25,24 +27,30 @@ _MOST_INDICES = 5
 class Reporter:
     """Shows a call's output and progress under the cell, or on the terminal, where it was made.
 
-    `text`, `rich`, `log`, `failure`, `notice` and `summarize_failures` only gather, and suit any thread.
-    `refresh` and `close` show what has gathered.
+    The methods that take something only gather it, and suit any thread. `refresh` and `close` show it.
+    `waiting_for` names the other calls that hold this one up, if there are any.
     """
 
     def __init__(
-        self, progress: Callable[[], Progress] | None, *, quiet: bool = False, noun: str = "item"
+        self,
+        progress: Callable[[], Progress] | None,
+        *,
+        quiet: bool = False,
+        noun: str = "item",
+        waiting_for: Callable[[], str] = str,
     ) -> None:
         now = monotonic()
-        self._progress = progress
         self._quiet = quiet
         self.noun = noun
         self._screen = current_screen()
-        self._inbox = Inbox(now)
+        self._inbox = Inbox(now, self._screen.calm)
+        self._panel = LivePanel(self._screen, progress, noun, now, quiet=quiet)
+        self._waiting_for = waiting_for
+        self._says_wait_at = now + QUICK_SECONDS if quiet or progress is None else math.inf
         self._showing = threading.RLock()
         self._unsent: deque[Text | Display] = deque()  # outlives an interrupted refresh
         self._records: deque[tuple[logging.LogRecord, list[logging.Handler]]] = deque()
-        self._redraw_at = now + _QUICK_SECONDS
-        self._panel: panel.Panel | None = None
+        self._changes_at = now + QUICK_SECONDS
         self._closed = False
 
     def text(self, worker: int, item: int | None, stream: str, text: str) -> None:
@@ -56,54 +64,86 @@ class Reporter:
             self._inbox.rich(worker, self._label(worker, item), kind, content)
 
     def log(self, record: logging.LogRecord, handlers: list[logging.Handler]) -> None:
-        """Take a log record. Its handlers run in the thread that shows the call, so they print to its cell."""
+        """Take a log record. Its handlers run in the thread that shows the call, and print to its cell."""
         if handlers:
             self._records.append((record, handlers))
             if self._closed:
                 self._hand_over_records()
 
     def failure(self, item: int, value: object, error: BaseException) -> None:
+        """Take an item's final failure."""
+        if self._quiet and self._panel.first_failure:
+            return
+        name, text = _failed_name(self.noun, item, value), brief_error(error)
+        self._panel.first_failure = self._panel.first_failure or f"{name}: {text}"
         if not self._quiet:
-            self._inbox.say("failure", _failure_line(self.noun, item, value, error))
+            self._inbox.say("failure", f"nbgpu: {name} failed: {text}")
 
     def notice(self, text: str) -> None:
-        """Take a line from nbgpu itself, which even a quiet call shows."""
+        """Take a routine line from nbgpu itself, which even a quiet call shows."""
         self._inbox.say("notice", f"nbgpu: {text.removeprefix('nbgpu: ')}")
+
+    def warning(self, text: str) -> None:
+        """Take a line about something that is amiss, which even a quiet call shows."""
+        self._inbox.say("warning", f"nbgpu: {text.removeprefix('nbgpu: ')}")
 
     def summarize_failures(self, errors: Mapping[int, BaseException], total: int) -> None:
         """Take a summary of the failures. Even a quiet call shows it: it may be the only sign of them."""
         if errors:
             self._inbox.end_lines()
-            self._inbox.say("notice", _failure_summary(self.noun, errors, total))
+            self.warning(_failure_summary(self.noun, errors, total))
 
     def refresh(self) -> None:
+        """Show what has gathered, and draw the panel if that is due."""
         with self._showing:
             self._hand_over_records()
             now = monotonic()
+            if now >= self._says_wait_at and (blocker := self._waiting_for()):
+                self._says_wait_at = math.inf
+                self.notice(f"waiting for {blocker}.")
             wrote = self._show_output(now)
-            if self._quiet or self._closed:
+            if self._closed:
                 return
-            if now >= self._redraw_at:
-                self._redraw_at = now + _REDRAW_SECONDS
+            if now >= self._changes_at:
+                self._changes_at = now + _CHANGES_SECONDS
                 self._show_changes()
-                progress = self._progress() if self._progress else None
-                self._panel = panel.running(progress, self._inbox.open_lines(), self.noun)
-                self._screen.draw(self._panel, now)
-            elif wrote and self._panel:  # On a terminal, the output has erased it.
-                self._screen.draw(self._panel, now)
+            self._screen.send_held(now, everything=False)
+            if self._panel.is_due(now):
+                lines = [*self._inbox.open_lines(), *self._screen.held_lines()]
+                self._panel.draw(lines, self._waiting_for(), now)
+            elif wrote:
+                self._panel.restore(now)
 
-    def close(self, outcome: str) -> None:
-        """Show the rest. `outcome` is "done", "failed", "interrupted" or "cancelled"."""
+    def close(self, outcome: str, *, has_metrics: bool = False) -> None:
+        """Show the rest, and how the call ended: "done", "failed", "interrupted" and so on."""
         with self._showing:
-            self._closed = True
+            self._closed, self._waiting_for = True, str
+            if has_metrics:
+                self._panel.insist()
             self._hand_over_records()
             self._inbox.end_lines()
             self._show_output(monotonic())
             self._show_changes()
-            if self._panel:
-                last = panel.summary(self._progress(), outcome, self.noun) if self._progress else None
-                self._screen.finish(last or panel.Panel())
-            self._panel = self._progress = None
+            self._screen.send_held(monotonic(), everything=True)
+            self._panel.finish(outcome)
+
+    def follow(self) -> None:
+        """Draw the panel under the running cell too, which is about to wait for the call."""
+        with self._showing:
+            if not (self._quiet or self._closed) and isinstance(cell := current_screen(), Cell):
+                self._panel.follow(cell)
+
+    def show_panel(self, progress: Callable[[], Progress], outcome: Callable[[], str]) -> bool:
+        """Draw the panel under the running cell now, even after the end. False outside a notebook."""
+        if not isinstance(cell := current_screen(), Cell):
+            return False
+        with self._showing:
+            if self._closed:
+                cell.finish(self._panel.summary(progress(), outcome()))
+            else:
+                self._panel.add(cell)
+                self.refresh()
+        return True
 
     def _label(self, worker: int, item: int | None) -> str:
         return f"[worker {worker}]" if item is None or self.noun != "item" else f"[{self.noun} {item}]"
@@ -117,6 +157,8 @@ class Reporter:
         if taken := self._inbox.take(now, everything=self._closed):
             self._unsent.extend(_batched(taken))
         wrote = bool(self._unsent)
+        if wrote and self._inbox.has_item_output and not self._closed:
+            self._panel.reserve()
         while self._unsent:
             output = self._unsent[0]
             if isinstance(output, Text):
@@ -125,6 +167,8 @@ class Reporter:
                 output.shown = True  # First, so that a change made meanwhile is not missed.
                 self._screen.show(output)
             self._unsent.popleft()
+        if wrote and self._closed:
+            self._screen.send_held(now, everything=True)
         return wrote
 
     def _show_changes(self) -> None:
@@ -152,14 +196,12 @@ def _joined(lines: list[Text]) -> Iterator[Text]:
         yield Text(stream, "".join(line.text for line in run))
 
 
-def _failure_line(noun: str, index: int, value: object, error: BaseException) -> str:
+def _failed_name(noun: str, index: int, value: object) -> str:
     if noun == "item":
-        name = f"item {index} ({brief(value, 60)})"
-    elif noun == "call":
-        name = f"a call with {brief(value, 60)}" if value else "a call"
-    else:
-        name = f"{noun} {index}"
-    return f"nbgpu: {name} failed: {brief_error(error)}"
+        return f"item {index} ({brief(value, 60)})"
+    if noun == "call":
+        return f"a call with {brief(value, 60)}" if value else "a call"
+    return f"{noun} {index}"
 
 
 def _failure_summary(noun: str, errors: Mapping[int, BaseException], total: int) -> str:

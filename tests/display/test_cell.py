@@ -24,7 +24,7 @@ thread.join()
 reporter.notice("the end")
 reporter.close("done")
 """)
-    assert (first.stdout, first.stderr) == ("[item 0] late\n[item 0]\n", "nbgpu: the end\n")
+    assert (first.stdout, first.stderr) == ("[item 0] late\n[item 0]\nnbgpu: the end\n", "")
     assert first.displays == [{"text/plain": "picture"}]
     assert (second.text, second.displays) == ("mine\n", [])
 

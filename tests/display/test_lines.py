@@ -66,6 +66,19 @@ def test_a_bar_is_open_until_it_has_stayed_closed():
     assert (found, lines.open_lines()) == (["\x1b[32m2/2\x1b[0m"], [])
 
 
+def test_a_finished_bar_is_told_from_what_was_written_over_or_onto_it(tqdm):
+    file, found, bars = io.StringIO(), [], []
+    with tqdm(total=2, file=file, mininterval=0) as bar:
+        tqdm.write("diverged", file=file)
+        file.write("UserWarning: slow\n")
+        bar.update(2)
+    lines = Lines(found.append, bars.append)
+    lines.write(file.getvalue())
+    lines.end()
+    assert found[0] == "diverged" and found[1].endswith("UserWarning: slow")
+    assert len(bars) == 1 and " 2/2 " in bars[0]
+
+
 def test_nested_bars_leave_what_they_would_on_a_terminal(tqdm):
     file = io.StringIO()
     options = {"file": file, "mininterval": 0, "bar_format": "{desc} {n}/{total}"}

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from nbgpu._display import formatting, panel
@@ -32,7 +34,30 @@ def test_the_timeline_shows_a_straggler_a_failure_and_an_idle_worker():
         "     0  GPU 0       1   80%  ........################################",
         "     1  GPU 1       3   20%  ........####xxxx........................",
         "     2  GPU 2       0    0%  ........................................",
+        "                             0                                   10 s",
+        "                             # done  x failed  . idle",
     ]
+
+
+def test_a_retry_is_on_the_timeline_but_is_no_item():
+    spans = [Span(0, 0, 5, 0, 0, True), Span(0, 5, 10, 0, 1, False)]
+    text = panel.summary(Progress(1, 1, 0, 0, 10, WORKERS[:1], spans), "done", "item").text
+    assert "GPU 0       1  100%  " + "r" * 20 + "#" * 20 in text and "# done  r retried  . idle" in text
+
+
+@pytest.mark.parametrize(
+    ("seconds", "ticks"),
+    [
+        (9.5, "0 s,2 s,4 s,6 s,8 s"),
+        (1.2, "0 ms,500 ms,1000 ms"),
+        (1500, "0 min,5 min,10 min,15 min,20 min,25 min"),
+    ],
+)
+def test_the_timeline_has_an_axis_of_round_times(seconds, ticks):
+    progress = Progress(1, 1, 0, 0, seconds, WORKERS, [Span(0, 0, seconds, 0, 1, False)])
+    assert re.findall(
+        r"&nbsp;<[^>]*>(\d+ \w+)<", panel.summary(progress, "done", "item").html
+    ) == ticks.split(",")
 
 
 def test_a_quick_call_on_a_cold_pool_has_no_timeline():
@@ -45,7 +70,7 @@ def test_a_long_call_leaves_a_small_summary_with_its_failure_in_sight():
     spans = [Span(0, i, i + 1, i, 1, i == 2500) for i in range(5000)]
     html = panel.summary(Progress(5000, 4999, 1, 0, 5000, WORKERS, spans), "done", "item").html
     assert len(html) < 25_000
-    assert html.count(formatting.RED) == 1
+    assert html.count(formatting.RED) == 2  # once in the legend
 
 
 def test_a_bars_text_stays_text():

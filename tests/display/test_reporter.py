@@ -125,6 +125,14 @@ def test_threads_may_write_while_another_shows(later, capsys):
     assert lines == [f"[item {worker}] {i}" for worker in range(4) for i in range(300)]
 
 
+def test_a_scripts_stdout_gets_no_notice_and_no_bar(capsys):
+    reporter = Reporter(None)
+    reporter.notice("routine")
+    reporter.text(0, 0, "stderr", "\r1/2\r2/2\n")
+    reporter.close("done")
+    assert capsys.readouterr() == ("", "nbgpu: routine\n[item 0] 2/2\n")
+
+
 def test_a_log_gets_few_lines_and_no_control_codes(later, capsys):
     reporter = Reporter(progress)
     for _ in range(600):
@@ -150,7 +158,7 @@ def test_a_terminal_redraws_below_the_output(later, monkeypatch):
         "[item 1] bar 29",
     ]
     reporter.close("done")
-    assert terminal.lines()[-5:-2] == [
+    assert terminal.lines()[-7:-4] == [
         "[item 1] step 29",
         "[item 1] bar 29",
         "nbgpu: Done in 2.0 s, 1 of 2 items",

@@ -24,7 +24,8 @@ def on_screen(cell):
     shown = {}
     for content in cell.contents("display_data", "update_display_data"):
         shown[content["transient"]["display_id"]] = content["data"]
-    return [data for data in shown.values() if "tex2jax_ignore" not in data.get("text/html", "")]
+    panel = re.compile(r'<div class="tex2jax_ignore|\Z')
+    return [data for data in shown.values() if not panel.match(data.get("text/html", "none"))]
 
 
 def test_prints_are_labelled_and_keep_their_stream(notebook):
@@ -148,7 +149,7 @@ def test_a_bar_redraws_in_place_and_leaves_one_line(notebook, module):
         (notebook.folder / str(step)).touch()
     notebook.finish(cell)
     assert len(cell.contents("display_data")) == 1
-    assert re.fullmatch(r"\[item 0\] 100%[^\r\n]* 2/2 [^\r\n]*\n", cell.text)
+    assert re.fullmatch(r"\[item 0\] 100%[^\r\n]* 2/2 [^\r\n]*\n", cell.stdout) and not cell.stderr
 
 
 def test_a_flood_keeps_both_ends_and_accounts_for_every_line(notebook):
@@ -162,9 +163,9 @@ def test_a_flood_keeps_both_ends_and_accounts_for_every_line(notebook):
 
 def test_a_flood_of_displays_is_bounded(notebook):
     cell = notebook.run("%%gpu_map _ in [0]\nfor i in range(2000): display(i)")
-    shown = [data["text/plain"] for data in on_screen(cell)]
+    shown = re.findall(r"\d+$", "\n".join(data["text/plain"] for data in on_screen(cell)), re.M)
     assert (shown[0], shown[-1]) == ("0", "1999") and len(shown) < 700
-    assert "displays left out here" in cell.stderr
+    assert "displays left out here" in cell.stdout
 
 
 def test_quiet_shows_nothing(notebook):

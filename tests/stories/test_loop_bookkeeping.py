@@ -371,7 +371,7 @@ def test_a_break_ends_the_results_at_its_pass(notebook):
 def test_a_loop_of_builtins_stays_in_the_notebook_and_says_so(notebook):
     cell = notebook.run("%%gpu_map\nout = []\nfor i in iter(range(3)):\n  out.append(str(i).upper())")
     assert notebook.value("out") == ["0", "1", "2"]
-    assert "line 3 ran in the notebook, as it calls only builtins" in cell.stderr
+    assert "line 3 ran in the notebook, as it calls only builtins" in cell.stdout
 
 
 def test_a_name_that_cannot_travel_is_left_unbound_and_a_closed_file_in_silence(notebook):
@@ -383,8 +383,8 @@ for i in range(3):
         file.write("x")
 """)
     assert notebook.value("y, 'guarded' in globals(), 'file' in globals()") == (5, False, False)
-    assert "`guarded` is left unbound" in cell.stderr and "guarded[0] is a _thread.lock" in cell.stderr
-    assert "file" not in cell.stderr
+    assert "`guarded` is left unbound" in cell.stdout and "guarded[0] is a _thread.lock" in cell.stdout
+    assert "file" not in cell.stdout
 
 
 def test_backward_through_a_sum_of_the_passes_raises_rather_than_give_no_gradients(notebook):
@@ -536,7 +536,7 @@ def test_passes_that_depend_on_each_other_are_refused_by_variable_and_line(noteb
 
 def test_passes_that_write_one_file_are_told_of(notebook):
     start(notebook, "def note(i, mode):\n  with open(mode, mode) as file: file.write(str(i))")
-    assert "appended to `a` side by side" in notebook.run("%%gpu_map\nfor i in range(3): note(i, 'a')").stderr
+    assert "appended to `a` side by side" in notebook.run("%%gpu_map\nfor i in range(3): note(i, 'a')").stdout
     cell = notebook.run("%%gpu_map\nfor i in range(3): note(i, 'w')")
     assert "Warning: Several passes have written `w`" in cell.stderr
 

@@ -241,7 +241,7 @@ def test_a_lasting_name_is_the_workers(notebook):
 def test_the_debugger_opens_in_a_failed_pass(notebook, marks):
     notebook.fail(f"%%gpu_map\n{LOOP}")
     marks.set("mended")
-    assert "item 2 ran to its end" in notebook.run("%gpu_debug").stderr
+    assert "item 2 ran to its end" in notebook.run("%gpu_debug").stdout
     assert notebook.value("out") == [0, 10]
 
 

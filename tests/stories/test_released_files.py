@@ -63,7 +63,7 @@ def test_a_process_that_has_not_imported_nbgpu_opens(name):
 def test_a_checkpoint_that_uses_nbgpus_functions_is_reused(notebook, origin):
     shutil.copytree(SAMPLES / f"own-functions-{origin}", notebook.folder / "saved")
     notebook.run(NOTEBOOK)
-    assert "reusing 5 of 5 results" in notebook.run(CELL).stderr
+    assert "reusing 5 of 5 results" in notebook.run(CELL).stdout
     assert notebook.value("[value[:3] for value in r]") == [([2], "cpu", 1)] * 5
     assert notebook.value("r[1][3] is device, r[2][3][0] is worker, r[3][3].func is inner_map") == (True,) * 3
 
@@ -88,4 +88,4 @@ def test_a_new_checkpoint_holds_nothing_of_nbgpus_inside(notebook):
     notebook.run(CELL)
     stored = b"".join(path.read_bytes() for path in (notebook.folder / "saved").rglob("*.*"))
     assert b"nbgpu._" not in stored and b"def device" not in stored
-    assert "reusing 5 of 5 results" in notebook.run(CELL).stderr
+    assert "reusing 5 of 5 results" in notebook.run(CELL).stdout

@@ -1,0 +1,80 @@
+"""Sends messages to one cell of a notebook, at a rate that Jupyter's server lets through."""
+
+import json
+import sys
+import threading
+import time
+from typing import Any
+
+from nbgpu._display.inbox import Display
+from nbgpu._display.terminal import write_to
+
+
+class _RateLimit:
+    """Keeps all calls together under a limit of Jupyter's server, which drops what exceeds it."""
+
+    def __init__(self, per_second: float) -> None:
+        self._per_second = per_second
+        self._paid_until = 0.0
+        self._lock = threading.Lock()
+
+    def spend(self, amount: float) -> None:
+        now = time.monotonic()
+        with self._lock:
+            self._paid_until = max(self._paid_until, now) + amount / self._per_second
+            wait = self._paid_until - now - 1  # One second's worth may go at once.
+        if wait > 0:
+            time.sleep(wait)
+
+
+# The server allows 1000 messages and 1 MB of stream text a second, as a mean over three seconds.
+_messages = _RateLimit(600)
+_stream_bytes = _RateLimit(600_000)
+_MOST_CHARACTERS = 50_000  # in one message; as JSON, a character takes up to six bytes
+
+
+class CellSender:
+    """Sends to the cell that runs when it is made, whereas `print` and `display` follow the running cell."""
+
+    def __init__(self, publisher: Any) -> None:
+        self._publisher = publisher
+        self._parent = publisher.parent_header
+        self._streams = {"stdout": sys.stdout, "stderr": sys.stderr}
+
+    @property
+    def run_id(self) -> str | None:
+        """What tells this run of the cell from any other."""
+        return self._parent.get("msg_id")  # type: ignore[no-any-return]
+
+    def is_redirected(self, stream: str) -> bool:
+        return not isinstance(self._streams[stream], sys.modules["ipykernel.iostream"].OutStream)
+
+    def write(self, stream: str, text: str) -> None:
+        if self.is_redirected(stream):
+            write_to(self._streams[stream], text)
+            return
+        text = text.encode(errors="replace").decode()
+        for start in range(0, len(text), _MOST_CHARACTERS):
+            part = text[start : start + _MOST_CHARACTERS]
+            _stream_bytes.spend(len(json.dumps(part, ensure_ascii=False).encode()))
+            self._send("stream", {"name": stream, "text": part})
+
+    def show(self, display: Display) -> None:
+        self._send("display_data", {**display.content, "transient": {"display_id": display.id}})
+
+    def update(self, display: Display) -> None:
+        self._send("update_display_data", {**display.content, "transient": {"display_id": display.id}})
+
+    def _send(self, kind: str, content: dict[str, Any]) -> None:
+        for file in self._streams.values():  # What the cell itself has printed comes first.
+            write_to(file, "")
+        _messages.spend(1)
+        publisher = self._publisher
+        publisher.session.send(publisher.pub_socket, kind, content, parent=self._parent, ident=kind.encode())
+
+
+def text_and_html(text: str, html: str) -> dict[str, Any]:
+    """The content of a display that has these two forms."""
+    forms = {"text/plain": text, "text/html": html}
+    data = {mime: form.encode(errors="replace").decode() for mime, form in forms.items()}
+    return {"data": data, "metadata": {}}

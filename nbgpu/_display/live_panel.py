@@ -1,0 +1,100 @@
+"""Keeps a call's panel up to date: when it is drawn, with what, and under which cells."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from nbgpu._display import panel
+from nbgpu._display.cell import Cell
+from nbgpu._display.panel import Extras, Panel
+from nbgpu._display.screens import Screen
+from nbgpu._display.views import Progress
+
+QUICK_SECONDS = 1.0  # a shorter call shows no panel
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 2.0  # seconds between drawings, at first and after some minutes
+_BYTES_PER_SECOND = 40_000
+_SHARE_OF_TIME = 0.1  # the most that drawing may take
+_MOST_COPIES = 3  # under other cells. An older one stays as it was last drawn.
+
+
+class LivePanel:
+    """The panel of one call. One thread at a time uses it."""
+
+    def __init__(
+        self, screen: Screen, progress: Callable[[], Progress] | None, noun: str, now: float, *, quiet: bool
+    ) -> None:
+        self.first_failure = ""
+        self._own = None if quiet else screen
+        self._copies: dict[str | None, Cell] = {}  # by the run of their cell
+        self._progress = progress
+        self._noun = noun
+        self._began = now
+        self._due_at = now + QUICK_SECONDS
+        self._latest = Panel()
+        self._drawn_on: list[Screen] = []
+        self._bar_rows = 0
+
+    def reserve(self) -> None:
+        """Keep its place above the output that is about to be shown."""
+        if self._own is not None and self._progress is not None:
+            self._own.reserve()
+
+    def insist(self) -> None:
+        """Have the summary shown, however quick the call was."""
+        if self._own is not None and self._progress is not None and self._own not in self._drawn_on:
+            self._own.reserve()
+            self._drawn_on.append(self._own)
+
+    def follow(self, cell: Cell) -> None:
+        """Draw under that cell too from now on, unless the panel is there."""
+        if not self._is_own(cell) and cell.run_id not in self._copies:
+            self._add_copy(cell)
+
+    def add(self, cell: Cell) -> None:
+        """Draw under that cell at once. It may have cleared a panel that it had."""
+        if not self._is_own(cell) or self._own in self._drawn_on:
+            self._add_copy(cell)
+        self._due_at = 0.0
+
+    def is_due(self, now: float) -> bool:
+        return now >= self._due_at and bool(self._screens())
+
+    def draw(self, open_lines: Sequence[str], waiting_for: str, now: float) -> None:
+        started = time.thread_time()
+        progress = self._progress() if self._progress else None
+        if open_lines:  # Where one worker has a bar, the others will soon have theirs.
+            busy = sum(worker.state == "busy" for worker in progress.workers[:8]) if progress else 0
+            self._bar_rows = max(self._bar_rows, len(open_lines), busy)
+        extras = Extras(self.first_failure, waiting_for, time.strftime("%d %b %H:%M:%S %Z"), self._bar_rows)
+        self._latest = panel.running(progress, open_lines, self._noun, extras)
+        self._drawn_on = self._screens()
+        for screen in self._drawn_on:
+            screen.draw(self._latest, now)
+        size = (len(self._latest.html) + len(self._latest.text)) * len(self._drawn_on)
+        by_age = min(max((now - self._began) / 120, _SHORTEST_PAUSE), _LONGEST_PAUSE)
+        by_cost = (time.thread_time() - started) / _SHARE_OF_TIME
+        self._due_at = now + max(by_age, by_cost, size / _BYTES_PER_SECOND)
+
+    def restore(self, now: float) -> None:
+        """Draw the same again, as on a terminal the output has erased it."""
+        if self._own is not None and self._own in self._drawn_on:
+            self._own.draw(self._latest, now)
+
+    def finish(self, outcome: str) -> None:
+        """Replace it with the summary, wherever it was drawn."""
+        if self._drawn_on:
+            last = self.summary(self._progress(), outcome) if self._progress else Panel()
+            for screen in self._drawn_on:
+                screen.finish(last)
+        self._progress, self._drawn_on, self._copies, self._latest = None, [], {}, Panel()
+
+    def summary(self, progress: Progress, outcome: str) -> Panel:
+        return panel.summary(progress, outcome, self._noun, Extras(self.first_failure))
+
+    def _is_own(self, cell: Cell) -> bool:
+        return isinstance(self._own, Cell) and self._own.run_id == cell.run_id
+
+    def _add_copy(self, cell: Cell) -> None:
+        self._copies = dict([*self._copies.items(), (cell.run_id, cell)][-_MOST_COPIES:])
+
+    def _screens(self) -> list[Screen]:
+        return [*([] if self._own is None else [self._own]), *self._copies.values()]
