@@ -2,12 +2,16 @@
 
 import time
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from nbgpu._display import panel
 from nbgpu._display.cell import Cell
 from nbgpu._display.panel import Extras, Panel
 from nbgpu._display.screens import Screen
-from nbgpu._display.views import Progress
+from nbgpu._display.views import Progress, Trials
+
+if TYPE_CHECKING:
+    from nbgpu._display.curves import Curves
 
 QUICK_SECONDS = 1.0  # a shorter call shows no panel
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 2.0  # seconds between drawings, at first and after some minutes
@@ -32,6 +36,7 @@ class LivePanel:
         self._latest = Panel()
         self._drawn_on: list[Screen] = []
         self._bar_rows = 0
+        self._curves: Curves | None = None
 
     def reserve(self) -> None:
         """Keep its place above the output that is about to be shown."""
@@ -64,7 +69,9 @@ class LivePanel:
         if open_lines:  # Where one worker has a bar, the others will soon have theirs.
             busy = sum(worker.state == "busy" for worker in progress.workers[:8]) if progress else 0
             self._bar_rows = max(self._bar_rows, len(open_lines), busy)
-        extras = Extras(self.first_failure, waiting_for, time.strftime("%d %b %H:%M:%S %Z"), self._bar_rows)
+        extras = self._extras(progress.trials if progress else None, live=True)._replace(
+            waiting_for=waiting_for, drawn_at=time.strftime("%d %b %H:%M:%S %Z"), bar_rows=self._bar_rows
+        )
         self._latest = panel.running(progress, open_lines, self._noun, extras)
         self._drawn_on = self._screens()
         for screen in self._drawn_on:
@@ -88,7 +95,23 @@ class LivePanel:
         self._progress, self._drawn_on, self._copies, self._latest = None, [], {}, Panel()
 
     def summary(self, progress: Progress, outcome: str) -> Panel:
-        return panel.summary(progress, outcome, self._noun, Extras(self.first_failure))
+        return panel.summary(progress, outcome, self._noun, self._extras(progress.trials, live=False))
+
+    def _extras(self, trials: Trials | None, *, live: bool) -> Extras:
+        if trials is None:
+            return Extras(self.first_failure)
+        # These import numpy, which `import nbgpu` does not.
+        from nbgpu._display.curves import Curves
+        from nbgpu._display.trials import has_content, table_html, table_text
+
+        self._curves = self._curves or Curves()
+        curves = Panel(self._curves.html(trials), "\n".join(self._curves.text(trials)))
+        table = (
+            Panel(table_html(trials, live), table_text(trials, live))
+            if has_content(trials, live)
+            else Panel()
+        )
+        return Extras(self.first_failure, curves=curves, table=table)
 
     def _is_own(self, cell: Cell) -> bool:
         return isinstance(self._own, Cell) and self._own.run_id == cell.run_id

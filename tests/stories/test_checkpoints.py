@@ -408,6 +408,6 @@ tool = collections.UserDict()
 tool.model, tool.call_count, tool._object_hash, tool.cache = torch.nn.Dropout(), 0, 1, {}""")
     notebook.run(cell)
     notebook.run("tool.model.eval()\ntool.call_count, tool._object_hash, tool.cache['seen'] = 1, 2, 3")
-    assert notebook.run(cell).stderr.splitlines() == [
+    assert notebook.run(cell).stdout.splitlines() == [
         f"nbgpu: reusing 1 of 1 results from {notebook.folder / 'saved'}"
     ]

@@ -108,7 +108,7 @@ def test_an_input_that_raises_keeps_the_results_before_it(notebook):
     cell = notebook.fail("%%gpu_map i in source() -o r\n-i")
     assert (cell.error, notebook.value("list(r)")) == ("KeyError", [0, -1, -2])
     assert "nbgpu/_" not in cell.traceback
-    assert "cut short after 3 items" in notebook.run("r.retry()").stdout
+    assert "cut short after 3 items" in notebook.run("r.retry()").stderr
 
 
 def test_an_interrupt_while_reading_keeps_what_has_finished(notebook, marks):

@@ -151,7 +151,7 @@ def test_a_changed_variable_does_not_destroy_what_gpu_all_has_built(new_notebook
     notebook.run("os.environ['PYTORCH_NVML_BASED_CUDA_CHECK'] = '1'")
     assert "has changed" not in notebook.run("%%gpu_all\ntrained").text
     notebook.run("os.environ['MKL_VERBOSE'] = '0'")
-    assert "MKL_VERBOSE has changed" in notebook.run("%%gpu_all\ntrained").stdout
+    assert "MKL_VERBOSE has changed" in notebook.run("%%gpu_all\ntrained").stderr
     assert in_every_worker(notebook, "trained, os.environ.get('MKL_VERBOSE')") == [(1, None)] * 2
     notebook.run("%gpu_pool restart")
     assert in_every_worker(notebook, "os.environ.get('MKL_VERBOSE')") == ["0"] * 2

@@ -1,0 +1,122 @@
+"""What a call leaves on the page: where its panel is, how many outputs there are, and what is red."""
+
+import re
+
+from tests.stories.test_item_output import WAIT_FOR
+
+SETUP = f"{WAIT_FOR}\nimport matplotlib.pyplot as plt\nfrom tqdm import tqdm"
+
+
+def outputs(cell):
+    """The cell's outputs as a front end has them now: a stream's name or a MIME bundle, and its text."""
+    found, places = [], {}
+    for message in cell.messages:
+        kind, content = message["msg_type"], message["content"]
+        if kind == "stream" and found and found[-1][0] == content["name"]:
+            found[-1] = content["name"], found[-1][1] + content["text"]
+        elif kind == "stream":
+            found.append((content["name"], content["text"]))
+        elif kind == "error":
+            found.append(("error", content["ename"]))
+        elif kind in ("display_data", "execute_result"):
+            places[content.get("transient", {}).get("display_id")] = len(found)
+            found.append((content["data"], content["data"]["text/plain"]))
+        elif kind == "update_display_data":
+            found[places[content["transient"]["display_id"]]] = content["data"], content["data"]["text/plain"]
+    return found
+
+
+def texts(cell):
+    return [text for _, text in outputs(cell)]
+
+
+def wait_for_panel(notebook, cell, words):
+    notebook.wait_for(lambda: any(words in data["text/plain"] for data in cell.displays))
+    return cell.displays[-1]
+
+
+def test_the_panel_is_above_what_items_printed_before_it_came(notebook):
+    notebook.run(SETUP)
+    cell = notebook.start("""%%gpu_map i in range(200) -o r
+print("item", i)
+for _ in tqdm(range(3)):
+    i < 199 or wait_for("go")
+i""")
+    wait_for_panel(notebook, cell, "199 of 200 items")
+    (notebook.folder / "go").touch()
+    (_, panel), (stream, text) = outputs(notebook.finish(cell))
+    assert panel.startswith("Done in") and stream == "stdout"
+    assert (text.count("] item "), text.count(" 3/3 ")) == (200, 200)
+
+
+def test_many_quick_calls_that_print_leave_at_most_one_empty_place(notebook):
+    cell = notebook.run("""
+from nbgpu._display.reporter import Reporter
+for i in range(30):
+    reporter = Reporter(lambda: None)
+    reporter.text(0, i, "stdout", "hello\\n")
+    reporter.refresh()
+    reporter.close("done")""")
+    assert texts(cell) == ["", "".join(f"[item {i}] hello\n" for i in range(30))]
+
+
+def test_figures_and_both_streams_leave_room_for_the_traceback(notebook):
+    notebook.run(SETUP)
+    cell = notebook.start("""%%gpu_map i in range(40)
+print("out")
+print("err", file=sys.stderr)
+plt.figure(figsize=(1, 1))
+plt.plot([0, i])
+plt.show()
+if i == 39:
+    wait_for("go")
+    raise ValueError("diverged")""")
+    wait_for_panel(notebook, cell, "39 of 40 items")
+    (notebook.folder / "go").touch()
+    shown = outputs(notebook.finish(cell))
+    assert len(shown) < 35 and shown[-1] == ("error", "ValueError")
+    assert "First failure: item 39 (39): ValueError: diverged" in shown[0][1]
+    bundles = [data for data, _ in shown if isinstance(data, dict)]
+    assert sum(("image/png" in data) + data.get("text/html", "").count("<img") for data in bundles) == 40
+    assert (cell.stdout.count("] out\n"), cell.stderr.count("] err\n")) == (40, 40)
+
+
+def test_a_display_in_a_gallery_can_change_and_one_that_needs_its_renderer_stays_apart(notebook):
+    cell = notebook.run("""%%gpu_map _ in [0] -o r
+for i in range(20):
+    display(i)
+display("old", display_id=True).update("<new>")
+display({"application/json": {"a": 1}, "text/plain": "json"}, raw=True)""")
+    bundles = [data for data, _ in outputs(cell) if isinstance(data, dict)]
+    [gallery] = [data for data in bundles if "[item 0] 19" in data["text/plain"]]
+    assert gallery["text/plain"].endswith("[item 0] '<new>'") and "&lt;new&gt;" in gallery["text/html"]
+    assert {"application/json": {"a": 1}, "text/plain": "json"} in bundles
+
+
+def test_stderr_that_is_held_back_shows_in_the_panel_and_comes_while_the_item_runs(notebook):
+    notebook.run(WAIT_FOR)
+    cell = notebook.start("""%%gpu_map _ in [0] -o r
+for i in range(20):
+    display(i)
+print("careful", file=sys.stderr)
+wait_for("go")""")
+    wait_for_panel(notebook, cell, "[item 0] careful")
+    notebook.wait_for(lambda: cell.stderr == "[item 0] careful\n")
+    (notebook.folder / "go").touch()
+    notebook.finish(cell)
+
+
+def test_the_panel_keeps_its_height_when_a_bar_goes(notebook):
+    notebook.run(SETUP)
+    cell = notebook.start("""%%gpu_map _ in [0] -o r
+for _ in tqdm(range(1), leave=False):
+    wait_for("bar")
+wait_for("go")""")
+    height = re.compile(r"height:(\d+)px;line-height")
+    with_bar = wait_for_panel(notebook, cell, "0/1")
+    (notebook.folder / "bar").touch()
+    notebook.wait_for(lambda: "0/1" not in cell.displays[-1]["text/plain"])
+    assert height.findall(cell.displays[-1]["text/html"]) == height.findall(with_bar["text/html"]) == ["18"]
+    assert re.search(r"as of \d\d \w+ \d\d:\d\d:\d\d", with_bar["text/plain"])
+    (notebook.folder / "go").touch()
+    notebook.finish(cell)
