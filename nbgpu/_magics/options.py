@@ -97,6 +97,7 @@ GPU_POOL = Grammar(
     ),
     ("status", "start", "restart", "stop", "check"),
 )
+PLAIN_ACTIONS = ("status", "stop", "check")  # They take no options.
 GPU_DEBUG = Grammar("%gpu_debug", "[INDEX]", "3", ())
 
 GRAMMARS = (GPU_MAP, GPU_SETUP, GPU_ALL, GPU_POOL, GPU_DEBUG)

@@ -1,6 +1,7 @@
+import IPython
 import pytest
 
-from nbgpu._magics.options import GRAMMARS
+from nbgpu._magics.options import GPU_POOL, GRAMMARS
 from tests.kernel import PATIENCE
 
 
@@ -17,6 +18,12 @@ def offered(notebook, code):
         ("%%gpu_map ", "--keep-g", ["--keep-going"]),
         ("%%gpu_map j in range(4) ", "--res", ["--resume"]),
         ("%%gpu_map j in range(4) --to ", "c", ["cpu", "cuda"]),
+        ("%%gpu_map j in range(4) --to=", "c", ["cpu", "cuda"]),
+        ("%%gpu_all --to=", "", ["cpu", "cuda"]),
+        ("%%gpu_map --seed=1 --checkpoint=", "many_it", ["many_items"]),
+        ("%gpu_pool --per-gpu=", "a", ["auto"]),
+        ("%gpu_pool --gpus=0 ", "--gpus", ["--gpus-per-worker"]),
+        ("%gpu_pool -n 2 ", "st", ["start"]),
         ("%%gpu_map j in ", "many_it", ["many_items"]),
         ("%%gpu_setup ", "--poo", ["--pool"]),
         ("%%gpu_all ", "--dis", ["--distributed"]),
@@ -33,6 +40,19 @@ def test_tab_completes(notebook, before, typed, words):
 def test_tab_offers_only_options_that_can_follow(notebook):
     last_words = {text.split()[-1] for text in offered(notebook, "%%gpu_all -o r --to cpu --")}
     assert last_words == {"--on", "--distributed", "--timeout", "--pool"}
+
+
+@pytest.mark.parametrize("line", ["%gpu_pool check --", "%gpu_pool stop ", "%gpu_pool status --g"])
+def test_tab_offers_no_option_after_an_action_that_takes_none(notebook, line):
+    assert {text.split()[-1] for text in offered(notebook, line)}.isdisjoint(GPU_POOL.by_name)
+
+
+@pytest.mark.skipif(IPython.version_info < (8, 6), reason="IPython itself chooses where a completion begins")
+def test_a_completion_begins_where_the_cells_rival_words_do(notebook):
+    """JupyterLab ranks `gpu_map` above `--keep-going` for the letter g, but not above `going`."""
+    code = "%%gpu_map j in range(4) --keep-g"
+    reply = notebook.client.complete(code, reply=True, timeout=PATIENCE)["content"]
+    assert (code[reply["cursor_start"] :], reply["matches"]) == ("g", ["going"])
 
 
 @pytest.mark.parametrize("grammar", GRAMMARS, ids=lambda grammar: grammar.magic)
