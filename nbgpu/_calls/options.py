@@ -128,10 +128,28 @@ OPTIONS: dict[str, Option] = {
     for key, hint in get_type_hints(Options, include_extras=True).items()
 }
 DEFAULTS = cast(Options, {key: option.default for key, option in OPTIONS.items()})
-_FOR_WORKERS = {
-    *("gpus", "gpus_per_worker", "per_gpu", "processes"),
-    *("max_workers", "n_jobs", "num_workers", "workers"),
+_OTHER_NAMES = {  # what other tools call an option
+    "processes": "n workers num_workers n_workers max_workers jobs n_jobs njobs num_proc nproc nprocs np",
+    "gpus": "gpu devices gpu_id gpu_ids device_ids num_gpus n_gpus ngpus",
+    "per_gpu": "workers_per_gpu",
+    "device": "cpu cuda",
+    "out": "o output outputs result results into as",
+    "quiet": "q silent verbose progress no_progress",
+    "keep_going": "continue continue_on_error ignore_errors skip_errors return_exceptions",
+    "retries": "retry max_retries",
+    "timeout": "time_limit",
+    "seed": "random_seed random_state",
+    "checkpoint": "cache cache_dir checkpoint_dir save",
+    "background": "bg async detach",
 }
+_USUAL_KEYS = {name: key for key, names in _OTHER_NAMES.items() for name in names.split()}
+_POOL_KEYS = ("processes", "gpus", "per_gpu", "gpus_per_worker", "env", "ray")
+
+
+def usual_key(name: str) -> str:
+    """nbgpu's keyword for what a user has called `name`, such as "processes" for "n-jobs"."""
+    key = name.lower().replace("-", "_")
+    return _USUAL_KEYS.get(key, key)
 
 
 def with_defaults(*layers: Mapping[str, object], **more: object) -> Options:
@@ -156,7 +174,7 @@ def checked(given: Mapping[str, object], where: str = "nbgpu.map", allowed: type
 
 def _accepted(key: str, value: object, where: str, allowed: type) -> object:
     if key not in allowed.__annotations__:
-        raise OptionError(f"{where} has no option {key!r}. {_advice(key)}")
+        raise OptionError(f"{where} has no option {key!r}. {_advice(key, allowed)}")
     option = OPTIONS[key]
     if value is option.default or (isinstance(value, str) and value in option.choices):
         return value
@@ -167,10 +185,19 @@ def _accepted(key: str, value: object, where: str, allowed: type) -> object:
         raise OptionError(f"{key} must be {wants}, not {reprlib.repr(value)}.") from None
 
 
-def _advice(key: str) -> str:
-    if key in OPTIONS:
-        return "Use nbgpu.map for that."
-    if key in _FOR_WORKERS:
-        return "Choose the workers with %gpu_pool or nbgpu.Pool."
-    close = difflib.get_close_matches(key, OPTIONS, n=1)
-    return f"Did you mean {close[0]!r}?" if close else f"It has: {', '.join(OPTIONS)}."
+def _advice(name: str, allowed: type) -> str:
+    key = usual_key(name)
+    if key in _POOL_KEYS:
+        return f"Choose the workers with %gpu_pool or nbgpu.Pool({key}=...)."
+    if key == "device":
+        return (
+            "To bring the results to the CPU, pass to='cpu'. To choose where the code runs, use "
+            "%gpu_pool --gpus or nbgpu.Pool(gpus=...)."
+        )
+    if key == "out":
+        return "The call returns its results: assign them to a name."
+    if key == "chunksize":
+        return "Leave it out: batches size themselves."
+    if not (close := difflib.get_close_matches(key, OPTIONS, n=1)):
+        return f"It has: {', '.join(allowed.__annotations__)}."
+    return f"Did you mean {close[0]!r}?" if close[0] in allowed.__annotations__ else "Use nbgpu.map for that."

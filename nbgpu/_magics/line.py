@@ -2,12 +2,11 @@
 
 import ast
 import builtins
-import difflib
 import linecache
 import re
 import reprlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -15,7 +14,8 @@ from typing import Any
 from IPython.core.error import UsageError
 
 from nbgpu._calls.options import Option, whole_number
-from nbgpu._magics.options import ENV, GPU_DEBUG, GPU_MAP, GPU_POOL, POOL, Grammar
+from nbgpu._magics.advice import DASHES, hint_for, unknown_option
+from nbgpu._magics.options import ENV, GPU_DEBUG, GPU_MAP, GPU_POOL, PLAIN_ACTIONS, POOL, Grammar
 from nbgpu._util.errors import OptionError, type_and_text
 
 _STRING = "|".join(rf"{quote}(?:\\.|[^\\])*?{quote}" for quote in ("'''", '"""', "'", '"'))
@@ -127,6 +127,17 @@ class MapLine:
     """`expression`, for `eval`."""
     options: dict[str, Any]
 
+    def evaluate(self, global_names: dict[str, Any], namespace: dict[str, Any]) -> Any:
+        """The value of `expression`. Where `items -seed` cannot be subtracted, an option was meant."""
+        try:
+            return eval(self.items, global_names, namespace)
+        except TypeError as error:
+            is_own = error.__traceback__ and (below := error.__traceback__.tb_next) and not below.tb_next
+            if not (is_own and "operand type" in str(error) and (suspects := _suspects(self.expression))):
+                raise
+            with _usage(GPU_MAP):
+                raise unknown_option(GPU_MAP, suspects[0][0]) from None
+
 
 BOTH_FORMS = """Put it above a cell that has a `for` loop, or give it the loop's heading:
 
@@ -180,7 +191,7 @@ def parse_pool(line: str, namespace: dict[str, Any]) -> tuple[str, dict[str, Any
         if action not in GPU_POOL.actions:
             hint = f" For {action} workers, write -n {action}." if action.isdecimal() else ""
             raise OptionError(f"`{action}` is not one of {', '.join(GPU_POOL.actions)}.{hint}")
-        if options and action in ("status", "stop", "check"):
+        if options and action in PLAIN_ACTIONS:
             raise OptionError(f"`{action}` takes no options.")
         if isinstance(options.get("gpus"), str):
             options["gpus"] = None if options["gpus"] == "all" else []
@@ -215,10 +226,10 @@ class _Reader:
         self.options: dict[str, Any] = {}
 
     def read_options(self) -> None:
-        while self._rest.startswith("-"):
-            name = re.split(r"[\s=#]", self._rest, maxsplit=1)[0]
+        while self._rest.startswith(tuple(DASHES)):
+            name = re.split(r"(?<!-)\s|[=#]", self._rest, maxsplit=1)[0].strip()
             if (option := self._grammar.by_name.get(name)) is None:
-                raise _unknown_option(self._grammar, name)
+                raise unknown_option(self._grammar, name)
             if option.key in self.options and option is not ENV:
                 raise OptionError(f"{name} is given twice.")
             self._rest = self._rest[len(name) :]
@@ -236,10 +247,14 @@ class _Reader:
         self.read_options()
         if not self.is_at_end:
             below = " Code goes on the lines below." if self._grammar.magic.startswith("%%") else ""
-            raise OptionError(f"`{self._rest}` is not an option.{below}")
+            raise OptionError(
+                f"`{self._rest}` is not an option.{hint_for(self._grammar, self._rest) or below}"
+            )
 
     def read_around_one_word(self) -> Word | None:
         self.read_options()
+        if hint := hint_for(self._grammar, self._rest):
+            raise OptionError(f"`{self._rest}` is not an option.{hint}")
         word = self._read_word()
         self.read_to_end()
         return word
@@ -253,7 +268,8 @@ class _Reader:
         assert ending is not None
         middle = re.search(r"\bin\b", shape[: ending.start()])
         if middle is None:
-            raise OptionError("The line needs a loop, `TARGET in EXPR`, with no option inside it.")
+            hint = hint_for(self._grammar, loop)
+            raise OptionError(f"The line needs a loop, `TARGET in EXPR`, with no option inside it.{hint}")
         target, expression = loop[: middle.start()].strip(), loop[middle.end() : ending.start()].strip()
         if not target:
             raise OptionError("A name for the item is missing before `in`.")
@@ -294,38 +310,46 @@ def _convert(option: Option, name: str, value: object) -> object:
         raise OptionError(f"{name} must be {option.wants}, not {reprlib.repr(value)}.") from None
 
 
-def _unknown_option(grammar: Grammar, name: str) -> OptionError:
-    names = list(grammar.by_name)
-    longer = [each for each in names if name.strip("-") and each.strip("-").startswith(name.strip("-"))]
-    if name in GPU_POOL.by_name and grammar is not GPU_DEBUG:
-        advice = f" Choose the workers in a cell before it, with %gpu_pool {name}."
-    elif close := longer or difflib.get_close_matches(name, names, n=1, cutoff=0.7):
-        advice = f" Did you mean {' or '.join(close)}?"
-    else:
-        advice = f" It has {', '.join(names)}." if names else ""
-    return OptionError(f"{grammar.magic} has no option {name}.{advice}")
-
-
 def _compile_loop(target: str, expression: str, namespace: dict[str, Any]) -> CodeType:
-    # `items --keep` is sound Python, but seldom meant as such.
-    suspects = [match for match in _LIKE_AN_OPTION.finditer(outline(expression)) if match.start()]
+    suspects = _suspects(expression)
     for suspect in suspects:
         if suspect[1] not in namespace and not hasattr(builtins, suspect[1]):
-            raise _unknown_option(GPU_MAP, suspect[0])
+            raise unknown_option(GPU_MAP, suspect[0])
     try:
         _check_loop(target, "()")
     except OptionError as error:
-        raise OptionError(f"`{target}` cannot be the target of a `for` loop: {error}.") from None
+        hint = hint_for(GPU_MAP, target)
+        raise OptionError(f"`{target}` cannot be the target of a `for` loop: {error}.{hint}") from None
     try:
         items = _check_loop(target, expression)
     except OptionError as error:
+        if stray := _stray_option(expression):
+            raise stray from None
         if suspects:
-            raise _unknown_option(GPU_MAP, suspects[0][0]) from None
+            raise unknown_option(GPU_MAP, suspects[0][0]) from None
         hint = " It is plain Python, so write a name without `$`." if "$" in outline(expression) else ""
         raise OptionError(f"`{expression}` is not a Python expression: {error}.{hint}") from None
     heading = f"for {target} in {expression}:\n"  # for a traceback to show
     linecache.cache[_ITEMS_FILE] = (len(heading), None, [heading], _ITEMS_FILE)
     return compile(ast.Expression(items), _ITEMS_FILE, "eval", dont_inherit=True)
+
+
+def _suspects(expression: str) -> list[re.Match[str]]:
+    """The words that look like options: `items --keep` is sound Python, but seldom meant as such."""
+    return [match for match in _LIKE_AN_OPTION.finditer(outline(expression)) if match.start()]
+
+
+def _stray_option(expression: str) -> OptionError | None:
+    """The error for an option that follows sound items, but lacks its hyphens or has other dashes."""
+    for gap in re.finditer(r"[\s,]+", outline(expression)):
+        items, rest = expression[: gap.start()], expression[gap.end() :]
+        if not rest.startswith(("- ", "-- ")) and rest.startswith("-"):
+            return None
+        if hint := hint_for(GPU_MAP, rest):
+            with suppress(OptionError):
+                _check_loop("_", items)
+                return OptionError(f"`{rest}` is neither an option nor part of the items.{hint}")
+    return None
 
 
 def _check_loop(target: str, expression: str) -> ast.expr:

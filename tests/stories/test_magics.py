@@ -102,6 +102,35 @@ def test_a_mistake_is_a_usage_error(notebook, code, message):
     assert "UsageError" in cell.stderr and message in cell.stderr, cell.traceback + cell.stderr
 
 
+@pytest.mark.parametrize(
+    ("code", "pointer"),
+    [
+        ("%%gpu_map i in range(4) --workers 4\ni", "with %gpu_pool -n"),
+        ("%%gpu_map i in range(4) --device cpu\ni", "--to cpu"),
+        ("%%gpu_map i in range(4) --device\ni", "%gpu_pool --gpus"),
+        ("%%gpu_map i in range(4) -seed\ni", "Did you mean --seed?"),
+        ("%%gpu_map i in range(4) o results\ni", "Did you mean -o"),
+        ("%%gpu_map --n-jobs 2\nfor i in range(4):\n    abs(i)", "with %gpu_pool -n"),
+        ("%gpu_pool --seed 3", "--seed is an option of %%gpu_map"),
+        ("nbgpu.map(abs, [1], device='cpu')", "to='cpu'"),
+        ("nbgpu.map(abs, [1], workers=4)", "nbgpu.Pool(processes=...)"),
+        ("nbgpu.map(abs, [1], random_state=4)", "Did you mean 'seed'?"),
+        ("nbgpu.imap(abs, [1], output='r')", "assign them to a name"),
+    ],
+)
+def test_an_option_by_another_name_gets_a_pointer(notebook, code, pointer):
+    notebook.run("seed, device = 1, 'cuda'")
+    cell = notebook.attempt(code)
+    assert pointer in cell.stderr + cell.message, cell.traceback + cell.stderr
+
+
+def test_a_subtraction_that_looks_like_an_option_stays_one(notebook):
+    notebook.run("import numpy\nseed = 1")
+    notebook.run("%%gpu_map i in numpy.arange(3) -seed -o r\nint(i)")
+    assert notebook.value("list(r)") == [-1, 0, 1]
+    assert notebook.fail("%%gpu_map i in numpy.arange(len(5)) -seed\ni").error == "TypeError"
+
+
 def test_an_items_own_option_error_is_not_blamed_on_the_line(notebook):
     cell = notebook.fail("%%gpu_map i in range(1)\nnbgpu.map(abs, [1], retries=-1)")
     assert cell.error == "OptionError" and "retries=-1" in cell.traceback
