@@ -194,7 +194,7 @@ def _parse_target(target: str, heading: str) -> ast.expr:
 def rewrite(target: ast.expr | None, tree: ast.Module) -> tuple[ast.Module, bool]:
     """Give the new module, and whether it may set a value. `tree` is used up."""
     futures = [each for each in tree.body if isinstance(each, ast.ImportFrom) and each.module == "__future__"]
-    rewriter = _Rewriter(_last_expressions(tree.body))
+    rewriter = _Rewriter(last_expressions(tree.body))
     block = rewriter.block([each for each in tree.body if each not in futures])
     start: list[ast.stmt] = [ast.Delete([ast.Name(ITEM, ast.Del())])]
     if rewriter.returns_from_loops:
@@ -205,7 +205,7 @@ def rewrite(target: ast.expr | None, tree: ast.Module) -> tuple[ast.Module, bool
     return ast.fix_missing_locations(module), rewriter.values > 0
 
 
-def _last_expressions(block: list[ast.stmt]) -> list[ast.Expr]:
+def last_expressions(block: list[ast.stmt]) -> list[ast.Expr]:
     """The expression statements with which a block can end."""
     last = block[-1] if block else None
     if isinstance(last, ast.Expr):
@@ -220,12 +220,12 @@ def _last_expressions(block: list[ast.stmt]) -> list[ast.Expr]:
         endings = [last.orelse or last.body, *(handler.body for handler in last.handlers)]
     else:
         endings = []
-    return [expression for ending in endings for expression in _last_expressions(ending)]
+    return [expression for ending in endings for expression in last_expressions(ending)]
 
 
 class _Rewriter(ast.NodeTransformer):
-    def __init__(self, last_expressions: list[ast.Expr]) -> None:
-        self._last_expressions = last_expressions
+    def __init__(self, endings: list[ast.Expr]) -> None:
+        self._endings = endings
         self._loop_depth = 0
         self.values = 0
         self.returns_from_loops = 0
@@ -246,7 +246,7 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Expr(self, node: ast.Expr) -> ast.stmt:
         self.generic_visit(node)
-        if node not in self._last_expressions:
+        if node not in self._endings:
             return node
         self.values += 1
         return ast.copy_location(_set(VALUE, node.value), node)

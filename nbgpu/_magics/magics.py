@@ -19,6 +19,7 @@ from nbgpu._calls.prepare import prepare
 from nbgpu._calls.sinks import ListSink
 from nbgpu._capture.work import Work
 from nbgpu._code.body import Body, compile_body
+from nbgpu._magics import showing
 from nbgpu._magics.line import BOTH_FORMS, parse_debug, parse_map, parse_options, parse_pool
 from nbgpu._magics.map_cell import map_cell, results_in, run_and_bind
 from nbgpu._magics.options import GPU_ALL, GPU_SETUP, GRAMMARS
@@ -83,7 +84,8 @@ class GpuMagics:
 
         TARGET and EXPR are those of a `for` loop. An item's value is the cell's last
         expression, or what it returns. The values come back in order, as a list
-        (nbgpu.Results), which is the cell's output unless -o names it.
+        (nbgpu.Results), which is the cell's output unless -o names it. A cell that only
+        prints or plots, or ends in `;`, shows no table; nbgpu.last() has its values.
 
         Each item runs in a worker that sees one GPU, so "cuda" means that GPU. It gets
         its own copy of the variables, functions and classes that it uses: no other item
@@ -119,18 +121,23 @@ class GpuMagics:
         namespace = self.shell.user_ns
         parsed = parse_map(line, namespace)
         if isinstance(parsed, dict):
-            return _loop_cell(cell, self.shell, **parsed)
+            value = _loop_cell(cell, self.shell, **parsed)
+            if showing.ends_in_semicolon(cell):
+                showing.hide(value, self.shell)
+            return value
         out = parsed.options.pop("out", None)
         values: Results = Results()
         unnamed = self._note_run((parsed.target, cell.strip()), values if out is None else None)
         if out is not None and "resume" not in parsed.options:
             resume.supersede(results_in(namespace, out), values, namespace, out)
         body = self._compile(cell, parsed.target)
-        items = eval(parsed.items, self.shell.user_global_ns, namespace)
+        items = parsed.evaluate(self.shell.user_global_ns, namespace)
         if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
             hint = f" Did you mean range({parsed.expression})?" if isinstance(items, int) else ""
             raise UsageError(f"`{parsed.expression}` has no items: its type is {type(items).__name__}.{hint}")
         shown = map_cell(body, items, values, namespace, unnamed, out=out, **parsed.options)
+        if not out and shown is values and not values.errors:
+            showing.hide_needless_table(values, body, self.shell)
         return None if out else shown
 
     @_as_magic
@@ -200,9 +207,13 @@ class GpuMagics:
         """
         namespace = self.shell.user_ns
         options = parse_options(GPU_ALL, line, namespace)
-        values = _all_cell(self._compile(cell), namespace, **options)
+        body = self._compile(cell)
+        values = _all_cell(body, namespace, **options)
         # Like any cell, one that ends in a statement or a print() shows no value.
-        return None if "out" in options or all(value is None for value in values) else values
+        if "out" in options or all(value is None for value in values):
+            return None
+        showing.hide_needless_table(values, body, self.shell)
+        return values
 
     @needs_local_scope
     @_as_magic

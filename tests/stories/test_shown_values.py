@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 SCRIPT = "<script>alert(1)</script>"
 
 
@@ -46,3 +48,64 @@ def test_to_frame_spreads_a_dict_into_columns(notebook):
     assert notebook.value("frame['item'].tolist()") == [2, 0]
     assert notebook.value("frame['status'].tolist()") == ["done", "failed"]
     assert notebook.value("frame['half'].fillna(-1).tolist()") == [0.5, -1]
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "plt.plot([i, 1])",
+        "plt.plot([i, 1])\nplt.show()",
+        "plt.plot([i, 1])\nplt.title('loss')",
+        "fig, ax = plt.subplots()\nax.imshow([[i, 1]])",
+        "plt.imshow([[i, 1]])\nplt.axis('off')",
+        "plt.imshow([[i, 1]])\nplt.colorbar()",
+        "plt.bar([0, 1], [i, 1])",
+        "plt.boxplot([i, 1])",
+        "fig, axes = plt.subplots(2)\naxes[0].hist([i, 1])",
+    ],
+)
+def test_a_cell_that_only_plots_shows_its_figures_and_no_table(notebook, ending):
+    cell = notebook.run(f"%%gpu_map i in range(2)\nimport matplotlib.pyplot as plt\n{ending}")
+    assert sum("image/png" in data for data in cell.displays) == 2
+    assert cell.contents("execute_result") == []
+
+
+@pytest.mark.parametrize(
+    ("code", "values"),
+    [
+        ("%%gpu_map i in range(2)\nprint(i)", [None, None]),
+        ("%%gpu_map i in range(2)\nloss = i", [None, None]),
+        ("%%gpu_map i in range(2)\ni + 1;", [1, 2]),
+        ("%%gpu_map for i in range(2):\n    max(i,\n        1);  # it's quiet\n\n# done\n", [1, 1]),
+        ("%%gpu_all\n7;", [7, 7]),
+        ("%%gpu_map\nr = []\nfor i in range(2):\n    r.append(abs(i))\nr;", [0, 1]),
+        ("%%time\n%%gpu_map i in range(2)\nprint(i)", [None, None]),
+    ],
+)
+def test_a_cell_that_only_prints_or_ends_in_a_semicolon_shows_no_table(notebook, code, values):
+    assert notebook.run(code).contents("execute_result") == []
+    assert notebook.value("list(_)") == values
+    assert len(notebook.run("_").contents("execute_result")) == 1
+
+
+@pytest.mark.parametrize("body", ["i or None", "[]", "';'", "i  # as it is;", "i, plt.plot([i])"])
+def test_any_real_value_shows_the_table(notebook, body):
+    cell = notebook.run(f"%%gpu_map i in range(2)\nimport matplotlib.pyplot as plt\n{body}")
+    assert "2 results" in cell.contents("execute_result")[0]["data"]["text/plain"]
+
+
+def test_a_program_gets_the_values_that_a_cell_would_not_show(notebook):
+    notebook.run("r = get_ipython().run_cell_magic('gpu_map', 'i in range(2)', 'i + 1;')")
+    assert notebook.value("list(r), r is nbgpu.last()") == ([1, 2], True)
+    assert len(notebook.run("r").contents("execute_result")) == 1
+
+
+@pytest.mark.parametrize("body", ["print(1 / i)", "1 / i;"])
+def test_a_failure_brings_the_table_back(notebook, body):
+    cell = notebook.run(f"%%gpu_map i in range(2) --keep-going -q\n{body}")
+    assert "ZeroDivisionError" in cell.contents("execute_result")[0]["data"]["text/plain"]
+
+
+def test_a_background_cell_gives_its_job_whatever_its_ending(notebook):
+    notebook.run("%%gpu_map i in range(2) --background\ni;")
+    assert notebook.value("list(_.result())") == [0, 1]
