@@ -16,12 +16,14 @@ from nbgpu._api.futures import Job
 from nbgpu._api.pool import Pool, default_pool
 from nbgpu._api.results import Results
 from nbgpu._api.spawn import spawn
+from nbgpu._api.tracking import item, log
 from nbgpu._calls.results import Missing
 from nbgpu._devices import DriverError
 from nbgpu._devices.identity import WorkerInfo, device, worker
 from nbgpu._display.tables import Status
 from nbgpu._display.views import WorkerStatus
 from nbgpu._magics import load_ipython_extension
+from nbgpu._tracking.current import ItemInfo
 from nbgpu._transfer.exceptions import _Described
 from nbgpu._util.errors import (
     Error,
@@ -41,6 +43,7 @@ __version__ = _util.VERSION
 __all__ = [
     "DataLoader",
     "Error",
+    "ItemInfo",
     "ItemTimeout",
     "Job",
     "Missing",
@@ -55,7 +58,9 @@ __all__ = [
     "default_pool",
     "device",
     "imap",
+    "item",
     "last",
+    "log",
     "map",
     "setup",
     "spawn",

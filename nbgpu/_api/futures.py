@@ -6,12 +6,13 @@ import multiprocessing
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterable, Iterator
+from time import monotonic
 from typing import Any, Generic
 
 from nbgpu._api.results import Results
-from nbgpu._calls import background
+from nbgpu._calls import background, rows
 from nbgpu._calls.background import start, wait
-from nbgpu._calls.call import CallHandle
+from nbgpu._calls.call import AFTER_INTERRUPT, CallHandle
 from nbgpu._calls.results import ResultList, T
 from nbgpu._util.errors import OptionError
 from nbgpu._util.frames import without_own_frames
@@ -52,12 +53,47 @@ class Job(Generic[T]):
             raise error
         return self.results
 
-    def cancel(self) -> bool:
-        """Stop it, and keep what has finished. False if it had already ended."""
+    @without_own_frames
+    def cancel(self, index: int | None = None) -> bool:
+        """Stop the job, and keep what has finished. False if it had already ended.
+
+        With `index`, stop that item alone: its slot gets a `Missing`, and the others go on.
+        """
+        if index is not None:
+            return self._cancel_item(self._results._position(index, "cancel()"))
         if self.done():
             return False
         self._call.abort("cancelled", by_user=True)
         return True
+
+    def drain(self) -> bool:
+        """Let the running items finish, and start no more. It does not wait. False if the job had ended."""
+        self._check_items("drain()")
+        if self.done():
+            return False
+        self._call.is_drained = True
+        self._call.engine.drain(self._call)
+        return True
+
+    def _cancel_item(self, index: int) -> bool:
+        self._check_items("cancel(index)")
+        call, results, deadline = self._call, self._results, monotonic() + AFTER_INTERRUPT
+
+        def is_open() -> bool:
+            return not call.has_ended and rows.status(results, index) in ("not run", "interrupted")
+
+        if not is_open():
+            return False
+        call.engine.cancel(call, index)
+        while is_open() and monotonic() < deadline:
+            call.wait(0.005)
+        return is_open() or rows.status(results, index) == "cancelled"  # It may be saving its work.
+
+    def _check_items(self, method: str) -> None:
+        if self._call.policy.pins is not None:
+            raise OptionError(
+                f"Ranks wait for each other, so they have no {method}. Stop them all with cancel()."
+            )
 
     def __await__(self) -> Generator[Any, None, Results[T]]:
         try:

@@ -3,18 +3,17 @@
 import operator
 import pickle
 import sys
-from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, cast
 
 from typing_extensions import Self
 
-from nbgpu._calls import mapping
-from nbgpu._calls.results import INTERRUPTED, Missing, ResultList, T
-from nbgpu._display import tables
+from nbgpu._calls import mapping, rows
+from nbgpu._calls.results import Missing, ResultList, T
+from nbgpu._display import trials
 from nbgpu._display.brief import brief, brief_error
-from nbgpu._display.views import Row, Trials
-from nbgpu._util.errors import Error, RemoteError
+from nbgpu._tracking.tracker import Tracker
+from nbgpu._util.errors import Error, OptionError, RemoteError
 from nbgpu._util.frames import without_own_frames
 
 if TYPE_CHECKING:
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
 
 _FORMAT = 1
 _MOST_PARTS = 100
-_COLUMNS = ("item", "value", "status", "worker", "seconds")
 
 
 class Results(ResultList[T]):
@@ -40,56 +38,53 @@ class Results(ResultList[T]):
         self._check("completed")
         return self._values()
 
+    @property
+    def logs(self) -> list[str]:
+        """The text that each item wrote. Of over a million characters, it has the beginning and the end."""
+        self._check("logs")
+        return self._tracker.texts(len(self))
+
     @without_own_frames
-    def retry(self, fn: Callable[..., T] | None = None) -> Self:
+    def retry(self, fn: Callable[..., T] | None = None, *, only: Iterable[int] | None = None) -> Self:
         """Run the items that have no value, fill their slots, and return this list.
 
-        `fn` is the function to run. Without it, the call's own body runs with today's definitions.
+        Args:
+            fn: The function to run. Without it, the call's own body runs with today's definitions.
+            only: The indices of the items to run instead. Each keeps its value until it has a new one.
         """
         self._check("retry()")
-        return cast(Self, mapping.retry(self, fn))
+        if fn is not None and not callable(fn) and isinstance(fn, Iterable | int):
+            raise OptionError("To choose the items, name the argument: .retry(only=[1, 3]).")
+        indices = only if isinstance(only, Iterable) else [only]
+        chosen = None if only is None else sorted({self._position(each, "only") for each in indices})
+        return cast(Self, mapping.retry(self, fn, chosen))
 
-    def to_frame(self) -> "pandas.DataFrame":
-        """A table of `item`, `value`, `status`, `worker` and `seconds`. A dict spreads into columns."""
-        import pandas
+    def to_frame(self, targets: bool = False) -> "pandas.DataFrame":
+        """A table of `item`, `value`, `status`, `worker` and `seconds`. A dict spreads into columns.
+
+        With `targets`, each target of the loop, or each key of a dict item, has a column in place of `item`.
+        """
+        from nbgpu._api import frames  # It imports pandas.
 
         self._check("to_frame()")
-        items = self._items or [None] * len(self)
-        rows = [self._row(position, items.__getitem__) for position in range(len(self))]
-        values = [_spread(row.value) if row.status == "done" else {} for row in rows]
-        names = dict.fromkeys(name for value in values for name in value) or {"value": None}
-        columns = {
-            "item": [row.targets["item"] for row in rows],
-            **{name: [value.get(name) for value in values] for name in names},
-            "status": [row.status for row in rows],
-            "worker": pandas.array([row.worker for row in rows], dtype="Int64"),
-            "seconds": [row.seconds for row in rows],
-        }
-        return pandas.DataFrame({name: _column(pandas, cells) for name, cells in columns.items()})
+        return frames.values_frame(self, by_targets=targets)
 
-    def _row(self, position: int, item_at: Callable[[int], object] | None = None) -> Row:
-        value, error = self[position], self._errors.get(position)
-        status = "done"
-        if isinstance(value, Missing):
-            status = "interrupted" if value.reason == INTERRUPTED.reason else "not run"
-            status = status if error is None else "failed"
-        item = (item_at or self._glimpse)(position)
-        shown = error if status == "failed" else value
-        return Row(position, {"item": item}, shown, status, self._workers[position], self._seconds[position])
+    def history(self) -> "pandas.DataFrame":
+        """A table with a row for each call of `nbgpu.log`: the item's targets, `step`, and the metrics.
 
-    def _table(self, render: Callable[[Trials], str]) -> str:
-        def counts() -> Counter[str]:
-            return Counter({"done": 0}) + Counter(self._row(each).status for each in range(len(self)))
+        Where an item has logged in several attempts, the column `attempt` tells them apart.
+        """
+        from nbgpu._api import frames
 
-        return render(Trials(len(self), self._row, counts, list(self.errors)))
+        self._check("history()")
+        return frames.history_frame(self)
 
     def _repr_html_(self) -> str | None:
-        return self._table(tables.results_html) if self._is_intact else None
+        return trials.table_html(rows.trials(self)) if self._is_intact else None
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(
-            self._table(tables.results_text) if self._is_intact and not cycle else brief(list(self), 400)
-        )
+        is_table = self._is_intact and not cycle
+        printer.text(trials.table_text(rows.trials(self)) if is_table else brief(list(self), 400))
 
     def __reduce_ex__(self, protocol: object) -> Any:
         items = self._items and [_compact(item) for item in self._items]
@@ -103,6 +98,9 @@ class Results(ResultList[T]):
             "seed": self._seed,
             "intact": self._is_intact,
             "style": self._style,
+            "target": self._target,
+            "labels": self._labels if _survives_pickling(self._labels, and_loading=False) else None,
+            "tracked": self._tracker.as_data(),
         }
         return Results, (), state
 
@@ -111,28 +109,11 @@ class Results(ResultList[T]):
             raise Error("These Results were stored by a later release of nbgpu. Upgrade it to open them.")
         list.extend(self, state["values"])
         self._style = state.get("style", "item")
+        self._target, self._labels = state.get("target"), state.get("labels")
+        if "tracked" in state:
+            self._tracker = Tracker.from_data(state["tracked"])
         self._items, self._errors, self._seed = state["items"], state["errors"], state["seed"]
         self._workers, self._seconds, self._is_intact = state["workers"], state["seconds"], state["intact"]
-
-
-def _spread(value: object) -> dict[object, object]:
-    if not isinstance(value, dict):
-        return {"value": value}
-    return {
-        f"value.{key}" if key in _COLUMNS and key != "value" else key: part for key, part in value.items()
-    }
-
-
-def _column(pandas: Any, cells: Any) -> Any:
-    """Make a column with one cell for each value: pandas would take tensors and arrays for rows."""
-    if not isinstance(cells, list):
-        return cells
-    if all(cell is None or pandas.api.types.is_scalar(cell) for cell in cells):
-        return pandas.Series(cells)
-    boxes = pandas.Series([None] * len(cells), dtype=object).to_numpy(copy=True)
-    for position, cell in enumerate(cells):
-        boxes[position] = cell
-    return pandas.Series(boxes, dtype=object)
 
 
 def _compact(item: Any, depth: int = 3) -> Any:

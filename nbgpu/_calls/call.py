@@ -6,8 +6,10 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any, NamedTuple
 
+from nbgpu._calls import rows
 from nbgpu._calls.idle_gpu import IdleWatch
 from nbgpu._calls.options import Options
+from nbgpu._calls.results import ResultList
 from nbgpu._capture.items import LateItems
 from nbgpu._capture.work import Work
 from nbgpu._display.reporter import Reporter
@@ -22,7 +24,7 @@ from nbgpu._util.errors import warn
 from nbgpu._util.signals import interrupts_ignored
 
 REFRESH = 0.1  # seconds
-_AFTER_INTERRUPT = 2.5  # seconds; by then a worker has obeyed, is obeying, or has been killed
+AFTER_INTERRUPT = 2.5  # seconds; by then a worker has obeyed, is obeying, or has been killed
 
 _STILL_STOPPING = (
     f"an item is still handling the interrupt, or packing its value. It has {PATIENCE:g} s for that, and "
@@ -74,7 +76,13 @@ class CallHandle(Call):
     """A prepared call, with its output and progress under the cell that made it."""
 
     def __init__(
-        self, engine: Engine, request: Request, snapshot: Snapshot, placement: ResultPlacement, sink: Sink
+        self,
+        engine: Engine,
+        request: Request,
+        snapshot: Snapshot,
+        placement: ResultPlacement,
+        sink: Sink,
+        results: ResultList | None,
     ) -> None:
         has_panel = request.noun != "call" and not request.debug
         quiet, items = request.options["quiet"], request.items
@@ -89,6 +97,7 @@ class CallHandle(Call):
         self.feeder: Callable[[], None] | None = None  # submits the call, adds its items and waits for it
         self.meanwhile: Callable[[], None] | None = None  # for the caller to do while the workers begin
         self.lent, self.definitions = snapshot.lent, snapshot.definitions
+        self._results = results
         self._is_growing = items is None
         self._positions = snapshot.positions
         self._idle_watch = IdleWatch(engine)
@@ -131,7 +140,7 @@ class CallHandle(Call):
             if not (self.has_ended or self.is_output_closed):
                 self.is_patient |= by_user or outcome == "interrupted"
                 self.engine.stop(self, outcome)
-                if not self.wait(_AFTER_INTERRUPT) and self.is_patient:
+                if not self.wait(AFTER_INTERRUPT) and self.is_patient:
                     self.engine.unsettled = self if self.policy.pins else self.engine.unsettled
                     self.reporter.notice(_STILL_STOPPING)
             self.close_output()
@@ -180,21 +189,34 @@ class CallHandle(Call):
         progress = Progress(
             self.total, self.done, len(self.failures), self.reused, seconds, workers, list(self.spans)
         )
+        if (results := self._results) is not None and results._is_intact:
+            progress = replace(progress, trials=rows.trials(results, self._running()))
         if not self.has_ended:
             self._idle_watch.sample(progress)
         elif self.outcome == "done":
             return replace(progress, advice=self._idle_watch.advice(progress))
         return progress
 
+    def _running(self) -> rows.Running:
+        busy = ((each, each.worker.item_id) for each in self.engine.workers.processes if each.call is self)
+        return {
+            item_id[1]: (process.slot, monotonic() - process.busy_since)
+            for process, item_id in busy
+            if item_id and item_id[0] == self.number
+        }
+
 
 def _policy(request: Request) -> Policy:
     options, workers = request.options, request.workers
+    is_search = request.work.style == "trial"
     one_by_one = options["timeout"] is not None or options["isolate"] or options["checkpoint"] is not None
+    # `imap` and a loop need the items before a failed one, every worker is to run a broadcast,
+    # and a search decides for itself.
+    goes_on = request.yields or bool(request.work.loop) or workers is not None or is_search
     return Policy(
         options["retries"],
-        # `imap` and a loop need the items before a failed one, and every worker is to run a broadcast.
-        keep_going=options["keep_going"] or request.yields or bool(request.work.loop) or workers is not None,
-        batched=not one_by_one and workers is None,
+        keep_going=options["keep_going"] or goes_on,
+        batched=not (one_by_one or is_search) and workers is None,
         pins=None if workers is None else dict(enumerate(workers)),
         timeout=options["timeout"],
         isolate=options["isolate"],

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from nbgpu._calls import worker_pool
@@ -29,6 +29,7 @@ class Origin(NamedTuple):
     work: Work
     options: Options
     pool: "weakref.ref[WorkerPool]"
+    run_again: Callable[[ResultList, frozenset[int]], None] | None = None  # a loop's cell, and these passes
 
     def open_pool(self) -> WorkerPool:
         """The pool that made the results, or the default one once that has gone."""
@@ -75,14 +76,16 @@ def single(
     return prepare(pool.engine(), request, ListSink(results)), results
 
 
-def retry(results: ResultList, function: Callable[..., Any] | None) -> ResultList:
-    """Run the items that have no value, with `function` or else as they were first run.
+def retry(results: ResultList, function: Callable[..., Any] | None, only: Sequence[int] | None) -> ResultList:
+    """Run the items in `only`, or those that have no value, with `function` or else as they were first run.
 
     Where the name of `results` is waiting for a later run of their cell, that run goes on, and gets the name.
     """
     rerun = results._rerun
-    if rerun is None or rerun.namespace.get(rerun.name) is not results:
-        _retry(results, function)
+    if results._origin is not None and results._origin.work.loop is not None:
+        return _retry_loop(results, function, only)
+    if rerun is None or rerun.namespace.get(rerun.name) is not results or only is not None:
+        _retry(results, function, only)
         return results
     later, namespace, name = rerun
     if later._origin is None:
@@ -92,22 +95,30 @@ def retry(results: ResultList, function: Callable[..., Any] | None) -> ResultLis
         )
     say(f"`{name}` holds an earlier run's results, so .retry() goes on with the latest run of its cell.")
     try:
-        _retry(later, function)
+        _retry(later, function, None)
     finally:
         if later._values():
             namespace[name], results._rerun = later, None
     return later
 
 
-def _retry(results: ResultList, function: Callable[..., Any] | None) -> None:
-    origin: Origin | None = results._origin
-    if origin is not None and origin.work.loop is not None:
+def _retry_loop(results: ResultList, function: object, only: Sequence[int] | None) -> ResultList:
+    if function is not None or results._origin.run_again is None:
         raise Error(
-            "These are the passes of a whole loop. To go on with it, run its cell again with --resume."
+            "These are the passes of a whole loop, so .retry() takes no function, and needs `-o NAME`. "
+            "To go on with the loop, run its cell again with --resume."
         )
-    if results._is_being_filled() and (results._lacking() or results._yielded is not None):
+    results._origin.run_again(results, frozenset(only or ()))
+    return results
+
+
+def _retry(results: ResultList, function: Callable[..., Any] | None, only: Sequence[int] | None) -> None:
+    origin: Origin | None = results._origin
+    if results._is_being_filled() and (only or results._lacking() or results._yielded is not None):
         raise Error("These Results are still being filled. Wait for their job, or cancel it.")
-    if results._yielded is not None:
+    if results._style == "trial":
+        raise Error("These are the trials of a search. To run one again, use study.enqueue_trial(params).")
+    if results._yielded is not None and only is None:
         results._yielded.read_the_rest(results._grow)
         results._yielded.settle()
         if results._yielded.is_cut_short:
@@ -115,7 +126,7 @@ def _retry(results: ResultList, function: Callable[..., Any] | None) -> None:
                 f"The input was cut short after {len(results):,} items, so .retry() has only these. "
                 "For the rest, run the map again with --resume."
             )
-    if not results._lacking():
+    if not (chosen := results._lacking() if only is None else only):
         return
     if changed := results._yielded and ", ".join(f"`{name}`" for name in sorted(results._yielded.changed)):
         warn(
@@ -133,17 +144,23 @@ def _retry(results: ResultList, function: Callable[..., Any] | None) -> None:
     options = with_defaults(origin.options if origin else {}, resume=True, background=False)
     if origin is None and results._seed is None:
         results._seed = choose_seed(None)
-    lacking = results._lacking()
-    call = _fill(origin.open_pool() if origin else worker_pool.default(), work, results, options)
+    tracker, finished = results._tracker, results._values()
+    tracker.keep_values(finished)
+    call = _fill(origin.open_pool() if origin else worker_pool.default(), work, results, options, only)
+    if only is not None:
+        call.total, call.reused = len(only), 0
+        for index in finished.keys() & only:
+            tracker.count_attempt(index)
     if results._states is not None:
-        call.meanwhile = functools.partial(results._states.note, lacking)
+        call.meanwhile = functools.partial(results._states.note, chosen)
     call.run()
 
 
-def _fill(pool: WorkerPool, work: Work, results: ResultList, options: Options) -> CallHandle:
-    call = prepare(
-        pool.engine(), Request(work, options, results._items or [], results._seed), ListSink(results)
-    )
+def _fill(
+    pool: WorkerPool, work: Work, results: ResultList, options: Options, only: Sequence[int] | None = None
+) -> CallHandle:
+    request = Request(work, options, results._items or [], results._seed)
+    call = prepare(pool.engine(), request, ListSink(results, only=only))
     _note_origin(pool, work, results, options)
     return call
 
@@ -161,4 +178,5 @@ def _fill_while_reading(
 
 def _note_origin(pool: WorkerPool, work: Work, results: ResultList, options: Options) -> None:
     results._origin, results._style = Origin(work, options, weakref.ref(pool)), work.style
+    results._target = work.body.target if work.body else results._target
     remember(results)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from nbgpu import _devices as devices
 from nbgpu._calls.call import CallHandle, Request, Snapshot
+from nbgpu._calls.results import ResultList
 from nbgpu._calls.setup_copies import changed_since
 from nbgpu._capture import patches
 from nbgpu._capture.baseline import Baseline
@@ -21,6 +22,8 @@ from nbgpu._engine.lasting import Lasting, Step
 from nbgpu._environment.context import for_replay
 from nbgpu._environment.seeds import Seed
 from nbgpu._protocol.messages import Plan
+from nbgpu._tracking.code_version import CodeVersion
+from nbgpu._tracking.tracker import Tracker
 from nbgpu._transfer.chunks import for_queue
 from nbgpu._transfer.definitions import is_import
 from nbgpu._transfer.gpu_map import GpuUse
@@ -43,9 +46,11 @@ class Uses(NamedTuple):
 
 
 class ResultSink(Sink):
-    """A sink that also has a say in which items run."""
+    """A sink that also has a say in which items run. `results` has their slots, if they get any."""
 
-    def __init__(self) -> None:
+    def __init__(self, results: ResultList | None = None) -> None:
+        self.tracker = Tracker(keeps_output=False) if results is None else results._tracker
+        self.results = results
         self.notices: list[str] = []  # lines to show under the cell
 
     def select(
@@ -103,6 +108,7 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
         seed=seed,
         route_home=backend.route_home(None if options["to"] == "cpu" else gpu),
         unreplayed={name: calls for name, calls in lasting.unreplayed.items() if name not in imports},
+        folder=sink.tracker.root,
         effects=patches.notebooks.effects,
         modules=graph.modules.names(),
         unnamed=frozenset(unnamed.definitions),
@@ -122,7 +128,9 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
     if request.items is None:
         late = LateItems(graph, shared, Baseline(graph, lent) if request.is_live else None, lasting.needs)
     snapshot = Snapshot(plan, payloads, positions, lent, list(graph.definitions), late)
-    call = CallHandle(engine, request, snapshot, placement, sink)
+    body = work.body.code if work.body else work.function
+    sink.tracker.code = CodeVersion(body, [*graph.definitions, *graph.modules.code()])
+    call = CallHandle(engine, request, snapshot, placement, sink, sink.results)
     call.supply = unnamed.pack
     if request.stores is not None:
         lasting.code = lasting.code | {id(each): each for each in graph.modules.code()}

@@ -9,9 +9,11 @@ from typing_extensions import Self, TypeVar
 
 from nbgpu._calls.yielded import Yielded
 from nbgpu._capture.item_states import ItemStates
-from nbgpu._display.brief import brief_error
+from nbgpu._display.brief import brief, brief_error
 from nbgpu._engine.call import Call
-from nbgpu._util.errors import Error
+from nbgpu._tracking.tracker import Tracker
+from nbgpu._util import is_whole
+from nbgpu._util.errors import Error, OptionError
 
 T = TypeVar("T", default=Any)
 
@@ -31,6 +33,8 @@ class Missing:
 
 NOT_RUN = Missing("not run")
 INTERRUPTED = Missing("interrupted")
+CANCELLED = Missing("cancelled")
+PRUNED = Missing("pruned")
 
 
 def failed(error: BaseException) -> Missing:
@@ -61,6 +65,9 @@ class ResultList(list[T]):
         super().__init__(values)
         self._listed: list[Any] | None = list(range(len(self)))
         self._yielded: Yielded | None = None  # in place of that list, where a live input has made the items
+        self._target: str | None = None  # the loop's, as written
+        self._labels: list[dict[str, Any]] | None = None  # each item by name, where no target unpacks it
+        self._tracker = Tracker()
         self._errors: dict[int, BaseException] = {}
         self._workers: list[int | None] = [None] * len(self)
         self._seconds: list[float | None] = [None] * len(self)
@@ -102,12 +109,18 @@ class ResultList(list[T]):
     def _truncate(self, count: int) -> None:
         del self._workers[count:], self._seconds[count:], (self._listed or [])[count:]
         list.__delitem__(self, slice(count, None))
+        del (self._labels or [])[count:]
+        self._tracker.forget_from(count)
+
+    def _become(self, other: "ResultList") -> None:
+        list.__setitem__(self, slice(None), other)
+        vars(self).update(vars(other))
 
     def _glimpse(self, index: int) -> object:
         """An item, for a message or a table on the screen."""
         if self._yielded is not None:
             return self._yielded.glimpse(index)
-        return self._listed[index] if self._listed else None
+        return self._listed[index] if self._listed and index < len(self._listed) else None
 
     def _check(self, member: str) -> None:
         if not self._is_intact or len(self) != len(self._workers):
@@ -115,6 +128,14 @@ class ResultList(list[T]):
                 f"These Results were reordered or resized, so .{member} cannot tell which value is whose. "
                 "Next time, change a copy: sorted(results), or list(results)."
             )
+
+    def _position(self, index: Any, argument: str) -> int:
+        """The slot that an index of the user's means."""
+        if not is_whole(index) or not -len(self) <= index < len(self):
+            raise OptionError(
+                f"{argument} must name items by their index, 0 to {len(self) - 1}, not {brief(index)}."
+            )
+        return range(len(self))[index]  # type: ignore[no-any-return]
 
     def _is_being_filled(self) -> bool:
         """Whether its call is running. One that was stopped is waited for, as it ends soon."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from nbgpu._calls.call import Request
 from nbgpu._calls.options import Options
 from nbgpu._calls.prepare import Uses
-from nbgpu._calls.results import Rerun, ResultList
+from nbgpu._calls.results import Missing, Rerun, ResultList
 from nbgpu._capture import history, patches
 from nbgpu._capture.work import Work
 from nbgpu._environment import settings
@@ -59,9 +59,15 @@ class Saver:
         unsaved = results._values().keys() - saved.keys()
         for index in sorted(unsaved and unsaved - results._edited()):
             self.save(index, results[index])
+        older = self.folder.from_earlier_recipes() if saved else set()
         for index in results._lacking():
             if index in saved:
                 results._put(index, saved[index], None, None)
+                if self._keys[index] in older:
+                    results._tracker.made_by[index] = None
+        item_files = self.folder.item_files(self._keys)
+        for index, value in enumerate(results):
+            item_files.attach(results._tracker, index, is_finished=type(value) is not Missing)
 
     def save(self, index: int, value: object) -> None:
         if self._placement.has_diverted and not self._is_marked:
@@ -99,7 +105,10 @@ def take_over(results: ResultList, earlier: object) -> list[str]:
     edited = earlier._edited() & finished.keys() if finished else set()
     places = {key: place for place, key in enumerate(keys_of(earlier._items)[0]) if place not in edited}
     for index, key in enumerate(keys_of(results._items or [])[0]):
-        if (place := places.get(key)) in finished:
+        if (place := places.get(key)) is None:
+            continue
+        results._tracker.adopt(index, earlier._tracker, place, has_value=place in finished)
+        if place in finished:
             results._put(index, earlier[place], earlier._workers[place], earlier._seconds[place])
     results._seed, results._is_on_host = earlier._seed, earlier._is_on_host and bool(results._values())
     if not edited:

@@ -15,6 +15,7 @@ from typing import Any
 from nbgpu import _devices as devices
 from nbgpu._checkpoint.details import Details
 from nbgpu._checkpoint.files import make_folder, retrying, writing
+from nbgpu._checkpoint.item_files import ItemFiles
 from nbgpu._checkpoint.keys import keys_of
 from nbgpu._checkpoint.pickles import Definitions, Target, read_result, write_result
 from nbgpu._checkpoint.recipes import Recipe, changes, recipe_of_classes
@@ -167,6 +168,14 @@ class Checkpoint:
         with contextlib.suppress(_NoRoom):
             return self._load(keys, files, Target(device, claim))
         return self._load(keys, files, Target(None, claim))
+
+    def item_files(self, keys: Sequence[str]) -> ItemFiles:
+        return ItemFiles(self.path, keys)
+
+    def from_earlier_recipes(self) -> set[str]:
+        """The keys of the results that were kept when the call changed."""
+        latest, files = self._manifest.results[-1], self.files() if self._manifest.results[1:] else {}
+        return {name.removesuffix(".pkl") for name, path in files.items() if path.parent.name != latest}
 
     @property
     def is_on_host(self) -> bool:

@@ -43,4 +43,5 @@ from nbgpu._devices.cuda.libraries import (
     torch_device,
 )
 from nbgpu._devices.cuda.memory import DriverError
+from nbgpu._devices.cuda.readback import Readback
 from nbgpu._devices.cuda.sharing import EXCLUSIVE_MODE, NO_PREALLOCATION, is_gpu_taken

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from nbgpu._display import formatting, trials
+from nbgpu._display import formatting
 from nbgpu._display.formatting import block, muted
 from nbgpu._display.views import WorkerStatus
 
@@ -31,6 +31,3 @@ class Status(list[WorkerStatus]):
 
     def _fact_lines(self) -> list[str]:
         return [f"{name}: {value}" for name, value in self._facts.items()]
-
-
-results_html, results_text = trials.table_html, trials.table_text

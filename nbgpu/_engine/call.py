@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 from nbgpu._display.brief import brief
 from nbgpu._display.reporter import Reporter
 from nbgpu._display.views import Span
-from nbgpu._protocol.messages import Bound, Plan
+from nbgpu._protocol.messages import Bound, Plan, Question
 from nbgpu._scheduler.scheduler import Policy
+from nbgpu._tracking.tracker import Tracker
 from nbgpu._transfer.payload import Payload
 from nbgpu._transfer.result_placement import ResultPlacement
 from nbgpu._util.errors import Error, add_note
@@ -34,6 +35,8 @@ class Failure(NamedTuple):
 class Sink:
     """Where a call's values and failures go. The engine's thread calls it, except where a method says so."""
 
+    tracker: Tracker
+
     def begin(self, call: "Call") -> None:
         """Take note, in the caller's thread, that the call is about to be submitted."""
 
@@ -48,6 +51,13 @@ class Sink:
 
     def interrupted(self, index: int, worker: int, seconds: float) -> None:
         """Take note of an item that had begun, and was stopped."""
+
+    def dropped(self, index: int) -> None:
+        """Take note that a cancelled item will not run. It may have an outcome already."""
+
+    def take_question(self, question: Question, reply: Callable[[object], None]) -> bool:
+        """Say whether it will reply to a worker's question. It may do so later, from any thread."""
+        return False
 
     def conclude(self, call: "Call") -> None:
         """Take note that nothing more will be delivered."""
@@ -77,6 +87,8 @@ class Call:
         self.has_started = self.has_ended = self.is_output_closed = False
         self.is_patient = False  # the user has stopped it, and its items get time to save their work
         self.awaits_value = False  # one of those had returned, and is being packed
+        self.is_drained = False  # the user has let its running items finish, and no more start
+        self.cancelled: set[int] = set()  # items that are given up, so that their failure is none
         self.has_spoilt_workers = False  # a setup step that has left them unlike each other
         self.stopped_as: str | None = None  # "interrupted" or "cancelled"
         self.error: BaseException | None = None  # one that is no item's
@@ -101,7 +113,9 @@ class Call:
 
     @property
     def outcome(self) -> str:
-        return self.stopped_as or ("failed" if self.error or self.failures else "done")
+        if self.stopped_as or self.error or self.failures:
+            return self.stopped_as or "failed"
+        return "drained" if self.is_drained else "done"
 
     def wait(self, seconds: float) -> bool:
         if not self.has_ended and self._latch.acquire(timeout=seconds):
@@ -119,6 +133,12 @@ class Call:
         except Exception as error:
             add_note(error, "The results so far are kept in memory: see nbgpu.last().")
             self.error = self.error or (error if isinstance(error, Error) else Error(repr(error)))
+
+    def note_text(self, worker: int, index: int | None, stream: str, text: str) -> None:
+        """Keep and show what a worker has written."""
+        if index is not None:
+            self.sink.tracker.add_text(index, text)
+        self.reporter.text(worker, index, stream, text)
 
     def announce(self, failure: Failure, item: object) -> None:
         """Show an item's final failure, and note on its error where it came from."""
@@ -158,6 +178,8 @@ class Call:
             with contextlib.closing(self.placement):
                 self.sink.conclude(self)
         finally:
+            if error := self.sink.tracker.detach_store():
+                self.warnings.setdefault(f"The checkpoint lacks some of what the items have logged: {error}")
             self.plan = self.payloads = self.supply = self._writers = None
             self.lent, self.definitions = [], []
             self.has_ended = True

@@ -2,12 +2,11 @@
 
 import functools
 import itertools
-import threading
 from collections.abc import Callable, Iterable
 from time import monotonic
-from typing import Any
 
 from nbgpu._backends.interface import Backend, Exit
+from nbgpu._engine import questions
 from nbgpu._engine.autoscaler import Autoscaler
 from nbgpu._engine.call import Call
 from nbgpu._engine.lasting import Lasting
@@ -18,7 +17,7 @@ from nbgpu._engine.verification import Verification
 from nbgpu._engine.worker_handle import Outcomes, WorkerHandle
 from nbgpu._engine.worker_set import WorkerSet
 from nbgpu._protocol import messages as m
-from nbgpu._scheduler.scheduler import End, Fail, Instruction, Run, Scheduler, Stop
+from nbgpu._scheduler.scheduler import Drop, End, Fail, Instruction, Run, Scheduler, Stop
 
 _RANKS_GRACE = 1.0  # seconds for the other ranks to fail, or finish, by themselves
 _BOOT_TIMEOUT = 300
@@ -87,6 +86,13 @@ class Dispatcher:
     def drain(self, call: Call) -> None:
         self._scheduler.stop(call.number, interrupt=False)
 
+    def cancel(self, call: Call, index: int) -> None:
+        call.cancelled.add(index)
+        self._scheduler.cancel(call.number, index)
+        for process in self.workers.processes:
+            if process.call is call and index in self._scheduler.held(process.slot):
+                self._stopper.watch_cancelled(process, (call.number, index))
+
     def restart(self, error: BaseException) -> None:
         for call in list(self.calls.values()):
             self.stop(call, "cancelled", error)
@@ -129,17 +135,9 @@ class Dispatcher:
                 self.calls[number].say(text)
             case m.Wrote(number, paths) if number in self.calls:
                 self.calls[number].note_files(process.slot, getattr(process.worker, "node", None), paths)
-            case m.Need(number, name):
-                supply = self.calls[number].supply if number in self.calls else None
-                answer = functools.partial(self._supply, process, message, supply)
-                threading.Thread(target=answer, name=f"nbgpu-packing-{name}", daemon=True).start()
-            case m.Prompt(number, text) if number in self.calls:
-                self.calls[number].prompts.append((text, lambda line: process.send(m.Answer(line))))
-
-    def _supply(self, process: WorkerHandle, need: m.Need, supply: Callable[[str], Any] | None) -> None:
-        """Runs in a thread of its own, as pickling runs the user's code."""
-        content = supply(need.name) if supply else f"The notebook's `{need.name}` is not known to this setup."
-        self.post(process.send, m.Supplied(*need, content))
+            case m.Ask(serial, number, question):
+                reply = functools.partial(self.post, process.answer, serial)
+                questions.pass_on(self.calls.get(number), question, reply)
 
     def on_report(self, process: WorkerHandle, report: m.Report, outcomes: Outcomes) -> None:
         process.reports_handled += 1
@@ -238,6 +236,8 @@ class Dispatcher:
                             self._stopper.halt(process, interrupt)
                     case Fail(number, index):
                         self._fail(self.calls[number], index)
+                    case Drop(number, index):
+                        self.calls[number].sink.dropped(index)
                     case End(number):
                         self._verification.finish(self.calls[number])
 
@@ -258,7 +258,8 @@ class Dispatcher:
         self._verification.before_batch(process, call)
         serial = process.serial = next(self._next_serial)
         items = [call.payloads[index] for index in indices]
-        batch = m.Batch(serial, call.number, indices, items, self.workers.size, call.last)
+        returning = call.sink.tracker.returning(indices)
+        batch = m.Batch(serial, call.number, indices, items, self.workers.size, call.last, returning)
         process.send(*([] if call.number in process.opened else [call.plan]), batch)
         process.opened.add(call.number)
         if call.policy.timeout:

@@ -62,6 +62,10 @@ class Engine:
         """Let the call's running items finish, and start no more."""
         self._post(self._dispatcher.drain, call)
 
+    def cancel(self, call: Call, index: int) -> None:
+        """Stop one item of the call, or keep it from starting."""
+        self._post(self._dispatcher.cancel, call, index)
+
     def end_groups(self, slots: Iterable[int]) -> None:
         """Have all ranks leave the process groups that any of these workers is in."""
         self._post(self.workers.end_groups, frozenset(slots))

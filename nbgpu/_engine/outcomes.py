@@ -43,8 +43,7 @@ class OutcomeHandler:
                 error = _timeout_error(call.policy.timeout, failure.error)
                 self._failed(process, call, failure._replace(error=error))
                 continue
-            call.note_span(slot, failure.position, 0, failure.seconds, failed=False)
-            call.sink.interrupted(failure.position, slot, failure.seconds)
+            _stopped(call, failure)
             if not process.is_interrupted:  # the user has quit the debugger
                 call.stopped_as = call.stopped_as or "cancelled"
                 self._scheduler.stop(call.number, interrupt=True)
@@ -68,10 +67,15 @@ class OutcomeHandler:
             self._failed(process, call, Failure(index, error, process.slot, seconds))
         elif running is not None:
             call.note_span(process.slot, running, 0, seconds, failed=False)
-            if call.stopped_as:
+            if running in self._scheduler.held(process.slot):
+                call.sink.tracker.count_attempt(running)
+            if call.stopped_as or running in call.cancelled:
                 call.sink.interrupted(running, process.slot, seconds)
 
     def _failed(self, process: WorkerHandle, call: Call, failure: Failure) -> None:
+        if failure.position in call.cancelled:  # Its worker holds it until the batch has ended.
+            return _stopped(call, failure)
+        call.sink.tracker.count_attempt(failure.position)
         call.note_span(process.slot, failure.position, 1, failure.seconds, failed=True)
         lacked_room = devices.is_out_of_memory(failure.error) or devices.is_gpu_taken(failure.error)
         if lacked_room and process.shares_gpu and self._autoscaler and self._autoscaler.make_room():
@@ -82,6 +86,13 @@ class OutcomeHandler:
                 call.say(note)
         call.attempts[failure.position] = failure
         self._scheduler.failed(process.slot, failure.position)
+
+
+def _stopped(call: Call, failure: Failure) -> None:
+    index, _, worker, seconds = failure
+    call.sink.tracker.count_attempt(index)
+    call.note_span(worker, index, 0, seconds, failed=False)
+    call.sink.interrupted(index, worker, seconds)
 
 
 def _shows_notes() -> bool:

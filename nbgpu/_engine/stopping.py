@@ -14,6 +14,7 @@ from nbgpu._protocol import messages as m
 
 EXIT_TIMEOUT = 3.0  # seconds for a worker's exit handlers
 _GRACE = 1.5  # between an interrupt and a kill, for a worker that shows no sign of life
+_TO_HAND_BACK = 0.5
 _LONGEST_LOAD = 300.0  # beyond an item's timeout, for imports and variables
 _LEAST_STALL = 5.0
 _IDLE_SHARE = 0.02  # of a core; a CUDA context's threads use a little at all times
@@ -38,6 +39,15 @@ class Stopper:
             process.worker.interrupt()
             self._after(_GRACE, process, self._kill, f"ignored the interrupt for {_GRACE:g} s")
 
+    def watch_cancelled(self, process: WorkerHandle, item_id: m.ItemId) -> None:
+        """Interrupt a cancelled item that keeps its worker from handing back the rest of its batch."""
+
+        def look() -> None:
+            if process.call is not None and process.worker.item_id == item_id:
+                self.halt(process, interrupt=True)
+
+        self._timers.set((process, item_id), _TO_HAND_BACK, look)
+
     def dismiss(self, process: WorkerHandle) -> None:
         """End a worker that runs no item, after its exit handlers."""
         process.dismiss()
@@ -52,7 +62,8 @@ class Stopper:
         if call is None or process.is_terminated:
             return
         if isinstance(message, m.Obeying):
-            if message.serial == process.serial and call.is_patient and not process.has_timed_out:
+            is_patient = call.is_patient or (call.cancelled and not call.stopped_as)
+            if message.serial == process.serial and is_patient and not process.has_timed_out:
                 call.awaits_value |= message.has_returned
                 self._after(PATIENCE, process, self._kill, f"was still stopping after {PATIENCE:g} s")
         elif call.policy.timeout and not process.is_interrupted:
@@ -92,6 +103,6 @@ class Stopper:
 
     def _kill(self, process: WorkerHandle, reason: str) -> None:
         # The errors of a timeout and of a failed rank say so themselves.
-        if process.call is not None and process.call.stopped_as and not process.has_timed_out:
+        if (call := process.call) and (call.stopped_as or call.cancelled) and not process.has_timed_out:
             self._tell(f"worker {process.slot} {reason}, so it was killed and is being replaced.")
         process.terminate()

@@ -1,6 +1,7 @@
 """One worker process as the engine sees it. Its results are opened here, in the thread that reads it."""
 
 import dataclasses
+import itertools
 import pickle
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, Protocol
@@ -55,11 +56,15 @@ class WorkerHandle:
         self.is_interrupted = self.has_timed_out = False
         self.shares_gpu = False  # it shared its GPU when it was given its batch
         self._printed: tuple[ItemId | None, int] = None, 0  # characters, under the latest item
+        self._entries_read = 0  # of `nbgpu.log`
         self._owner = owner
         self.worker = backend.start(slot, self)
 
     def send(self, *messages: object) -> None:
         self.worker.send(messages)
+
+    def answer(self, serial: int, content: object) -> None:
+        self.send(m.Answer(serial, content))
 
     def terminate(self) -> None:
         self.is_terminated, self.is_ready = True, False
@@ -80,6 +85,8 @@ class WorkerHandle:
         elif isinstance(message, m.Rich):
             if call := self._call_of(message.item_id):
                 call.reporter.rich(self.slot, _item(message.item_id), message.kind, message.content)
+        elif isinstance(message, m.Metrics):
+            self._add_metrics(message)
         elif isinstance(message, Logged):
             self._log(message)
         else:
@@ -88,7 +95,7 @@ class WorkerHandle:
     def on_output(self, stream: str, text: str, item_id: ItemId | None) -> None:
         self._printed = item_id, self._printed_under(item_id) + len(text)
         if call := self._call_of(item_id):
-            call.reporter.text(self.slot, _item(item_id), stream, text)
+            call.note_text(self.slot, _item(item_id), stream, text)
 
     def on_exit(self, exit: Exit) -> None:
         if exit.item_id:  # What earlier items printed would only mislead.
@@ -96,9 +103,22 @@ class WorkerHandle:
             exit = dataclasses.replace(exit, output=exit.output[earlier:])
         outcomes = Outcomes(None, [], [], [])
         try:
-            outcomes = self._open(map(pickle.loads, exit.journal))
+            records = list(map(pickle.loads, exit.journal))
+            metrics = [each for each in records if isinstance(each, m.Metrics)]
+            if metrics:
+                self._add_metrics(m.Metrics(metrics[0].first, [each.entries[0] for each in metrics]))
+            if exit.item_id and (call := self._call_of(exit.item_id)):
+                call.sink.tracker.save_text(exit.item_id[1])
+            outcomes = self._open(each for each in records if not isinstance(each, m.Metrics))
         finally:  # A stray write in C code may have spoilt the journal. The call must still hear of the end.
             self._owner.post(self._owner.on_exit, self, exit, outcomes)
+
+    def _add_metrics(self, metrics: m.Metrics) -> None:
+        fresh = metrics.entries[max(self._entries_read - metrics.first, 0) :]
+        self._entries_read = max(self._entries_read, metrics.first + len(metrics.entries))
+        for (number, index, attempt), group in itertools.groupby(fresh, key=lambda fields: fields[:3]):
+            if call := self._owner.calls.get(number):
+                call.sink.tracker.add_entries(index, attempt, [entry for *_, entry in group if entry])
 
     def _log(self, message: Logged) -> None:
         record = message.record()
@@ -108,7 +128,7 @@ class WorkerHandle:
             return log_records.hand_over(record, others)
         for handler in filter(is_console, handlers):  # What it would print is the item's output.
             if line := log_records.as_printed(record, handler):
-                call.reporter.text(self.slot, _item(message.item_id), *line)
+                call.note_text(self.slot, _item(message.item_id), *line)
         call.reporter.log(record, others)
 
     def _printed_under(self, item_id: ItemId | None) -> int:
@@ -121,6 +141,8 @@ class WorkerHandle:
         call, successes, failures, interruptions = Outcomes(None, [], [], [])
         for number, index, seconds, kind, content in reported:
             call = call or self._owner.calls.get(number)
+            if call is not None and call.sink.tracker.store:
+                call.sink.tracker.save_text(index)
             if kind >= m.ERROR:
                 failure = Failure(index, unpack_error(content), self.slot, seconds)
                 (failures if kind == m.ERROR else interruptions).append(failure)

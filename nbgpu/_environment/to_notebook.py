@@ -2,9 +2,13 @@
 
 import logging
 from collections.abc import Callable
+from typing import Any
 
 warn: Callable[[str], None]
 """Give the running call a warning. The notebook shows each text once."""
 
 log: Callable[[logging.LogRecord, list[str]], bool]
 """Send a record to the handlers of the notebook's loggers of these names. Says whether it could."""
+
+ask: Callable[[Any], Any]
+"""Put a question for the running item, and wait for the notebook's answer."""

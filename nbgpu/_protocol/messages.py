@@ -6,14 +6,15 @@ from typing import Any, Literal, NamedTuple
 from nbgpu._code.loops.plan import LoopPlan
 from nbgpu._environment.context import Context
 from nbgpu._environment.seeds import Seed
+from nbgpu._tracking.history import LogEntry
 from nbgpu._transfer.gpu_map import GpuUse
 from nbgpu._transfer.payload import Payload, Route
 
 ItemId = tuple[int, int]
 """What a worker is running: the number of a call, and the index of an item in it."""
 
-Style = Literal["item", "star", "call"]
-"""How a function takes an item: as it is, as its arguments, or as a pair of arguments and keywords."""
+Style = Literal["item", "star", "call", "trial"]
+"""What a function takes: the item, its parts, its pair of arguments and keywords, or its Optuna trial."""
 
 NO_ARGUMENTS = ()  # the item of a "call" that has none
 
@@ -52,6 +53,7 @@ class Plan:
     seed: Seed | None
     route_home: Route
     unreplayed: dict[str, dict[int, int]]  # the %%gpu_all call that bound a name, for each worker
+    folder: str  # in which an item's own is named after its index
     effects: dict[str, list[str]] = field(default_factory=dict)  # by package, the modules to import after it
     modules: frozenset[str] = frozenset()  # the user's own that its code has reached, and their variables
     unnamed: frozenset[str] = frozenset()  # the definitions that a worker may ask for
@@ -116,6 +118,9 @@ class Batch(NamedTuple):
     items: list[object]  # plain values and payloads
     workers: int
     last: int | None = None  # the index of a loop's last pass, once that is known
+    returning: dict[
+        int, tuple[int, str]
+    ] = {}  # the attempt and the folder, of items that have them from before
 
 
 class Halt(NamedTuple):
@@ -148,16 +153,9 @@ class Received(NamedTuple):
     """The notebook has copied the GPU memory that the worker lent it."""
 
 
-class Supplied(NamedTuple):
-    """The answer to `Need`: a payload, or why there is none."""
-
-    call: int
-    name: str
-    content: Payload | str
-
-
 class Answer(NamedTuple):
-    line: str
+    serial: int  # of the `Ask`
+    content: Any
 
 
 # From a worker.
@@ -231,11 +229,13 @@ class Bound(NamedTuple):
     attributes: frozenset[str]  # the labels of the places in modules that it has changed
 
 
-class Need(NamedTuple):
-    """An item has looked up one of the plan's unnamed definitions."""
+class Metrics(NamedTuple):
+    """Entries of `nbgpu.log`. The journal holds one each of these too, so a crash may repeat them."""
 
-    call: int
-    name: str
+    first: int  # counts the worker's entries
+    entries: list[
+        tuple[int, int, int, LogEntry | None]
+    ]  # call, index and attempt; None only shows the attempt
 
 
 class Wrote(NamedTuple):
@@ -257,8 +257,38 @@ class Notice(NamedTuple):
     is_warning: bool
 
 
-class Prompt(NamedTuple):
-    """The debugger waits for an `Answer`."""
+class Need(NamedTuple):
+    """An item has looked up one of the plan's unnamed definitions. The answer is a payload, or why not."""
 
-    call: int
+    name: str
+
+
+class Prompt(NamedTuple):
+    """The debugger waits for a line."""
+
     text: str
+
+
+class BeginTrial(NamedTuple):
+    """Create the trial of that item of a search. The answer is a `PackedError` if there is to be none."""
+
+    position: int
+
+
+class UseStudy(NamedTuple):
+    """Read an attribute, or call it. The answer is a payload or a `PackedError`."""
+
+    position: int | None  # the item whose trial is meant, or None for the study
+    name: str
+    arguments: Payload | None  # a tuple and a dict
+
+
+Question = Need | Prompt | BeginTrial | UseStudy
+
+
+class Ask(NamedTuple):
+    """A thread of the worker waits for the `Answer`."""
+
+    serial: int
+    call: int
+    question: Question

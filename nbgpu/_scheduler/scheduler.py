@@ -70,13 +70,20 @@ class Fail(NamedTuple):
     position: int
 
 
+class Drop(NamedTuple):
+    """A cancelled item is with no worker, and will not run."""
+
+    call: int
+    position: int
+
+
 class End(NamedTuple):
     """No worker runs an item of the call, and none will."""
 
     call: int
 
 
-Instruction = Run | Stop | Fail | End
+Instruction = Run | Stop | Fail | Drop | End
 
 
 @dataclass
@@ -90,6 +97,7 @@ class _Call:
     workers: set[int] = field(default_factory=set)
     failures: dict[int, int] = field(default_factory=dict)  # of the items that may still succeed
     early_deaths: dict[int, int] = field(default_factory=dict)  # workers lost just before they began an item
+    cancelled: set[int] = field(default_factory=set)
     batching: Batching = field(default_factory=Batching)
 
 
@@ -124,6 +132,21 @@ class Scheduler:
             self._stop(call, interrupt)
             self._review(call)
 
+    def cancel(self, number: int, index: int) -> None:
+        """Give up one item. Its worker is interrupted only when it holds no other."""
+        if (call := self._calls.get(number)) is None:
+            return
+        call.cancelled.add(index)
+        call.failures.pop(index, None)
+        for worker in call.workers:
+            if index in self.held(worker):
+                self._instructions.append(Stop(worker, interrupt=False))
+                return self._interrupt_if_cancelled(worker)
+        if index in call.pending:
+            call.pending.remove(index)
+        self._instructions.append(Drop(number, index))
+        self._review(call)
+
     def ready(self, worker: int) -> None:
         if worker not in self._batches:
             self._free[worker] = None
@@ -153,10 +176,12 @@ class Scheduler:
             for index in indices:
                 call.failures.pop(index, None)
         call.batching.observe(len(indices), seconds)
+        self._interrupt_if_cancelled(worker)
 
     def failed(self, worker: int, index: int) -> None:
         call, held = self._batches[worker]
         del held[index]
+        self._interrupt_if_cancelled(worker)
         call.early_deaths.pop(index, None)
         call.failures[index] = call.failures.get(index, 0) + 1
         if call.failures[index] <= call.policy.retries and not call.is_stopping:
@@ -173,6 +198,7 @@ class Scheduler:
         for index in indices:
             del held[index]
         call.batching.start_over()
+        self._interrupt_if_cancelled(worker)
         self._put_back(call, indices)
 
     def finished(self, worker: int) -> None:
@@ -197,7 +223,15 @@ class Scheduler:
         instructions, self._instructions = self._instructions, []
         return instructions
 
+    def _interrupt_if_cancelled(self, worker: int) -> None:
+        call, held = self._batches[worker]
+        if call.cancelled and held and call.cancelled.issuperset(held):
+            self._instructions.append(Stop(worker, interrupt=True))
+
     def _put_back(self, call: _Call, indices: Sequence[int]) -> None:
+        if call.cancelled:
+            self._instructions += [Drop(call.number, index) for index in indices if index in call.cancelled]
+            indices = [index for index in indices if index not in call.cancelled]
         if not call.is_stopping:
             call.pending.extendleft(reversed(indices))
         self._review(call)

@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Mapping
 
 Number = int | float
-Entry = tuple[Number, Mapping[str, Number]]
+LogEntry = tuple[Number, Mapping[str, Number]]
 """One call of `nbgpu.log`: its step, and its numbers by name."""
 
 
@@ -36,7 +36,7 @@ class History:
     def __len__(self) -> int:
         return len(self.attempts)
 
-    def add(self, attempt: int, entries: Iterable[Entry]) -> None:
+    def add(self, attempt: int, entries: Iterable[LogEntry]) -> None:
         for step, numbers in entries:
             for name, value in numbers.items():
                 if (series := self.series.get(name)) is None:
@@ -55,7 +55,7 @@ class History:
         """The last value of each metric."""
         return {name: series.at(len(series) - 1) for name, series in self.series.items() if series}
 
-    def by_attempt(self) -> Iterator[tuple[int, list[Entry]]]:
+    def by_attempt(self) -> Iterator[tuple[int, list[LogEntry]]]:
         """The entries as `add` takes them."""
         count = len(self)
         numbers: list[dict[str, Number]] = [{} for _ in range(count)]
@@ -63,7 +63,7 @@ class History:
             for point, place in enumerate(series.entries[: len(series)]):
                 if place < count:
                     numbers[place][name] = series.at(point)
-        grouped: dict[int, list[Entry]] = {}
+        grouped: dict[int, list[LogEntry]] = {}
         for attempt, step, each in zip(self.attempts[:count], self.steps, numbers, strict=False):
             grouped.setdefault(attempt, []).append((int(step) if step.is_integer() else step, each))
         return iter(grouped.items())

@@ -4,6 +4,7 @@ import functools
 import os
 import threading
 import traceback
+from collections.abc import Callable
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -19,20 +20,28 @@ from nbgpu._worker.interrupts import Interrupts
 from nbgpu._worker.kernel import start_kernel
 from nbgpu._worker.log_records import send_record
 from nbgpu._worker.output import RichOutput
+from nbgpu._worker.requests import Requests
 from nbgpu._worker.runner import Runner
 
 _TIDY_AFTER = 0.02  # seconds without work; futures and loops of calls come quicker, and reuse the memory
 
+_Handlers = dict[type, Callable[[Any], None]]  # for the messages that cannot wait until the item has ended
+
 
 def serve(link: Link) -> None:
     inbox: SimpleQueue[Any] = SimpleQueue()
-    replies: SimpleQueue[Any] = SimpleQueue()
-    interrupts = Interrupts(link.send)
+    receipts: SimpleQueue[m.Received] = SimpleQueue()
+    interrupts, requests = Interrupts(link.send), Requests(link)
     shell = start_kernel(link.folder)
     debugger.refuse_prompts()
     child_processes.carry_definitions()
     lightning.adapt_when_imported()
-    threading.Thread(target=_read, args=(link, inbox, replies, interrupts), name="nbgpu", daemon=True).start()
+    at_once: _Handlers = {
+        m.Halt: lambda halt: interrupts.halt(*halt),
+        m.Answer: requests.answer,
+        m.Received: receipts.put,
+    }
+    threading.Thread(target=_read, args=(link, inbox, at_once), name="nbgpu", daemon=True).start()
 
     hello: m.Hello = inbox.get()
     identity.own = identity.WorkerInfo(hello.worker, hello.workers, next(iter(hello.gpus), None), hello.gpus)
@@ -43,7 +52,9 @@ def serve(link: Link) -> None:
         when_imported("torch", process_group.keep_rendezvous_local)
     to_notebook.warn = functools.partial(_warn, link)
     to_notebook.log = functools.partial(send_record, link)
-    runner = Runner(link, hello, RichOutput(shell, lambda *rich: _publish(link, *rich)), interrupts, replies)
+    to_notebook.ask = requests.ask_for_item
+    output = RichOutput(shell, lambda *rich: _publish(link, *rich))
+    runner = Runner(link, hello, output, interrupts, requests, receipts)
     link.send(m.Booted())
     while _obey(_next(inbox, runner), link, runner):
         continue
@@ -91,10 +102,10 @@ def _obey(message: object, link: Link, runner: Runner) -> bool:
     return True
 
 
-def _read(link: Link, inbox: SimpleQueue[Any], replies: SimpleQueue[Any], interrupts: Interrupts) -> None:
+def _read(link: Link, inbox: SimpleQueue[Any], at_once: _Handlers) -> None:
     try:
         while True:
-            _sort(link.receive(), inbox, replies, interrupts)
+            _sort(link.receive(), inbox, at_once)
     except EOFError:
         os._exit(0)
     except BaseException:
@@ -102,14 +113,9 @@ def _read(link: Link, inbox: SimpleQueue[Any], replies: SimpleQueue[Any], interr
         os._exit(1)
 
 
-def _sort(messages: Any, inbox: SimpleQueue[Any], replies: SimpleQueue[Any], interrupts: Interrupts) -> None:
+def _sort(messages: Any, inbox: SimpleQueue[Any], at_once: _Handlers) -> None:
     for message in messages:
-        if isinstance(message, m.Halt):
-            interrupts.halt(*message)
-        elif isinstance(message, m.Received | m.Answer | m.Supplied):
-            replies.put(message)
-        else:
-            inbox.put(message)
+        at_once.get(type(message), inbox.put)(message)
 
 
 def _warn(link: Link, text: str) -> None:

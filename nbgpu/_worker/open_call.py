@@ -96,6 +96,10 @@ class OpenCall:
             assert self._copies is not None
             if self.plan.style == "item":
                 return self._copies.function(item)
+            if self.plan.style == "trial":
+                from nbgpu._worker.trials import run_trial  # It imports Optuna.
+
+                return run_trial(self._copies.function, index)
             args, keywords = (item, {}) if self.plan.style == "star" or not item else item
             return self._copies.function(*args, **keywords)
         except NameError as error:

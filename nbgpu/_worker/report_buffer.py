@@ -1,4 +1,4 @@
-"""Gathers a batch's outcomes, so that quick items share a message and a crash still loses none."""
+"""Gathers a batch's outcomes and metrics, so that many share a message and a crash still loses none."""
 
 import contextlib
 import pickle
@@ -7,7 +7,8 @@ from collections import deque
 from time import perf_counter
 
 from nbgpu._backends.local.link import Link
-from nbgpu._protocol.messages import PAYLOAD, VALUE, Outcome, Report
+from nbgpu._protocol.messages import PAYLOAD, VALUE, Metrics, Outcome, Report
+from nbgpu._tracking.history import LogEntry
 from nbgpu._worker.warming import hidden_imports
 
 _OVERDUE = 0.06  # three times what a batch is meant to take
@@ -18,9 +19,10 @@ class ReportBuffer:
         self._link = link
         self._shared_status = link.shared_status
         self._outcomes: list[tuple[object, ...]] = []
+        self._metrics = Metrics(0, [])
         self._todo: deque[tuple[int, object]] = deque()
         self._since = 0.0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # An item may log from a signal handler.
         self._begun, self._ended = threading.Event(), threading.Event()
         threading.Thread(target=self._watch, name="nbgpu-reports", daemon=True).start()
 
@@ -42,6 +44,25 @@ class ReportBuffer:
             if not (is_small and self._shared_status.record(pickle.dumps(fields, 5))):
                 self._send([])
 
+    def add_metrics(self, call: int, index: int, attempt: int, entry: LogEntry | None) -> None:
+        """Add an entry of `nbgpu.log`. It too waits in the journal."""
+        with self._lock:
+            first, entries = self._metrics
+            entries.append(fields := (call, index, attempt, entry))
+            if not self._shared_status.record(pickle.dumps(Metrics(first + len(entries) - 1, [fields]), 5)):
+                self.send_metrics()
+                if self._outcomes:
+                    self._send([])
+
+    def send_metrics(self) -> None:
+        with self._lock, contextlib.suppress(OSError):  # the notebook is gone
+            first, entries = self._metrics
+            if entries:
+                self._link.send(self._metrics)
+                self._metrics = Metrics(first + len(entries), [])
+                if not self._outcomes:
+                    self._shared_status.clear()
+
     def end(self, *, broken: bool, peak: int) -> None:
         self._ended.set()
         with self._lock:
@@ -49,6 +70,8 @@ class ReportBuffer:
             self._send([], over=True, broken=broken, peak=peak)
 
     def _send(self, returned: list[int], *, over: bool = False, broken: bool = False, peak: int = 0) -> None:
+        if self._metrics.entries:
+            self.send_metrics()
         now = perf_counter()
         seconds = now - self._since
         self._link.send(Report(self._outcomes, seconds, returned, over, broken, peak, hidden_imports()))

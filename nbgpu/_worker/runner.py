@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import functools
 import math
 import os
 import sys
@@ -10,7 +9,6 @@ import traceback
 from collections import deque
 from queue import SimpleQueue
 from time import perf_counter
-from typing import Any
 
 from nbgpu import _devices as devices
 from nbgpu._backends.local.link import Link
@@ -20,6 +18,7 @@ from nbgpu._environment import seeds
 from nbgpu._environment.reloading import Modules
 from nbgpu._environment.surroundings import Surroundings
 from nbgpu._protocol import messages as m
+from nbgpu._tracking import current
 from nbgpu._transfer.definitions import import_path
 from nbgpu._transfer.exceptions import pack_error
 from nbgpu._util.frames import trimmed
@@ -27,10 +26,12 @@ from nbgpu._worker import debugger, exiting, outcomes, warming
 from nbgpu._worker.cached_calls import CachedCalls
 from nbgpu._worker.files import WrittenFiles
 from nbgpu._worker.interrupts import Interrupts
+from nbgpu._worker.metrics import MetricsRecorder
 from nbgpu._worker.namespace import Namespace, globals_read
 from nbgpu._worker.open_call import OpenCall
 from nbgpu._worker.output import RichOutput
 from nbgpu._worker.report_buffer import ReportBuffer
+from nbgpu._worker.requests import Requests
 from nbgpu._worker.unnamed import UnnamedDefinitions
 
 _TIDY_EVERY = 0.002  # seconds; looking at the GPU's memory takes longer than a tiny item
@@ -43,15 +44,18 @@ class Runner:
         hello: m.Hello,
         output: RichOutput,
         interrupts: Interrupts,
-        replies: SimpleQueue[Any],
+        requests: Requests,
+        receipts: SimpleQueue[m.Received],
     ) -> None:
         self._link = link
         self._hello = hello
         self._pid = os.getpid()
         self._output = output
         self._interrupts = interrupts
-        self._replies = replies
+        self._requests = requests
+        self._receipts = receipts
         self._reports = ReportBuffer(link)
+        self._metrics = current.running = MetricsRecorder(self._reports)
         self._namespace = Namespace()
         self._surroundings = Surroundings(hello.variables)
         self._streams = Streams()
@@ -144,13 +148,15 @@ class Runner:
         call.last = batch.last
         interrupts.begin(batch.serial)
         self._reports.begin(todo)
-        go_on = True
+        go_on, is_item = True, call.plan.stores is None or call.plan.returns_value  # and no setup step
         while go_on and interrupts.halted != batch.serial:
             try:
                 index, item = todo.popleft()
             except IndexError:
                 break
             shared_status.begin(batch.call, index)
+            if is_item:
+                self._metrics.begin(call.plan, batch, index)
             go_on = self._run_item(call, index, item)
             shared_status.end()
         interrupts.end()
@@ -162,11 +168,11 @@ class Runner:
         """Run an item, report it and clean up after it. Say whether the batch goes on."""
         lent: list[object] = []
         outcome = self._attempt(call, index, item, lent)
+        self._metrics.end()
         self._clean_up(call)
         self._reports.add(outcome)
         if lent:
-            while not isinstance(self._replies.get(), m.Received):
-                continue
+            self._receipts.get()
             lent.clear()
         failed = outcome.has_failed
         if (failed or perf_counter() > self._tidy_at) and not self._is_broken:
@@ -239,8 +245,9 @@ class Runner:
         self._modules.enter(call.plan.context, call.plan.modules)
         self._modules.import_after(call.plan.effects)
         call.enter()
-        link = self._link.send, self._replies
-        self._namespace.look_up = UnnamedDefinitions(call.plan, self._namespace, call.gpus, *link).find
+        self._namespace.look_up = UnnamedDefinitions(
+            call.plan, self._namespace, call.gpus, self._requests
+        ).find
         if call.plan.seed is None:
             self._seeder.seed(seeds.from_system(), 0)
         plan = call.plan
@@ -264,7 +271,7 @@ class Runner:
                     return call.run(index, item)
             if not plan.debug:
                 return call.run(index, item)
-            with debugger.debugging(functools.partial(self._ask, plan.call)):
+            with debugger.debugging(lambda prompt: self._requests.ask(plan.call, m.Prompt(prompt))):
                 return call.run(index, item)
         finally:
             if os.getpid() != self._pid:
@@ -313,10 +320,3 @@ class Runner:
         if self._worked < math.inf and (text := call.costly_copy(self._worked, self._items_run)):
             self._worked = math.inf  # Once is enough.
             self._link.send(m.Notice(call.plan.call, text, is_warning=False))
-
-    def _ask(self, call: int, prompt: str) -> str:
-        self._link.drain_output()
-        self._link.send(m.Prompt(call, prompt))
-        while not isinstance(answer := self._replies.get(), m.Answer):
-            continue
-        return answer.line

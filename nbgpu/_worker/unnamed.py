@@ -3,11 +3,7 @@
 `torch.load` and `pickle.load` do so, for a class whose name is only in the file.
 """
 
-import os
 import threading
-from collections.abc import Callable
-from queue import SimpleQueue
-from typing import Any
 
 from nbgpu._protocol import messages as m
 from nbgpu._transfer.buffers import BufferCache
@@ -16,24 +12,17 @@ from nbgpu._transfer.gpu_map import GpuMap
 from nbgpu._transfer.payload import Payload
 from nbgpu._util.errors import TransferError
 from nbgpu._worker.namespace import Namespace
+from nbgpu._worker.requests import Requests
 
 
 class UnnamedDefinitions:
     """Serves one call. Each item gets a copy of its own, as of any other global."""
 
-    def __init__(
-        self,
-        plan: m.Plan,
-        namespace: Namespace,
-        gpus: GpuMap,
-        send: Callable[[object], None],
-        replies: SimpleQueue[Any],
-    ) -> None:
-        self._plan, self._namespace, self._send, self._replies = plan, namespace, send, replies
+    def __init__(self, plan: m.Plan, namespace: Namespace, gpus: GpuMap, requests: Requests) -> None:
+        self._plan, self._namespace, self._requests = plan, namespace, requests
         self._buffers = BufferCache(gpus)
         self._fetched: dict[str, Payload | str] = {}
         self._lock = threading.RLock()
-        self._pid = os.getpid()
 
     def find(self, name: str) -> object:
         """The module's `__getattr__`."""
@@ -54,10 +43,6 @@ class UnnamedDefinitions:
             return names[name]
 
     def _fetch(self, name: str) -> Payload | str:
-        if os.getpid() != self._pid:  # A loader's process has no channel to the notebook.
+        if not self._requests.can_ask:  # as in a loader's process
             return f"`{name}` was not sent, since no code names it. Mention it in the cell."
-        self._send(m.Need(self._plan.call, name))
-        while True:  # An answer may be left from an item that was interrupted.
-            match self._replies.get():
-                case m.Supplied(self._plan.call, answered, content) if answered == name:
-                    return self._fetched.setdefault(name, content)
+        return self._fetched.setdefault(name, self._requests.ask(self._plan.call, m.Need(name)))

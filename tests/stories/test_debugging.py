@@ -15,7 +15,7 @@ def debug(notebook, line, *commands):
 
 def test_the_debugger_opens_where_the_item_raised_with_its_locals(notebook):
     notebook.run("def share(total, people):\n    left = total - 1\n    return left / people")
-    notebook.fail("%%gpu_map n in [2, 0] -o r\nshare(43, n)")
+    notebook.run("%%gpu_map n in [2, 0] -o r --keep-going\nshare(43, n)")
     cell = debug(notebook, "%gpu_debug", "p left * 1000", "up", "p ('n is', n)", "p nbgpu.worker", "quit")
     assert cell.error is None
     shown = re.sub(r"\x1b\[[0-9;]*m", "", cell.stdout)

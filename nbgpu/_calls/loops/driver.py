@@ -10,6 +10,7 @@ from nbgpu._calls.loops.guard import Guard
 from nbgpu._calls.loops.progress import Progress, spare_copy
 from nbgpu._calls.loops.reading import Pass, PassReader
 from nbgpu._calls.loops.replay import Replayer
+from nbgpu._calls.loops.replayed_pass import ReplayedPass
 from nbgpu._calls.loops.saving import RecordFolder
 from nbgpu._calls.loops.shared_files import SharedFiles
 from nbgpu._calls.loops.window import RecordSink, Window
@@ -23,6 +24,7 @@ from nbgpu._code.loops.program import Program
 from nbgpu._code.loops.refusals import refusal
 from nbgpu._environment import generator_objects, seeds
 from nbgpu._protocol.records import Record
+from nbgpu._tracking import current as tracked
 from nbgpu._transfer.ledger import Path, label
 from nbgpu._util.signals import interrupt_deferred, interrupts_ignored
 
@@ -44,7 +46,7 @@ class LoopDriver:
     ) -> None:
         self._program, self._division, self._reader = program, program.division, reader
         self._progress, self._options, self._results = progress, options, results
-        work, sink = Work(namespace, program.body, loop=program.plan), RecordSink()
+        work, sink = Work(namespace, program.body, loop=program.plan), RecordSink(results)
         self._call = call = prepare(pool.engine(), Request(work, options, None, progress.seed), sink)
         assert call.late is not None and call.plan is not None
         self._captured, reader.is_captured, call.total = (
@@ -64,7 +66,7 @@ class LoopDriver:
             )
             call.plan.seed, progress.seed, call.total = folder.seed, folder.seed, len(items)
             call.reporter.notice(f"reusing {folder.count:,} of {len(items):,} passes from {folder.path}")
-        results._listed, results._seed = [], progress.seed
+        results._listed, results._labels, results._seed = [], [], progress.seed
         results._origin = Origin(work, options, weakref.ref(pool))
         remember(results)
         self._window = Window(call, sink, reader, progress, results, may_break=self._division.may_break)
@@ -143,11 +145,14 @@ class LoopDriver:
             progress.records.pop(index, None)
             if progress.keeps_records:
                 progress.records[index] = current.key, spare_copy(record)
+            outer, tracked.running = tracked.running, ReplayedPass(progress.tracker, index)
             try:
                 self._has_broken = replayer.replay(record, current.targets, done)
             except BaseException:
                 progress.half_done = index if replayer.has_begun else None
                 raise
+            finally:
+                tracked.running = outer
             after = self._reader.key_of(current.targets) if replayer.has_patched else current.key
             progress.applied[index] = current.key, after
             progress.broke_at = index if self._has_broken else progress.broke_at

@@ -10,6 +10,7 @@ from nbgpu._code.loops.program import Program
 from nbgpu._code.loops.variables import Kind
 from nbgpu._environment.seeds import Seed
 from nbgpu._protocol.records import Facet, Record
+from nbgpu._tracking.tracker import Tracker
 from nbgpu._transfer.kept import content_key
 from nbgpu._transfer.object_kinds import is_inert
 from nbgpu._transfer.shallow import snapshot
@@ -27,6 +28,7 @@ class Progress:
         namespace: dict[str, Any],
         seed: Seed | None,
         folder: str | None,
+        tracker: Tracker,
         *,
         keeps_records: bool,
     ) -> None:
@@ -34,6 +36,10 @@ class Progress:
         self.folder = folder  # of its checkpoint
         self.applied: dict[int, tuple[object, object]] = {}  # each pass's key, before and after its replay
         self.records: dict[int, tuple[object, Record]] = {}  # with their keys
+        self.again: frozenset[int] = frozenset()  # the passes that are to run, whatever they have done before
+        self.tracker = tracker
+        self._keys: list[object] = []  # of the passes that have been read
+        self._earlier: tuple[Tracker, list[object]] | None = None
         self.changed: set[Facet] = set()
         self.half_done: int | None = None  # a pass whose replay has stopped in the middle
         self.broke_at: int | None = None
@@ -52,7 +58,7 @@ class Progress:
         """Note how the cell has left the variables."""
         self._at_end, self._last_values = self._marks(), self._identities(self._results)
 
-    def go_on_from(self, earlier: "Progress") -> None:
+    def go_on_from(self, earlier: "Progress", again: frozenset[int]) -> None:
         """Take over an earlier run. Each variable may have been set anew since, or not."""
         left, anew = self._compare(earlier)
         for group in self._groups():
@@ -69,9 +75,17 @@ class Progress:
                 f"The loop cannot be resumed: `{min(counted or left)}` has a part of the earlier run, to "
                 "which the rest cannot be added in order. Give it its first value again, and then resume."
             )
+        if left and (applied := again & earlier.applied.keys()):
+            raise Error(
+                f"Pass {min(applied)} cannot run again: `{min(left)}` has its part already, and the cell "
+                "does not set it anew. Give it its first value again, and then retry."
+            )
+        self.again, self._earlier = again, (earlier.tracker, earlier._keys)
         self.done_steps = {n for n, step in enumerate(self._steps) if step.names & left}
         are_values_lost = earlier._last_values != self._identities(earlier._last_values)
-        self.redoes = bool(anew) or (are_values_lost and not left & self._roles.counters)
+        self.redoes = bool(anew or (again and not left)) or (
+            are_values_lost and not left & self._roles.counters
+        )
         self.applied, self.broke_at = dict(earlier.applied), earlier.broke_at
         self.records = dict(earlier.records) if earlier.shape == self.shape else {}
         self.changed = set() if self.redoes else set(earlier.changed)
@@ -88,7 +102,23 @@ class Progress:
             )
         return not self.redoes and current.key == keys[1]
 
+    def track(self, current: Pass) -> None:
+        """Give a pass the metrics, the text and the folder that it had in the earlier run."""
+        index, (earlier, keys) = current.index, self._earlier or (None, [])
+        self._keys.append(current.key)
+        if (
+            earlier is not None
+            and index < len(keys)
+            and current.key in (keys[index], *self.applied.get(index, ()))
+        ):
+            has_value = current.is_skipped or current.record is not None
+            self.tracker.adopt(index, earlier, index, has_value=has_value, replays=not current.is_skipped)
+            if not has_value and (index in self.applied or index in self.records):
+                self.tracker.count_attempt(index)
+
     def record_for(self, current: Pass) -> Record | None:
+        if current.index in self.again:
+            return None
         key, record = self.records.get(current.index, (None, None))
         keys = (key, *self.applied.get(current.index, ()))
         return record if record and current.key in keys and record["counters"] == current.counters else None

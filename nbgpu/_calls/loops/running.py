@@ -1,6 +1,7 @@
 """Runs a cell in the notebook, and decides at each outermost loop whether to map it."""
 
 import contextlib
+import functools
 import itertools
 import os
 from collections.abc import Callable, Iterable, Set
@@ -12,9 +13,9 @@ from nbgpu._calls.loops.grid import Grid, has_plain_target
 from nbgpu._calls.loops.progress import Progress
 from nbgpu._calls.loops.reading import PassReader
 from nbgpu._calls.loops.shadow import needs_shadow, without_bar
-from nbgpu._calls.options import Options
+from nbgpu._calls.options import Options, with_defaults
 from nbgpu._calls.pool_options import say
-from nbgpu._calls.results import ResultList
+from nbgpu._calls.results import ResultList, remember
 from nbgpu._calls.worker_pool import WorkerPool
 from nbgpu._capture.variables import Variables
 from nbgpu._code.loops import syntax
@@ -25,10 +26,10 @@ from nbgpu._code.loops.refusals import quoted
 from nbgpu._environment import seeds
 from nbgpu._util.errors import Error, OptionError
 
-History = dict[tuple[str, int], Progress]
-"""How far each loop of a cell has come, by its targets and by how many with these were mapped before it."""
+LoopKey = tuple[str, int]
+"""A loop's targets, and how many loops with these its cell has mapped before it."""
 
-_latest: History = {}  # of the last cell, unless it ran to its end
+_latest: dict[LoopKey, Progress] = {}  # of the last cell, unless it ran to its end
 
 
 class CellRun:
@@ -48,7 +49,8 @@ class CellRun:
         self.has_broken = False
         self._cell, self._namespace, self._pool, self._options = cell, namespace, pool, options
         self._new_results, self._out, self._copied = new_results, out, copied
-        self._history: History = {}
+        self._history: dict[LoopKey, Progress] = {}
+        self._again: dict[LoopKey, frozenset[int]] = {}  # the passes that `.retry(only=)` names
         self._unmapped: dict[int, str] = {}  # by line, why a loop stayed in the notebook
         self._earlier = _take_history(namespace.get(out or ""), options)
 
@@ -116,20 +118,45 @@ class CellRun:
         reader = PassReader(program, grid.passes(), shadow, namespace, is_live=is_live, length=length)
         heading = ", ".join(sorted(division.survey.targets))
         key = heading, sum(each == heading for each, _ in self._history)
-        progress, results = self._progress(program, self._earlier.get(key)), self._new_results()
+        results = self._new_results()
+        progress = self._progress(program, results, key)
         driver = LoopDriver(self._pool(), program, reader, progress, namespace, self._options, results)
         self._history[key] = progress
         if self._out is not None:
             results._loops, namespace[self._out] = self._history, results
+            results._origin = results._origin._replace(run_again=functools.partial(self._run_again, key))
         self.has_broken = driver.run()
 
-    def _progress(self, program: Program, earlier: Progress | None) -> Progress:
+    def _run_again(self, key: LoopKey, results: ResultList, passes: frozenset[int]) -> None:
+        """Run the cell as --resume would, and these passes in any case. `results` takes the new slots."""
+        namespace, out = self._namespace, self._out or ""
+        if not self._history or namespace.get(out) is not results:
+            raise Error(
+                f"`{out}` no longer holds these passes, so they cannot be retried. Run their cell again."
+            )
+        options = with_defaults(self._options, resume=True)
+        rerun = CellRun(
+            self._cell, namespace, self._pool, options, self._new_results, out=out, copied=self._copied
+        )
+        rerun._again = {key: passes}
+        try:
+            rerun.run()
+        finally:
+            if (fresh := namespace.get(out)) is not results and isinstance(fresh, ResultList):
+                results._become(fresh)
+                namespace[out] = results
+                remember(results)
+
+    def _progress(self, program: Program, results: ResultList, key: LoopKey) -> Progress:
+        earlier, keeps_records = self._earlier.get(key), self._out is not None
         checkpoint, option = self._options["checkpoint"], self._options["seed"]
         folder = None if checkpoint is None else os.path.join(checkpoint, f"loop-{len(self._history) + 1}")
         seed = seeds.peek() if option is None else seeds.choose_seed(option)
-        progress = Progress(program, self._namespace, seed, folder, keeps_records=self._out is not None)
+        progress = Progress(
+            program, self._namespace, seed, folder, results._tracker, keeps_records=keeps_records
+        )
         if earlier is not None and (self._options["resume"] or earlier.folder == folder):
-            progress.go_on_from(earlier)
+            progress.go_on_from(earlier, self._again.get(key, frozenset()))
             progress.seed = earlier.seed if option is None else seed
         return progress
 
@@ -140,11 +167,11 @@ def note_failed_start(named: object, options: Options) -> None:
     _latest = _take_history(named, options)
 
 
-def _take_history(named: object, options: Options) -> History:
+def _take_history(named: object, options: Options) -> dict[LoopKey, Progress]:
     """What a run goes on from. Any other is forgotten, since only the latest run may be resumed."""
     global _latest
     latest, _latest = _latest, {}
-    history: History = (isinstance(named, ResultList) and named._loops) or {}
+    history: dict[LoopKey, Progress] = (isinstance(named, ResultList) and named._loops) or {}
     if options["resume"]:
         return history or latest
     earlier = {key: each for key, each in latest.items() if each.folder and options["checkpoint"]}

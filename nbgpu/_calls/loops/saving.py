@@ -11,6 +11,7 @@ from nbgpu._calls.resume import open_checkpoint
 from nbgpu._capture.work import Work
 from nbgpu._environment.seeds import Seed
 from nbgpu._protocol.records import FORMAT, Record
+from nbgpu._tracking.tracker import Tracker
 
 
 class RecordFolder:
@@ -28,6 +29,8 @@ class RecordFolder:
         self._folder = open_checkpoint(path, work, uses, seed, options)
         self._keys = self._folder.keys(items)
         self._files = self._folder.files()
+        self._older = self._folder.from_earlier_recipes()
+        self._item_files = self._folder.item_files(self._keys)
         self._shape = work.loop and work.loop.shape
         self.path, self.seed = self._folder.path, self._folder.seed
         self.count = sum(f"{key}.pkl" in self._files for key in self._keys)
@@ -42,6 +45,15 @@ class RecordFolder:
             current.counters,
         )
         return record if fits else None
+
+    def track(self, current: Pass, tracker: Tracker) -> None:
+        """Join what the folder and the notebook have of a pass."""
+        index, is_finished = current.index, current.is_skipped or current.record is not None
+        self._item_files.attach(tracker, index, is_finished=is_finished)
+        if current.record is not None and f"{self._keys[index]}.pkl" not in self._files:
+            self.save(index, current.record)
+        elif current.record is not None and self._keys[index] in self._older:
+            tracker.made_by.setdefault(index, None)
 
     def save(self, index: int, record: Record) -> None:
         if record["refusal"] is None:

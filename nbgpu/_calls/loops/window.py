@@ -7,6 +7,7 @@ from time import monotonic
 from typing import Any
 
 from nbgpu._calls.call import CallHandle, Request
+from nbgpu._calls.loops.labels import label
 from nbgpu._calls.loops.progress import Progress
 from nbgpu._calls.loops.reading import Pass, PassReader
 from nbgpu._calls.loops.saving import RecordFolder
@@ -30,8 +31,8 @@ News = tuple[int, Sequence[Success]] | Failure | None
 class RecordSink(ResultSink):
     """Passes outcomes on to the caller's thread."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, results: ResultList) -> None:
+        super().__init__(results)
         self.arrivals: SimpleQueue[News] = SimpleQueue()
         self.folder: RecordFolder | None = None
 
@@ -150,25 +151,33 @@ class Window:
         """Take a pass's item as it is now, unless an earlier run has its record."""
         call, item = self._call, None
         current.is_skipped = self._progress.is_done(current)
+        is_asked_for = current.index in self._progress.again
         if not current.is_skipped:
             self._reader.count_ahead(current)
             item, current.record = self._reader.item_of(current), self._progress.record_for(current)
-            if current.record is None and (folder := self._sink.folder):
+            if current.record is None and (folder := self._sink.folder) and not is_asked_for:
                 current.record = folder.load(current, call.placement.chosen_device)
             if not (current.record and current.record["is_full"]) and (payloads := call.payloads) is not None:
                 payloads[current.index] = payload = self._late.payload(current.index, item)
                 if type(payload) is Payload:
                     current.size = len(payload.data) + sum(block.size for block in payload.blocks)
-        self._results._grow()
-        assert self._results._listed is not None
-        self._results._listed.append(item if is_plain(item) and not current.is_skipped else ...)
+        results = self._results
+        assert results._listed is not None and results._labels is not None
+        results._listed.append(item if is_plain(item) and not current.is_skipped else ...)
+        results._labels.append({name: label(value) for name, value in current.targets.items()})
+        results._grow()
+        self._progress.track(current)
+        if self._sink.folder is not None:
+            self._sink.folder.track(current, results._tracker)
 
     def _release(self, current: Pass) -> list[int]:
         """Let a pass take its place. Gives its index if a worker is to run it."""
         if current.record is not None and not current.record["is_full"] and not self.has_more:
             current.record = None  # It was not the last then, and so lacks the names' last values.
+            self._results._tracker.count_attempt(current.index)
         self._passes[current.index] = current
         if current.record is None and not current.is_skipped:
+            self._results._tracker.made_by.pop(current.index, None)
             self._running += 1
             return [current.index]
         (self._call.payloads or {}).pop(current.index, None)

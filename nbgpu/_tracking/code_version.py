@@ -1,0 +1,42 @@
+"""Tells whether the code of a call has changed since an earlier one, whatever its comments and layout."""
+
+import functools
+from collections.abc import Iterable
+from types import CodeType, FunctionType
+
+
+class CodeVersion:
+    """A body, and the user's functions that it reaches. Taking one is cheap; comparing does the work."""
+
+    def __init__(self, body: object, definitions: Iterable[object]) -> None:
+        while isinstance(body, functools.partial):
+            body = body.func
+        functions = [(each.__qualname__, each) for each in definitions if type(each) is FunctionType]
+        functions += [("<body>", body)] if type(body) is FunctionType else []
+        self._parts = [(name, each.__code__, _defaults(each)) for name, each in functions]
+        self._parts += [("<body>", body, ())] if type(body) is CodeType else []
+        self._known: dict[CodeVersion, bool] = {}
+
+    def differs_from(self, earlier: "CodeVersion") -> bool:
+        """Only names that both have count: a function that is new to the call has a changed caller."""
+        if earlier is not self and earlier not in self._known:
+            old, new = earlier._by_name, self._by_name
+            self._known[earlier] = any(old[name].isdisjoint(new[name]) for name in old.keys() & new.keys())
+        return self._known.get(earlier, False)
+
+    @functools.cached_property
+    def _by_name(self) -> dict[str, set[object]]:
+        found: dict[str, set[object]] = {}  # Lambdas have one name.
+        for name, code, defaults in self._parts:
+            found.setdefault(name, set()).add((_essence(code), defaults))
+        return found
+
+
+def _defaults(function: FunctionType) -> tuple[object, ...]:
+    values = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+    return tuple(repr(each) for each in values if type(each) in (bool, int, float, str))
+
+
+def _essence(code: CodeType) -> object:
+    constants = (_essence(each) if type(each) is CodeType else repr(each) for each in code.co_consts)
+    return code.co_code, code.co_names, tuple(constants)

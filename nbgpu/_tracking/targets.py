@@ -1,0 +1,53 @@
+"""An item's values under the names of the loop's targets."""
+
+import ast
+import functools
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any
+
+_MOST_PARTS = 64
+
+
+def unpacked(target: str | None, item: object) -> dict[str, Any]:
+    """What `for TARGET in [item]` would bind. An item that unpacking would use up is left whole."""
+    try:
+        found = dict(_bindings(_parsed(target), item)) if target else {}
+    except Exception:  # The item has failed for the same reason.
+        found = {}
+    return found or {"item": item}
+
+
+def spread(targets: Mapping[str, Any]) -> dict[str, Any]:
+    """The same with a dict's keys in place of its name, and without `_`."""
+    columns: dict[str, Any] = {}
+    for name, value in targets.items():
+        if isinstance(value, Mapping) and 0 < len(value) <= _MOST_PARTS:
+            for key, part in value.items():
+                is_taken = str(key) in columns or (key != name and key in targets)
+                columns[f"{name}.{key}" if is_taken else str(key)] = part
+        elif name != "_" or len(targets) == 1:
+            columns[name] = value
+    return columns
+
+
+@functools.lru_cache
+def _parsed(target: str) -> ast.expr:
+    return ast.parse(f"({target}\n)", mode="eval").body
+
+
+def _bindings(target: ast.expr, value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(target, ast.Name):
+        yield target.id, value
+        return
+    if not isinstance(target, ast.Tuple | ast.List):
+        yield ast.unparse(target).lstrip("*"), value
+        return
+    if not isinstance(value, Sized) or isinstance(value, Iterator) or len(value) > _MOST_PARTS:
+        raise ValueError
+    parts: list[Any] = list(value)  # type: ignore[call-overload]
+    for place, each in enumerate(target.elts):
+        if isinstance(each, ast.Starred):
+            end = max(len(parts) - len(target.elts) + place + 1, place)
+            parts[place:end] = [parts[place:end]]
+    for each, part in zip(target.elts, parts, strict=True):
+        yield from _bindings(each, part)
