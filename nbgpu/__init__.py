@@ -13,6 +13,7 @@ from nbgpu import _util
 from nbgpu._api import former_paths as _former_paths
 from nbgpu._api.functions import imap, last, map, setup
 from nbgpu._api.futures import Job
+from nbgpu._api.optimize import optimize
 from nbgpu._api.pool import Pool, default_pool
 from nbgpu._api.results import Results
 from nbgpu._api.spawn import spawn
@@ -62,6 +63,7 @@ __all__ = [
     "last",
     "log",
     "map",
+    "optimize",
     "setup",
     "spawn",
     "worker",
