@@ -1,12 +1,9 @@
 """Parse the line of each magic. Any text gives a parse, or a `UsageError` that shows the right form."""
 
-import ast
-import builtins
-import linecache
 import re
 import reprlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
@@ -15,136 +12,21 @@ from IPython.core.error import UsageError
 
 from nbgpu._calls.options import Option, whole_number
 from nbgpu._magics.advice import DASHES, hint_for, unknown_option
+from nbgpu._magics.heading import compile_items
 from nbgpu._magics.options import ENV, GPU_DEBUG, GPU_MAP, GPU_POOL, PLAIN_ACTIONS, POOL, Grammar
-from nbgpu._util.errors import OptionError, type_and_text
-
-_STRING = "|".join(rf"{quote}(?:\\.|[^\\])*?{quote}" for quote in ("'''", '"""', "'", '"'))
-_PYTHON_PIECE = re.compile(rf"{_STRING}|.", re.DOTALL)
-_DOLLAR_NAME = re.compile(r"\$([^\W\d]\w*(?:\.[^\W\d]\w*)*)")
-_CLOSING = {"\u201c": "\u201d", "\u2018": "\u2019"}  # the curly quotes of documents and chat programs
-_PASTED_QUOTE = re.compile(f"(?i:r|f|rf|fr)['\"]|[{''.join(_CLOSING)}]")
-_ITEMS_FILE = "<items of %%gpu_map>"
-_LIKE_AN_OPTION = re.compile(r"(?<!\S)--?([A-Za-z]\w*)[\w-]*(?![^\s=])")
-
-
-@dataclass(frozen=True)
-class Field:
-    """A `{expr}` or `$name` in a word."""
-
-    text: str
-    code: str
-
-
-@dataclass(frozen=True)
-class Word:
-    text: str
-    """As it was typed."""
-    parts: tuple[str | Field, ...]
-
-
-def outline(python: str) -> str:
-    """`python` up to its comment, with an `@` for each character in a string or between brackets."""
-    return "".join(
-        piece if depth == 0 and len(piece) == 1 else "@" * len(piece) for piece, depth in _scan(python)
-    )
-
-
-def _scan(python: str) -> Iterator[tuple[str, int]]:
-    """Each string and each other character, with the number of brackets that are open after it."""
-    depth = 0
-    for match in _PYTHON_PIECE.finditer(python):
-        piece = match.group()
-        if piece == "#":
-            return
-        depth = max(0, depth + (piece in ("(", "[", "{")) - (piece in (")", "]", "}")))
-        yield piece, depth
-
-
-def first_word(line: str) -> Word | None:
-    """The first word, read as a shell would; but a backslash is itself, for the sake of Windows paths."""
-    if line[:1] in ("", "#"):
-        return None
-    parts: list[str | Field] = []
-    opening = _PASTED_QUOTE.match(line)
-    at, quote = (opening.end(), _CLOSING.get(opening[0][-1], opening[0][-1])) if opening else (0, "")
-    while at < len(line) and (quote or not line[at].isspace()):
-        character, step = line[at], 1
-        if character == quote or (not quote and character in "'\""):
-            quote = "" if quote else character
-        elif line.startswith(("{{", "}}", "$$"), at):
-            parts.append(character)
-            step = 2
-        elif field := _field_at(line, at):
-            parts.append(field)
-            step = len(field.text)
-        else:
-            parts.append(character)
-        at += step
-    if quote:
-        raise OptionError(f"The quote in `{line}` is never closed.")
-    return Word(line[:at], tuple(parts))
-
-
-def _field_at(line: str, start: int) -> Field | None:
-    if name := _DOLLAR_NAME.match(line, start):
-        return Field(name.group(), name.group(1))
-    if not line.startswith(("{", "${"), start):
-        return None
-    inside = end = line.index("{", start)
-    for piece, depth in _scan(line[inside:]):
-        end += len(piece)
-        if depth == 0:
-            return Field(line[start:end], line[inside + 1 : end - 1].strip())
-    raise OptionError(f"The brace in `{line[start:]}` is never closed. For a plain brace, write {{{{.")
-
-
-def expand(parts: tuple[str | Field, ...], namespace: dict[str, Any]) -> object:
-    """A word's text; or the very object, where the word is a single field."""
-    values = [part if isinstance(part, str) else evaluate(part, namespace) for part in parts]
-    return values[0] if len(values) == 1 else "".join(map(str, values))
-
-
-def evaluate(field: Field, namespace: dict[str, Any]) -> object:
-    try:
-        try:
-            code = compile(field.code, "<option>", "eval", dont_inherit=True)
-        except SyntaxError:  # It may have a format, as {rate:.0e} has.
-            code = compile(f'f"""{{{field.code}}}"""', "<option>", "eval", dont_inherit=True)
-        return eval(code, namespace)
-    except NameError as error:
-        raise OptionError(f"`{field.text}` has no value: {error} in the notebook.") from None
-    except SyntaxError:
-        raise OptionError(f"`{field.text}` is not a Python expression.") from None
-    except Exception as error:
-        raise OptionError(f"`{field.text}` has no value: {type_and_text(error)}") from None
+from nbgpu._magics.words import LIKE_AN_OPTION, Field, Word, evaluate, expand, first_word, outline
+from nbgpu._util.errors import OptionError
 
 
 @dataclass(frozen=True)
 class MapLine:
+    """The line of a %%gpu_map that has the loop's heading."""
+
     target: str
     expression: str
     items: CodeType
-    """`expression`, for `eval`."""
+    """`expression`, for `evaluate_items`."""
     options: dict[str, Any]
-
-    def evaluate(self, global_names: dict[str, Any], namespace: dict[str, Any]) -> Any:
-        """The value of `expression`. Where `items -seed` cannot be subtracted, an option was meant."""
-        try:
-            return eval(self.items, global_names, namespace)
-        except TypeError as error:
-            is_own = error.__traceback__ and (below := error.__traceback__.tb_next) and not below.tb_next
-            if not (is_own and "operand type" in str(error) and (suspects := _suspects(self.expression))):
-                raise
-            with _usage(GPU_MAP):
-                raise unknown_option(GPU_MAP, suspects[0][0]) from None
-
-
-BOTH_FORMS = """Put it above a cell that has a `for` loop, or give it the loop's heading:
-
-    %%gpu_map                     %%gpu_map x in items -o results
-    for x in items:               work(x)
-        results.append(work(x))
-"""
 
 
 def parse_map(line: str, namespace: dict[str, Any]) -> MapLine | dict[str, Any]:
@@ -161,7 +43,7 @@ def parse_map(line: str, namespace: dict[str, Any]) -> MapLine | dict[str, Any]:
             return reader.options
         target, expression = reader.read_loop()
         reader.read_to_end()
-        items = _compile_loop(target, expression, namespace)
+        items = compile_items(target, expression, namespace)
         options = reader.options
         for key in sorted(options.keys() & {"copy", "explain"}):
             raise OptionError(
@@ -290,7 +172,7 @@ class _Reader:
             if is_joined:
                 raise OptionError(f"{name} takes no value.")
             return True
-        is_missing = self._rest[:1].isspace() or (not is_joined and _LIKE_AN_OPTION.match(self._rest))
+        is_missing = self._rest[:1].isspace() or (not is_joined and LIKE_AN_OPTION.match(self._rest))
         if is_missing or (word := self._read_word()) is None:
             raise OptionError(f"{name} needs a value: {option.wants}.")
         parts = word.parts
@@ -308,56 +190,3 @@ def _convert(option: Option, name: str, value: object) -> object:
         return value if isinstance(value, str) and value in option.choices else option.parse(value)
     except (TypeError, ValueError, OverflowError):
         raise OptionError(f"{name} must be {option.wants}, not {reprlib.repr(value)}.") from None
-
-
-def _compile_loop(target: str, expression: str, namespace: dict[str, Any]) -> CodeType:
-    suspects = _suspects(expression)
-    for suspect in suspects:
-        if suspect[1] not in namespace and not hasattr(builtins, suspect[1]):
-            raise unknown_option(GPU_MAP, suspect[0])
-    try:
-        _check_loop(target, "()")
-    except OptionError as error:
-        hint = hint_for(GPU_MAP, target)
-        raise OptionError(f"`{target}` cannot be the target of a `for` loop: {error}.{hint}") from None
-    try:
-        items = _check_loop(target, expression)
-    except OptionError as error:
-        if stray := _stray_option(expression):
-            raise stray from None
-        if suspects:
-            raise unknown_option(GPU_MAP, suspects[0][0]) from None
-        hint = " It is plain Python, so write a name without `$`." if "$" in outline(expression) else ""
-        raise OptionError(f"`{expression}` is not a Python expression: {error}.{hint}") from None
-    heading = f"for {target} in {expression}:\n"  # for a traceback to show
-    linecache.cache[_ITEMS_FILE] = (len(heading), None, [heading], _ITEMS_FILE)
-    return compile(ast.Expression(items), _ITEMS_FILE, "eval", dont_inherit=True)
-
-
-def _suspects(expression: str) -> list[re.Match[str]]:
-    """The words that look like options: `items --keep` is sound Python, but seldom meant as such."""
-    return [match for match in _LIKE_AN_OPTION.finditer(outline(expression)) if match.start()]
-
-
-def _stray_option(expression: str) -> OptionError | None:
-    """The error for an option that follows sound items, but lacks its hyphens or has other dashes."""
-    for gap in re.finditer(r"[\s,]+", outline(expression)):
-        items, rest = expression[: gap.start()], expression[gap.end() :]
-        if not rest.startswith(("- ", "-- ")) and rest.startswith("-"):
-            return None
-        if hint := hint_for(GPU_MAP, rest):
-            with suppress(OptionError):
-                _check_loop("_", items)
-                return OptionError(f"`{rest}` is neither an option nor part of the items.{hint}")
-    return None
-
-
-def _check_loop(target: str, expression: str) -> ast.expr:
-    """Have Python itself judge the loop's heading, and give the tree of its items."""
-    try:
-        tree = ast.parse(f"for {target} in {expression}: pass")
-        compile(tree, "<loop>", "exec", dont_inherit=True)
-    except (SyntaxError, ValueError, RecursionError, MemoryError) as error:
-        raise OptionError(getattr(error, "msg", None) or str(error) or "it is too deeply nested") from None
-    assert isinstance(tree.body[0], ast.For)
-    return tree.body[0].iter

@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 from IPython.core.error import UsageError
@@ -11,17 +11,17 @@ from IPython.core.magic import needs_local_scope, no_var_expand
 
 from nbgpu._api.pool import workers_of
 from nbgpu._api.results import Results
-from nbgpu._calls import broadcast, mapping, results, resume, worker_pool
-from nbgpu._calls.call import Request
-from nbgpu._calls.options import anchored, with_defaults
+from nbgpu._calls import broadcast, resume, worker_pool
 from nbgpu._calls.pool_options import PoolOptions
-from nbgpu._calls.prepare import prepare
-from nbgpu._calls.sinks import ListSink
 from nbgpu._capture.work import Work
 from nbgpu._code.body import Body, compile_body
 from nbgpu._magics import showing
-from nbgpu._magics.line import BOTH_FORMS, parse_debug, parse_map, parse_options, parse_pool
-from nbgpu._magics.map_cell import map_cell, results_in, run_and_bind
+from nbgpu._magics.all_cell import all_cell
+from nbgpu._magics.debug_item import debug_item
+from nbgpu._magics.heading import evaluate_items
+from nbgpu._magics.line import parse_debug, parse_map, parse_options, parse_pool
+from nbgpu._magics.loop_cell import loop_cell
+from nbgpu._magics.map_cell import map_cell, results_in
 from nbgpu._magics.options import GPU_ALL, GPU_SETUP, GRAMMARS
 from nbgpu._util.errors import OptionError
 from nbgpu._util.frames import without_own_frames
@@ -47,6 +47,8 @@ def _as_magic(method: Callable[P, T]) -> Callable[P, T]:
 
 
 class GpuMagics:
+    """The magics of one shell. Each public method but `register` is the magic of its name."""
+
     def __init__(self, shell: InteractiveShell) -> None:
         self.shell = shell
         self._unnamed: tuple[object, str | None, weakref.ref[Results]] | None = None  # the last map's
@@ -121,7 +123,7 @@ class GpuMagics:
         namespace = self.shell.user_ns
         parsed = parse_map(line, namespace)
         if isinstance(parsed, dict):
-            value = _loop_cell(cell, self.shell, **parsed)
+            value = loop_cell(cell, self.shell, **parsed)
             if showing.ends_in_semicolon(cell):
                 showing.hide(value, self.shell)
             return value
@@ -131,7 +133,7 @@ class GpuMagics:
         if out is not None and "resume" not in parsed.options:
             resume.supersede(results_in(namespace, out), values, namespace, out)
         body = self._compile(cell, parsed.target)
-        items = parsed.evaluate(self.shell.user_global_ns, namespace)
+        items = evaluate_items(parsed.expression, parsed.items, self.shell.user_global_ns, namespace)
         if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
             hint = f" Did you mean range({parsed.expression})?" if isinstance(items, int) else ""
             raise UsageError(f"`{parsed.expression}` has no items: its type is {type(items).__name__}.{hint}")
@@ -208,7 +210,7 @@ class GpuMagics:
         namespace = self.shell.user_ns
         options = parse_options(GPU_ALL, line, namespace)
         body = self._compile(cell)
-        values = _all_cell(body, namespace, **options)
+        values = all_cell(body, namespace, **options)
         # Like any cell, one that ends in a statement or a print() shows no value.
         if "out" in options or all(value is None for value in values):
             return None
@@ -290,7 +292,7 @@ class GpuMagics:
         The debugger runs in the worker, with the item's variables and its GPU. Type
         `p name` to see a value, `u` and `d` to move among the frames, and `q` to leave.
         """
-        _debug_item(parse_debug(line, self._names(local_ns)))
+        debug_item(parse_debug(line, self._names(local_ns)))
 
     def _compile(self, cell: str, target: str | None = None) -> Body:
         if not cell.strip():
@@ -319,80 +321,3 @@ class GpuMagics:
         metadata = getattr(self.shell, "parent_header", {}).get("metadata") or {}
         cell_id: str | None = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
         return cell_id
-
-
-def _loop_cell(
-    source: str,
-    shell: InteractiveShell,
-    *,
-    out: str | None = None,
-    pool: object = None,
-    copy: Sequence[str] = (),
-    explain: bool = False,
-    **given: Any,
-) -> object:
-    from nbgpu._calls.loops import explanation, running  # Most calls need not pay for these imports.
-    from nbgpu._code.loops.cell import LoopCell
-
-    namespace, options = shell.user_ns, anchored(with_defaults(given))
-    try:
-        cell = LoopCell(source, shell.transform_cell)
-    except SyntaxError:
-        if not explain:
-            running.note_failed_start(namespace.get(out or ""), options)
-        raise
-    if not cell.loops:
-        raise UsageError(f"%%gpu_map has no loop to map. {BOTH_FORMS}")
-    if explain:
-        print(explanation.explain(cell, namespace, frozenset(copy)))
-        return None
-    workers = functools.partial(workers_of, pool)
-    return running.CellRun(cell, namespace, workers, options, Results, out=out, copied=frozenset(copy)).run()
-
-
-def _all_cell(
-    body: Body,
-    namespace: dict[str, Any],
-    *,
-    out: str | None = None,
-    on: Sequence[int] | None = None,
-    distributed: bool = False,
-    pool: object = None,
-    **given: Any,
-) -> Results:
-    engine = workers_of(pool).engine()
-    values: Results = Results._awaiting(broadcast.chosen_workers(engine, on))
-    call = broadcast.all_call(engine, Work(namespace, body), with_defaults(given), values, distributed)
-    results.remember(values)
-    return run_and_bind(call, values, namespace, out)
-
-
-def _debug_item(index: int | None) -> None:
-    latest = results.latest_map
-    if not isinstance(latest, Results) or latest._items is None:
-        raise OptionError("There is no map to debug yet. Run the %%gpu_map cell first.")
-    if index is None and not latest.errors:
-        raise OptionError(
-            "No item of the last map failed. To stop at a breakpoint(), give an index: %gpu_debug 0"
-        )
-    index = min(latest.errors) if index is None else index
-    if not 0 <= index < len(latest._items):
-        raise OptionError(f"The last map has no item {index}: its items are 0 to {len(latest._items) - 1}.")
-    origin: mapping.Origin = latest._origin
-    if origin.work.loop is not None and latest._items[index] is ...:
-        raise OptionError(
-            f"A whole loop keeps only the items of failed passes, and pass {index} has not failed."
-        )
-    scratch: Results = Results([None] * len(latest._items))  # With `resume`, only its empty slot runs.
-    scratch._items, scratch._seed, scratch[index] = latest._items, latest._seed, results.NOT_RUN
-    options = with_defaults(isolate=origin.options["isolate"], share=origin.options["share"], resume=True)
-    request = Request(
-        origin.work.today(), options, latest._items, latest._seed, returns_value=False, debug=True
-    )
-    call = prepare(origin.open_pool().engine(), request, ListSink(scratch))
-    call.attend(call.wait, first=call.submit)
-    if call.outcome == "done":
-        call.reporter.notice(f"item {index} ran to its end without an error.")
-    call.close_output()
-    if call.error is not None:
-        raise call.error

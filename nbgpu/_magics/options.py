@@ -10,6 +10,8 @@ from nbgpu._calls.options import OPTIONS, Option, text, variable_names, whole_nu
 
 @dataclass(frozen=True)
 class Grammar:
+    """What the line of one magic may hold, with the form and the example that its errors show."""
+
     magic: str
     form: str
     example: str

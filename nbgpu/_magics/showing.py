@@ -9,7 +9,7 @@ from typing import Any
 from IPython.core.interactiveshell import InteractiveShell
 
 from nbgpu._code.body import Body, last_expressions, parse_cell
-from nbgpu._magics.line import outline
+from nbgpu._magics.words import outline
 
 _DRAWING_TYPES = (
     ("matplotlib.artist", "Artist"),
