@@ -2,8 +2,6 @@
 
 import contextlib
 import gc
-import itertools
-import sys
 from collections.abc import Callable, Container, Iterable
 from time import perf_counter
 from types import FunctionType
@@ -11,22 +9,22 @@ from typing import Any
 
 from nbgpu import _devices as devices
 from nbgpu._environment import in_place
-from nbgpu._protocol.messages import BINDING, FUNCTION, ITEM, Entry, Plan
+from nbgpu._protocol.messages import BINDING, FUNCTION, ITEM, Plan
 from nbgpu._transfer.buffers import BufferCache, Memory
 from nbgpu._transfer.deserializer import Deserializer
 from nbgpu._transfer.mapping_cache import Loan, page_faults
 from nbgpu._transfer.object_kinds import is_inert
-from nbgpu._transfer.payload import Payload, referred
+from nbgpu._transfer.payload import Block, Payload, referred
 from nbgpu._util import byte_size
 from nbgpu._util.errors import TransferError, type_and_text
 from nbgpu._util.import_hooks import when_imported
 from nbgpu._util.process import collector_paused
 from nbgpu._worker.attributes import Attributes
+from nbgpu._worker.garbage import Garbage
 from nbgpu._worker.gpu_blocks import GpuBlocks
+from nbgpu._worker.grouping import count_to_open, grouped, watched_ids
 from nbgpu._worker.groups import Group, OpenEntry
 from nbgpu._worker.namespace import Namespace
-
-_WORTH_COLLECTING = 16 << 20  # bytes that only reference cycles may be holding
 
 Observer = Callable[[Group, Container[int], list[Loan]], None]
 """Sees each group that has just been opened, the ids of the objects of others, and its mappings."""
@@ -64,8 +62,7 @@ class Copies:
         self._read_only_on_gpu: GpuBlocks | None = None
         self._loading: OpenEntry | None = None
         self._items_refer = self._has_guests = False
-        self._leftovers: list[Memory] = []  # of dropped objects
-        self._garbage = 0  # bytes of pickles whose objects were dropped
+        self._garbage = Garbage()
         self._unhook = contextlib.ExitStack()
         self._faults: object = None
         self._since = 0.0
@@ -74,14 +71,16 @@ class Copies:
         """Open all entries for the first time."""
         self._open_gpu_blocks()
         with collector_paused():
-            while len(self._entries) < (needed := _needed(self._plan.entries)):  # Opening imports packages.
+            while len(self._entries) < (
+                needed := count_to_open(self._plan.entries)
+            ):  # Opening imports packages.
                 self._load_more(needed)
             self._read_only = [Group([entry]) for entry in self._entries if entry.is_read_only]
-            self.groups = _grouped([e for e in self._entries if not (e.is_read_only or e.has_failed)])
+            self.groups = grouped([e for e in self._entries if not (e.is_read_only or e.has_failed)])
             self._settle(self.all_groups)
         for package in {entry.package for entry in self._plan.entries[len(self._entries) :]}:
             self._unhook.callback(
-                when_imported(str(package), lambda _: self._catch_up(_needed(self._plan.entries)))
+                when_imported(str(package), lambda _: self._catch_up(count_to_open(self._plan.entries)))
             )
 
     def renew(self) -> None:
@@ -95,7 +94,7 @@ class Copies:
         elif stale:
             self._close(stale)
         if stale:
-            self._collect()
+            self._garbage.collect()
             with collector_paused():
                 for entry in sorted((e for group in stale for e in group.entries), key=lambda e: e.start):
                     self._load(entry)
@@ -118,29 +117,25 @@ class Copies:
                 self._namespace.globals[name] = value
             elif name == BINDING:
                 self.attributes.bind(value, for_one_item=True)
-        self._leftovers += opening.memories.values()
-        self._garbage += len(payload.data)
+        self._garbage.add(opening.memories.values(), len(payload.data))
         self.item_cost += perf_counter() - start
         return item
 
     def after_item(self) -> None:
         """Free the memory of the item's own data."""
-        if self._leftovers or self._garbage > _WORTH_COLLECTING:
-            self._collect()
+        self._garbage.collect()
 
     def close(self) -> None:
         """Drop all objects, and free the memory of those in reference cycles."""
         self.names, self.function = {}, None
         self._unhook.close()
         for group in self.all_groups:
-            self._garbage += group.size
+            self._garbage.add(pickled=group.size)
             group.close()
         self._entries = []
-        self._leftovers += [
-            m for n, m in self._memories.items() if not self._plan.graph.blocks[n].is_read_only
-        ]
+        self._garbage.add(m for n, m in self._memories.items() if not self._plan.graph.blocks[n].is_read_only)
         self._memories, self._on_gpu, self._read_only_on_gpu = {}, None, None
-        self._collect()
+        self._garbage.collect()
 
     def broken_promises(self) -> list[str]:
         """The read-only variables that have changed."""
@@ -173,12 +168,12 @@ class Copies:
 
     @property
     def all_groups(self) -> list[Group]:
-        """The read-only ones too."""
+        """`groups` and the read-only groups."""
         return [*self._read_only, *self.groups]
 
     def watched(self) -> set[int]:
         """The ids of the objects that are watched."""
-        return _ids(self.all_groups)
+        return watched_ids(self.all_groups)
 
     def classes(self) -> set[int]:
         """The ids of the classes that the graph defines."""
@@ -233,22 +228,27 @@ class Copies:
                 self._on_gpu = GpuBlocks(others, self._memories, self._buffers, is_checked=self._is_watched)
                 self.gpu_bytes = sum(block.size for block in others.values())
         except Exception as error:
-            label, _, size, *_ = max(
-                self._plan.entries, key=lambda entry: (not entry.is_read_only, entry.gpu_bytes)
-            )
-            is_lent = any(block.export for block in others.values())
-            if not (devices.is_out_of_memory(error) and size and others):
-                raise
-            where = "beside the notebook's" if is_lent else "on its GPU"
-            count = len(self._plan.gpu_use.holding)
-            is_gathered = count > 1 and not self._buffers.gpus.table
-            split = f" The call's data lies on {count} GPUs: --gpus-per-worker {count} keeps it so."
-            raise TransferError(
-                f"CUDA out of memory: the worker has no room for a copy of `{label}` ({byte_size(size)}) "
-                f"{where}. If items only read it, add --share {label} (share=[{label!r}]): a worker on the "
-                "notebook's GPU then needs no copy. Otherwise use fewer workers, or keep it on the host."
-                f"{split if is_gathered else ''}"
-            ) from None
+            if others and devices.is_out_of_memory(error) and (advice := self._no_room(others.values())):
+                raise TransferError(advice) from None
+            raise
+
+    def _no_room(self, blocks: Iterable[Block]) -> str | None:
+        """The message for `blocks` that do not fit on the GPU, which names the largest variable there."""
+        label, _, size, *_ = max(
+            self._plan.entries, key=lambda entry: (not entry.is_read_only, entry.gpu_bytes)
+        )
+        if not size:
+            return None
+        where = "beside the notebook's" if any(block.export for block in blocks) else "on its GPU"
+        count = len(self._plan.gpu_use.holding)
+        is_gathered = count > 1 and not self._buffers.gpus.table
+        split = f" The call's data lies on {count} GPUs: --gpus-per-worker {count} keeps it so."
+        return (
+            f"CUDA out of memory: the worker has no room for a copy of `{label}` ({byte_size(size)}) "
+            f"{where}. If items only read it, add --share {label} (share=[{label!r}]): a worker on the "
+            "notebook's GPU then needs no copy. Otherwise use fewer workers, or keep it on the host."
+            f"{split if is_gathered else ''}"
+        )
 
     def _load_more(self, count: int) -> None:
         """Open further entries, until so many are open."""
@@ -320,7 +320,7 @@ class Copies:
         owners = {id(owner) for memory in self._memories.values() for owner in memory.owners}
         # A class is the same object in every copy. Only the entry that defines it can restore it.
         defined = {e: e.opening.classes for e in self._entries if e.opening}
-        skip = self.classes() | _ids(self._read_only) | in_place.kept.keys()
+        skip = self.classes() | watched_ids(self._read_only) | in_place.kept.keys()
         for group in groups:
             own = {id(cls) for entry in group.entries for cls in defined[entry]}
             skip -= own
@@ -328,10 +328,10 @@ class Copies:
                 loans = [loan for block in group.blocks if (loan := self._memories[block].loan)]
                 self.observer(group, skip, loans)
             group.begin_watch(self._memories, self.names, skip, owners)
-            skip |= own | (_ids([group]) if group.entries[0].is_read_only else set())
+            skip |= own | (watched_ids([group]) if group.entries[0].is_read_only else set())
 
     def _count_holders(self, groups: list[Group]) -> None:
-        """No caller may hold one of their objects in a local variable."""
+        """Note how many hold each watched object. No caller may have one in a local variable."""
         for entry in self._entries if self._items_refer else ():
             if not entry.has_failed:
                 _memo(entry)
@@ -363,8 +363,8 @@ class Copies:
         """Take back the blocks of closed groups, and those that only items view."""
         in_use = {block for group in self.groups if group not in stale for block in group.blocks}
         free = {n for n in self._memories if n not in in_use and not self._plan.graph.blocks[n].is_read_only}
-        self._leftovers += [self._memories[number] for number in free]
-        self._collect()
+        self._garbage.add(self._memories[number] for number in free)
+        self._garbage.collect()
         for number in free:
             if not self._memories[number].on_gpu:
                 del self._memories[number]
@@ -384,22 +384,9 @@ class Copies:
                 names.pop(name, None)
                 names.update({name: self._blank[name]} if name in self._blank else {})
         for group in groups:
-            self._garbage += group.size
+            self._garbage.add(pickled=group.size)
             group.close()
         self._namespace.reset(names)
-
-    def _collect(self) -> None:
-        """Run the garbage collector if dropped objects still hold much memory. It would not know to."""
-        self._leftovers = [memory for memory in self._leftovers if memory.is_held]
-        if self._garbage + sum(memory.size for memory in self._leftovers) > _WORTH_COLLECTING:
-            self._leftovers, self._garbage = [], 0
-            gc.collect()
-
-
-def _needed(entries: list[Entry]) -> int:
-    """How many to open, going by the packages that are imported. One may refer to any before it."""
-    needed = (n for n in range(len(entries), 0, -1) if (entries[n - 1].package or "sys") in sys.modules)
-    return next(needed, 0)
 
 
 def _memo(entry: OpenEntry) -> dict[int, Any]:
@@ -407,20 +394,3 @@ def _memo(entry: OpenEntry) -> dict[int, Any]:
         assert entry.opening is not None
         entry.memo = entry.opening.memo()
     return entry.memo
-
-
-def _ids(groups: Iterable[Group]) -> set[int]:
-    return set(itertools.chain.from_iterable(group.watch.ids for group in groups if group.watch))
-
-
-def _grouped(entries: list[OpenEntry]) -> list[Group]:
-    """Join the entries that refer to each other's objects, or that view one block."""
-    members = {entry: [entry] for entry in entries}
-    first_to_view: dict[int, OpenEntry] = {}
-    for entry in entries:
-        for other in entry.refers_to | {first_to_view.setdefault(block, entry) for block in entry.blocks}:
-            smaller, larger = sorted((members[entry], members[other]), key=len)
-            if smaller is not larger:
-                larger += smaller
-                members.update(dict.fromkeys(smaller, larger))
-    return [Group(each) for each in {id(each): each for each in members.values()}.values()]
