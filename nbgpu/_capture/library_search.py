@@ -25,7 +25,7 @@ _OF_THE_PROCESS = re.compile(
 _SETTINGS = re.compile(
     r"torch\.backends|pandas\.options|jax\.config|.*\brcParams\b|warnings\.filters|logging.*\.level"
 )
-_PARTS = {
+WRAPPERS = {  # the standard wrappers of functions, with the attributes that hold those
     classmethod: ("__func__",),
     staticmethod: ("__func__",),
     MethodType: ("__func__",),
@@ -62,8 +62,8 @@ def authors(value: Any, depth: int = 0) -> Iterator[str]:
     elif kind is str:
         if len(value) < 200 and ":" in value and (match := _ENTRY_POINT.fullmatch(value)):
             yield match[1]
-    elif kind in _PARTS:
-        for name in _PARTS[kind]:
+    elif kind in WRAPPERS:
+        for name in WRAPPERS[kind]:
             yield from authors(getattr(value, name), depth)
     elif not issubclass(kind, ModuleType):
         yield str(kind.__module__)
@@ -82,7 +82,9 @@ def attributes(is_wanted: Callable[[str], bool]) -> Iterator[tuple[Place, str]]:
     # There are some hundred thousand, and many are in several modules. So each is judged once.
     kinds = {id(kind): kind for kind in map(type, values)}
     code = {
-        key for key, kind in kinds.items() if kind in _PARTS or issubclass(kind, type) or _is_descriptor(kind)
+        key
+        for key, kind in kinds.items()
+        if kind in WRAPPERS or issubclass(kind, type) or _is_descriptor(kind)
     }
     wanted = {}
     for key, value in {id(each): each for each in values if id(type(each)) in code}.items():
@@ -130,7 +132,7 @@ def registry_entries(packages: Container[str]) -> Iterator[tuple[Place, object]]
 
 
 def _public(items: Iterable[tuple[Any, Any]]) -> list[tuple[str, Any]]:
-    """Without Python's own names, and without caches, which fill by themselves."""
+    """The named items, less Python's own and less caches, which fill by themselves."""
     return [
         (key, value)
         for key, value in list(items)
@@ -147,7 +149,7 @@ def _modules() -> list[ModuleType]:
 
 
 def classes() -> list[type]:
-    """All that there are."""
+    """Every class in this process."""
     found: list[type] = [object]
     seen: set[int] = set()
     for cls in found:

@@ -3,10 +3,11 @@
 import functools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Set
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from nbgpu._capture.history import is_notebooks
+from nbgpu._capture.library_search import WRAPPERS
 from nbgpu._capture.module_objects import (
     ModuleObjects,
     classes_in,
@@ -26,14 +27,7 @@ from nbgpu._transfer.object_kinds import is_inert
 from nbgpu._transfer.pickler import ATOMS, is_plain
 from nbgpu._util import own_attributes
 
-_WRAPPERS = {
-    classmethod: ("__func__",),
-    staticmethod: ("__func__",),
-    property: ("fget", "fset"),
-    functools.cached_property: ("func",),
-    functools.partial: ("func",),
-    MethodType: ("__func__",),
-}
+_WRAPPERS = {**WRAPPERS, functools.cached_property: ("func",)}
 
 
 class Found(NamedTuple):
@@ -45,7 +39,10 @@ class Found(NamedTuple):
 
 
 class ModuleState:
-    """Gives each variable once. `objects` says how it travels."""
+    """Finds the variables of the user's modules that a call's code may use.
+
+    Gives each variable once. `objects` says how it travels.
+    """
 
     def __init__(self, objects: ModuleObjects) -> None:
         self.objects = objects
@@ -61,7 +58,7 @@ class ModuleState:
         self._found: list[Found] = []
 
     def branch(self) -> "ModuleState":
-        """One that goes on from here, for a single item."""
+        """A copy that goes on from here, for a single item."""
         other = ModuleState(self.objects)
         other.words, other.reached, other._seen = set(self.words), dict(self.reached), dict(self._seen)
         other._modules, other._named, other._homes = self._modules, dict(self._named), set(self._homes)
@@ -78,7 +75,7 @@ class ModuleState:
         return [*homes, *(value for value in self.reached.values() if not is_inert(value))]
 
     def names(self) -> frozenset[str]:
-        """Those of the modules that it has reached, and the labels of the variables."""
+        """The names of the modules that the code has reached, and the labels of the variables."""
         return frozenset([*(home.module for home in self._homes), *self.reached])
 
     def has(self, name: str) -> bool:
@@ -236,7 +233,7 @@ def _is_superseded(value: Any) -> bool:
 
 
 def _held_by(function: FunctionType) -> Iterator[tuple[tuple[str | int, ...], Any, object]]:
-    """Its defaults and what it encloses, each after the steps to its home and its key there."""
+    """A function's defaults and enclosed values, each after the steps to its home and its key there."""
     yield from (((), position, value) for position, value in enumerate(function.__defaults__ or ()))
     yield from ((("__kwdefaults__",), *each) for each in (function.__kwdefaults__ or {}).items())
     for position, cell in enumerate(function.__closure__ or ()):

@@ -7,7 +7,7 @@ import pickle
 import sys
 import uuid
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from multiprocessing.reduction import ForkingPickler
 from types import FunctionType
 from typing import Any
@@ -84,7 +84,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _empty_class, arguments, state, None, None, _fill_class
 
     def _reduce_function(self, function: FunctionType) -> Any:
-        """Its globals are the child's `__main__`, so that it sees what an initializer has bound there."""
+        """Reduce it with the child's `__main__` as its globals, where an initializer binds its names."""
         self.globals_ref.setdefault(id(function.__globals__), PickledCall(_globals))
         reduced = super().reducer_override(hints.with_readable_annotations(function))
         _, slots = reduced[2]
@@ -105,18 +105,15 @@ def _empty_class(
 ) -> type:
     if token is not None and token in _unnamed:
         return _unnamed[token]
-    ancestors = dict.fromkeys(each for base in bases for each in base.__mro__)
-    with skeletons.without_hooks(_notebooks(meta.__mro__), _notebooks(ancestors)):
-        kind: type = make(*arguments)
-    kind.__qualname__ = qualname
+    kind = skeletons.make_empty(qualname, meta, bases, make, arguments, _is_notebooks)
     if token is not None:
         _unnamed[token], _tokens[kind] = kind, token
         ForkingPickler.reducer_override = _reduce_unnamed  # type: ignore[assignment, method-assign]
     return kind
 
 
-def _notebooks(classes: Iterable[type]) -> list[type]:
-    return [each for each in classes if each.__module__ == "__main__"]
+def _is_notebooks(kind: type) -> bool:
+    return kind.__module__ == "__main__"
 
 
 def _fill_class(kind: type, state: skeletons.State) -> None:

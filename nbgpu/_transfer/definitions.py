@@ -205,11 +205,8 @@ def _class(
 ) -> type:
     kind: type | None = _originals.get(token, _copied_classes.get(token))
     if kind is None:
-        ancestors = dict.fromkeys(each for base in bases for each in base.__mro__)
-        with skeletons.without_hooks([*filter(_is_copy, meta.__mro__)], [*filter(_is_copy, ancestors)]):
-            kind = _copied_classes[token] = make(*arguments)
-        kind.__qualname__ = qualname
-        _tokens[kind] = token
+        kind = skeletons.make_empty(qualname, meta, bases, make, arguments, _is_copy)
+        _copied_classes[token], _tokens[kind] = kind, token
     deserializer.current().buffers.kept[token] = kind
     deserializer.current().classes.append(kind)
     return kind

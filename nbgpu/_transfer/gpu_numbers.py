@@ -4,7 +4,7 @@ Their numbers change on arrival as the places of the tensors do, so that the two
 """
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from nbgpu import _devices as devices
@@ -31,11 +31,15 @@ def reduce_renumbered(serializer: BasePickler, stand_in: Renumbered) -> Any:
 
 def reduce_hook(serializer: object, hook: Any) -> Any:
     """Reduce one of Accelerate's hooks, or the loader of its offloaded weights."""
-    own = own_attributes(hook)
-    changes: dict[str, object] = {name: _place(own[name]) for name in _OF_ACCELERATE if name in own}
+    return with_attributes(hook, _hook_changes(own_attributes(hook), _place))
+
+
+def _hook_changes(own: Mapping[str, Any], renumber: Callable[[object], object]) -> dict[str, object]:
+    """New values for those of a hook's attributes that are tied to the sender's GPUs."""
+    changes = {name: renumber(own[name]) for name in _OF_ACCELERATE if name in own}
     if own.get("tied_params_map"):  # It is a cache by address, where the receiver has other tensors.
         changes["tied_params_map"] = {}
-    return with_attributes(hook, changes)
+    return changes
 
 
 def renumbered_attributes(module: Any) -> dict[str, object]:
@@ -70,14 +74,7 @@ def gather(opened: Iterable[object], gpu: int | None) -> None:
         if issubclass(type(value), module_class):
             _gather_module(value, gpu)
         elif reducer_for(type(value)) is reduce_hook:
-            _gather_hook(value, gpu)
-
-
-def _gather_hook(hook: Any, gpu: int | None) -> None:
-    own = vars(hook)
-    own.update({name: _moved(own[name], gpu) for name in _OF_ACCELERATE if name in own})
-    if own.get("tied_params_map"):
-        own["tied_params_map"] = {}
+            vars(value).update(_hook_changes(vars(value), lambda place: _moved(place, gpu)))
 
 
 def _gather_module(module: Any, gpu: int | None) -> None:

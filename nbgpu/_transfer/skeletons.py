@@ -79,8 +79,24 @@ def _enum(meta: type, name: str, bases: tuple[type, ...], base: Any, seeds: dict
     return kind
 
 
+def make_empty(
+    qualname: str,
+    meta: type,
+    bases: tuple[type, ...],
+    make: Callable[..., type],
+    arguments: tuple[Any, ...],
+    is_copy: Callable[[type], bool],
+) -> type:
+    """Make a class without its attributes, and without running the hooks of ancestors that are copies."""
+    ancestors = dict.fromkeys(each for base in bases for each in base.__mro__)
+    with _without_hooks([*filter(is_copy, meta.__mro__)], [*filter(is_copy, ancestors)]):
+        kind = make(*arguments)
+    kind.__qualname__ = qualname
+    return kind
+
+
 @contextlib.contextmanager
-def without_hooks(metaclasses: list[type], bases: list[type]) -> Iterator[None]:
+def _without_hooks(metaclasses: list[type], bases: list[type]) -> Iterator[None]:
     """Hide the hooks of class creation. They ran where it was defined, and the copy has their effects."""
     hooks = [(meta, name) for meta in metaclasses for name in ("__prepare__", "__new__", "__init__")]
     hooks += [(base, "__init_subclass__") for base in bases]

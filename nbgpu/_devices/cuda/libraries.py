@@ -8,6 +8,7 @@ from ctypes import byref, c_int, c_uint
 from typing import Any
 
 from nbgpu._devices.cuda import driver, memory, through_torch
+from nbgpu._devices.cuda.through_torch import started as started
 
 GPU_TYPE = "cuda"  # of a `torch.device`
 _KERNEL_FAULTS = range(700, 720)  # the driver's codes; any call may give one after a context has broken
@@ -17,12 +18,6 @@ _OUT_OF_MEMORY = (
     "CUBLAS_STATUS_ALLOC_FAILED",
     "MemoryAllocation",
 )
-
-
-def started() -> Any:
-    """`torch.cuda` if torch has started CUDA in this process, and otherwise None."""
-    cuda = getattr(sys.modules.get("torch"), "cuda", None)
-    return cuda if cuda is not None and cuda.is_initialized() else None
 
 
 def is_available() -> bool:

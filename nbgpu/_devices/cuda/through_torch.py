@@ -52,10 +52,15 @@ def view(device: int | None, address: int, size: int, owner: object = None) -> A
     return torch.as_tensor(holder, device="cuda" if device is None else f"cuda:{device}")
 
 
-def fault() -> str | None:
+def started() -> Any:
+    """`torch.cuda` if torch has started CUDA in this process, and otherwise None."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
+    return cuda if cuda is not None and cuda.is_initialized() else None
+
+
+def fault() -> str | None:
     try:
-        if cuda is not None and cuda.is_initialized():
+        if cuda := started():
             cuda.synchronize()
     except RuntimeError as error:
         return str(error)
