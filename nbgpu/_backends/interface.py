@@ -77,7 +77,7 @@ class Backend(Protocol):
     def route_out(self) -> Route: ...
 
     def route_home(self, gpu: Gpu | None) -> Route:
-        """For results that are to land on that GPU of the notebook, or on its host."""
+        """The route for results that are to land on that GPU of the notebook, or for None on its host."""
 
     def describe(self, index: int, worker: Worker) -> dict[str, Any]:
         """The fields of a `WorkerStatus` that tell of hardware."""

@@ -30,7 +30,10 @@ def _needs_no_identity(value: object) -> bool:
 
 
 class EntrySerializer(Serializer):
-    """Each entry has its own memo. For an object of an earlier entry, it has a `reference`."""
+    """Pickles a run of entries.
+
+    Each entry has its own memo. For an object of an earlier entry, it has a `reference`.
+    """
 
     def __init__(self, route: Route) -> None:
         super().__init__(route)
@@ -41,7 +44,10 @@ class EntrySerializer(Serializer):
         self.stand_ins: Mapping[int, Any] = {}  # by id, what is pickled in the place of its `container`
 
     def dump_entry(self, value: object, *, is_optional: bool = False) -> None:
-        """A worker may fail to open an optional one, so later ones refer to it only where they must."""
+        """Pickle a value as a new entry.
+
+        A worker may fail to open an optional one, so later ones refer to it only where they must.
+        """
         self.end_entry()
         self._is_open, self._is_optional = True, is_optional
         self.dump(value)

@@ -141,7 +141,7 @@ class Graph(EntrySerializer):
                 self._dump(name, self.namespace[name], name)
 
     def add_names_in(self, values: Iterable[object]) -> None:
-        """For code like `globals()[name]`, whose names are in its data."""
+        """Add the globals that strings in these values name, for code like `globals()[name]`."""
         flat = (part for value in values for part in _parts(value))
         names = {name for part in flat if type(part) is str for name in re.findall(r"\w+", part[:1000])}
         self.add_globals((), if_possible=sorted(names))
@@ -166,7 +166,7 @@ class Graph(EntrySerializer):
         return [*self._modules, *self._imported.values(), *self.definitions]
 
     def submodules(self) -> list[str]:
-        """Those that the code may reach as attributes, such as `xml.dom.minidom` from `xml`."""
+        """The submodules that the code may reach as attributes, such as `xml.dom.minidom` from `xml`."""
         modules = list(dict.fromkeys(self._modules))
         own = len(modules)
         for module in modules:
@@ -310,7 +310,7 @@ class Graph(EntrySerializer):
 
 
 class _Trial(Graph):
-    """For finding out whether a name can be sent, with all that it needs in turn."""
+    """A throwaway graph that shows whether a name can be sent, with all that it needs in turn."""
 
     def _obstacle(self, names: Iterable[str]) -> str | None:
         return "a trial leaves out what is only hinted at"

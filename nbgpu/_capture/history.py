@@ -7,7 +7,7 @@ import threading
 from types import FunctionType, ModuleType
 from typing import Any
 
-from nbgpu._code.edits import CellEdits, Dotted, Edits, Target, edits_of
+from nbgpu._code.edits import CellEdits, Dotted, DottedAssignment, Edits, edits_of
 from nbgpu._environment import modules
 from nbgpu._environment.places import ABSENT, Home
 from nbgpu._transfer.definitions import is_importable
@@ -15,8 +15,11 @@ from nbgpu._util import own_attributes
 from nbgpu._util.process import current_shell
 
 
-class History:
-    """Reads each cell once. A script counts as one cell."""
+class CellHistory:
+    """What the cells so far have done to imported modules.
+
+    Reads each cell once. A script counts as one cell.
+    """
 
     def __init__(self) -> None:
         self.assigned: dict[tuple[Home, object], bool] = {}  # places, and whether that has surely run
@@ -54,7 +57,7 @@ class History:
 
     def add_module(self, name: str) -> None:
         """Note the flags that one of the user's modules has set in libraries as it was imported."""
-        own = History()
+        own = CellHistory()
         for target in _module_edits(modules.current_source(name) or b"").targets:
             if target.names == frozenset():
                 own._place(target, vars(sys.modules[name]))
@@ -102,7 +105,7 @@ class History:
         may_patch = any(each.names is None or each.names & self._functions.keys() for each in unplaced)
         return edits.has_hidden_target or bool(edits.registrars) or may_patch
 
-    def _place(self, target: Target, namespace: dict[str, Any]) -> bool:
+    def _place(self, target: DottedAssignment, namespace: dict[str, Any]) -> bool:
         """Note a target's place, if it is in a module. Say whether it is sure where the target is."""
         if not (steps := [*target.path[1:], *target.keys]):
             return False
@@ -185,4 +188,4 @@ def _transform(text: str) -> str:
     return str(shell.input_transformer_manager.transform_cell(text)) if (shell := current_shell()) else text
 
 
-notebooks = History()
+notebooks = CellHistory()

@@ -38,7 +38,7 @@ class _ItemGraph(Graph):
         shared.end_entry()
 
     def persistent_id(self, obj: object) -> object:
-        """Its own entries have one memo, as they are opened together."""
+        """Refer to an object of the call's graph, unless it has changed. The item's entries share a memo."""
         reference = self._shared.reference_to(obj)
         if reference is not None and (self._baseline is None or self._baseline.is_unchanged(obj)):
             return reference
@@ -117,7 +117,7 @@ class ItemSerializer:
         return graph
 
     def _worth_sharing(self, definitions: list[FunctionType | type], seen: set[int]) -> list[object]:
-        """Those that the notebook has by name, or that an earlier item had too. Others stay with the item."""
+        """The definitions to move into the graph: those that the notebook names, or an earlier item had."""
         named = list(filter(_is_named, definitions))
         is_repeated = self._joined < _MOST_JOINING and not seen.isdisjoint(map(id, named))
         self._joined += is_repeated
@@ -146,7 +146,10 @@ class LateItems:
         self._generators = _Generators(is_live=True)
 
     def follow_input(self) -> InputChanges:
-        """From now on only the input runs, and an item brings along the variables that this has changed."""
+        """Start to track what the map's input changes.
+
+        From now on only the input runs, and an item brings along the variables that this has changed.
+        """
         assert self.baseline is not None
         self._changes = InputChanges(self._shared, self.baseline)
         return self._changes

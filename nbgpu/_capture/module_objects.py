@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping, Set
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from nbgpu._capture.history import History, is_notebooks
+from nbgpu._capture.history import CellHistory, is_notebooks
 from nbgpu._code.module_facts import ModuleFacts, module_facts
 from nbgpu._environment import in_place, modules
 from nbgpu._environment.in_place import Address, State
@@ -76,11 +76,14 @@ class InPlace:
 
 
 class ModuleObjects:
-    """`words` are the attributes that the call's body names. Variables with labels in `lasting` stay put."""
+    """Sorts the objects of the user's modules by how they get to a worker.
+
+    `words` are the attributes that the call's body names. Variables with labels in `lasting` stay put.
+    """
 
     def __init__(
         self,
-        history: History,
+        history: CellHistory,
         namespace: Mapping[str, object],
         words: Set[str] = frozenset(),
         lasting: Set[str] = frozenset(),
@@ -208,7 +211,7 @@ def _variables(module: ModuleType, facts: ModuleFacts) -> Iterator[tuple[Address
 
 
 def classes_in(module: ModuleType) -> list[type]:
-    """Its own classes whose attributes are data."""
+    """The classes that a module defines, and whose attributes are data."""
     classes = [
         each for each in list(vars(module).values()) if issubclass(type(each), type) and has_data(each)
     ]

@@ -7,7 +7,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from nbgpu._capture import library_search as search
-from nbgpu._capture.history import History
+from nbgpu._capture.history import CellHistory
 from nbgpu._capture.library_search import Place
 from nbgpu._capture.module_state import Found
 from nbgpu._environment import modules
@@ -33,7 +33,7 @@ class Patches:
         self._candidates: list[str] = []
         self._lock = threading.Lock()
 
-    def update(self, history: History) -> None:
+    def update(self, history: CellHistory) -> None:
         with self._lock, collector_paused():
             own = tuple(modules.own())
             if (history.suspicions, own) != self._searched:
@@ -49,10 +49,10 @@ class Patches:
                 carried = {name for names in self.effects.values() for name in names}
                 self.idle_imports = [name for name in idle if name not in carried]
 
-    def is_empty(self, history: History) -> bool:
+    def is_empty(self, history: CellHistory) -> bool:
         return not (self._found or history.assigned or history.registrars)
 
-    def bindings(self, history: History, words: Set[str], stores: Set[str]) -> Iterator[Found]:
+    def bindings(self, history: CellHistory, words: Set[str], stores: Set[str]) -> Iterator[Found]:
         """The present value of each place. One that the call patches or registers itself is left to it.
 
         `words` are the names in the call's code, and `stores` the attributes that it assigns for good.
@@ -74,13 +74,13 @@ class Patches:
             else:
                 yield Found(Binding(home, {key: value}), home.label(key), is_sure)
 
-    def values(self, history: History) -> dict[str, object]:
+    def values(self, history: CellHistory) -> dict[str, object]:
         """What the notebook has surely put into libraries, by label."""
         self.update(history)
         found = (each for each in self.bindings(history, frozenset(), frozenset()) if each.is_edited)
         return {each.label: value for each in found for value in each.binding.values.values()}
 
-    def operators(self, history: History) -> list[Any]:
+    def operators(self, history: CellHistory) -> list[Any]:
         """The notebook's custom operators. Code may name them only through `torch.ops`."""
         module = sys.modules.get("torch._library.custom_ops") if "torch" in history.registrars else None
         defined = list(getattr(module, "OPDEFS", {}).values())
@@ -92,7 +92,7 @@ def _is_of_own_function(home: Home) -> bool:
     return bool(home.setting) and modules.is_own(home.module) and type(home.find().owner) is FunctionType
 
 
-def _users_places(history: History, users: Set[str]) -> Iterator[Place]:
+def _users_places(history: CellHistory, users: Set[str]) -> Iterator[Place]:
     def is_wanted(author: str) -> bool:
         return author in users or author.partition(".")[0] == _PATCHES_ON_REQUEST
 
@@ -112,7 +112,7 @@ def _users_places(history: History, users: Set[str]) -> Iterator[Place]:
         )
 
 
-def _idle_imports(history: History) -> Iterator[str]:
+def _idle_imports(history: CellHistory) -> Iterator[str]:
     for name in history.plain_imports:
         is_standard = name.partition(".")[0] in sys.stdlib_module_names
         if (
@@ -123,7 +123,7 @@ def _idle_imports(history: History) -> Iterator[str]:
             yield name
 
 
-def _effects(history: History, idle: list[str], own: tuple[str, ...]) -> dict[str, list[str]]:
+def _effects(history: CellHistory, idle: list[str], own: tuple[str, ...]) -> dict[str, list[str]]:
     """An idle import matters to its own package, and to each library that holds something of it."""
     effects: dict[str, dict[str, None]] = {}
     for name in idle:

@@ -20,7 +20,10 @@ class _Span(NamedTuple):
 
 
 class SentMemory:
-    """`views` are those of `graph`. `is_unchanged` says whether the GPU memory of one is still as sent."""
+    """Finds an item's arrays in the memory that the call's graph has sent.
+
+    `views` are those of `graph`. `is_unchanged` says whether the GPU memory of one is still as sent.
+    """
 
     def __init__(self, graph: Payload, views: list[View], is_unchanged: Callable[[int], bool]) -> None:
         self._graph, self._is_unchanged = graph, is_unchanged

@@ -13,7 +13,7 @@ from nbgpu._util.errors import TransferError, type_and_text
 
 
 class _WholeGraph(Graph):
-    """Its entries have one memo, as they are opened together."""
+    """A graph whose entries have one memo, as they are opened together."""
 
     def end_entry(self) -> None:
         pass

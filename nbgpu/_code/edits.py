@@ -19,7 +19,7 @@ _LONGEST_KEY = 100
 _RUN_IN_WORKERS = ("gpu_setup", "gpu_all")
 
 
-class Target(NamedTuple):
+class DottedAssignment(NamedTuple):
     """An assignment through dotted names: `a.b.c = x`, or with `keys` `a.b["c"] = x`."""
 
     path: Dotted
@@ -32,7 +32,7 @@ class Target(NamedTuple):
 class Edits:
     """The findings in one cell, or in one of its functions."""
 
-    targets: list[Target] = field(default_factory=list)
+    targets: list[DottedAssignment] = field(default_factory=list)
     registrars: list[Dotted] = field(default_factory=list)  # calls and decorators such as `gym.register`
     keys: set[str] = field(default_factory=set)  # the names under which those register
     calls: set[str] = field(default_factory=set)
@@ -130,7 +130,7 @@ class _Reader(ast.NodeVisitor):
             if texts[0] not in _RUN_IN_WORKERS and not (texts[0] == "gpu_map" and " in " in str(texts[1])):
                 self.read(self._transform(texts[2]))
         elif word == "patch" and texts and isinstance(texts[0], str):  # `mock.patch`
-            self._scope.targets.append(Target(tuple(texts[0].split(".")), (), False, frozenset()))
+            self._scope.targets.append(DottedAssignment(tuple(texts[0].split(".")), (), False, frozenset()))
         elif (
             (word == "setattr" or path[-2:] == ("patch", "object"))
             and len(texts) == 3
@@ -138,10 +138,10 @@ class _Reader(ast.NodeVisitor):
         ):
             self._assign(ast.Attribute(node.args[0], texts[1]), node.args[2])
         elif word == "setattr" and node.args and (owner := dotted(node.args[0])):
-            self._scope.targets.append(Target(owner, (...,), False, frozenset()))
+            self._scope.targets.append(DottedAssignment(owner, (...,), False, frozenset()))
         elif word in _ADDS and len(path) > 1:
             keys = () if word != "update" and len(path) > 2 else (...,)
-            self._scope.targets.append(Target(path[:-1], keys, False, frozenset()))
+            self._scope.targets.append(DottedAssignment(path[:-1], keys, False, frozenset()))
         elif _REGISTERS.search(word):
             named = [each.value for each in node.keywords if each.arg in ("id", "name")]
             literals = [each.value for each in [*node.args[:1], *named] if isinstance(each, ast.Constant)]
@@ -162,6 +162,6 @@ class _Reader(ast.NodeVisitor):
         is_lambda = any(isinstance(each, ast.Lambda) for each in parts)
         if len(path) + len(keys) > 1 and path[0] != "self":
             is_certain = self._scope is self.cell
-            self._scope.targets.append(Target(path, keys, is_certain, None if is_lambda else names))
+            self._scope.targets.append(DottedAssignment(path, keys, is_certain, None if is_lambda else names))
         elif not path and isinstance(target, ast.Attribute) and isinstance(target.value, ast.Call):
             self._scope.has_hidden_target = True

@@ -22,7 +22,10 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
 
 class ModuleFacts(NamedTuple):
-    """In the first three, the name of an attribute begins with a dot."""
+    """What a module's source tells of its variables.
+
+    In the first three, the name of an attribute begins with a dot.
+    """
 
     assigned: frozenset[str]  # the globals that its functions bind
     written: frozenset[str]  # what its functions, other than constructors, plainly change

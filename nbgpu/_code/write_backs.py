@@ -33,7 +33,7 @@ class Writes(NamedTuple):
     passed: frozenset[Argument] = frozenset()
 
     def with_calls(self, functions: Mapping[str, CodeType]) -> set[str]:
-        """All of these variables, of the arguments only those that one of `functions` changes."""
+        """The changed and rebound variables, with the arguments that one of `functions` changes."""
         calls = ((each, functions[each.function]) for each in self.passed if each.function in functions)
         filled = {
             each.variable
@@ -44,13 +44,19 @@ class Writes(NamedTuple):
 
 
 def writes_of_cell(tree: ast.Module, early_reads: Set[ast.Name]) -> Writes:
-    """`early_reads` are the places where a name may still have the notebook's value."""
+    """Find a cell's write-backs.
+
+    `early_reads` are the places where a name may still have the notebook's value.
+    """
     return _writes(tree, early_reads.__contains__)
 
 
 @functools.lru_cache(maxsize=1024)
 def writes_of_function(code: CodeType) -> Writes:
-    """Its parameters count as variables from outside. Without its source, nothing is found."""
+    """Find a function's write-backs.
+
+    Its parameters count as variables from outside. Without its source, nothing is found.
+    """
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
     except (OSError, TypeError, SyntaxError, ValueError):

@@ -19,7 +19,7 @@ class Home(NamedTuple):
 
     @classmethod
     def of(cls, definition: Any) -> "Home":
-        """That of a class or function which can be imported."""
+        """The home of a class or function that can be imported."""
         return cls(definition.__module__, tuple(definition.__qualname__.split(".")))
 
     @property
@@ -30,7 +30,7 @@ class Home(NamedTuple):
         return Home(self.module, (*self.steps, *steps))
 
     def label(self, key: object) -> str:
-        """One of its places, nearly as code."""
+        """The name of the place at `key`, nearly as code would write it."""
         path = ".".join([self.module, *map(str, self.steps)])
         if type(key) is str and key.isidentifier():
             return f"{path}.{key}"

@@ -69,7 +69,10 @@ class Modules:
                 when_imported(package, functools.partial(_import_quietly, name))
 
     def enter(self, context: Context, used: Set[str]) -> None:
-        """`used` names the modules that the call is known to use, and their variables."""
+        """Take on the notebook's versions of the modules, as a call begins.
+
+        `used` names the modules that the call is known to use, and their variables.
+        """
         self._used = used
         earlier, self._notebooks = self._notebooks, context.modules
         known = earlier.keys() & context.modules.keys()

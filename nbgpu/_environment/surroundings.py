@@ -40,7 +40,7 @@ class Surroundings:
         watch_imports(self._importing)
 
     def enter(self, context: Context, without: Collection[str] = ()) -> None:
-        """`without` names variables of the worker's own that are not to apply."""
+        """Apply the notebook's context. `without` names variables of the worker's own to leave out."""
         if context == self._context and warnings.filters == self._filters and without == self._without:
             self._restore_process()
             return self._settings.enter(context.settings)

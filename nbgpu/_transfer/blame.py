@@ -17,7 +17,7 @@ _MOST_VISITED = 1_000_000
 
 
 def blame(name: str, value: object, culprit: object, error: BaseException) -> str:
-    """For instance "trainer.logger.lock is a _thread.lock"."""
+    """Say which part of a value cannot be pickled, as in "trainer.logger.lock is a _thread.lock"."""
     if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
         return f"{name} is nested too deeply to be pickled (RecursionError)"
     path = _path_to(culprit, name, value)

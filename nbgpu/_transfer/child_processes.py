@@ -61,7 +61,7 @@ def _answer(child: "Connection") -> None:
 
 
 def _definition(name: str, known: set[str]) -> bytes | str | None:
-    """Its pickle, or the reason why it has none, or None if there is no such definition."""
+    """The pickle of a notebook definition, or why it has none, or None if there is no such name."""
     from nbgpu._transfer import child_pickles
 
     try:

@@ -16,7 +16,7 @@ _WORTH_CHUNKING = 16 << 10
 
 
 class _Chunk:
-    """Unlike the bytes that it holds, it takes a weak reference."""
+    """A stretch of bytes in an object that can be weakly referenced, as `bytes` cannot."""
 
     __slots__ = ("__weakref__", "data")
 

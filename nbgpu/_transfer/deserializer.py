@@ -19,7 +19,7 @@ class _Unpickler(pickle.Unpickler):
     shared: Callable[[int], object]
 
     def persistent_load(self, stand_in: object) -> object:
-        """A number is a reference. Anything else has already been opened as the object itself."""
+        """Look up a number as a reference. Anything else has already been opened as the object itself."""
         return self.shared(stand_in) if type(stand_in) is int else stand_in
 
     def find_class(self, module: str, name: str) -> Any:
@@ -28,7 +28,7 @@ class _Unpickler(pickle.Unpickler):
         return super().find_class(module, name) if found is None else found
 
 
-class Source(Protocol):
+class OpenedGraph(Protocol):
     """The opened graph of a call, whose objects and memory a pickle may refer to."""
 
     def recall(self, reference: int) -> object: ...
@@ -44,7 +44,7 @@ class Deserializer:
         payload: Payload,
         buffers: BufferCache,
         *,
-        source: Source | None = None,
+        source: OpenedGraph | None = None,
         memories: dict[int, Memory] | None = None,
         start: int = 0,
     ) -> None:

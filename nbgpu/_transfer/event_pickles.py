@@ -57,8 +57,9 @@ _HELPERS: list[Any] = [_new_function, _fill, _new_cell]
 
 
 class EventPickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """`place_of` numbers an object that the notebook has, and `leaf_of` a leaf.
+    """Pickles one event of a pass.
 
+    `place_of` numbers an object that the notebook has, and `leaf_of` a leaf.
     What weak references point at is added to `referents`.
     """
 

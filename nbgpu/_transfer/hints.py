@@ -60,7 +60,7 @@ def function_attributes(function: FunctionType) -> dict[str, Any]:
 
 
 def set_attribute(target: Any, name: str, value: Any) -> None:
-    """`setattr`, which keeps `__annotate__` in step: `functools.wraps` and `TypedDict` read only that."""
+    """Set an attribute, and keep `__annotate__` in step: `functools.wraps` and `TypedDict` read only that."""
     if sys.version_info >= (3, 14) and name == "__annotations__" and value:
         target.__annotate__ = functools.partial(_annotate, value)
         annotations_of(target)  # Filled now, its cache does not look like a change that an item made.

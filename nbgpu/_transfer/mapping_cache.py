@@ -98,5 +98,5 @@ def _look(address: int, size: int) -> tuple[bool | None, float]:
 
 @functools.cache
 def _page_map(pid: int) -> int:
-    """One for each process, since a fork would read that of its parent."""
+    """The descriptor of this process's page table. Cached by `pid`, or a fork would read its parent's."""
     return os.open("/proc/self/pagemap", os.O_RDONLY)

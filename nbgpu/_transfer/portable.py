@@ -13,7 +13,7 @@ _Reducer = Callable[[Any], Any]
 
 
 def _beartype_settings(settings: Any) -> Any:
-    """There is one object for each choice of settings. Pickle would write these into the default one."""
+    """Reduce beartype's settings to a call. Plain pickle would write them into its shared default object."""
     return functools.partial(settings.__class__, **settings.kwargs), ()
 
 

@@ -95,7 +95,10 @@ def windows(regions: list[Region]) -> Iterator[tuple[Region, list[Region]]]:
 
 
 def _repeated(groups: list[Region]) -> Iterator[Region]:
-    """Such as `X[:n]` for growing `n`. Each item opens the whole, so a small part of it goes alone."""
+    """The large regions that cover one stretch several times over.
+
+    Such as `X[:n]` for growing `n`. Each item opens the whole, so a small part of it goes alone.
+    """
     for whole, run in _runs(groups):
         parts = [part for part in run if part.size * _LARGE_PART >= whole.size]
         if sum(part.size for part in parts) > 2 * whole.size:

@@ -59,7 +59,10 @@ def write(regions: list[Region], key: bytes | None = None, hashed: Iterable[byte
 
 
 def write_or_reuse(regions: list[Region]) -> Segment:
-    """Only the content can tell what is unchanged: `Tensor._version` misses writes through `.numpy()`."""
+    """A segment that holds these regions: an earlier one with the same content, or else a new one.
+
+    Only the content can tell what is unchanged: `Tensor._version` misses writes through `.numpy()`.
+    """
     on_host = [_digest(region) for region in regions if region.device is None]
     on_gpu = digests([region for region in regions if region.device is not None])
     order = bytes(region.device is None for region in regions)

@@ -87,7 +87,7 @@ def _state(reference: Any) -> Any:
 
 
 def _container(container: Any, is_held: IsHeld) -> Any:
-    """It is filled after it has been made, since its elements may hold it."""
+    """Reduce a weak container. It is filled after it has been made, since its elements may hold it."""
     base: Any = next(each for each in _WEAK_CONTAINERS if isinstance(container, each))
     if base is weakref.WeakSet:
         content = referents = list(base.__iter__(container))

@@ -21,7 +21,7 @@ from nbgpu._backends.ray import wire
 from nbgpu._backends.ray.connection import RayConnection
 from nbgpu._backends.ray.host import Host
 from nbgpu._backends.ray.reservation import Reservation
-from nbgpu._backends.ray.sources import Source, Sources
+from nbgpu._backends.ray.sources import SourceFile, Sources
 from nbgpu._backends.ray.store import Store
 from nbgpu._protocol import messages as m
 from nbgpu._protocol.messages import ItemId
@@ -135,7 +135,7 @@ class Actor:
         self._handle: Any = None
         self._address = self._node = ""
         self._send_error: str | None = None
-        self._modules: dict[str, Source] = {}  # as the actor has them
+        self._modules: dict[str, SourceFile] = {}  # as the actor has them
         self._stored: set[int] = set()
         self._threads: list[threading.Thread] = []
 

@@ -17,7 +17,7 @@ from nbgpu._util import own_attributes
 from nbgpu._util.installed import is_installed_file, source_file
 
 
-class Source(NamedTuple):
+class SourceFile(NamedTuple):
     file: str  # in the notebook
     is_package: bool
     text: bytes
@@ -25,7 +25,7 @@ class Source(NamedTuple):
 
 class _Read(NamedTuple):
     stamp: Stamp
-    source: Source
+    source: SourceFile
     imports: list[str]
 
 
@@ -33,12 +33,12 @@ class Sources:
     """Finds the user's modules. `latest` has all found so far, by name; it is replaced and never changed."""
 
     def __init__(self) -> None:
-        self.latest: dict[str, Source] = {}
+        self.latest: dict[str, SourceFile] = {}
         self._read: dict[str, _Read] = {}
 
     def update(self, names: Iterable[str]) -> None:
         """Read these modules, and what they import: the notebook itself may never have done so."""
-        found: dict[str, Source] = {}
+        found: dict[str, SourceFile] = {}
         specs: dict[str, ModuleSpec | None] = {}
         todo = [*names, *self.latest]
         while todo:
@@ -65,7 +65,7 @@ class Sources:
         if read is None or (read.stamp, read.source.file) != (now, file):
             try:
                 with open(file, "rb") as opened:
-                    source = Source(file, spec.submodule_search_locations is not None, opened.read())
+                    source = SourceFile(file, spec.submodule_search_locations is not None, opened.read())
             except OSError:
                 return None
             read = self._read[name] = _Read(now, source, list(_imports(source.text, spec.parent or "")))
@@ -130,7 +130,7 @@ class Mirror:
 
     def __init__(self) -> None:
         self._folder: Path | None = None
-        self._sources: dict[str, Source] = {}
+        self._sources: dict[str, SourceFile] = {}
 
     def move_to(self, folder: Path) -> None:
         if folder != self._folder:
@@ -138,7 +138,7 @@ class Mirror:
             self._folder = folder
             self.update(dict(self._sources))
 
-    def update(self, changes: Mapping[str, Source | None]) -> None:
+    def update(self, changes: Mapping[str, SourceFile | None]) -> None:
         for name, source in changes.items():
             if name in self._sources and self._folder:
                 self._remove(name)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy
 
 from nbgpu._backends.interface import Exit
-from nbgpu._backends.ray.sources import Source
+from nbgpu._backends.ray.sources import SourceFile
 from nbgpu._devices import host
 from nbgpu._protocol.messages import ItemId
 from nbgpu._transfer.payload import Segment
@@ -111,7 +111,7 @@ class Kill(NamedTuple):
 
 
 class UpdateModules(NamedTuple):
-    changes: dict[str, Source | None]
+    changes: dict[str, SourceFile | None]
 
 
 class DropObject(NamedTuple):

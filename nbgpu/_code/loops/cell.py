@@ -13,8 +13,9 @@ _HEADING = "# %%gpu_map"
 
 
 class LoopCell:
-    """While `code` runs, the global `LOOPS` must have `items(number, iterable)` and `has_broken`.
+    """A cell, compiled so that each of its outermost loops can be mapped.
 
+    While `code` runs, the global `LOOPS` must have `items(number, iterable)` and `has_broken`.
     `items` gives what is left for the plain loop to go through: all, or nothing once it is mapped.
     """
 

@@ -32,8 +32,9 @@ def costly_calls(roles: Roles, template: ast.stmt) -> list[ast.Call]:
 
 
 def find_chain(roles: Roles, templates: Mapping[ast.stmt, ast.stmt], *, has_work: bool) -> Chain | None:
-    """`templates` has what is left of each step for the notebook. `has_work` is about the workers.
+    """Find costly bookkeeping that each pass needs from the one before.
 
+    `templates` has what is left of each step for the notebook. `has_work` is about the workers.
     Beside other work, a function may well fold results, so then only a model that is fed its own counts.
     """
     survey, origins = roles.survey, _origins(roles)

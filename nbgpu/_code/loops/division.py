@@ -86,7 +86,10 @@ class Division:
         return self._chain is not None, not self.has_work, left
 
     def _check_settings(self) -> None:
-        """Any library may read a module's variable, though no line of the loop names it."""
+        """Refuse a loop whose passes hand on state in a module.
+
+        Any library may read a module's variable, though no line of the loop names it.
+        """
         for name in sorted(self.roles.sources & self.roles.written.keys()):
             if self.survey.kind(name) in MODULES:
                 reason = f"passes leave something in the module `{name}` for those after them"

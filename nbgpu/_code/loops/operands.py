@@ -16,8 +16,9 @@ _ALWAYS_APART = (ast.List, ast.Tuple, ast.Set, ast.Dict, ast.Starred, ast.Slice,
 
 
 class Operands:
-    """`template` is the statement for the notebook, which finds the values of `parts` in `OPERANDS`.
+    """A bookkeeping statement, split into parts for the worker and a template for the notebook.
 
+    `template` is the statement for the notebook, which finds the values of `parts` in `OPERANDS`.
     Only what is sure to be evaluated is taken out, so that a worker makes no call that the loop would not.
     """
 

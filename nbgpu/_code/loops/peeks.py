@@ -14,8 +14,9 @@ _SELECTING = {"copy", "reset_index", "isin", "dropna", "query"}  # pandas's meth
 
 
 class Peeks:
-    """`lookups` are the reads to confirm, each with its variable, which is one of `variables`.
+    """The reads of kept variables that work makes in its own copy, and the notebook then confirms.
 
+    `lookups` are the reads to confirm, each with its variable, which is one of `variables`.
     `echoes` are statements such as `train = df[df.fold != k]`. They run on both sides, and only what the work
     takes from their names is confirmed, since the other columns may well differ.
     """
@@ -31,7 +32,10 @@ class Peeks:
         self.variables = set(self.lookups.values()) | survey.reads(*self.echoes) & candidates
 
     def _search(self, name: str, first_write: ast.stmt) -> None:
-        """After the pass's first write, the worker's copy is known to be stale."""
+        """Collect the reads of one variable.
+
+        After the pass's first write, the worker's copy is known to be stale.
+        """
         own, fresh = {name}, {name}
         for statement in syntax.statements(self._survey.body):
             if name in fresh and (echoed := self._echoed_name(statement, own)):

@@ -35,8 +35,9 @@ class Step:
 
 
 class Program:
-    """`body` and `plan` are for the workers; `steps` and `ahead`, which advances the counters, stay here.
+    """The compiled code of a divided loop.
 
+    `body` and `plan` are for the workers; `steps` and `ahead`, which advances the counters, stay here.
     In the methods, `later` is what may run after a statement in the same pass, and `around` what it is in.
     """
 

@@ -14,7 +14,10 @@ def quoted(numbers: Iterable[int], lines: Sequence[str]) -> str:
 
 
 def refusal(reason: str, where: str, *, copy: str | None = None, advice: str = "") -> Error:
-    """`reason` names the variable, `where` is from `quoted`, and `copy` is a name for `--copy`."""
+    """Make the error, with what the user can do.
+
+    `reason` names the variable, `where` is from `quoted`, and `copy` is a name for `--copy`.
+    """
     fixes = [advice] if advice else []
     if copy:
         fixes.append(

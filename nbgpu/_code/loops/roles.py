@@ -102,7 +102,10 @@ class Roles:
         return any(isinstance(getattr(each, "value", None), ast.Subscript) for each in owners)
 
     def _keep_headings_with_their_lines(self) -> None:
-        """Where the bookkeeping prints, a heading such as `print("fold", k)` must stand above its line."""
+        """Leave printed headings in the notebook.
+
+        Where the bookkeeping prints, a heading such as `print("fold", k)` must stand above its line.
+        """
         if any(_is_print(each) for each in syntax.statements(self.steps)):
             known = self.survey.targets | self.counters | {"print"}
             self._whole.update(s for s in self.survey.body if _is_print(s) and self.survey.reads(s) <= known)

@@ -20,7 +20,7 @@ CURRENT_FIGURE = "<figure>"
 
 
 class _PossibleFlow(Flow):
-    """Its early reads are those that no assignment of the same pass can reach."""
+    """A flow whose early reads are those that no assignment of the same pass can reach."""
 
     def _join(self, *ends: Assigned) -> None:
         reached = [end for end in ends if end is not None]
@@ -42,7 +42,7 @@ class _PossibleFlow(Flow):
 
 
 class _Endings(Flow):
-    """Also notes what is assigned wherever a pass can end."""
+    """A flow that also notes what is assigned wherever a pass can end."""
 
     def __init__(self, jumps: Set[ast.stmt]) -> None:
         super().__init__()

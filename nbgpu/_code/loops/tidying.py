@@ -10,7 +10,10 @@ _RETURN_SELF = {"to", "cuda", "cpu", "half", "float", "double", "bfloat16", "eva
 
 
 class Tidier(ast.NodeTransformer):
-    """`appended_to` gathers the names of the files that passes append to. The notebook is to open them."""
+    """Rewrites a loop's statements into `body`.
+
+    `appended_to` gathers the names of the files that passes append to. The notebook is to open them.
+    """
 
     def __init__(self, body: list[ast.stmt], describe: Describe) -> None:
         self.appended_to: set[str] = set()

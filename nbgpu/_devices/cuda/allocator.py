@@ -21,7 +21,10 @@ class MemoryCache:
         self._total = 0
 
     def after_item(self, *, failed: bool, copied: int = 0) -> None:
-        """`copied` is the size of the call's copy on the GPUs, which is no garbage."""
+        """Free what an item has left on the GPU, if that is worth the time.
+
+        `copied` is the size of the call's copy on the GPUs, which is no garbage.
+        """
         cuda = started()
         if cuda is not None:
             allocated, reserved = self._measure(cuda)

@@ -57,7 +57,10 @@ DONE:
 
 @functools.cache
 def _kernel(device: int) -> c_void_p | None:
-    """None without a driver that can compile it, as with ROCm or in a container without the JIT library."""
+    """Load the checksum kernel.
+
+    None without a driver that can compile it, as with ROCm or in a container without the JIT library.
+    """
     module, function = c_void_p(), c_void_p()
     try:
         memory.call("cuModuleLoadData", byref(module), _PTX.encode())
