@@ -100,7 +100,8 @@ def groups(notebook, magic="%%gpu_all -o seen"):
 
 
 def test_a_number_comes_with_the_order_in_which_it_is_meant(notebook):
-    notebook.run("%gpu_pool --gpus 2 --env CUDA_DEVICE_ORDER=FASTEST_FIRST")
+    cell = notebook.run("%gpu_pool --gpus 2 --env CUDA_DEVICE_ORDER=FASTEST_FIRST")
+    assert "CUDA_DEVICE_ORDER=FASTEST_FIRST in env (--env) has no effect" in cell.stderr
     assert groups(notebook) == [(2, (2,), "2")]
     assert notebook.value("list(nbgpu.map(os.getenv, ['CUDA_DEVICE_ORDER']))") == ["PCI_BUS_ID"]
     assert notebook.value("os.getenv('CUDA_DEVICE_ORDER')") is None

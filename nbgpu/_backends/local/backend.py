@@ -21,7 +21,7 @@ from nbgpu._environment import context, seeds
 from nbgpu._protocol.messages import Hello
 from nbgpu._transfer.gpu_map import usual_places
 from nbgpu._transfer.payload import Route, best_route
-from nbgpu._util.errors import OptionError
+from nbgpu._util.errors import OptionError, warn
 
 if sys.platform == "win32":
     from nbgpu._backends.local.windows.spawner import Spawner
@@ -103,6 +103,12 @@ class LocalBackend:
         self._preload = template_modules() if torch_first or not variables else ()
         self._launcher: Launcher | None = None
         self._processes: dict[int, psutil.Process] = {}
+        for name, value in devices.pinning(self._visible(0)).items() if variables else ():
+            if variables.get(name, value) != value:
+                warn(
+                    f"{name}={variables[name]} in env (--env) has no effect: nbgpu sets {name} to give "
+                    "each worker its GPUs. Leave it out, and choose GPUs with gpus (--gpus)."
+                )
 
     def start(self, index: int, listener: Listener) -> Worker:
         # One that was closed as the interpreter exits must not be replaced.
