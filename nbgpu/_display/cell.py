@@ -67,6 +67,8 @@ class Cell:
             if forms := gallery.take_drawing(now, at_once=everything):
                 gallery.display.content = text_and_html(*forms)
                 self._put(gallery.display)
+        if everything:  # The call's handle may live on.
+            self._galleries.clear()
         if not self._held:
             return
         self._held_since = now if self._held_since is None else self._held_since

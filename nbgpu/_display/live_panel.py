@@ -8,7 +8,7 @@ from nbgpu._display import panel
 from nbgpu._display.cell import Cell
 from nbgpu._display.panel import Extras, Panel
 from nbgpu._display.screens import Screen
-from nbgpu._display.views import Progress, Trials
+from nbgpu._display.views import Progress
 
 if TYPE_CHECKING:
     from nbgpu._display.curves import Curves
@@ -35,6 +35,7 @@ class LivePanel:
         self._due_at = now + QUICK_SECONDS
         self._latest = Panel()
         self._drawn_on: list[Screen] = []
+        self._without_table: dict[str | None, tuple[Cell, Panel]] = {}  # its summary, by the run of the cell
         self._bar_rows = 0
         self._curves: Curves | None = None
 
@@ -69,7 +70,7 @@ class LivePanel:
         if open_lines:  # Where one worker has a bar, the others will soon have theirs.
             busy = sum(worker.state == "busy" for worker in progress.workers[:8]) if progress else 0
             self._bar_rows = max(self._bar_rows, len(open_lines), busy)
-        extras = self._extras(progress.trials if progress else None, live=True)._replace(
+        extras = self._extras(progress, self._screens(), live=True)._replace(
             waiting_for=waiting_for, drawn_at=time.strftime("%d %b %H:%M:%S %Z"), bar_rows=self._bar_rows
         )
         self._latest = panel.running(progress, open_lines, self._noun, extras)
@@ -88,30 +89,51 @@ class LivePanel:
 
     def finish(self, outcome: str) -> None:
         """Replace it with the summary, wherever it was drawn."""
-        if self._drawn_on:
-            last = self.summary(self._progress(), outcome) if self._progress else Panel()
-            for screen in self._drawn_on:
-                screen.finish(last)
+        screens, read_progress = self._drawn_on, self._progress
         self._progress, self._drawn_on, self._copies, self._latest = None, [], {}, Panel()
+        last = Panel()
+        if screens and read_progress is not None:
+            progress = read_progress()
+            extras = self._extras(progress, screens, live=False)
+            last = panel.summary(progress, outcome, self._noun, extras)
+            if extras.table.text:
+                shorter = panel.summary(progress, outcome, self._noun, extras._replace(table=Panel()))
+                self._without_table = {
+                    each.run_id: (each, shorter) for each in screens if isinstance(each, Cell)
+                }
+        for screen in screens:
+            screen.finish(last)
+        self._curves = None
 
-    def summary(self, progress: Progress, outcome: str) -> Panel:
-        return panel.summary(progress, outcome, self._noun, self._extras(progress.trials, live=False))
+    def show_summary(self, cell: Cell, progress: Progress, outcome: str) -> None:
+        """Draw the summary of a call that has ended under one more cell."""
+        cell.finish(panel.summary(progress, outcome, self._noun, self._extras(progress, [cell], live=False)))
 
-    def _extras(self, trials: Trials | None, *, live: bool) -> Extras:
-        if trials is None:
-            return Extras(self.first_failure)
+    def drop_table(self, run_id: str | None) -> None:
+        """Take the table of trials out of the summary under that run of a cell."""
+        if run_id in self._without_table:
+            cell, shorter = self._without_table.pop(run_id)
+            cell.finish(shorter)
+
+    def _extras(self, progress: Progress | None, screens: Sequence[Screen], *, live: bool) -> Extras:
+        extras = Extras(self.first_failure)
+        if progress is None or (trials := progress.trials) is None or self._noun != "item":
+            return extras
+        is_in_notebook = any(isinstance(screen, Cell) for screen in screens)
+        if not (is_in_notebook or trials.histories):  # A script's log is no place for its values.
+            return extras
         # These import numpy, which `import nbgpu` does not.
         from nbgpu._display.curves import Curves
         from nbgpu._display.trials import has_content, table_html, table_text
 
-        self._curves = self._curves or Curves()
-        curves = Panel(self._curves.html(trials), "\n".join(self._curves.text(trials)))
-        table = (
-            Panel(table_html(trials, live), table_text(trials, live))
-            if has_content(trials, live)
-            else Panel()
+        curves = self._curves = self._curves or Curves()
+        lines = curves.text(trials)
+        extras = extras._replace(
+            curves=Panel(curves.html(trials) if is_in_notebook else "", "\n".join(lines), lines)
         )
-        return Extras(self.first_failure, curves=curves, table=table)
+        if not has_content(trials, live):
+            return extras
+        return extras._replace(table=Panel(table_html(trials, live), table_text(trials, live)))
 
     def _is_own(self, cell: Cell) -> bool:
         return isinstance(self._own, Cell) and self._own.run_id == cell.run_id

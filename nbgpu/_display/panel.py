@@ -56,7 +56,7 @@ def running(
         bars,
     )
     headline = ", ".join([title, *details]) + (f", waiting for {blocker}" if blocker else "")
-    return panel._replace(lines=[f"nbgpu: {headline}", *open_lines])
+    return panel._replace(lines=[f"nbgpu: {headline}", *open_lines, *extras.curves.lines])
 
 
 def summary(progress: Progress, outcome: str, noun: str, extras: Extras = _NO_EXTRAS) -> Panel:

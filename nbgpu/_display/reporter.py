@@ -103,6 +103,7 @@ class Reporter:
                 self.notice(f"waiting for {blocker}.")
             wrote = self._show_output(now)
             if self._closed:
+                self._screen.send_held(now, everything=True)
                 return
             if now >= self._changes_at:
                 self._changes_at = now + _CHANGES_SECONDS
@@ -139,11 +140,17 @@ class Reporter:
             return False
         with self._showing:
             if self._closed:
-                cell.finish(self._panel.summary(progress(), outcome()))
+                self._panel.show_summary(cell, progress(), outcome())
             else:
                 self._panel.add(cell)
                 self.refresh()
         return True
+
+    def drop_table(self) -> None:
+        """Take the table of trials out of the summary under the running cell, which is to show the results."""
+        with self._showing:
+            if isinstance(cell := current_screen(), Cell):
+                self._panel.drop_table(cell.run_id)
 
     def _label(self, worker: int, item: int | None) -> str:
         return f"[worker {worker}]" if item is None or self.noun != "item" else f"[{self.noun} {item}]"
@@ -167,8 +174,6 @@ class Reporter:
                 output.shown = True  # First, so that a change made meanwhile is not missed.
                 self._screen.show(output)
             self._unsent.popleft()
-        if wrote and self._closed:
-            self._screen.send_held(now, everything=True)
         return wrote
 
     def _show_changes(self) -> None:

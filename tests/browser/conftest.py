@@ -57,3 +57,9 @@ def lab(browser, server, tmp_path, request):
     yield lab
     lab.photograph(request.node.name)
     lab.close()
+
+
+@pytest.fixture
+def release(lab):
+    """Ends a cell's `wait_for(name)`."""
+    return lambda name: (lab.server.folder / name).touch()

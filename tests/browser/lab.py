@@ -20,6 +20,15 @@ SETTINGS = {
     "extensionmanager-extension/plugin": {"enabled": False},
     "notebook-extension/tracker": {"windowingMode": "none"},  # or cells out of sight are not in the page
 }
+START = """
+%load_ext nbgpu
+%gpu_pool -n 2
+import os, time
+
+def wait_for(name):
+    while not os.path.exists(name):
+        time.sleep(0.01)
+"""
 
 
 class Server:
@@ -136,6 +145,15 @@ class Lab:
         self.page.evaluate("jupyterapp.shell.currentWidget.context.save()")
         return nbformat.read(self.server.folder / name, as_version=4)
 
+    def reload(self):
+        """Load the page anew, with what was last saved. The kernel goes on."""
+        self.page.reload()
+        self._wait_for_kernel()
+        self.page.evaluate("jupyterapp.shell.collapseLeft()")
+
+    def outputs(self, index):
+        return self.output(index).locator(".jp-OutputArea-child")
+
     def use_theme(self, theme):
         self.command("apputils:change-theme", theme=f"JupyterLab {theme}")
         expect(self.page.locator("body")).to_have_attribute("data-jp-theme-name", f"JupyterLab {theme}")
@@ -143,6 +161,9 @@ class Lab:
 
     def photograph(self, name):
         self.page.screenshot(path=self.screenshots / f"{name}.png")
+
+    def photograph_cell(self, index, name):
+        self.cell(index).screenshot(path=self.screenshots / f"{name}.png")
 
     def close(self):
         self.page.evaluate("window.jupyterapp?.serviceManager.sessions.shutdownAll()")

@@ -1,24 +1,8 @@
 import nbformat
-import pytest
 from playwright.sync_api import expect
 
+from tests.browser.lab import START
 from tests.kernel import ROOT
-
-START = """
-%load_ext nbgpu
-%gpu_pool -n 2
-import os, time
-
-def wait_for(name):
-    while not os.path.exists(name):
-        time.sleep(0.01)
-"""
-
-
-@pytest.fixture
-def release(lab):
-    """Ends a cell's `wait_for(name)`."""
-    return lambda name: (lab.server.folder / name).touch()
 
 
 def test_the_quickstart_runs(lab):
@@ -48,7 +32,7 @@ def test_progress_moves_and_stop_keeps_what_had_finished(lab, release):
     lab.press_stop()
     expect(lab.finish(1)).to_contain_text("KeyboardInterrupt")
     expect(output).to_contain_text("Interrupted after")
-    expect(output.locator("table")).to_have_count(1)
+    expect(output.locator("table", has_text="timeline")).to_have_count(1)
     expect(lab.run(2)).to_contain_text("{0: 0, 1: 10, 2: 20}")
 
 
@@ -98,18 +82,3 @@ def test_a_flood_passes_the_servers_rate_limits(lab):
     for text in ("[item 0] line 0", "lines left out here", "[item 0] line 299999"):
         expect(output).to_contain_text(text)
     assert "rate exceeded" not in lab.server.log.read_text()
-
-
-def test_a_background_job_reports_under_its_own_cell(lab, release):
-    launch = "%%gpu_map i in range(2) --background -o job\nwait_for(f'job{i}')\nprint('ended')"
-    lab.new("background.ipynb", START, launch, "print('other')\n_ = job.result()")
-    lab.run(0)
-    first = lab.run(1)
-    second = lab.start(2)
-    expect(second).to_contain_text("other")
-    release("job0")
-    expect(first).to_contain_text("1 of 2 items")
-    release("job1")
-    expect(first).to_contain_text("Done in")
-    expect(first).to_contain_text("[item 1] ended")
-    expect(lab.finish(2)).to_have_text("other")

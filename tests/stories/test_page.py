@@ -2,6 +2,9 @@
 
 import re
 
+import pytest
+
+from tests.kernel import wait_until
 from tests.stories.test_item_output import WAIT_FOR
 
 SETUP = f"{WAIT_FOR}\nimport matplotlib.pyplot as plt\nfrom tqdm import tqdm"
@@ -120,3 +123,91 @@ wait_for("go")""")
     assert re.search(r"as of \d\d \w+ \d\d:\d\d:\d\d", with_bar["text/plain"])
     (notebook.folder / "go").touch()
     notebook.finish(cell)
+
+
+def start_job(notebook, options=""):
+    """Start a job whose item 0 fails, and whose other two hold both workers until the file `go` is there."""
+    notebook.run(WAIT_FOR)
+    cell = notebook.run(f"""%%gpu_map i in range(3) --background --keep-going -o job {options}
+1 / i
+open(f"began{{i}}", "w").close()
+wait_for("go")
+i""")
+    wait_until(lambda: len(list(notebook.folder.glob("began*"))) == 2)
+    return cell
+
+
+@pytest.mark.parametrize(
+    ("code", "options"),
+    [("job", ""), ("display(job)", "-q"), ("r = job.result()", ""), ("r = await job", "")],
+)
+def test_showing_or_waiting_for_a_job_draws_it_live_under_that_cell(notebook, code, options):
+    start_job(notebook, options)
+    cell = notebook.start(code)
+    assert "0 of 3 items, 1 failed" in wait_for_panel(notebook, cell, "First failure: item 0")["text/plain"]
+    (notebook.folder / "go").touch()
+    wait_for_panel(notebook, cell, "Ended after")
+    assert len(outputs(notebook.finish(cell))) == 1
+
+
+def test_a_job_that_has_ended_shows_its_summary(notebook):
+    start_job(notebook)
+    (notebook.folder / "go").touch()
+    notebook.run("r = job.result()")
+    [summary] = texts(notebook.run("job"))
+    assert summary.startswith("Ended after") and "3 items: 2 done, 1 failed" in summary
+    assert texts(notebook.run("job")) == [summary] and outputs(notebook.run("r = job.result()")) == []
+    assert notebook.value("repr(job)") == "<nbgpu.Job failed: 2 of 3 finished>"
+
+
+def test_a_job_that_is_its_own_cells_value_has_one_panel(notebook):
+    notebook.run(WAIT_FOR)
+    cell = notebook.run("%%gpu_map i in range(2) --background\nwait_for('go')")
+    (notebook.folder / "go").touch()
+    wait_for_panel(notebook, cell, "Done in")
+    assert len(outputs(cell)) == 1
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "%%gpu_map i in range(2)\ni",
+        "%%gpu_map i in range(2) --background -o second\ni",
+        "%%gpu_all\n1",
+        "%%gpu_setup\npass",
+        "list(nbgpu.imap(abs, range(2)))",
+        "nbgpu.default_pool().apply(abs, (1,))",
+        "nbgpu.default_pool().submit(abs, 1).result()",
+    ],
+)
+def test_a_call_behind_a_job_says_what_it_waits_for(notebook, code):
+    [number] = [content["execution_count"] for content in start_job(notebook).contents("execute_input")]
+    cell = notebook.start(code)
+    words = f"aiting for the background job of cell [{number}] (1 of 3 items ended)"
+    notebook.wait_for(lambda: words in "".join(texts(cell)))
+    (notebook.folder / "go").touch()
+    assert notebook.finish(cell).error is None
+
+
+TRAIN = "def train(lr):\n    for step in range(3):\n        nbgpu.log(loss=lr / (step + 1))\n    return {'score': lr}"
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        "%%gpu_map lr in [0.1, 0.2]\ntrain(lr)",
+        "%%gpu_map lr in [0.1, 0.2] -o r\ntrain(lr)",
+        "nbgpu.map(train, [0.1, 0.2])",
+    ],
+)
+def test_a_quick_sweep_ends_with_its_curves_and_one_table(notebook, code):
+    notebook.run(TRAIN)
+    shown = texts(notebook.run(code))
+    assert shown[0].startswith("Done in") and "loss" in shown[0]
+    assert "".join(shown).count("2 results") == 1
+
+
+def test_a_cell_that_hides_its_values_has_no_table_in_its_panel(notebook):
+    notebook.run(TRAIN)
+    [panel] = texts(notebook.run("%%gpu_map lr in [0.1, 0.2]\ntrain(lr);"))
+    assert "lr=0.1" in panel and "score" not in panel
