@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import multiprocessing
 import sys
 import threading
@@ -23,7 +24,10 @@ if sys.version_info < (3, 11):  # There these are two classes, and users expect 
 
 
 class Job(Generic[T]):
-    """The handle of a map that runs in the background, from `background=True`. It can be awaited."""
+    """The handle of a map that runs in the background, from `background=True`. It can be awaited.
+
+    Showing it, or waiting for it, draws its panel under that cell.
+    """
 
     def __init__(
         self, call: CallHandle, results: Results[T], callback: Callable[[], None] = lambda: None
@@ -46,6 +50,7 @@ class Job(Generic[T]):
     @without_own_frames
     def result(self, timeout: float | None = None) -> Results[T]:
         """Wait, and return or raise what the map would have. After `timeout` seconds, raise TimeoutError."""
+        self._follow()
         if not wait(self._call, timeout):
             raise _TimeoutError(f"The job is still running after {timeout:g} s.")
         self._call.close_output()
@@ -96,6 +101,7 @@ class Job(Generic[T]):
             )
 
     def __await__(self) -> Generator[Any, None, Results[T]]:
+        self._follow()
         try:
             yield from asyncio.wrap_future(self._ended).__await__()
         except asyncio.CancelledError:
@@ -103,6 +109,16 @@ class Job(Generic[T]):
             self._call.engine.stop(self._call, "cancelled")
             raise
         return self.result()
+
+    def _follow(self) -> None:
+        """Have its panel drawn under the cell that is about to wait. Another thread has no cell."""
+        if not self.done() and threading.current_thread() is threading.main_thread():
+            self._call.engine.check_process()
+            self._call.reporter.follow()
+
+    def _ipython_display_(self) -> None:
+        if not self._call.show_panel():
+            print(repr(self))
 
     def __repr__(self) -> str:
         call = self._call
@@ -145,7 +161,8 @@ class Future(concurrent.futures.Future[Any]):
         """Wait, and return or raise. After `timeout` seconds, raise TimeoutError."""
         self._before_waiting()
         try:
-            return super().result(timeout)
+            with contextlib.nullcontext() if self._call.has_started else background.showing(self._call):
+                return super().result(timeout)
         except KeyboardInterrupt:
             self._call.abort("interrupted")
             raise

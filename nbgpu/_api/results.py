@@ -80,6 +80,7 @@ class Results(ResultList[T]):
         return frames.history_frame(self)
 
     def _repr_html_(self) -> str | None:
+        self._before_shown()
         return trials.table_html(rows.trials(self)) if self._is_intact else None
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:

@@ -74,7 +74,7 @@ class _SetupSink(ListSink):
         step = Step(call.plan, *known_by, call.definitions, self._reads, self._copied, self._details)
         if call.outcome == "done":
             return self._lasting.add_step(step, replaces, call.bound)
-        call.reporter.notice("this setup is not kept: the workers have the names that they had before it.")
+        call.reporter.warning("this setup is not kept: the workers have the names that they had before it.")
         if call.has_started and (used := self._lasting.objects(self._reads)):
             self._even_out(call, step, min(used))
 
@@ -84,11 +84,11 @@ class _SetupSink(ListSink):
         if len(call.failures) == len(call.policy.pins or ()) and not (call.stopped_as or call.replaced):
             lasting.add_failed_step(step)
         elif lasting.has_unreplayed_state or lasting.built_up:
-            call.reporter.notice(
+            call.reporter.warning(
                 f"it may have changed `{name}` in some only. %gpu_pool restart evens them out."
             )
         elif call.error is None:
-            call.reporter.notice(f"it may have changed `{name}` in some only, so the workers are replaced.")
+            call.reporter.warning(f"it may have changed `{name}` in some only, so the workers are replaced.")
             call.has_spoilt_workers = True
 
 
@@ -128,7 +128,7 @@ def all_call(
         if call.policy.fail_fast and call.failures and len(workers) > 1:
             fate = _fate_of_names(call)
             add_note(call.failures[0].error, fate)
-            call.reporter.notice(fate)
+            call.reporter.warning(fate)
 
     request = for_each(work, workers, (), options, stores=work.stores(), fail_fast=lasting.group is not None)
     return prepare(engine, request, ListSink(results, record))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any, NamedTuple
 
-from nbgpu._calls import rows
+from nbgpu._calls import rows, waiting
 from nbgpu._calls.idle_gpu import IdleWatch
 from nbgpu._calls.options import Options
 from nbgpu._calls.results import ResultList
@@ -86,7 +86,8 @@ class CallHandle(Call):
     ) -> None:
         has_panel = request.noun != "call" and not request.debug
         quiet, items = request.options["quiet"], request.items
-        reporter = Reporter(self._progress if has_panel else None, quiet=quiet, noun=request.noun)
+        progress = self._progress if has_panel else None
+        reporter = Reporter(progress, quiet=quiet, noun=request.noun, waiting_for=self._waiting_for)
         payloads = {} if items is None else snapshot.payloads
         super().__init__(snapshot.plan, payloads, _policy(request), placement, sink, reporter)
         self.engine = engine
@@ -98,6 +99,8 @@ class CallHandle(Call):
         self.meanwhile: Callable[[], None] | None = None  # for the caller to do while the workers begin
         self.lent, self.definitions = snapshot.lent, snapshot.definitions
         self._results = results
+        self._cell = waiting.running_cell()
+        self._closed_at: float | None = None
         self._is_growing = items is None
         self._positions = snapshot.positions
         self._idle_watch = IdleWatch(engine)
@@ -148,11 +151,17 @@ class CallHandle(Call):
     def close_output(self) -> None:
         """Show the last of the output."""
         if not self.is_output_closed:
-            self.is_output_closed = True
+            self.is_output_closed, self._closed_at = True, monotonic()
             if self.options["keep_going"]:
                 errors = {failure.position: failure.error for failure in self.failures}
                 self.reporter.summarize_failures(errors, self.total or self.done + len(errors))
-            self.reporter.close(self.outcome)
+            self.reporter.close(self.outcome, has_metrics=bool(self.sink.tracker.histories))
+            if self._results is not None:
+                self._results._before_shown = self.reporter.drop_table
+
+    def show_panel(self) -> bool:
+        """Draw its panel under the running cell. False outside a notebook."""
+        return self.reporter.show_panel(self._progress, lambda: self.outcome)
 
     def take_warnings(self) -> list[str]:
         if self.placement.overflowed:
@@ -184,8 +193,17 @@ class CallHandle(Call):
             self.reporter.refresh()
             answer(input(prompt))
 
+    def _waiting_for(self) -> str:
+        ahead = [each for each in waiting.calls_ahead(self.engine, self) if isinstance(each, CallHandle)]
+        if self.reporter.noun == "call":  # Futures that were made together are meant to queue.
+            ahead = [each for each in ahead if (each.reporter.noun, each._cell) != ("call", self._cell)]
+        if not ahead:
+            return ""
+        first = ahead[0]
+        return waiting.describe(first, first.total, first._cell, is_background=first.options["background"])
+
     def _progress(self) -> Progress:
-        seconds, workers = monotonic() - self.began, self.engine.workers.status()
+        seconds, workers = (self._closed_at or monotonic()) - self.began, self.engine.workers.status()
         progress = Progress(
             self.total, self.done, len(self.failures), self.reused, seconds, workers, list(self.spans)
         )

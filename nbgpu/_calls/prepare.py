@@ -139,7 +139,9 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
         stale = changed_since(lasting.steps_behind(graph.lasting_read), work.namespace)
     if request.workers is None:
         lasting.built_up |= work.write_backs() & graph.lasting_read
-    for text in [*_hidden(graph), *_not_copied(graph), *stale, *sink.notices]:
+    for text in [*_hidden(graph), *_not_copied(graph), *stale]:
+        call.reporter.warning(text)
+    for text in sink.notices:
         call.reporter.notice(text)
     return call
 

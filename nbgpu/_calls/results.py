@@ -1,7 +1,7 @@
 """The list that a map fills, and the latest such list. The public `Results` extends it."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import NoneType
 from typing import Any, NamedTuple, NoReturn
 
@@ -80,6 +80,7 @@ class ResultList(list[T]):
         self._states: ItemStates | None = None  # where its values may be reused
         self._rerun: Rerun | None = None
         self._filling: Call | None = None
+        self._before_shown: Callable[[], None] = lambda: None  # keeps its table from standing twice in a cell
         self._is_on_host = False  # whether its CUDA results were diverted to the host
 
     @property

@@ -147,7 +147,7 @@ class Reporter:
         return True
 
     def drop_table(self) -> None:
-        """Take the table of trials out of the summary under the running cell, which is to show the results."""
+        """Take the table of trials out of the summary under the running cell, which shows the results."""
         with self._showing:
             if isinstance(cell := current_screen(), Cell):
                 self._panel.drop_table(cell.run_id)

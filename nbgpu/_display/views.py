@@ -32,7 +32,7 @@ class Span(NamedTuple):
     start: float
     end: float
     first: int  # index of the first of these items
-    items: int  # 0 for one that was stopped before its end
+    items: int  # 0 for one that was stopped before its end, or failed and is tried again
     failed: bool
 
 

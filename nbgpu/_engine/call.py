@@ -150,11 +150,11 @@ class Call:
         add_note(error, f"Raised{origin} in worker {worker}.")
         self.reporter.failure(worker if noun == "worker" else position, item, error)
 
-    def say(self, text: str) -> None:
+    def say(self, text: str, *, is_routine: bool = True) -> None:
         """Show a line under the cell, once."""
         if text not in self.remarks:
             self.remarks.add(text)
-            self.reporter.notice(text)
+            (self.reporter.notice if is_routine else self.reporter.warning)(text)
 
     def note_files(self, worker: int, node: object, paths: Sequence[str]) -> None:
         """Warn of the first file that the items of two workers write."""

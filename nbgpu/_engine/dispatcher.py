@@ -220,7 +220,7 @@ class Dispatcher:
         if self._notices and (latest := next(shown, None)):
             notices, self._notices = self._notices, {}
             for text in notices:
-                latest.say(text)
+                latest.say(text, is_routine=False)
 
     # What the scheduler and the timers say.
 

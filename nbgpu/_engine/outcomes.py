@@ -76,16 +76,17 @@ class OutcomeHandler:
         if failure.position in call.cancelled:  # Its worker holds it until the batch has ended.
             return _stopped(call, failure)
         call.sink.tracker.count_attempt(failure.position)
-        call.note_span(process.slot, failure.position, 1, failure.seconds, failed=True)
         lacked_room = devices.is_out_of_memory(failure.error) or devices.is_gpu_taken(failure.error)
         if lacked_room and process.shares_gpu and self._autoscaler and self._autoscaler.make_room():
+            call.note_span(process.slot, failure.position, 0, failure.seconds, failed=True)
             return self._scheduler.returned(process.slot, [failure.position])
         if note := hint(failure.error, self._backend, process.slot, self._workers.processes):
             add_note(failure.error, note)
             if not _shows_notes() and not call.attempts:
-                call.say(note)
+                call.say(note, is_routine=False)
         call.attempts[failure.position] = failure
-        self._scheduler.failed(process.slot, failure.position)
+        is_final = self._scheduler.failed(process.slot, failure.position)
+        call.note_span(process.slot, failure.position, int(is_final), failure.seconds, failed=True)
 
 
 def _stopped(call: Call, failure: Failure) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 from IPython.core.interactiveshell import InteractiveShell
 
+from nbgpu._api.results import Results
 from nbgpu._code.body import Body, last_expressions, parse_cell
 from nbgpu._magics.words import outline
 
@@ -21,9 +22,10 @@ _DRAWING_TYPES = (
 _DRAWING_CALL = re.compile(r"(plt|[\w.]*pyplot|ax\w*)(\[.*\])?\.(axis|(set_)?[xyz]lim|hist(2d)?|set|pie)")
 
 
-def hide_needless_table(values: list[Any], body: Body, shell: InteractiveShell) -> None:
+def hide_needless_table(values: Results[Any], body: Body, shell: InteractiveShell) -> None:
     """Hide the `values` of a cell that ends in `;`, or that only prints or plots."""
     if ends_in_semicolon(body.source) or _only_prints_or_plots(body, values, shell):
+        values._before_shown()
         hide(values, shell)
 
 

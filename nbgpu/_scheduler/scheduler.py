@@ -178,7 +178,8 @@ class Scheduler:
         call.batching.observe(len(indices), seconds)
         self._interrupt_if_cancelled(worker)
 
-    def failed(self, worker: int, index: int) -> None:
+    def failed(self, worker: int, index: int) -> bool:
+        """Note that an item has failed, and say whether that is final."""
         call, held = self._batches[worker]
         del held[index]
         self._interrupt_if_cancelled(worker)
@@ -186,11 +187,12 @@ class Scheduler:
         call.failures[index] = call.failures.get(index, 0) + 1
         if call.failures[index] <= call.policy.retries and not call.is_stopping:
             self._put_back(call, [index])
-            return
+            return False
         del call.failures[index]
         self._instructions.append(Fail(call.number, index))
         if not call.policy.keep_going and not call.is_stopping:
             self._stop(call, interrupt=False)
+        return True
 
     def returned(self, worker: int, indices: Sequence[int]) -> None:
         """Take back items that the worker has not started, and will not."""

@@ -205,4 +205,4 @@ def test_a_background_job_reports_under_its_own_cell(notebook):
     notebook.finish(second)
     notebook.wait_for(lambda: first.displays[-1]["text/plain"].startswith("Done in"))
     assert first.stdout == "[item 0] ended\n[item 1] ended\n"
-    assert (second.text, second.displays) == ("other\n", [])
+    assert (second.text, on_screen(second)) == ("other\n", [])

@@ -189,7 +189,12 @@ def test_a_call_behind_a_job_says_what_it_waits_for(notebook, code):
     assert notebook.finish(cell).error is None
 
 
-TRAIN = "def train(lr):\n    for step in range(3):\n        nbgpu.log(loss=lr / (step + 1))\n    return {'score': lr}"
+TRAIN = """
+def train(lr):
+    for step in range(3):
+        nbgpu.log(loss=lr / (step + 1))
+    return {"score": lr}
+"""
 
 
 @pytest.mark.parametrize(
@@ -211,3 +216,14 @@ def test_a_cell_that_hides_its_values_has_no_table_in_its_panel(notebook):
     notebook.run(TRAIN)
     [panel] = texts(notebook.run("%%gpu_map lr in [0.1, 0.2]\ntrain(lr);"))
     assert "lr=0.1" in panel and "score" not in panel
+
+
+def test_the_timeline_counts_a_retried_item_once(notebook):
+    notebook.run(WAIT_FOR)
+    cell = notebook.start("""%%gpu_map _ in [0] --retries 2 -o r
+wait_for("go")
+1 / (nbgpu.item().attempt == 2)""")
+    wait_for_panel(notebook, cell, "0 of 1 item")
+    (notebook.folder / "go").touch()
+    [summary] = texts(notebook.finish(cell))
+    assert sum(map(int, re.findall(r"(\d+) +\d+%", summary))) == 1 and "r retried" in summary
