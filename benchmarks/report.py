@@ -2,7 +2,7 @@
 
 import statistics
 
-from benchmarks.rows import CLAIMS, LEFT_OUT, LOOPS, TABLE, Figures
+from benchmarks.rows import CLAIMS, LEFT_OUT, LOOPS, SWEEPS, TABLE, Figures
 from benchmarks.steps import BY_HOST, PEERS, PLAIN, TUNED
 
 BY_HAND = "<!-- `python -m benchmarks` writes all above this line, and keeps all below it. -->"
@@ -30,6 +30,12 @@ is still on the notebook's GPU."""
 MEMORY_NOTES = """\
 The most that the whole GPU had in use during these calls, with every process's CUDA context. Another process
 reads it from NVML every 10 ms."""
+
+SWEEPS_NOTES = """\
+A trial trains a small network for up to 10 epochs of 60 steps, logs its loss at each step, and may be pruned
+after each epoch. Both searches have Optuna's default sampler and pruner, with the same three seeds, and warm
+processes on one GPU. They come to different trials, so their epochs are counted too. `nbgpu.log` is timed
+over 20,000 calls in a row, in each of 2 workers."""
 
 TABLE_NOTES = """\
 Unless a row says otherwise there are 2 workers on one GPU, 512 MiB of data with new content for each sample,
@@ -117,9 +123,13 @@ def peers_table(figures):
     return _table(["Work", "nbgpu", *PEERS, "script"], lines)
 
 
-def claims_table(figures):
+def sweeps_table(figures):
+    return claims_table(figures, SWEEPS)
+
+
+def claims_table(figures, rows=CLAIMS):
     lines = []
-    for row in CLAIMS:
+    for row in rows:
         if own := _cell(figures, row, "nbgpu"):
             samples = row.beside and figures.samples(row.beside.key or row.key, row.beside.who)
             beside = f"{row.beside.label}: {amount(samples, row.unit)}" if samples else ""
@@ -128,7 +138,7 @@ def claims_table(figures):
 
 
 def tables(figures):
-    makers = loops_table, host_table, memory_table, peers_table, claims_table
+    makers = loops_table, host_table, memory_table, sweeps_table, peers_table, claims_table
     return [table for make in makers if (table := make(figures))]
 
 
@@ -159,6 +169,7 @@ def markdown(runs, chart=None):
         ("Loops beside the plain loop", [LOOPS_NOTES], loops_table(figures)),
         ("The loops by the host route", [HOST_NOTES], host_table(figures)),
         ("The loops' peak GPU memory", [MEMORY_NOTES], memory_table(figures)),
+        ("Sweeps", [SWEEPS_NOTES], sweeps_table(figures)),
         ("Beside joblib, ipyparallel and dask", [picture, TABLE_NOTES], peers_table(figures)),
         ("Restarts, memory and growth", [CLAIMS_NOTES], claims_table(figures)),
         ("Failures", [], "\n".join(failures)),

@@ -98,7 +98,18 @@ CLAIMS = [
     Row('`per_gpu="auto"`, items that fill its cores: tries', "fill", "fill-cores-tried", "workers"),
 ]
 
-UNITS = {row.key: row.unit for row in TABLE + CLAIMS} | {"threads": "threads", "auto-fixed": "items/s"}
+_OPTUNAS = Reference("`study.optimize`", "study.optimize")
+SWEEPS = [
+    Row("An Optuna search of 80 trials, with `per_gpu=4`", "search", "search", "trials/min", _OPTUNAS),
+    Row("The epochs of those trials", "search", "search-epochs", "epochs/min", _OPTUNAS),
+    Row("`nbgpu.log` of a float", "log", "log-float"),
+    Row("`nbgpu.log` of a CUDA tensor", "log", "log-tensor"),
+]
+
+UNITS = {row.key: row.unit for row in TABLE + CLAIMS + SWEEPS} | {
+    "threads": "threads",
+    "auto-fixed": "items/s",
+}
 UNITS |= {f"{step}-memory": "GiB" for step in LOOPS}
 
 

@@ -43,7 +43,7 @@ def run_loops(settings, send):
 
 
 def compete(settings, send):
-    from benchmarks import claims, table
+    from benchmarks import claims, sweeps, table
     from benchmarks.bench import Bench
 
     bench = Bench(settings, send)
@@ -52,7 +52,8 @@ def compete(settings, send):
         if settings["jobs"]:
             bench.record("threads", [bench.warm(bench.crew)])
         for step in _steps(bench, settings["jobs"], send):
-            getattr(table if STEPS[step].section == "table" else claims, step.replace("-", "_"))(bench)
+            module = {"table": table, "sweeps": sweeps}.get(STEPS[step].section, claims)
+            getattr(module, step.replace("-", "_"))(bench)
     bench.stop_crews()
 
 

@@ -20,9 +20,9 @@ class Step(NamedTuple):
     libraries: tuple[str, ...] = ()  # without which it is skipped
 
 
-# In the order in which they run. Each is a function of loop_cases.py, table.py or claims.py, but for the cold
-# start, with which every process begins that is not for the loops. Last come what a peer may not survive, and
-# what stops the first workers.
+# In the order in which they run. Each is a function of loop_cases.py, table.py, sweeps.py or claims.py, but
+# for the cold start, with which every process begins that is not for the loops. Last come what a peer may not
+# survive, and what stops the first workers.
 STEPS = {
     "resnet": Step("loops", (*_WITH_HOST, "joblib"), needs_gpu=True, libraries=("torchvision",)),
     "llama": Step("loops", _WITH_HOST, needs_gpu=True, limit=90, libraries=("transformers",)),
@@ -57,7 +57,9 @@ STEPS = {
     "many": Step("claims", limit=120),
     "large": Step("claims", limit=90),
     "loader": Step("claims"),
+    "log": Step("sweeps", libraries=("pandas",)),
     "forty": Step("claims", needs_gpu=True),
+    "search": Step("sweeps", limit=240, libraries=("optuna",)),
     "auto": Step("auto", needs_gpu=True, limit=200),
     "fill": Step("auto", needs_gpu=True, limit=90),
 }

@@ -72,6 +72,44 @@ def train(item):
     return os.getpid(), loss.item()
 
 
+def objective(trial, steps):
+    """Ten epochs of a small regression, with a chance to be pruned after each."""
+    import optuna
+
+    import nbgpu
+
+    rate, width = trial.suggest_float("rate", 1e-4, 1e-1, log=True), trial.suggest_int("width", 16, 256)
+    torch.manual_seed(0)
+    inputs = torch.randn(2, 512, 64, device=DEVICE)
+    targets = (inputs[..., :1] + inputs[..., 1:2]).sin()
+    layers = torch.nn.Linear(64, width), torch.nn.Tanh(), torch.nn.Linear(width, 1)
+    model = torch.nn.Sequential(*layers).to(DEVICE)
+    optimizer = torch.optim.Adam(model.parameters(), lr=rate)
+    for epoch in range(10):
+        for _ in range(steps):
+            optimizer.zero_grad()
+            loss = torch.nn.functional.mse_loss(model(inputs[0]), targets[0])
+            loss.backward()
+            optimizer.step()
+            nbgpu.log(loss=loss)
+        error = torch.nn.functional.mse_loss(model(inputs[1]), targets[1]).item()
+        trial.report(error, epoch)
+        if trial.should_prune():
+            raise optuna.TrialPruned
+    return error
+
+
+def seconds_to_log(item):
+    import nbgpu
+
+    kind, calls = item
+    loss = 0.5 if kind == "float" else torch.ones((), device=DEVICE, requires_grad=True) / 2
+    start = time.perf_counter()
+    for _ in range(calls):
+        nbgpu.log(loss=loss)
+    return (time.perf_counter() - start) / calls
+
+
 def pause(seconds):
     time.sleep(seconds)
     return seconds

@@ -52,6 +52,14 @@ def test_a_whole_loop_is_timed_beside_the_heading_form(tmp_path):
     assert {record["who"] for record in records if record["key"] == "whole-loop"} == {"nbgpu", "heading"}
 
 
+def test_a_search_is_timed_beside_optunas_own(tmp_path):
+    supervisor = Supervisor(tmp_path / "log.txt", small=True, effort=1)
+    records = list(supervisor.run("nbgpu", steps.jobs_of("nbgpu", ["log", "search"]), repeat_cold=False))
+    assert [record for record in records if "error" in record] == []
+    page = report.markdown(json.loads(write_run(tmp_path / "a.json", records).read_text())["runs"])
+    assert "trials/min | `study.optimize`: " in page and "| `nbgpu.log` of a float |" in page
+
+
 def test_a_loop_is_timed_beside_the_plain_loop_and_leads_the_report(tmp_path):
     supervisor = Supervisor(tmp_path / "log.txt", small=True, effort=1)
     records = list(supervisor.run_loops("nbgpu", steps.jobs_of("nbgpu", ["strings"])))

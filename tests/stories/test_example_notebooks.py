@@ -53,6 +53,25 @@ def test_the_sweep_returns_trained_models(new_notebook):
     assert kernel.value("models[0].hidden.weight.device.type") == expected_device(kernel)
 
 
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        pytest.param({"TRIALS": 16, "EPOCHS": 4, "WORKERS": 2}, id="small"),
+        pytest.param({}, id="full", marks=pytest.mark.gpu),
+    ],
+)
+def test_the_search_prunes_and_draws_curves(new_notebook, sizes):
+    kernel = new_notebook()
+    text = run_example(kernel, "optuna_search", **sizes)
+    assert "The best trial matches the plain run." in text
+    epochs = kernel.value("[len(trial.intermediate_values) for trial in study.trials]")
+    assert kernel.value("history.groupby('trial').size().tolist()") == epochs
+    assert kernel.value("study.best_value") > 0.85
+    assert sizes or kernel.value("len(pruned) > 0 and x_train.is_cuda")  # A small search may prune none.
+    pages = [data.get("text/html", "") for cell in kernel.cells.values() for data in cell.displays]
+    assert any("accuracy by step" in page for page in pages)
+
+
 def test_the_quantum_centroids_classify(kernel):
     text = run_example(kernel, "quantum_centroids", ROWS=3000, BATCH_SIZE=400)
     assert "All 3 centroids match the plain loop." in text

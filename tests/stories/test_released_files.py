@@ -89,3 +89,31 @@ def test_a_new_checkpoint_holds_nothing_of_nbgpus_inside(notebook):
     stored = b"".join(path.read_bytes() for path in (notebook.folder / "saved").rglob("*.*"))
     assert b"nbgpu._" not in stored and b"def device" not in stored
     assert "reusing 5 of 5 results" in notebook.run(CELL).stdout
+
+
+# samples/logs-1 holds this map with `checkpoint=`, and samples/results-1-logs.pkl its results.
+LOGGING = """
+def train(lr):
+    item = nbgpu.item()
+    nbgpu.log(loss=lr / 2, epoch=item.attempt)
+    print("rate", lr)
+    (item.dir / "notes.txt").write_text(str(lr))
+    return 1 / item.attempt
+"""
+
+
+@pytest.mark.parametrize(
+    "source",
+    ["nbgpu.map(train, [1, 3], retries=1, checkpoint='saved')", "pickle.loads(Path('r.pkl').read_bytes())"],
+)
+def test_metrics_text_and_attempts(notebook, source):
+    shutil.copytree(SAMPLES / "logs-1", notebook.folder / "saved")
+    shutil.copy(SAMPLES / "results-1-logs.pkl", notebook.folder / "r.pkl")
+    notebook.run(f"import pickle\nfrom pathlib import Path\n{LOGGING}\nr = {source}")
+    assert notebook.value("r.history().to_csv(index=False).split(), r.logs") == (
+        ["item,attempt,step,loss,epoch", "1,0,0,0.5,0", "1,1,0,0.5,1", "3,0,0,1.5,0", "3,1,0,1.5,1"],
+        ["rate 1\n" * 2, "rate 3\n" * 2],
+    )
+    if "checkpoint" in source:
+        notebook.run("r.retry(lambda _: (nbgpu.item().dir / 'notes.txt').read_text(), only=[1])")
+        assert notebook.value("list(r)") == [1, "3"]
