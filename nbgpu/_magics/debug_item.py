@@ -12,6 +12,10 @@ from nbgpu._util.errors import OptionError
 def debug_item(index: int | None) -> None:
     """Debug the item at `index`, or for None the first that failed."""
     latest = results.latest_map
+    if results.latest is not None and results.latest._style == "trial":
+        raise OptionError(
+            "The last call was a search. To debug a trial, run objective(optuna.trial.FixedTrial(params)) here."
+        )
     if not isinstance(latest, Results) or latest._items is None:
         raise OptionError("There is no map to debug yet. Run the %%gpu_map cell first.")
     if index is None and not latest.errors:
@@ -28,6 +32,10 @@ def debug_item(index: int | None) -> None:
         )
     scratch: Results = Results([None] * len(latest._items))  # With `resume`, only its empty slot runs.
     scratch._items, scratch._seed, scratch[index] = latest._items, latest._seed, results.NOT_RUN
+    scratch._tracker.folders[index] = latest._tracker.folder(index)
+    scratch._tracker.attempts[index] = max(
+        latest._tracker.attempts.get(index, 0) - (index in latest.errors), 0
+    )
     options = with_defaults(isolate=origin.options["isolate"], share=origin.options["share"], resume=True)
     request = Request(
         origin.work.today(), options, latest._items, latest._seed, returns_value=False, debug=True

@@ -44,3 +44,15 @@ def test_an_interrupt_at_the_prompt_frees_the_worker(notebook):
 def test_input_fails_and_never_waits(notebook):
     cell = notebook.fail("%%gpu_map n in [0]\ninput('name? ')")
     assert (cell.error, "Ask in the notebook" in cell.message) == ("EOFError", True)
+
+
+def test_the_debugged_item_has_its_folder_and_its_last_attempt(notebook):
+    body = "(nbgpu.item().dir / str(nbgpu.item().attempt)).touch()\n1 / 0"
+    notebook.fail(f"%%gpu_map n in [0] --retries 1\n{body}")
+    cell = debug(
+        notebook,
+        "%gpu_debug",
+        "p nbgpu.item().attempt, sorted(__import__('os').listdir(nbgpu.item().dir))",
+        "q",
+    )
+    assert "(1, ['0', '1'])" in cell.stdout
