@@ -3,8 +3,6 @@
 import io
 from typing import Any
 
-import numpy as np
-
 from nbgpu._display import formatting
 from nbgpu._display.brief import is_a
 from nbgpu._display.formatting import Html
@@ -66,6 +64,8 @@ def _is_image_shaped(array: Any) -> bool:
 
 def _pixels(array: Any) -> Any:
     """The array as Pillow takes it. Floats outside 0 to 1, as of a normalised image, are stretched to fit."""
+    import numpy as np  # `import nbgpu` does not.
+
     is_tensor, is_bytes = is_a(array, "torch", "Tensor"), "uint8" in str(array.dtype)
     if array.shape[0] in _CHANNELS:
         array = array.swapaxes(0, 1).swapaxes(1, 2)

@@ -14,7 +14,7 @@ def debug_item(index: int | None) -> None:
     latest = results.latest_map
     if results.latest is not None and results.latest._style == "trial":
         raise OptionError(
-            "The last call was a search. To debug a trial, run objective(optuna.trial.FixedTrial(params)) here."
+            "The last call was a search. To debug a trial, run objective(optuna.trial.FixedTrial(params))."
         )
     if not isinstance(latest, Results) or latest._items is None:
         raise OptionError("There is no map to debug yet. Run the %%gpu_map cell first.")
