@@ -13,15 +13,15 @@ def running_cell() -> int | None:
 
 
 def calls_ahead(engine: Engine, call: Call) -> list[Call]:
-    """The calls that hold the workers which `call` needs, while none of its own items runs."""
+    """The calls that hold a worker to which `call` is pinned, or that hold all workers between them."""
     holders = {process.slot: process.call for process in engine.workers.processes}
-    if call.has_ended or call in holders.values():
+    if call.has_ended:
         return []
     if call.policy.pins is None:
-        needed = set(holders) if all(holders.values()) else set()
+        needed = set(holders) if all(holders.values()) and call not in holders.values() else set()
     else:
         needed = set(call.policy.pins.values()) - {span.worker for span in call.spans}
-    others = {other for slot, other in holders.items() if other is not None and slot in needed}
+    others = {other for slot in needed if (other := holders.get(slot)) is not None and other is not call}
     return sorted(others, key=lambda other: other.number)
 
 

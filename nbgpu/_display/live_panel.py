@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING
 
 from nbgpu._display import panel
 from nbgpu._display.cell import Cell
+from nbgpu._display.formatting import muted
 from nbgpu._display.panel import Extras, Panel
 from nbgpu._display.screens import Screen
-from nbgpu._display.views import Progress
+from nbgpu._display.views import Progress, Trials
+from nbgpu._util.errors import type_and_text
 
 if TYPE_CHECKING:
     from nbgpu._display.curves import Curves
@@ -122,18 +124,24 @@ class LivePanel:
         is_in_notebook = any(isinstance(screen, Cell) for screen in screens)
         if not (is_in_notebook or trials.histories):  # A script's log is no place for its values.
             return extras
+        try:
+            curves, table = self._curves_and_table(trials, live)
+        except Exception as error:  # It reads the user's objects as they change. That must not end the call.
+            text = f"The trials cannot be shown: {type_and_text(error)}"
+            return extras._replace(table=Panel(muted(text), text))
+        return extras._replace(curves=curves, table=table)
+
+    def _curves_and_table(self, trials: Trials, live: bool) -> tuple[Panel, Panel]:
         # These import numpy, which `import nbgpu` does not.
         from nbgpu._display.curves import Curves
         from nbgpu._display.trials import has_content, table_html, table_text
 
-        curves = self._curves = self._curves or Curves()
-        lines = curves.text(trials)
-        extras = extras._replace(
-            curves=Panel(curves.html(trials) if is_in_notebook else "", "\n".join(lines), lines)
-        )
+        self._curves = self._curves or Curves()
+        lines = self._curves.text(trials)
+        curves = Panel(self._curves.html(trials), "\n".join(lines), lines)
         if not has_content(trials, live):
-            return extras
-        return extras._replace(table=Panel(table_html(trials, live), table_text(trials, live)))
+            return curves, Panel()
+        return curves, Panel(table_html(trials, live), table_text(trials, live))
 
     def _is_own(self, cell: Cell) -> bool:
         return isinstance(self._own, Cell) and self._own.run_id == cell.run_id

@@ -51,7 +51,8 @@ def lab(browser, server, tmp_path, request):
     """A tab of JupyterLab. Its screenshots go to NBGPU_SCREENSHOTS, if that names a folder."""
     from tests.browser.lab import Lab
 
-    page = browser.new_page(viewport={"width": 1000, "height": 1000})
+    scale = 1.5 if "NBGPU_SCREENSHOTS" in os.environ else 1
+    page = browser.new_page(viewport={"width": 1000, "height": 1000}, device_scale_factor=scale)
     page.set_default_timeout(PATIENCE * 1000)
     lab = Lab(page, server, Path(os.environ.get("NBGPU_SCREENSHOTS", tmp_path)))
     yield lab

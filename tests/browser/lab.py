@@ -163,6 +163,9 @@ class Lab:
         self.page.screenshot(path=self.screenshots / f"{name}.png")
 
     def photograph_cell(self, index, name):
+        """Take a picture of a cell, without the marks of the active cell or of the pointer."""
+        self.page.evaluate("jupyterapp.shell.currentWidget.content.activeCellIndex = 0")
+        self.page.mouse.move(0, 0)
         self.cell(index).screenshot(path=self.screenshots / f"{name}.png")
 
     def close(self):

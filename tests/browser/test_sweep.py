@@ -1,4 +1,4 @@
-"""A sweep's table and curves. The screenshot `jupyterlab.png` is the README's picture."""
+"""A sweep's table and curves. With NBGPU_SCREENSHOTS set, it leaves the README's `jupyterlab.png` there."""
 
 from playwright.sync_api import expect
 
