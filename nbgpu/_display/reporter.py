@@ -128,6 +128,11 @@ class Reporter:
             self._screen.send_held(monotonic(), everything=True)
             self._panel.finish(outcome)
 
+    def reserve_panel(self) -> None:
+        """Keep the panel's place, as the caller itself is about to print."""
+        with self._showing:
+            self._panel.reserve()
+
     def follow(self) -> None:
         """Draw the panel under the running cell too, which is about to wait for the call."""
         with self._showing:

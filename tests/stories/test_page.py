@@ -52,6 +52,17 @@ i""")
     assert (text.count("] item "), text.count(" 3/3 ")) == (200, 200)
 
 
+def test_the_panel_is_above_what_a_loops_bookkeeping_prints(notebook):
+    notebook.run(f"{WAIT_FOR}\ndef work(i):\n    i and wait_for('go')\n    return i + 1")
+    cell = notebook.start(
+        "%%gpu_map\ntotal = 0\nfor i in range(2):\n    x = work(i)\n    total += x\n    print(total)"
+    )
+    wait_for_panel(notebook, cell, "1 of 2 items")
+    (notebook.folder / "go").touch()
+    panel, printed = texts(notebook.finish(cell))
+    assert panel.startswith("Done in") and printed == "1\n3\n"
+
+
 def test_many_quick_calls_that_print_leave_at_most_one_empty_place(notebook):
     cell = notebook.run("""
 from nbgpu._display.reporter import Reporter

@@ -30,6 +30,8 @@ from nbgpu._util.signals import interrupt_deferred, interrupts_ignored
 
 _WORTH_A_REMARK = 2.0  # seconds in one step
 
+_PRINTING = frozenset({"print", "pprint", "display", "show"})
+
 
 class LoopDriver:
     """`results` gets a slot for each pass."""
@@ -70,6 +72,7 @@ class LoopDriver:
         results._origin = Origin(work, options, weakref.ref(pool))
         remember(results)
         self._window = Window(call, sink, reader, progress, results, may_break=self._division.may_break)
+        self._steps_print = any(_PRINTING.intersection(step.code.co_names) for step in program.steps)
         self._has_broken = self._follows_gap = False
         self._drawn_from: set[Path] = set()
         self._files = SharedFiles(self._division.lines)
@@ -139,6 +142,8 @@ class LoopDriver:
     def _replay(self, current: Pass, record: Record) -> None:
         progress, index, replayer = self._progress, current.index, self._replayer
         done = progress.done_steps if index in progress.applied else ()
+        if self._steps_print:
+            self._call.reporter.reserve_panel()
         if self._program.steps and not self._window.is_light:
             self._call.reporter.refresh()  # What the pass printed comes first.
         with interrupt_deferred():
