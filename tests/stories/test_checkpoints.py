@@ -270,7 +270,7 @@ def test_saved_and_new_cuda_results_are_never_a_mix(notebook):
         notebook.run("room_for_two.start()")
         for count, kind in [(2, "cuda"), (2, "cuda"), (3, "cpu"), (3, "cpu"), (4, "cpu")]:
             notebook.run("torch.cuda.empty_cache()")
-            warnings = notebook.run(cell.format(count)).stderr.count("are on the host")
+            warnings = notebook.run(cell.format(count)).text.count("are on the host")
             assert notebook.value("[(t.device.type, int(t[0])) for t in r]") == [
                 (kind, i) for i in range(count)
             ]

@@ -259,7 +259,7 @@ def test_an_item_or_result_that_cannot_be_sent_is_named(notebook):
 )
 def test_a_write_that_the_item_uses_itself_needs_no_warning(notebook, body):
     notebook.run(WRITERS)
-    assert not notebook.run(f"%%gpu_map j in range(4) -o r\n{body}").stderr
+    assert not notebook.run(f"%%gpu_map j in range(4) -o r\n{body}").text
 
 
 @pytest.mark.parametrize("save", ["torch.save(i, {})", "open({}, 'w').close()", "Path({}).write_text('')"])
