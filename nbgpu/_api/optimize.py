@@ -46,7 +46,7 @@ def optimize(
         study: It stays in the notebook, with its storage, sampler and pruner.
         objective: Takes a trial, and returns its value. It runs in the workers, as a map's function does.
         n_trials: How many trials to run. Default: until `timeout`, `study.stop()` or an interrupt.
-        timeout: The seconds after which no trial starts. Running ones finish.
+        timeout: The seconds, from the first trial, after which no other starts. Running ones finish.
         catch: The exceptions that fail a trial and let the search go on.
         callbacks: Each is called in the notebook as `callback(study, trial)`, after every trial.
         pool: The `Pool` to use in place of the default one.

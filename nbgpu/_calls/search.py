@@ -99,7 +99,8 @@ class Search:
     ) -> None:
         self._study, self._callbacks, self._results = study, callbacks, results
         self._most = math.inf if limits.trials is None else limits.trials
-        self._deadline = monotonic() + (math.inf if limits.seconds is None else limits.seconds)
+        self._seconds = math.inf if limits.seconds is None else limits.seconds
+        self._began: float | None = None  # the first trial, so that the workers' start does not count
         self._catch = (BaseException,) if options["keep_going"] else limits.catch
         self._sink = _EventSink(results)
         self._running: dict[int, optuna.Trial] = {}
@@ -149,7 +150,8 @@ class Search:
         return event is None
 
     def _may_go_on(self) -> bool:
-        is_over = self._study._stop_flag or self._error is not None or monotonic() >= self._deadline
+        spent = 0 if self._began is None else monotonic() - self._began
+        is_over = self._study._stop_flag or self._error is not None or spent >= self._seconds
         if not self._is_ending and (is_over or not self._most):
             self._is_ending = True
             self._call.engine.drain(self._call)
@@ -180,6 +182,7 @@ class Search:
         if index >= len(self._results) and not self._may_go_on():
             self._call.cancelled.add(index)
             return False
+        self._began = self._began or monotonic()
         while len(self._results) <= index:
             with interrupt_deferred():
                 trial = self._running[len(self._results)] = self._study.ask()

@@ -86,7 +86,7 @@ class WorkerHandle:
             if call := self._call_of(message.item_id):
                 call.reporter.rich(self.slot, _item(message.item_id), message.kind, message.content)
         elif isinstance(message, m.Metrics):
-            self._add_metrics(message)
+            self._add_metrics([message])
         elif isinstance(message, Logged):
             self._log(message)
         else:
@@ -104,18 +104,18 @@ class WorkerHandle:
         outcomes = Outcomes(None, [], [], [])
         try:
             records = list(map(pickle.loads, exit.journal))
-            metrics = [each for each in records if isinstance(each, m.Metrics)]
-            if metrics:
-                self._add_metrics(m.Metrics(metrics[0].first, [each.entries[0] for each in metrics]))
+            self._add_metrics(each for each in records if isinstance(each, m.Metrics))
             if exit.item_id and (call := self._call_of(exit.item_id)):
                 call.sink.tracker.save_text(exit.item_id[1])
             outcomes = self._open(each for each in records if not isinstance(each, m.Metrics))
         finally:  # A stray write in C code may have spoilt the journal. The call must still hear of the end.
             self._owner.post(self._owner.on_exit, self, exit, outcomes)
 
-    def _add_metrics(self, metrics: m.Metrics) -> None:
-        fresh = metrics.entries[max(self._entries_read - metrics.first, 0) :]
-        self._entries_read = max(self._entries_read, metrics.first + len(metrics.entries))
+    def _add_metrics(self, messages: Iterable[m.Metrics]) -> None:
+        fresh = []
+        for first, entries in messages:
+            fresh += entries[max(self._entries_read - first, 0) :]
+            self._entries_read = max(self._entries_read, first + len(entries))
         for (number, index, attempt), group in itertools.groupby(fresh, key=lambda fields: fields[:3]):
             if call := self._owner.calls.get(number):
                 call.sink.tracker.add_entries(index, attempt, [entry for *_, entry in group if entry])

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from nbgpu._scheduler.scheduler import End, Fail, Policy, Run, Scheduler, Stop
+from nbgpu._scheduler.scheduler import Drop, End, Fail, Policy, Run, Scheduler, Stop
 
 WORKERS = range(3)
 workers = st.sampled_from(WORKERS)
@@ -22,6 +22,7 @@ class Call:
     is_stopped: bool = False
     has_ended: bool = False
     endings: dict = field(default_factory=dict)
+    cancelled: set = field(default_factory=set)
     failures: Counter = field(default_factory=Counter)
 
     def end_item(self, index, how):
@@ -75,6 +76,14 @@ class Pool(RuleBasedStateMachine):
         self.calls[pick % len(self.calls)].is_stopped = True
         self.scheduler.stop(pick % len(self.calls), interrupt=interrupt)
 
+    @precondition(lambda self: self.calls)
+    @rule(pick=picks, index=st.integers(0, 5))
+    def cancel(self, pick, index):
+        call = self.calls[number := pick % len(self.calls)]
+        if index < call.size and not call.has_ended:
+            call.cancelled.add(index)
+            self.scheduler.cancel(number, index)
+
     @rule(worker=workers)
     def arrive(self, worker):
         self.scheduler.ready(worker)
@@ -103,6 +112,8 @@ class Pool(RuleBasedStateMachine):
             self.fail_item(*found, found[2][0])
 
     def fail_item(self, worker, call, held, index):
+        if index in call.cancelled:  # The engine takes its failure for an interrupt.
+            return
         held.remove(index)
         call.failures[index] += 1
         assert call.failures[index] <= call.policy.retries + 1
@@ -143,8 +154,14 @@ class Pool(RuleBasedStateMachine):
                     call.end_item(index, "failed")
                 case End(number):
                     self.end(number)
-                case Stop():
-                    assert any(call.is_stopped for call in self.calls)
+                case Drop(number, index):
+                    assert index in self.calls[number].cancelled and not self.calls[number].has_ended
+                    self.calls[number].endings.setdefault(index, "cancelled")
+                case Stop(worker, interrupt) if worker in self.batches:
+                    number, held = self.batches[worker]
+                    if not any(call.is_stopped for call in self.calls):
+                        assert self.calls[number].cancelled
+                        assert not interrupt or self.calls[number].cancelled >= set(held), "a bystander"
         for worker in WORKERS:
             assert list(self.scheduler.held(worker)) == self.batches.get(worker, (None, []))[1]
         assert not self.free or not self.scheduler.backlog(), "a worker is idle while items wait"
@@ -153,7 +170,7 @@ class Pool(RuleBasedStateMachine):
         call = self.calls[number]
         elsewhere = {index for each, held in self.batches.values() if each == number for index in held}
         assert indices and not call.is_stopped and not call.has_ended
-        assert len(set(indices) - elsewhere - call.endings.keys()) == len(indices)
+        assert len(set(indices) - elsewhere - call.endings.keys() - call.cancelled) == len(indices)
         assert call.policy.batched or len(indices) == 1
         assert call.policy.pins is None or call.policy.pins[indices[0]] == worker
         self.free.remove(worker)

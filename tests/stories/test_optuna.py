@@ -86,7 +86,7 @@ def test_a_grid_ends_the_search_and_so_does_the_timeout(notebook):
     notebook.run("nbgpu.optimize(study, lambda trial: (1, 2), n_trials=0)")
     notebook.run("nbgpu.optimize(study, lambda trial: (1, 2), timeout=0)")
     assert states(notebook) == []
-    notebook.run("while not study.trials: nbgpu.optimize(study, lambda trial: (1, 2), timeout=0.5)")
+    notebook.run("nbgpu.optimize(study, lambda trial: (1, 2), timeout=0.001)")
     assert set(states(notebook)) == {"COMPLETE"}
 
 
