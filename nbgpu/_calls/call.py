@@ -208,7 +208,9 @@ class CallHandle(Call):
             self.total, self.done, len(self.failures), self.reused, seconds, workers, list(self.spans)
         )
         if (results := self._results) is not None and results._is_intact:
-            progress = replace(progress, trials=rows.trials(results, self._running()))
+            states = (rows.status(results, each) for each in list(self.cancelled) if each < len(results))
+            trials, cancelled = rows.trials(results, self._running()), list(states).count("cancelled")
+            progress = replace(progress, trials=trials, cancelled=cancelled)
         if not self.has_ended:
             self._idle_watch.sample(progress)
         elif self.outcome == "done":

@@ -115,7 +115,8 @@ def _open_lines(lines: Sequence[str], rows: int) -> Panel:
 
 
 def _ending(progress: Progress, outcome: str) -> str:
-    if outcome == "failed" and progress.done + progress.reused + progress.failed == progress.total:
+    ended = progress.done + progress.reused + progress.failed + progress.cancelled
+    if outcome == "failed" and ended == progress.total:
         return "Ended after"  # Every item ran, and the details say how many failed.
     return "Done in" if outcome == "done" else f"{outcome.capitalize()} after"
 
@@ -128,7 +129,7 @@ def _count(progress: Progress, noun: str) -> str:
 
 
 def _exceptions(progress: Progress) -> list[str]:
-    counts = {"failed": progress.failed, "reused": progress.reused}
+    counts = {"failed": progress.failed, "cancelled": progress.cancelled, "reused": progress.reused}
     return [f"{count:,} {name}" for name, count in counts.items() if count]
 
 
@@ -145,7 +146,9 @@ def _pace(progress: Progress, noun: str) -> list[str]:
     rate = f"{1 / each:,.{0 if each < 0.1 else 1}f} {noun}s/s"
     pace = [rate if each <= 1 else f"{duration(each)} per {noun}", elapsed]
     if progress.total is not None:
-        left = (progress.total - progress.reused - ended) * each - (progress.seconds - last)
+        left = (progress.total - progress.reused - progress.cancelled - ended) * each - (
+            progress.seconds - last
+        )
         if left > 0:
             pace.append(f"about {duration(max(left, 1))} left")
     return pace

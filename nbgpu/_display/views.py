@@ -74,3 +74,4 @@ class Progress:
     spans: Sequence[Span]  # at most a few thousand: neighbours are merged as a call grows
     advice: str | None = None  # a line for the summary
     trials: Trials | None = None  # None for a call that keeps no slots
+    cancelled: int = 0  # items that the user has given up

@@ -25,6 +25,7 @@ def test_a_running_and_a_waiting_item_are_cancelled_alone(notebook, marks, optio
     marks.set("go")
     assert statuses(notebook) == ["cancelled", "done", "done", "cancelled", "done"]
     assert [marks.count(i) for i in range(5)] == [1, 1, 1, 0, 1]
+    assert "3 of 5 items, 2 cancelled" in notebook.run("job").displays[0]["text/plain"]
     assert notebook.value("job.results.errors, job.results[0].reason, job.cancel(1)") == (
         {},
         "cancelled",
