@@ -21,7 +21,7 @@ from nbgpu._api.tracking import item, log
 from nbgpu._calls.results import Missing
 from nbgpu._devices import DriverError
 from nbgpu._devices.identity import WorkerInfo, device, worker
-from nbgpu._display.tables import Status
+from nbgpu._display.pool_status import Status
 from nbgpu._display.views import WorkerStatus
 from nbgpu._magics import load_ipython_extension
 from nbgpu._tracking.current import ItemInfo

@@ -64,20 +64,20 @@ class Results(ResultList[T]):
 
         With `targets`, each target of the loop, or each key of a dict item, has a column in place of `item`.
         """
-        from nbgpu._api import frames  # It imports pandas.
+        from nbgpu._api import dataframes  # It imports pandas.
 
         self._check("to_frame()")
-        return frames.values_frame(self, by_targets=targets)
+        return dataframes.values_frame(self, by_targets=targets)
 
     def history(self) -> "pandas.DataFrame":
         """A table with a row for each call of `nbgpu.log`: the item's targets, `step`, and the metrics.
 
         Where an item has logged in several attempts, the column `attempt` tells them apart.
         """
-        from nbgpu._api import frames
+        from nbgpu._api import dataframes
 
         self._check("history()")
-        return frames.history_frame(self)
+        return dataframes.history_frame(self)
 
     def _repr_html_(self) -> str | None:
         self._before_shown()

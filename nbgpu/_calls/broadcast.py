@@ -19,7 +19,7 @@ from nbgpu._code.names import closure_of
 from nbgpu._devices import process_group
 from nbgpu._engine.call import Call
 from nbgpu._engine.engine import Engine
-from nbgpu._engine.lasting import Lasting, Step
+from nbgpu._engine.lasting import Lasting, SetupStep
 from nbgpu._environment.seeds import Seed, choose_seed
 from nbgpu._protocol.messages import NO_ARGUMENTS
 from nbgpu._transfer.pickler import is_plain
@@ -47,7 +47,7 @@ class _SetupSink(ListSink):
         self,
         lasting: Lasting,
         workers: Sequence[int],
-        replaces: Step | None,
+        replaces: SetupStep | None,
         identity: object,
         cell_id: str | None,
     ) -> None:
@@ -71,14 +71,14 @@ class _SetupSink(ListSink):
         replaces, self._replaces = self._replaces, None
         assert call.plan is not None
         known_by = self._identity, self._cell_id
-        step = Step(call.plan, *known_by, call.definitions, self._reads, self._copied, self._details)
+        step = SetupStep(call.plan, *known_by, call.definitions, self._reads, self._copied, self._details)
         if call.outcome == "done":
             return self._lasting.add_step(step, replaces, call.bound)
         call.reporter.warning("this setup is not kept: the workers have the names that they had before it.")
         if call.has_started and (used := self._lasting.objects(self._reads)):
             self._even_out(call, step, min(used))
 
-    def _even_out(self, call: Call, step: Step, name: str) -> None:
+    def _even_out(self, call: Call, step: SetupStep, name: str) -> None:
         """Keep all workers alike after a failed step, which may have changed a lasting object in place."""
         lasting = self._lasting
         if len(call.failures) == len(call.policy.pins or ()) and not (call.stopped_as or call.replaced):

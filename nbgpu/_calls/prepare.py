@@ -18,7 +18,7 @@ from nbgpu._capture.unnamed import Unnamed
 from nbgpu._devices.placement import gpu_for_results
 from nbgpu._engine.call import Sink
 from nbgpu._engine.engine import Engine
-from nbgpu._engine.lasting import Lasting, Step
+from nbgpu._engine.lasting import Lasting, SetupStep
 from nbgpu._environment.context import for_replay
 from nbgpu._environment.seeds import Seed
 from nbgpu._protocol.messages import Plan
@@ -42,7 +42,7 @@ class Uses(NamedTuple):
     for_lasting: Mapping[str, object]  # those that lasting functions may read
     undefined: Set[str]
     lasting: frozenset[str]
-    steps: list[Step]  # that have made those lasting names
+    steps: list[SetupStep]  # that have made those lasting names
 
 
 class ResultSink(Sink):

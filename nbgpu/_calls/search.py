@@ -31,7 +31,7 @@ from nbgpu._transfer.exceptions import PackedError, pack_error
 from nbgpu._transfer.serializer import pack
 from nbgpu._util.errors import Error
 from nbgpu._util.signals import interrupt_deferred, interrupts_ignored
-from nbgpu._worker.trials import RemoteStudy
+from nbgpu._worker.remote_trial import RemoteStudy
 
 _AHEAD = 256  # indices in the queue, from which `--per-gpu auto` sees that there is work
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-from nbgpu._engine.lasting import Step
+from nbgpu._engine.lasting import SetupStep
 from nbgpu._transfer.pickler import is_plain
 from nbgpu._util import own_attributes
 
@@ -27,7 +27,7 @@ def mark(value: Any, depth: int = 3) -> object:
     return kind.__qualname__, id(value)
 
 
-def changed_since(steps: Iterable[Step], namespace: Mapping[str, object]) -> list[str]:
+def changed_since(steps: Iterable[SetupStep], namespace: Mapping[str, object]) -> list[str]:
     """A notice about the variables that differ from what `steps` copied. Each change is told once."""
     names = set()
     for step in steps:

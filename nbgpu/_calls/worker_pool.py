@@ -7,7 +7,7 @@ from nbgpu._calls import background, broadcast
 from nbgpu._calls.pool_options import PoolOptions, say
 from nbgpu._calls.streaming import Stream
 from nbgpu._devices import identity, process_group
-from nbgpu._display.tables import Status
+from nbgpu._display.pool_status import Status
 from nbgpu._engine.engine import Engine
 from nbgpu._engine.lasting import Lasting
 from nbgpu._environment.context import start_up_variables

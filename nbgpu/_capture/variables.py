@@ -13,7 +13,7 @@ from typing import Any
 from nbgpu._capture import history
 from nbgpu._capture.module_objects import ModuleObjects
 from nbgpu._capture.module_state import ModuleState
-from nbgpu._code.loops.variables import Kind, Variable
+from nbgpu._code.loops.variables import Variable, VariableKind
 from nbgpu._code.names import closure_of, code_facts
 from nbgpu._environment import modules
 from nbgpu._transfer.definitions import is_importable
@@ -54,9 +54,9 @@ _OUTLETS = {
     "zipfile": "ZipFile",
 }
 _MODULES = {
-    **dict.fromkeys(("matplotlib.pyplot", "pylab", "seaborn"), Kind.PYPLOT),
-    **dict.fromkeys(("wandb", "mlflow", "trackio"), Kind.TRACKER),
-    "logging": Kind.LOGGER,
+    **dict.fromkeys(("matplotlib.pyplot", "pylab", "seaborn"), VariableKind.PYPLOT),
+    **dict.fromkeys(("wandb", "mlflow", "trackio"), VariableKind.TRACKER),
+    "logging": VariableKind.LOGGER,
 }
 _SAMPLE = 32  # elements of a container that are looked at
 _MOST_SEARCHED = 2000
@@ -78,7 +78,7 @@ class Variables:
         if name in self._targets:
             value = self._targets[name]
         elif name in self._lasting and not isinstance(self._namespace.get(name), ModuleType):
-            return Variable(Kind.LASTING)
+            return Variable(VariableKind.LASTING)
         elif name in self._namespace and not (name == "open" and _is_shells(self._namespace[name])):
             value = self._namespace[name]
         else:
@@ -106,30 +106,38 @@ class Variables:
         return {name for name, each in list(self._namespace.items()) if id(each) in held and name[:1] != "_"}
 
 
-def kind_of_value(value: Any) -> Kind:
+def kind_of_value(value: Any) -> VariableKind:
     cls = type(value)
     if cls in PROXIES:  # Its class has the methods of an iterator, whatever it points at.
         return kind_of_value(referent(value))
     if issubclass(cls, ModuleType):
         name = own_attributes(value).get("__name__", "")
         is_made_here = own_attributes(value).get("__spec__") is None and sys.modules.get(name) is value
-        return Kind.OUTLET if is_made_here else _MODULES.get(name, Kind.IMPORT)
+        return VariableKind.OUTLET if is_made_here else _MODULES.get(name, VariableKind.IMPORT)
     if issubclass(cls, logging.Logger):
-        return Kind.LOGGER
+        return VariableKind.LOGGER
     if is_outlet(value):
-        return Kind.OUTLET
+        return VariableKind.OUTLET
     if issubclass(cls, type | FunctionType):
         module = sys.modules.get(value.__module__)
-        return Kind.IMPORT if is_importable(value) and module and is_installed(module) else Kind.FUNCTION
+        return (
+            VariableKind.IMPORT
+            if is_importable(value) and module and is_installed(module)
+            else VariableKind.FUNCTION
+        )
     if is_inert(value):
-        return Kind.IMPORT if callable(value) else Kind.PLAIN
+        return VariableKind.IMPORT if callable(value) else VariableKind.PLAIN
     if issubclass(cls, list | dict | set | collections.deque):
-        return Kind.CONTAINER
+        return VariableKind.CONTAINER
     if issubclass(cls, Iterator):
-        return Kind.ITERATOR
+        return VariableKind.ITERATOR
     if issubclass(cls, getattr(sys.modules.get("torch.nn"), "Module", ())):
-        return Kind.NETWORK
-    return Kind.MODEL if any(hasattr(cls, name) for name in ("predict", "generate")) else Kind.OBJECT
+        return VariableKind.NETWORK
+    return (
+        VariableKind.MODEL
+        if any(hasattr(cls, name) for name in ("predict", "generate"))
+        else VariableKind.OBJECT
+    )
 
 
 def is_outlet_class(cls: type) -> bool:

@@ -21,7 +21,7 @@ _INDENT = " " * 8
 
 
 @dataclass(frozen=True)
-class Step:
+class CheckStep:
     name: str
     seconds: float  # after which it counts as hung
     advice: str  # for a failure that brings none of its own
@@ -29,8 +29,8 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    step: Step
+class StepOutcome:
+    step: CheckStep
     seconds: float
     detail: str = ""
     error: str = ""
@@ -50,7 +50,7 @@ def header() -> str:
     )
 
 
-def lines(outcome: Outcome) -> str:
+def lines(outcome: StepOutcome) -> str:
     """A step's line, and below it any warnings, and a failure's cause and fix."""
     verdict = "FAILED" if outcome.error else "warning" if outcome.warnings else "ok"
     first, *rest = outcome.detail.splitlines() or [""]
@@ -61,7 +61,7 @@ def lines(outcome: Outcome) -> str:
     return f"\n{_INDENT}".join([line, *rest])
 
 
-def summary(outcomes: Sequence[Outcome]) -> str:
+def summary(outcomes: Sequence[StepOutcome]) -> str:
     failed = [outcome.step for outcome in outcomes if outcome.error]
     if not failed:
         return f"\nAll {len(outcomes)} steps passed."

@@ -14,9 +14,9 @@ from typing import Any
 from nbgpu._backends.local import boot
 from nbgpu._backends.local.folder import make_folder, remove_folder
 from nbgpu._check import report
-from nbgpu._check.report import Outcome, Step
+from nbgpu._check.report import CheckStep, StepOutcome
 
-_LAUNCH = Step("import nbgpu", 60, "Install nbgpu again, for this Python.", is_needed=True)
+_LAUNCH = CheckStep("import nbgpu", 60, "Install nbgpu again, for this Python.", is_needed=True)
 _EXITING = 10  # seconds
 _POLL = 0.1  # seconds; on Windows, a longer wait could not be interrupted
 
@@ -24,7 +24,7 @@ _POLL = 0.1  # seconds; on Windows, a longer wait could not be interrupted
 def check() -> bool:
     """Print the report, each line as soon as it is known. Say whether every step has passed."""
     _show(report.header())
-    outcomes: dict[str, Outcome] = {}
+    outcomes: dict[str, StepOutcome] = {}
     folder = make_folder()
     try:
         while not _run_child(Path(folder), outcomes):
@@ -35,7 +35,7 @@ def check() -> bool:
     return not any(outcome.error for outcome in outcomes.values())
 
 
-def _run_child(folder: Path, outcomes: dict[str, Outcome]) -> bool:
+def _run_child(folder: Path, outcomes: dict[str, StepOutcome]) -> bool:
     """Run the steps that have no outcome yet. False if the child was lost, and a new one is to go on."""
     with contextlib.closing(_Child(folder, list(outcomes))) as child:
         step, began = _LAUNCH, monotonic()
@@ -44,19 +44,19 @@ def _run_child(folder: Path, outcomes: dict[str, Outcome]) -> bool:
                 kind, fields = child.next_event(began + step.seconds)
             except _Lost as loss:
                 error = str(loss) or f"It had not ended after {step.seconds:g} s."
-                _record(Outcome(step, monotonic() - began, error=error), outcomes)
+                _record(StepOutcome(step, monotonic() - began, error=error), outcomes)
                 return step.is_needed
             if kind == "begin":
-                step, began = Step(**fields), monotonic()
+                step, began = CheckStep(**fields), monotonic()
             elif kind == "end":
-                _record(Outcome(step, monotonic() - began, **fields), outcomes)
+                _record(StepOutcome(step, monotonic() - began, **fields), outcomes)
                 step, began = dataclasses.replace(_LAUNCH, name="go on to the next step"), monotonic()
             else:
                 child.wait()
                 return True
 
 
-def _record(outcome: Outcome, outcomes: dict[str, Outcome]) -> None:
+def _record(outcome: StepOutcome, outcomes: dict[str, StepOutcome]) -> None:
     """A new child repeats the steps that the others need. Those are shown again only if they now fail."""
     if outcome.step.name not in outcomes or outcome.error:
         outcomes[outcome.step.name] = outcome

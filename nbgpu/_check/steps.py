@@ -16,7 +16,7 @@ from nbgpu._api.results import Results
 from nbgpu._calls import broadcast
 from nbgpu._calls.options import with_defaults
 from nbgpu._capture.work import Work
-from nbgpu._check.report import Step
+from nbgpu._check.report import CheckStep
 from nbgpu._devices import Gpu
 from nbgpu._engine.engine import Engine
 from nbgpu._util import byte_size
@@ -30,16 +30,18 @@ _DRIVER = (
     "Install a build of torch for this GPU and driver. If you have one, check the driver with nvidia-smi."
 )
 
-FIND = Step("find the GPUs", _STARTING, "Check the driver with nvidia-smi.", is_needed=True)
-START = Step("start the workers", _STARTING, "Check `import torch`. Try NBGPU_START=spawn.", is_needed=True)
-SHARED_MEMORY = Step("shared memory", _WORKING, f"Set {_TRANSFER}=stream.")
-COLLECTIVE = Step(
+FIND = CheckStep("find the GPUs", _STARTING, "Check the driver with nvidia-smi.", is_needed=True)
+START = CheckStep(
+    "start the workers", _STARTING, "Check `import torch`. Try NBGPU_START=spawn.", is_needed=True
+)
+SHARED_MEMORY = CheckStep("shared memory", _WORKING, f"Set {_TRANSFER}=stream.")
+COLLECTIVE = CheckStep(
     "collective",
     _WORKING,
     "Only --distributed and spawn need this. On GPUs, try NCCL_P2P_DISABLE=1, then NCCL_SHM_DISABLE=1.",
 )
-INTERRUPT = Step("interrupt", _WORKING, "%gpu_pool restart ends items that do not stop.")
-REPLACEMENT = Step("replacement", _STARTING, "Try NBGPU_START=spawn.")
+INTERRUPT = CheckStep("interrupt", _WORKING, "%gpu_pool restart ends items that do not stop.")
+REPLACEMENT = CheckStep("replacement", _STARTING, "Try NBGPU_START=spawn.")
 
 
 class Failed(Exception):
@@ -59,13 +61,13 @@ class Machine:
         self._pool: Pool | None = None
         self._patterns = itertools.count(step=1000)
 
-    def steps(self) -> Iterator[tuple[Step, Callable[[], str]]]:
+    def steps(self) -> Iterator[tuple[CheckStep, Callable[[], str]]]:
         """Each must have run before the next is asked for. This process uses a GPU only in the last ones."""
         yield FIND, self._find
         yield START, self._start
         for worker, gpu in enumerate(self._gpus):
             yield (
-                Step(f"compute on GPU {gpu.index}", _WORKING, _DRIVER),
+                CheckStep(f"compute on GPU {gpu.index}", _WORKING, _DRIVER),
                 functools.partial(self._compute, worker),
             )
         yield SHARED_MEMORY, self._share_memory
@@ -77,7 +79,7 @@ class Machine:
             ("default", f"If the host route works, set {_TRANSFER}=host."),
         ):
             for gpu in self._gpus:
-                step = Step(f"{route} route from GPU {gpu.index}", _WORKING, advice)
+                step = CheckStep(f"{route} route from GPU {gpu.index}", _WORKING, advice)
                 yield step, functools.partial(self._send_from, gpu, by_host=route == "host")
 
     def close(self) -> None:

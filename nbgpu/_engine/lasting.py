@@ -9,7 +9,7 @@ from nbgpu._transfer.definitions import import_path
 
 
 @dataclass(eq=False)
-class Step:
+class SetupStep:
     """One run of a setup cell or function, as new workers replay it."""
 
     plan: Plan
@@ -30,8 +30,8 @@ class Lasting:
     """A pool's setup steps and lasting names. Collections are replaced, not changed: any thread may read."""
 
     def __init__(self) -> None:
-        self.steps: list[Step] = []  # as they ran
-        self._cells: list[Step] = []  # the last version of each, in its place
+        self.steps: list[SetupStep] = []  # as they ran
+        self._cells: list[SetupStep] = []  # the last version of each, in its place
         self.unreplayed: dict[str, dict[int, int]] = {}
         self._before_restart: dict[str, dict[int, int]] = {}  # `unreplayed` as it was then
         self.needs: frozenset[str] = frozenset()  # globals that lasting functions may read
@@ -47,7 +47,7 @@ class Lasting:
 
     def same_step(
         self, identity: object, cell_id: str | None, stores: Set[str], reads: Set[str]
-    ) -> Step | None:
+    ) -> SetupStep | None:
         """The step that this one runs again. A cell that was rewritten to use what it had bound is new."""
         for step in reversed(self._cells) if cell_id is not None else ():
             if step.cell_id == cell_id and (step.identity == identity or not (step.names - stores) & reads):
@@ -56,7 +56,7 @@ class Lasting:
                 break
         return next((step for step in self._cells if step.identity == identity), None)
 
-    def names(self, before: Step | None = None) -> set[str]:
+    def names(self, before: SetupStep | None = None) -> set[str]:
         """The lasting names, which hide the notebook's. A step that is run again sees only earlier steps'."""
         cells = self._cells
         steps = cells[: cells.index(before)] if before in cells else self.steps
@@ -74,11 +74,11 @@ class Lasting:
         """The labels of the places in modules where the workers keep their own values."""
         return self._unreplayed_attributes.union(*(step.attributes for step in self.steps))
 
-    def steps_behind(self, names: Set[str]) -> list[Step]:
+    def steps_behind(self, names: Set[str]) -> list[SetupStep]:
         """The steps that have made these names: those that bind one, or use one and bind nothing."""
         late = set(names)  # Functions read their globals when they are called.
         while True:
-            found, wanted = list[Step](), set(late)
+            found, wanted = list[SetupStep](), set(late)
             for step in reversed(self.steps):
                 if not step.has_failed and wanted & (
                     (step.names - step.outdated) if step.names else step.reads
@@ -91,7 +91,7 @@ class Lasting:
 
     def start_over(self) -> None:
         """Have new workers run the cells as they stand. A name gets its value from the one that ran last."""
-        steps: list[Step] = []
+        steps: list[SetupStep] = []
         for cell in self._cells:
             newer = {name for step in steps if step.plan.call > cell.plan.call for name in step.names}
             steps.append(replace(cell, outdated=cell.names & newer))
@@ -112,7 +112,7 @@ class Lasting:
         paths = {name: self._imports.get(name) for name in self.unreplayed}
         return {name for name, path in paths.items() if path and path == import_path(namespace.get(name))}
 
-    def add_step(self, step: Step, replaces: Step | None, bound: Mapping[int, Bound]) -> None:
+    def add_step(self, step: SetupStep, replaces: SetupStep | None, bound: Mapping[int, Bound]) -> None:
         step.names = frozenset().union(*(each.names for each in bound.values()))
         step.needs = frozenset().union(*(each.needs for each in bound.values()))
         step.attributes = frozenset().union(*(each.attributes for each in bound.values()))
@@ -126,10 +126,10 @@ class Lasting:
         self.needs |= step.needs
         self._definitions.update(replaces.definitions if replaces else ())
 
-    def add_failed_step(self, step: Step) -> None:
+    def add_failed_step(self, step: SetupStep) -> None:
         self.steps = [*self.steps, replace(step, has_failed=True)]
 
-    def _without_repeat_of(self, step: Step) -> list[Step]:
+    def _without_repeat_of(self, step: SetupStep) -> list[SetupStep]:
         """The steps so far, less an earlier run of this one that has left no trace, as a model's loading."""
         steps = self.steps
         for position, earlier in enumerate(steps):

@@ -20,7 +20,7 @@ _TEXT_WHEN_FULL = 10_000
 _SAVE_TEXT_EVERY = 5.0  # seconds
 
 
-class Store(Protocol):
+class LogStore(Protocol):
     """Where a checkpoint keeps the items' metrics and text. A method raises OSError if it cannot."""
 
     def add_entries(self, index: int, attempt: int, entries: Sequence[LogEntry]) -> None: ...
@@ -37,7 +37,7 @@ class Tracker:
         self.folders: dict[int, str] = {}  # those that are not named after the index, in `root`
         self.code: CodeVersion | None = None  # of the latest call
         self.made_by: dict[int, CodeVersion | None] = {}  # for values from earlier calls; None is older code
-        self.store: Store | None = None
+        self.store: LogStore | None = None
         self.store_error: OSError | None = None
         self._keeps_output = keeps_output
         self._transcripts: dict[int, Transcript] = {}

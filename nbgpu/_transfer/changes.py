@@ -21,7 +21,7 @@ from typing import Any
 import xxhash
 
 from nbgpu._devices import GPU_TYPE, host
-from nbgpu._transfer.contents import Contents, Span, fingerprint
+from nbgpu._transfer.contents import Contents, MemoryRange, fingerprint
 from nbgpu._transfer.leniency import Leniency
 from nbgpu._transfer.object_kinds import NOT_PICKLED, Kind, Reader, is_inert, kind_of, slots_of
 from nbgpu._transfer.pickler import ATOMS
@@ -136,7 +136,7 @@ class _Walk:
         self._dicts: list[dict[Any, Any]] = []
         self._arrays: list[Any] = []
         self._sized: list[Any] = []  # the storages whose content is read here
-        self._spans: list[Span] = []
+        self._spans: list[MemoryRange] = []
         self._single: list[Check] = []
         self._slots: dict[type, list[Any]] = {}
 
@@ -267,7 +267,7 @@ class _Walk:
             self.mutable.append(storage)
             if id(storage) not in self._owners and storage.nbytes():
                 self._sized.append(storage)
-                self._spans.append(Span(storage.data_ptr(), storage.nbytes(), storage.device.index))
+                self._spans.append(MemoryRange(storage.data_ptr(), storage.nbytes(), storage.device.index))
 
     def _array(self, array: Any) -> Sequence[object]:
         self._arrays.append(array)
@@ -283,7 +283,7 @@ class _Walk:
             return []
         start, end = getattr(numpy.lib, "array_utils", numpy).byte_bounds(array)
         if array.size:
-            self._spans.append(Span(start, end - start, None))
+            self._spans.append(MemoryRange(start, end - start, None))
         # The addresses of its elements are compared, so these must stay alive.
         elements = numpy.asarray(array).ravel("K").tolist() if array.dtype == object else []
         self.kept.append(elements)

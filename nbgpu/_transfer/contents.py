@@ -11,7 +11,7 @@ from nbgpu._transfer.serializer import Serializer
 _WORTH_HASHING = 16 << 20  # Less is compared with a copy, which is quicker.
 
 
-class Span(NamedTuple):
+class MemoryRange(NamedTuple):
     """Some memory on the host, or on that GPU."""
 
     address: int
@@ -22,7 +22,7 @@ class Span(NamedTuple):
 class Contents:
     """The present content of some memory, which must stay allocated for as long as this is asked."""
 
-    def __init__(self, spans: Sequence[Span]) -> None:
+    def __init__(self, spans: Sequence[MemoryRange]) -> None:
         on_host = [span[:2] for span in spans if span.device is None]
         self._views = [host.at(*window) for window in on_host if window[1] < _WORTH_HASHING]
         self._copies = list(map(bytes, self._views))
@@ -44,9 +44,11 @@ class Contents:
         return [host.digest(self._large) if self._large else b"", *(each.read() for each in self._on_gpus)]
 
 
-def digests(spans: Sequence[Span]) -> list[object]:
+def digests(spans: Sequence[MemoryRange]) -> list[object]:
     """A digest for each span."""
-    found: dict[Span, object] = {span: host.digest([span[:2]]) for span in spans if span.device is None}
+    found: dict[MemoryRange, object] = {
+        span: host.digest([span[:2]]) for span in spans if span.device is None
+    }
     for device in {span.device for span in spans if span.device is not None}:
         on_gpu = [span for span in spans if span.device == device]
         sums = devices.Checksums(device, [span[:2] for span in on_gpu]).read()
@@ -61,7 +63,9 @@ def fingerprint(value: object, owners: Container[int]) -> object:
         serializer.dump(value)
         data, views, _ = serializer.draft()[:3]
         bounds = [(*view.bounds(), view.device) for view in views if id(view.owner) not in owners]
-        content = Contents([Span(start, end - start, device) for start, end, device in bounds]).summary()
+        content = Contents(
+            [MemoryRange(start, end - start, device) for start, end, device in bounds]
+        ).summary()
     except Exception:
         return None
     return data, content, [(id(view.owner) in owners and view.address, view.strides) for view in views]

@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from nbgpu._transfer.changes import Watch
-from nbgpu._transfer.contents import Span, digests, fingerprint
+from nbgpu._transfer.contents import MemoryRange, digests, fingerprint
 from nbgpu._transfer.mapping_cache import Loan
 from nbgpu._transfer.object_kinds import Kind, is_inert, kind_of
 from nbgpu._transfer.pickler import ATOMS
@@ -207,13 +207,13 @@ def _is_dense(tensor: Any) -> bool:
     return is_plain and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
 
 
-def _span(array: Any) -> Span | None:
+def _span(array: Any) -> MemoryRange | None:
     if is_tensor(array):
         if not _is_dense(array) or not array.numel() or not array.untyped_storage().nbytes():
             return None
         last = sum((count - 1) * step for count, step in zip(array.shape, array.stride(), strict=True))
         size = min((last + 1) * array.element_size(), array.untyped_storage().nbytes())
-        return Span(array.data_ptr(), size, None if array.is_cpu else array.device.index)
+        return MemoryRange(array.data_ptr(), size, None if array.is_cpu else array.device.index)
     numpy = sys.modules["numpy"]
     if (
         array.dtype.hasobject
@@ -223,7 +223,7 @@ def _span(array: Any) -> Span | None:
     ):
         return None
     start, end = getattr(numpy.lib, "array_utils", numpy).byte_bounds(array)
-    return Span(start, end - start, None)
+    return MemoryRange(start, end - start, None)
 
 
 def _indirect_content(array: Any) -> object:

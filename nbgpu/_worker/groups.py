@@ -7,7 +7,7 @@ from typing import Any
 
 from nbgpu._transfer.buffers import Memory
 from nbgpu._transfer.changes import Watch
-from nbgpu._transfer.contents import Contents, Span
+from nbgpu._transfer.contents import Contents, MemoryRange
 from nbgpu._transfer.deserializer import Deserializer
 from nbgpu._transfer.gpu_numbers import input_notes
 from nbgpu._transfer.leniency import Leniency
@@ -79,7 +79,9 @@ class Group:
             self._promise = Watch(roots, skip, owners, Leniency())
         # Where opening has written to a mapping, its pages no longer tell what an item writes.
         self.loans = [memory.loan for memory in own if memory.loan and not memory.loan.is_written()]
-        spans = [Span(m.address, m.size, None) for m in own if not m.on_gpu and m.loan not in self.loans]
+        spans = [
+            MemoryRange(m.address, m.size, None) for m in own if not m.on_gpu and m.loan not in self.loans
+        ]
         self._contents = Contents(spans) if spans else None
 
     def reset_hooks(self) -> None:

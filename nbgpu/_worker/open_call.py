@@ -97,7 +97,7 @@ class OpenCall:
             if self.plan.style == "item":
                 return self._copies.function(item)
             if self.plan.style == "trial":
-                from nbgpu._worker.trials import run_trial  # It imports Optuna.
+                from nbgpu._worker.remote_trial import run_trial  # It imports Optuna.
 
                 return run_trial(self._copies.function, index)
             args, keywords = (item, {}) if self.plan.style == "star" or not item else item

@@ -7,7 +7,7 @@ from typing import Any
 from nbgpu._calls import background
 from nbgpu._calls.call import REFRESH, Request
 from nbgpu._calls.loops.guard import Guard
-from nbgpu._calls.loops.progress import Progress, spare_copy
+from nbgpu._calls.loops.progress import LoopProgress, spare_copy
 from nbgpu._calls.loops.reading import Pass, PassReader
 from nbgpu._calls.loops.replay import Replayer
 from nbgpu._calls.loops.replayed_pass import ReplayedPass
@@ -41,7 +41,7 @@ class LoopDriver:
         pool: WorkerPool,
         program: Program,
         reader: PassReader,
-        progress: Progress,
+        progress: LoopProgress,
         namespace: dict[str, Any],
         options: Options,
         results: ResultList,

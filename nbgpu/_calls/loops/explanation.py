@@ -12,7 +12,7 @@ from nbgpu._capture.variables import Variables, is_outlet_class, kind_of_value
 from nbgpu._code.loops import syntax
 from nbgpu._code.loops.cell import LoopCell, nested_loop
 from nbgpu._code.loops.division import Division
-from nbgpu._code.loops.variables import Kind, Variable
+from nbgpu._code.loops.variables import Variable, VariableKind
 from nbgpu._util.errors import Error
 
 _MAKE_OUTLETS = {
@@ -58,25 +58,29 @@ class _Guesses:
             pairs = list(zip(getattr(loop.target, "elts", []), loop.iter.args, strict=False)) or pairs
         for target, items in pairs:
             source = self(syntax.root(items, through_calls=True) or "")
-            is_axes = source and source.kind is Kind.OUTLET and "ax" in ast.unparse(items)
+            is_axes = source and source.kind is VariableKind.OUTLET and "ax" in ast.unparse(items)
             kind = (
-                Kind.OUTLET
+                VariableKind.OUTLET
                 if is_axes
-                else Kind.PLAIN
+                else VariableKind.PLAIN
                 if _is_immutable(items, self._namespace)
-                else Kind.OBJECT
+                else VariableKind.OBJECT
             )
             self._bound |= dict.fromkeys(syntax.names_bound(target), Variable(kind))
 
     def _made_by(self, statement: ast.stmt, value: ast.expr | None, name: str) -> Variable | None:
         if isinstance(statement, syntax.DEFINITIONS):
             words = {node.attr for node in ast.walk(statement) if isinstance(node, ast.Attribute)}
-            return Variable(Kind.FUNCTION, frozenset(syntax.names_read(statement)), frozenset(words))
+            return Variable(VariableKind.FUNCTION, frozenset(syntax.names_read(statement)), frozenset(words))
         if isinstance(statement, ast.Import | ast.ImportFrom):
             modules = [each.name for each in statement.names if (each.asname or each.name) == name]
             module = sys.modules.get(modules[0]) if modules and isinstance(statement, ast.Import) else None
             return Variable(
-                kind_of_value(module) if module else Kind.PYPLOT if name == "plt" else Kind.IMPORT
+                kind_of_value(module)
+                if module
+                else VariableKind.PYPLOT
+                if name == "plt"
+                else VariableKind.IMPORT
             )
         if isinstance(statement, ast.Assign) and isinstance(value, ast.Tuple):
             names = [getattr(each, "id", None) for each in getattr(statement.targets[0], "elts", [])]
@@ -84,12 +88,12 @@ class _Guesses:
                 value.elts[names.index(name)] if name in names and len(names) == len(value.elts) else value
             )
         if isinstance(value, ast.Constant | ast.UnaryOp):
-            return Variable(Kind.PLAIN)
+            return Variable(VariableKind.PLAIN)
         if isinstance(value, _CONTAINERS):
-            return Variable(Kind.CONTAINER)
+            return Variable(VariableKind.CONTAINER)
         if isinstance(value, ast.Call) and self._makes_outlet(value):
-            return Variable(Kind.OUTLET)
-        return self._present(name) or Variable(Kind.OBJECT)
+            return Variable(VariableKind.OUTLET)
+        return self._present(name) or Variable(VariableKind.OBJECT)
 
     def _makes_outlet(self, call: ast.Call) -> bool:
         first, *rest = ast.unparse(call.func).split(".")
@@ -185,6 +189,7 @@ def _is_immutable(items: ast.expr, namespace: dict[str, Any]) -> bool:
     with contextlib.suppress(Exception):
         values = namespace[items.id] if isinstance(items, ast.Name) else ast.literal_eval(items)
         return (
-            type(values) in (list, tuple, range, str, dict) and kind_of_value(tuple(values)[:1]) is Kind.PLAIN
+            type(values) in (list, tuple, range, str, dict)
+            and kind_of_value(tuple(values)[:1]) is VariableKind.PLAIN
         )
     return False

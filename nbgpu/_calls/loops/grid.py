@@ -11,11 +11,11 @@ from nbgpu._code.body import ITEM
 from nbgpu._code.loops import syntax
 from nbgpu._code.loops.cell import LoopCell, nested_loop
 from nbgpu._code.loops.survey import LoopSurvey
-from nbgpu._code.loops.variables import Describe, Kind
+from nbgpu._code.loops.variables import Describe, VariableKind
 from nbgpu._transfer.object_kinds import is_inert
 
 Targets = dict[str, Any]
-_SIMPLE = (Kind.PLAIN, Kind.CONTAINER, Kind.IMPORT, Kind.OBJECT, None)
+_SIMPLE = (VariableKind.PLAIN, VariableKind.CONTAINER, VariableKind.IMPORT, VariableKind.OBJECT, None)
 
 
 class Grid:

@@ -7,7 +7,7 @@ from typing import Any
 from nbgpu._calls.loops.reading import Pass
 from nbgpu._capture.variables import kind_of_value
 from nbgpu._code.loops.program import Program
-from nbgpu._code.loops.variables import Kind
+from nbgpu._code.loops.variables import VariableKind
 from nbgpu._environment.seeds import Seed
 from nbgpu._protocol.records import Facet, Record
 from nbgpu._tracking.tracker import Tracker
@@ -19,7 +19,7 @@ from nbgpu._util.errors import Error
 _START_OVER = "or run the cell without --resume"
 
 
-class Progress:
+class LoopProgress:
     """Its `records` are those that were not replayed; with `keeps_records`, all."""
 
     def __init__(
@@ -58,7 +58,7 @@ class Progress:
         """Note how the cell has left the variables."""
         self._at_end, self._last_values = self._marks(), self._identities(self._results)
 
-    def go_on_from(self, earlier: "Progress", again: frozenset[int]) -> None:
+    def go_on_from(self, earlier: "LoopProgress", again: frozenset[int]) -> None:
         """Take over an earlier run. Each variable may have been set anew since, or not."""
         left, anew = self._compare(earlier)
         for group in self._groups():
@@ -123,7 +123,7 @@ class Progress:
         keys = (key, *self.applied.get(current.index, ()))
         return record if record and current.key in keys and record["counters"] == current.counters else None
 
-    def _compare(self, earlier: "Progress") -> tuple[set[str], set[str]]:
+    def _compare(self, earlier: "LoopProgress") -> tuple[set[str], set[str]]:
         """The variables that are as the earlier run left them, and those that are as it found them."""
         left, anew = set(self._appended if earlier.applied else ()), set[str]()
         for name, now in self._at_start.items():
@@ -182,7 +182,11 @@ class _Same:
 def _keeps_output(value: object) -> bool:
     """A bar or a logger only shows what it is told, and pyplot's figure ends with its cell."""
     is_bar = any(base.__name__ == "tqdm" for base in type(value).__mro__)
-    return not is_bar and value is not None and kind_of_value(value) not in (Kind.LOGGER, Kind.PYPLOT)
+    return (
+        not is_bar
+        and value is not None
+        and kind_of_value(value) not in (VariableKind.LOGGER, VariableKind.PYPLOT)
+    )
 
 
 def spare_copy(record: Record) -> Record:

@@ -10,7 +10,7 @@ from typing import Any
 from nbgpu._calls.inputs import Input
 from nbgpu._calls.loops.driver import LoopDriver
 from nbgpu._calls.loops.grid import Grid, has_plain_target
-from nbgpu._calls.loops.progress import Progress
+from nbgpu._calls.loops.progress import LoopProgress
 from nbgpu._calls.loops.reading import PassReader
 from nbgpu._calls.loops.shadow import needs_shadow, without_bar
 from nbgpu._calls.options import Options, with_defaults
@@ -29,7 +29,7 @@ from nbgpu._util.errors import Error, OptionError
 LoopKey = tuple[str, int]
 """A loop's targets, and how many loops with these its cell has mapped before it."""
 
-_latest: dict[LoopKey, Progress] = {}  # of the last cell, unless it ran to its end
+_latest: dict[LoopKey, LoopProgress] = {}  # of the last cell, unless it ran to its end
 
 
 class CellRun:
@@ -49,7 +49,7 @@ class CellRun:
         self.has_broken = False
         self._cell, self._namespace, self._pool, self._options = cell, namespace, pool, options
         self._new_results, self._out, self._copied = new_results, out, copied
-        self._history: dict[LoopKey, Progress] = {}
+        self._history: dict[LoopKey, LoopProgress] = {}
         self._again: dict[LoopKey, frozenset[int]] = {}  # the passes that `.retry(only=)` names
         self._unmapped: dict[int, str] = {}  # by line, why a loop stayed in the notebook
         self._earlier = _take_history(namespace.get(out or ""), options)
@@ -147,12 +147,12 @@ class CellRun:
                 namespace[out] = results
                 remember(results)
 
-    def _progress(self, program: Program, results: ResultList, key: LoopKey) -> Progress:
+    def _progress(self, program: Program, results: ResultList, key: LoopKey) -> LoopProgress:
         earlier, keeps_records = self._earlier.get(key), self._out is not None
         checkpoint, option = self._options["checkpoint"], self._options["seed"]
         folder = None if checkpoint is None else os.path.join(checkpoint, f"loop-{len(self._history) + 1}")
         seed = seeds.peek() if option is None else seeds.choose_seed(option)
-        progress = Progress(
+        progress = LoopProgress(
             program, self._namespace, seed, folder, results._tracker, keeps_records=keeps_records
         )
         if earlier is not None and (self._options["resume"] or earlier.folder == folder):
@@ -167,11 +167,11 @@ def note_failed_start(named: object, options: Options) -> None:
     _latest = _take_history(named, options)
 
 
-def _take_history(named: object, options: Options) -> dict[LoopKey, Progress]:
+def _take_history(named: object, options: Options) -> dict[LoopKey, LoopProgress]:
     """What a run goes on from. Any other is forgotten, since only the latest run may be resumed."""
     global _latest
     latest, _latest = _latest, {}
-    history: dict[LoopKey, Progress] = (isinstance(named, ResultList) and named._loops) or {}
+    history: dict[LoopKey, LoopProgress] = (isinstance(named, ResultList) and named._loops) or {}
     if options["resume"]:
         return history or latest
     earlier = {key: each for key, each in latest.items() if each.folder and options["checkpoint"]}

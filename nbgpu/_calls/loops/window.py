@@ -8,7 +8,7 @@ from typing import Any
 
 from nbgpu._calls.call import CallHandle, Request
 from nbgpu._calls.loops.labels import label
-from nbgpu._calls.loops.progress import Progress
+from nbgpu._calls.loops.progress import LoopProgress
 from nbgpu._calls.loops.reading import Pass, PassReader
 from nbgpu._calls.loops.saving import RecordFolder
 from nbgpu._calls.prepare import ResultSink, Uses
@@ -67,7 +67,7 @@ class Window:
         call: CallHandle,
         sink: RecordSink,
         reader: PassReader,
-        progress: Progress,
+        progress: LoopProgress,
         results: ResultList,
         *,
         may_break: bool,

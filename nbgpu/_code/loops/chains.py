@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from nbgpu._code.loops import syntax
 from nbgpu._code.loops.roles import Roles
-from nbgpu._code.loops.variables import Kind
+from nbgpu._code.loops.variables import VariableKind
 
-_MODELS = (Kind.NETWORK, Kind.MODEL)
+_MODELS = (VariableKind.NETWORK, VariableKind.MODEL)
 
 
 class Chain(NamedTuple):
@@ -24,8 +24,8 @@ def costly_calls(roles: Roles, template: ast.stmt) -> list[ast.Call]:
     for call in survey.calls(template):
         callee = syntax.root(call.func, through_calls=True)
         kind, is_kept = survey.kind(callee), callee in roles.sources | roles.outlets
-        if kind in (*_MODELS, Kind.FUNCTION) or (
-            not is_kept and (callee in survey.bound or kind is Kind.OBJECT)
+        if kind in (*_MODELS, VariableKind.FUNCTION) or (
+            not is_kept and (callee in survey.bound or kind is VariableKind.OBJECT)
         ):
             found.append(call)
     return found

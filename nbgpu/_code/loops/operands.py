@@ -7,7 +7,7 @@ from typing import Any
 from nbgpu._code.loops import syntax
 from nbgpu._code.loops.roles import Roles
 from nbgpu._code.loops.tidying import opens_to_append
-from nbgpu._code.loops.variables import Kind
+from nbgpu._code.loops.variables import VariableKind
 
 OPERANDS = "<operands>"
 _READ_ALL = {"extend", "extendleft", "update", "writelines", "writerows", "executemany"}
@@ -84,7 +84,9 @@ class Operands:
 
     def _is_notebooks(self, node: ast.expr) -> bool:
         """Whether it is a name in a library, such as `np.mean`, or a constant such as `-1`."""
-        is_import = syntax.is_fixed_place(node) and self._roles.survey.kind(syntax.root(node)) is Kind.IMPORT
+        is_import = (
+            syntax.is_fixed_place(node) and self._roles.survey.kind(syntax.root(node)) is VariableKind.IMPORT
+        )
         return is_import or not syntax.names_read(node)
 
     def _taken(self, node: ast.expr) -> ast.expr:

@@ -11,7 +11,7 @@ from nbgpu._code.body import Body
 from nbgpu._code.loops import syntax
 from nbgpu._code.loops.division import Division
 from nbgpu._code.loops.plan import LoopPlan, Reach, StepPlan
-from nbgpu._code.loops.variables import Kind
+from nbgpu._code.loops.variables import VariableKind
 from nbgpu._code.names import code_facts
 from nbgpu._code.write_backs import Writes
 
@@ -60,7 +60,7 @@ class Program:
         survey, roles = self._survey, self._roles
         own = survey.bound - roles.kept - roles.copied
         used = self._read_by_work | {name for step in self._plans for name in step.names}
-        loggers = {name for name in roles.kept if survey.kind(name) is Kind.LOGGER}
+        loggers = {name for name in roles.kept if survey.kind(name) is VariableKind.LOGGER}
         deletions = [each for each in syntax.statements(survey.body) if isinstance(each, ast.Delete)]
         return LoopPlan(
             shape=hashlib.sha256(ascii(self._texts).encode()).hexdigest()[:16],
@@ -155,7 +155,7 @@ class Program:
             reads |= survey.read_by_functions()  # It may call any of them.
         breaks = syntax.may_break([template])
         names = (reads | (survey.rebound if breaks else set())) & own
-        names |= {name for name in reads if survey.kind(name) is Kind.LASTING}
+        names |= {name for name in reads if survey.kind(name) is VariableKind.LASTING}
         watched = reads & self._read_by_work - own - roles.kept
         reach = Reach.ALL if breaks else self._reach(template)
         idle = (ast.Pass, ast.Break, ast.Continue)
@@ -173,7 +173,7 @@ class Program:
         match template:
             case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), method), arguments, keywords)):
                 parts: list[ast.expr] = [*arguments, *(each.value for each in keywords)]
-                is_keeping = method in _KEEPERS and survey.kind(name) is Kind.CONTAINER
+                is_keeping = method in _KEEPERS and survey.kind(name) is VariableKind.CONTAINER
                 is_known = is_keeping or name in self._roles.outlets
             case ast.Assign([ast.Subscript(ast.Name(name), key)], value):
                 parts, is_keeping, is_known = [key, value], True, True

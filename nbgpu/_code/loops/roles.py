@@ -6,9 +6,9 @@ from collections.abc import Set
 from nbgpu._code.loops import syntax
 from nbgpu._code.loops.peeks import Peeks
 from nbgpu._code.loops.survey import LoopSurvey
-from nbgpu._code.loops.variables import Kind
+from nbgpu._code.loops.variables import VariableKind
 
-MODULES = (Kind.IMPORT, Kind.PYPLOT, Kind.TRACKER)
+MODULES = (VariableKind.IMPORT, VariableKind.PYPLOT, VariableKind.TRACKER)
 
 
 class Roles:
@@ -96,7 +96,11 @@ class Roles:
         survey = self.survey
         for call in survey.calls(statement):
             callee = syntax.root(call.func, through_calls=True)
-            if callee not in self.outlets and survey.kind(callee) is not Kind.IMPORT and self.needs(call):
+            if (
+                callee not in self.outlets
+                and survey.kind(callee) is not VariableKind.IMPORT
+                and self.needs(call)
+            ):
                 return True
         owners = (getattr(write.node, "func", write.node) for write in survey.writes(statement))
         return any(isinstance(getattr(each, "value", None), ast.Subscript) for each in owners)
@@ -126,7 +130,7 @@ class Roles:
             match statement:  # After `row = table[k]`, a write to `row` is one to `table`.
                 case ast.Assign([ast.Name(name)], value) if (owner := syntax.root(value)) is not None:
                     is_slice = any(isinstance(part, ast.Slice) for part in ast.walk(value))
-                    if survey.kind(owner) is Kind.CONTAINER and not is_slice:
+                    if survey.kind(owner) is VariableKind.CONTAINER and not is_slice:
                         owners[name] = owners.get(owner, owner)
         return written
 
@@ -168,7 +172,7 @@ class Roles:
     def _counters(self) -> set[str]:
         """The carried numbers that need no work, and that work reads."""
         survey = self.survey
-        counters = {name for name in survey.carried - self.copied if survey.kind(name) is Kind.PLAIN}
+        counters = {name for name in survey.carried - self.copied if survey.kind(name) is VariableKind.PLAIN}
         while True:
             light = self._light_statements(counters)
             others = [each for each in survey.body if each not in light]
@@ -205,7 +209,7 @@ class Roles:
         for part in parts:
             if isinstance(part, ast.Name) and part.id not in counters:
                 is_fixed = part.id not in survey.rebound and part.id not in self.written
-                is_simple = part in measured or survey.kind(part.id) in (Kind.PLAIN, None)
+                is_simple = part in measured or survey.kind(part.id) in (VariableKind.PLAIN, None)
                 if not (is_fixed and is_simple) or part.id in self.outlets or part.id in ("print", "input"):
                     return False
         return True

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Set
 
 from nbgpu._code.flow import Assigned, Flow
 from nbgpu._code.loops import syntax
-from nbgpu._code.loops.variables import Describe, Kind, Variable
+from nbgpu._code.loops.variables import Describe, Variable, VariableKind
 
 _BUILTIN_METHODS = {
     name for kind in (str, list, dict, set, int, float) for name in dir(kind)
@@ -14,8 +14,8 @@ _BUILTIN_METHODS = {
 _OWN_FIGURE = {"figure", "subplots", "subplot_mosaic", "show", "close", "clf"}
 _OWN_RUN = {"init", "start_run"}
 _DRAWING = {"plot", "hist", "boxplot"}  # pandas's methods
-_ALWAYS_HOME = (Kind.OUTLET, Kind.ITERATOR, Kind.LOGGER)
-_NO_WORK = (Kind.PLAIN, Kind.CONTAINER, None)
+_ALWAYS_HOME = (VariableKind.OUTLET, VariableKind.ITERATOR, VariableKind.LOGGER)
+_NO_WORK = (VariableKind.PLAIN, VariableKind.CONTAINER, None)
 CURRENT_FIGURE = "<figure>"
 
 
@@ -86,7 +86,7 @@ class LoopSurvey:
         is_made = name in self.rebound and name not in self.carried and name not in self.targets
         return None if is_made else self._describe(name)
 
-    def kind(self, name: str | None) -> Kind | None:
+    def kind(self, name: str | None) -> VariableKind | None:
         variable = self.variable(name) if name else None
         return variable and variable.kind
 
@@ -98,7 +98,7 @@ class LoopSurvey:
         for name in found:
             variable = self.variable(name)
             further = self._definitions.get(name, set()) | (variable.reads if variable else set())
-            found += [each for each in further - names if self.kind(each) is not Kind.LOGGER]
+            found += [each for each in further - names if self.kind(each) is not VariableKind.LOGGER]
             names.update(found)
         if self._is_drawing and any(_draws(node) for node in syntax.walk(*nodes)):
             names.add(CURRENT_FIGURE)
@@ -118,10 +118,14 @@ class LoopSurvey:
         """The writes that change what a variable holds. `np.add(a, b)` is none."""
         for write in syntax.writes(*nodes):
             kind = self.kind(write.name)
-            if isinstance(write.node, ast.Call) and kind in (Kind.IMPORT, Kind.PYPLOT, Kind.TRACKER):
+            if isinstance(write.node, ast.Call) and kind in (
+                VariableKind.IMPORT,
+                VariableKind.PYPLOT,
+                VariableKind.TRACKER,
+            ):
                 continue
-            if kind is not Kind.LASTING and (
-                write.is_certain or kind is Kind.CONTAINER or self._is_own(write)
+            if kind is not VariableKind.LASTING and (
+                write.is_certain or kind is VariableKind.CONTAINER or self._is_own(write)
             ):
                 yield write
 
@@ -151,18 +155,18 @@ class LoopSurvey:
             name = call.func.id
             is_builtin = hasattr(builtins, name) and name not in self.bound and self.kind(name) is None
             return is_builtin and all(
-                self.kind(getattr(each, "id", None)) is not Kind.FUNCTION for each in call.args
+                self.kind(getattr(each, "id", None)) is not VariableKind.FUNCTION for each in call.args
             )
         owner = self.kind(syntax.root(call.func))
         return syntax.callee_word(call) in _BUILTIN_METHODS and owner in _NO_WORK
 
     def _is_outlet(self, name: str) -> bool:
         kind = self.kind(name)
-        if kind is Kind.PYPLOT or name == CURRENT_FIGURE:
+        if kind is VariableKind.PYPLOT or name == CURRENT_FIGURE:
             return self._is_drawing
-        if kind is Kind.ITERATOR and name in self.targets:  # A pass uses up its own.
+        if kind is VariableKind.ITERATOR and name in self.targets:  # A pass uses up its own.
             return False
-        return self.words.isdisjoint(_OWN_RUN) if kind is Kind.TRACKER else kind in _ALWAYS_HOME
+        return self.words.isdisjoint(_OWN_RUN) if kind is VariableKind.TRACKER else kind in _ALWAYS_HOME
 
 
 def _draws(node: ast.AST) -> bool:

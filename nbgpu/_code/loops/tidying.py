@@ -4,7 +4,7 @@ import ast
 import contextlib
 
 from nbgpu._code.loops import syntax
-from nbgpu._code.loops.variables import Describe, Kind
+from nbgpu._code.loops.variables import Describe, VariableKind
 
 _RETURN_SELF = {"to", "cuda", "cpu", "half", "float", "double", "bfloat16", "eval", "train"}
 
@@ -51,7 +51,7 @@ class Tidier(ast.NodeTransformer):
     def visit_Assign(self, node: ast.Assign) -> ast.stmt:
         if (name := _returns_self(node)) and name not in self._otherwise_bound:
             variable = self._describe(name)
-            if variable and variable.kind is Kind.NETWORK:
+            if variable and variable.kind is VariableKind.NETWORK:
                 return ast.copy_location(ast.Expr(node.value), node)
         if opens_to_append(node.value):
             self.appended_to |= syntax.names_bound(node)

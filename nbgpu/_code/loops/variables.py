@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 
-class Kind(enum.Enum):
+class VariableKind(enum.Enum):
     PLAIN = "a value that nobody can change"
     CONTAINER = "a list, dict, set or deque"
     IMPORT = "a module, or a library's function or class"
@@ -22,7 +22,7 @@ class Kind(enum.Enum):
 
 
 class Variable(NamedTuple):
-    kind: Kind
+    kind: VariableKind
     reads: frozenset[str] = frozenset()  # the globals that the notebook's code in it may read
     words: frozenset[str] = frozenset()  # the attributes that this code names
     stores: frozenset[str] = frozenset()  # the globals that it may assign

@@ -19,7 +19,7 @@ _OUT_OF_MEMORY, _DEVICE_UNAVAILABLE = 2, 46
 _NO_ROOM, _INTACT = "no room", "intact"
 
 
-class Failed(Exception):
+class ProbeFailed(Exception):
     """CUDA IPC does not work here."""
 
 
@@ -27,14 +27,17 @@ class NoRoom(Exception):
     """The GPU has no room for the trial now, which says nothing about IPC."""
 
 
-class Handle(ctypes.Structure):
+class IpcHandle(ctypes.Structure):
     """The driver's `CUipcMemHandle`."""
 
     _fields_ = (("bytes", ctypes.c_ubyte * 64),)
 
 
 def exchange(driver: ctypes.CDLL, variables: Mapping[str, str]) -> None:
-    """Try it on this thread's GPU, with a process that `variables` pin there. Raises `Failed` or `NoRoom`."""
+    """Try it on this thread's GPU, with a process that `variables` pin there.
+
+    Raises `ProbeFailed` or `NoRoom`.
+    """
     with _offer(driver, "notebook") as handle, _other_process(handle, variables) as other:
         assert other.stdin and other.stdout
         _check_offer(driver, _answer(other.stdout.readline()), "worker")
@@ -74,13 +77,17 @@ def _other_process(handle: str, variables: Mapping[str, str]) -> Iterator["subpr
 def _answer(line: str) -> str:
     if line.startswith("= "):
         return line[2:].strip()
-    raise NoRoom if line.strip() == _NO_ROOM else Failed(line.strip() or "the other process gave no answer")
+    raise (
+        NoRoom
+        if line.strip() == _NO_ROOM
+        else ProbeFailed(line.strip() or "the other process gave no answer")
+    )
 
 
 @contextlib.contextmanager
 def _offer(driver: ctypes.CDLL, owner: str) -> Iterator[str]:
     """The handle of new memory that holds the owner's pattern, and must still hold it afterwards."""
-    address, handle = c_uint64(), Handle()
+    address, handle = c_uint64(), IpcHandle()
     _call(driver, "cuMemAlloc_v2", byref(address), c_size_t(_SIZE))
     try:
         _call(driver, "cuMemcpyHtoD_v2", address, _pattern(owner), c_size_t(_SIZE))
@@ -88,17 +95,19 @@ def _offer(driver: ctypes.CDLL, owner: str) -> Iterator[str]:
         _call(driver, "cuIpcGetMemHandle", byref(handle), address)
         yield bytes(handle).hex()
         if _read(driver, address) != _pattern(owner):
-            raise Failed(f"sharing changed the {owner}'s own data")
+            raise ProbeFailed(f"sharing changed the {owner}'s own data")
     finally:
         driver.cuMemFree_v2(address)
 
 
 def _check_offer(driver: ctypes.CDLL, handle: str, owner: str) -> None:
     address = c_uint64()
-    _call(driver, "cuIpcOpenMemHandle_v2", byref(address), Handle.from_buffer_copy(bytes.fromhex(handle)), 1)
+    _call(
+        driver, "cuIpcOpenMemHandle_v2", byref(address), IpcHandle.from_buffer_copy(bytes.fromhex(handle)), 1
+    )
     try:
         if _read(driver, address) != _pattern(owner):
-            raise Failed(f"the {owner}'s data arrived changed")
+            raise ProbeFailed(f"the {owner}'s data arrived changed")
     finally:
         driver.cuIpcCloseMemHandle(address)
 
@@ -115,7 +124,11 @@ def _read(driver: ctypes.CDLL, address: c_uint64) -> bytes:
 
 def _call(driver: ctypes.CDLL, name: str, *args: object) -> None:
     if code := getattr(driver, name)(*args):
-        raise NoRoom if code in (_OUT_OF_MEMORY, _DEVICE_UNAVAILABLE) else Failed(f"{name} gave error {code}")
+        raise (
+            NoRoom
+            if code in (_OUT_OF_MEMORY, _DEVICE_UNAVAILABLE)
+            else ProbeFailed(f"{name} gave error {code}")
+        )
 
 
 if __name__ == "__main__":
@@ -123,5 +136,5 @@ if __name__ == "__main__":
         _serve(sys.argv[1])
     except NoRoom:
         print(_NO_ROOM)
-    except Failed as failure:
+    except ProbeFailed as failure:
         print(failure)

@@ -27,7 +27,7 @@ def can_share(gpu: Gpu) -> bool:
                 ipc_probe.exchange(library, pinning([gpu]))
         except (ipc_probe.NoRoom, memory.DriverError):
             return False
-        except (ipc_probe.Failed, OSError) as failure:
+        except (ipc_probe.ProbeFailed, OSError) as failure:
             if memory.fault():  # The notebook's own code has broken the context, and will hear of it.
                 return False
             _verdicts[gpu] = False

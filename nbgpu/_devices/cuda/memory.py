@@ -16,7 +16,7 @@ from typing import NamedTuple, ParamSpec, TypeVar
 from nbgpu._devices import host
 from nbgpu._devices.cuda import driver as cuda_driver
 from nbgpu._devices.cuda import through_torch
-from nbgpu._devices.cuda.ipc_probe import Handle
+from nbgpu._devices.cuda.ipc_probe import IpcHandle
 from nbgpu._util.errors import TransferError
 
 P = ParamSpec("P")
@@ -125,7 +125,7 @@ def finish_copies() -> None:
 
 def export(device: int, address: int, handles: dict[int, bytes]) -> Export:
     """Make memory readable for other processes. `handles` remembers the allocations exported so far."""
-    base, handle = c_uint64(), Handle()
+    base, handle = c_uint64(), IpcHandle()
     call("cuMemGetAddressRange_v2", byref(base), byref(c_size_t()), c_uint64(address))
     if base.value not in handles:
         call("cuIpcGetMemHandle", byref(handle), base)
@@ -155,7 +155,7 @@ class Import:
     def __init__(self, device: int, handle: bytes) -> None:
         address = c_uint64()
         try:
-            call("cuIpcOpenMemHandle_v2", byref(address), Handle.from_buffer_copy(handle), 1)
+            call("cuIpcOpenMemHandle_v2", byref(address), IpcHandle.from_buffer_copy(handle), 1)
         except DriverError as error:
             raise DriverError(f"{error}. To go without CUDA IPC, set NBGPU_TRANSFER=host.") from None
         self.address = address.value
