@@ -1,5 +1,6 @@
 """`nbgpu.optimize`: Optuna's `study.optimize` on a pool."""
 
+import math
 import numbers
 import sys
 from collections.abc import Callable, Iterable
@@ -11,7 +12,7 @@ from nbgpu._calls.options import ItemOptions, checked
 from nbgpu._capture.work import Work
 from nbgpu._devices import identity
 from nbgpu._util import is_whole
-from nbgpu._util.errors import OptionError
+from nbgpu._util.errors import OptionError, warn
 from nbgpu._util.frames import without_own_frames
 
 if TYPE_CHECKING:
@@ -62,13 +63,21 @@ def optimize(
     for name in sorted(options.keys() & _ELSEWHERE.keys()):
         raise OptionError(f"nbgpu.optimize has no option {name!r}. {_ELSEWHERE[name]}")
     chosen = checked({"to": "cpu", **options}, "nbgpu.optimize", ItemOptions)
+    kinds, callbacks = (Exception,) if chosen["keep_going"] else kinds, list(callbacks or ())
     if identity.own is not None:  # The other workers are taken.
-        kinds = (Exception,) if chosen["keep_going"] else kinds
         return study.optimize(objective, n_trials, timeout, catch=kinds, callbacks=callbacks)
-    from nbgpu._calls.search import Limits, Search  # It imports Optuna.
+    from nbgpu._calls.search.driver import Limits, Search
 
-    work, limits = Work.of(objective, "trial"), Limits(n_trials, timeout, kinds)
-    Search(workers_of(pool), study, work, limits, list(callbacks or ()), chosen, Results()).run()
+    owner = getattr(objective, "__self__", objective)
+    if any(getattr(callback, "__self__", callback) is owner for callback in callbacks):
+        warn(
+            "The objective and a callback belong to one object, but each trial has its own copy of it: the "
+            "callback sees nothing that a trial stores there. Use trial.set_user_attr for that."
+        )
+    limits = Limits(
+        math.inf if n_trials is None else n_trials, math.inf if timeout is None else timeout, kinds
+    )
+    Search(workers_of(pool), study, Work.of(objective, "trial"), limits, callbacks, chosen, Results()).run()
 
 
 def _check(objective: object, n_trials: Any, timeout: Any, kinds: tuple[object, ...]) -> None:

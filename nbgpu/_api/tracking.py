@@ -1,5 +1,6 @@
 """`nbgpu.log` and `nbgpu.item`: what an item's own code calls."""
 
+import sys
 from typing import Any
 
 from nbgpu._tracking import current
@@ -16,7 +17,14 @@ def log(step: Any = None, **numbers: Any) -> None:
         numbers: The metrics by name: numbers, or tensors of one element. A None is left out.
             The call does not wait for the GPU that holds a tensor.
     """
-    if (running := current.running) is not None:
+    if (running := current.running) is None:
+        return
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    if (
+        compiler is not None and compiler.is_compiling()
+    ):  # It is to break its graph here, and trace no further.
+        compiler.disable(running.log)(step, numbers)
+    else:
         running.log(step, numbers)
 
 

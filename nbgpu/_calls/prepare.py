@@ -64,6 +64,7 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
     """Take a snapshot of what the request needs from the notebook. The call is then ready to submit."""
     work, options, items = request.work, request.options, request.items or ()
     backend, lasting = engine.backend, engine.lasting
+    engine.check_thread()
     if (unsettled := engine.unsettled) is not None:
         unsettled.wait_for_end()
         engine.unsettled = None

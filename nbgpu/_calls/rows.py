@@ -35,6 +35,8 @@ def trials(results: ResultList, running: Running = MappingProxyType({})) -> Tria
 
     def row(position: int) -> Row:
         state, history = status(results, position), tracker.histories.get(position)
+        if state == "done" and position in results._errors and position not in running:
+            history = None  # Its latest metrics are of an attempt that failed, and not of this value.
         worker, seconds = running.get(position) or (results._workers[position], results._seconds[position])
         return Row(
             position,

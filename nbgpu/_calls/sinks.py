@@ -70,9 +70,9 @@ class ListSink(ResultSink):
     def fail(self, call: Call, failure: Failure) -> None:
         results = self._results
         call.announce(failure, results._glimpse(failure.position))
+        results._errors[failure.position] = failure.error
         if self._only is not None and type(results[failure.position]) is not Missing:
             return call.say(f"item {failure.position} keeps the value that it had.")
-        results._errors[failure.position] = failure.error
         results._put(failure.position, failed(failure.error), failure.worker, failure.seconds)
 
     def interrupted(self, index: int, worker: int, seconds: float) -> None:

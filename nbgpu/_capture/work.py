@@ -90,9 +90,11 @@ class Work:
         ]
         if changed:
             names = ", ".join(f"`{name}`" for name in sorted(changed))
+            advice = "Return the value instead, or put a bare %%gpu_map above the whole `for` loop."
+            advice = "Keep the value with trial.set_user_attr." if self.style == "trial" else advice
             texts.append(
                 f"Each item changes only its own copy of {names}, and the notebook sees none of that. "
-                "Return the value instead, or put a bare %%gpu_map above the whole `for` loop."
+                + advice
             )
         return texts
 

@@ -59,12 +59,12 @@ def swatch(style: int) -> Html:
 
 
 def _line(points: Floats, style: int) -> str:
-    """A path that is broken at each gap, with a dot on its last point and on each that stands alone."""
+    """A path, broken at each gap and each step back, with dots on its last point and on lone ones."""
     drawn = np.flatnonzero(~np.isnan(points[:, 1]))
     if not len(drawn):
         return ""
     path = dots = ""
-    for run in np.split(drawn, np.flatnonzero(np.diff(drawn) > 1) + 1):
+    for run in np.split(drawn, np.flatnonzero((np.diff(drawn) > 1) | (np.diff(points[drawn, 0]) < 0)) + 1):
         corners = points[run].round().astype(int)
         if len(run) > 1:
             moves = " ".join(map(str, np.diff(corners, axis=0).ravel().tolist())).replace(" -", "-")

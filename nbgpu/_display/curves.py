@@ -69,7 +69,10 @@ class Curves:
         histories = dict(trials.histories)  # Another thread adds to it.
         logged = [position for position in histories if position < trials.total]
         running = set(trials.running)
-        positions = sorted(heapq.nlargest(chart.STYLES, logged, key=lambda each: (each in running, each)))
+        ranks = {
+            each: (each in running, len(histories[each]), each) for each in logged
+        }  # The pruned go first.
+        positions = sorted(heapq.nlargest(chart.STYLES, logged, key=ranks.__getitem__))
         self._assign_styles(positions)
         charts: dict[str, dict[int, Points]] = {}
         names = list(dict.fromkeys(name for position in positions for name in histories[position].series))

@@ -54,7 +54,7 @@ class ThinnedSeries:
     def points(self) -> Points:
         """The series so far. An attempt that starts at an earlier step replaces the points from there on."""
         count = len(self.series)
-        starts = sorted(start for start in self.series.attempts.values() if start < count)
+        starts = sorted(start for start in self.series.attempt_starts.values() if start < count)
         if len(starts) != self._attempts:
             self._points, self._read, self._attempts = _NO_POINTS, 0, len(starts)
         for attempt, end in enumerate([*starts[1:], count]):

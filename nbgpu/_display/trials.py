@@ -88,7 +88,7 @@ def _table(trials: Trials, live: bool, as_html: bool) -> _Table:
     numbers = [name for name, column in shown.items() if _holds_numbers(column, live)]
     notes = list(_other_failures(trials, rows, live))
     if hidden := len(targets | results) - len(shown):
-        notes.append(f"and {counted(hidden, 'more column')}: see .to_frame(targets=True)")
+        notes.append(f"and {counted(hidden, 'more column')}: see .to_frame(targets=True) and .history()")
     if any(row.is_outdated for row in rows):
         notes.append("* made by older code")
     if not live:

@@ -258,8 +258,8 @@ class Dispatcher:
         self._verification.before_batch(process, call)
         serial = process.serial = next(self._next_serial)
         items = [call.payloads[index] for index in indices]
-        returning = call.sink.tracker.returning(indices)
-        batch = m.Batch(serial, call.number, indices, items, self.workers.size, call.last, returning)
+        known = call.sink.tracker.known_attempts(indices)
+        batch = m.Batch(serial, call.number, indices, items, self.workers.size, call.last, known)
         process.send(*([] if call.number in process.opened else [call.plan]), batch)
         process.opened.add(call.number)
         if call.policy.timeout:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
@@ -30,6 +30,7 @@ class Engine:
         self.workers = self._dispatcher.workers
         self._is_closing = False
         self._refusal: BaseException | None = None  # set when it takes no more calls
+        self._answering: set[int] = set()  # threads
         self._submit_lock = threading.RLock()
         self._post(self._dispatcher.start_workers)
         self._thread = threading.Thread(target=self._serve, name="nbgpu-engine", daemon=True)
@@ -44,6 +45,22 @@ class Engine:
             raise Error(
                 "This call belongs to the process that made it, so a fork cannot wait for it. "
                 "Get its values before the fork, or use a DataLoader with num_workers=0."
+            )
+
+    @contextlib.contextmanager
+    def answering(self) -> Iterator[None]:
+        """Note that workers wait for this thread's answers, so that it must not wait for them."""
+        self._answering.add(thread := threading.get_ident())
+        try:
+            yield
+        finally:
+            self._answering.discard(thread)
+
+    def check_thread(self) -> None:
+        if threading.get_ident() in self._answering:
+            raise Error(
+                "A search's callback cannot use the search's pool, whose workers are waiting for it. "
+                "Do that work in the notebook or after the search, or give it a Pool of its own."
             )
 
     def submit(self, call: Call, indices: Iterable[int], *, growing: bool = False) -> None:

@@ -21,6 +21,7 @@ _LIBRARIES = ("random", "numpy", "torch")
 _SEEDED = (*_LIBRARIES, "cupy")  # CuPy's streams derive from NumPy's number, as a draw would start CUDA.
 _seed_python = random.seed  # A notebook may have replaced that, by a mistaken `random.seed = 42`.
 _BITS = 62
+_STRIDE = 0x9E3779B97F4A7C15  # odd, and large in its lowest 32 bits too
 
 
 def draw() -> Seed:
@@ -53,6 +54,11 @@ def choose_seed(option: int | str | None) -> Seed | None:
         return None
     digests = {name: hashlib.sha256(f"{name} {option}".encode()).digest() for name in _LIBRARIES}
     return {name: int.from_bytes(digest[:8], "big") >> (64 - _BITS) for name, digest in digests.items()}
+
+
+def after(seed: Seed, items: int) -> Seed:
+    """The seed of a call that goes on after that many items, and so must not repeat their streams."""
+    return {name: (number + items * _STRIDE) % (1 << _BITS) for name, number in seed.items()}
 
 
 def from_system() -> Seed:

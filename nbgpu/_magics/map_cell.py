@@ -1,5 +1,6 @@
 """Runs a cell whose magic has the loop's heading, and gives its results the name of `-o`."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -60,6 +61,8 @@ def map_cell(
 
 
 def _check_ending(body: Body, out: str | None) -> None:
+    if re.search(r"\bnbgpu\.(log|item)\(", body.source) and not body.has_unused_value:
+        out = None  # Its results are named for their metrics or their files.
     if out is not None and not body.has_value:
         warn(f"The cell gives no value, so `{out}` will hold only None. End it with the value that you want.")
     elif body.hiding_call and (out is not None or body.has_unused_value):

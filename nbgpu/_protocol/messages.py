@@ -118,7 +118,7 @@ class Batch(NamedTuple):
     items: list[object]  # plain values and payloads
     workers: int
     last: int | None = None  # the index of a loop's last pass, once that is known
-    returning: dict[
+    known_attempts: dict[
         int, tuple[int, str]
     ] = {}  # the attempt and the folder, of items that have them from before
 
@@ -279,8 +279,8 @@ class UseStudy(NamedTuple):
     """Read an attribute, or call it. The answer is a payload or a `PackedError`."""
 
     position: int | None  # the item whose trial is meant, or None for the study
-    name: str
-    arguments: Payload | None  # a tuple and a dict
+    name: str | None  # which may have dots. Without one, the answer holds a pickle of the whole.
+    arguments: Payload | None  # of a call: a tuple and a dict
 
 
 Question = Need | Prompt | BeginTrial | UseStudy

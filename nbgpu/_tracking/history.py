@@ -16,7 +16,7 @@ class Series:
         self.steps = array("d")
         self.values = array("d")
         self.is_whole = True  # every value was an int
-        self.attempts: dict[int, int] = {}  # the first point of each attempt
+        self.attempt_starts: dict[int, int] = {}  # the first point of each attempt
 
     def __len__(self) -> int:
         return len(self.values)
@@ -42,8 +42,8 @@ class History:
                 if (series := self.series.get(name)) is None:
                     series = Series()
                     self.series = {**self.series, name: series}
-                if attempt not in series.attempts:
-                    series.attempts = {**series.attempts, attempt: len(series)}
+                if attempt not in series.attempt_starts:
+                    series.attempt_starts = {**series.attempt_starts, attempt: len(series)}
                 series.is_whole &= isinstance(value, int)
                 series.entries.append(len(self))
                 series.steps.append(step)

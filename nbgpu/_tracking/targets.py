@@ -18,7 +18,7 @@ def unpacked(target: str | None, item: object) -> dict[str, Any]:
 
 
 def spread(targets: Mapping[str, Any]) -> dict[str, Any]:
-    """The same with a dict's keys in place of its name, and without `_`."""
+    """The targets as columns: a dict has one for each of its keys, and `_` has none."""
     columns: dict[str, Any] = {}
     for name, value in targets.items():
         if isinstance(value, Mapping) and 0 < len(value) <= _MOST_PARTS:

@@ -15,8 +15,8 @@ from nbgpu._tracking.history import History, LogEntry
 from nbgpu._tracking.transcript import Transcript
 
 _TEXT_PER_ITEM = 1_000_000  # characters
-_TEXT_IN_ALL = 100_000_000  # beyond which a further item keeps only
-_TEXT_WHEN_FULL = 10_000
+_TEXT_IN_ALL = 100_000_000
+_TEXT_WHEN_FULL = 10_000  # for each further item, once all have that much
 _SAVE_TEXT_EVERY = 5.0  # seconds
 
 
@@ -44,9 +44,7 @@ class Tracker:
         self._characters = 0
         self._unsaved: dict[int, float] = {}  # since when
         self._texts: list[str] = []  # as last asked for
-        self._from_workers: dict[
-            int, History
-        ] = {}  # the histories to which the notebook has added, without that
+        self._from_workers: dict[int, History] = {}  # as they were before `add_from_notebook`
         self._lock = threading.RLock()
 
     @functools.cached_property
@@ -60,7 +58,7 @@ class Tracker:
     def folder(self, index: int) -> str:
         return self.folders.get(index) or os.path.join(self.root, str(index))
 
-    def returning(self, indices: Iterable[int]) -> dict[int, tuple[int, str]]:
+    def known_attempts(self, indices: Iterable[int]) -> dict[int, tuple[int, str]]:
         """The attempt and the folder of those items that have either from before."""
         if not (self.attempts or self.folders):
             return {}
@@ -124,7 +122,7 @@ class Tracker:
         with self._lock:
             if len(self._texts) != count:
                 self._texts = list(map(self.text, range(count)))
-            return self._texts
+            return self._texts.copy()
 
     def keep_values(self, indices: Iterable[int]) -> None:
         """Note, before a further call, that these values are from the calls so far."""

@@ -77,11 +77,22 @@ def _is_registered_by_value(name: str) -> bool:
 def reduce_module(serializer: BasePickler, module: ModuleType) -> Any:
     serializer.met(module)
     name = module.__name__
-    if sys.modules.get(name) is module and not _is_registered_by_value(name):
+    if (sys.modules.get(name) is module or _is_lazy(module)) and not _is_registered_by_value(name):
         return importlib.import_module, (name,)
     if isinstance(getattr(module.__spec__, "loader", None), ExtensionFileLoader):  # as `load_inline` makes
         return _extension, (name, module.__file__)
     return NotImplemented
+
+
+def _is_lazy(module: ModuleType) -> bool:
+    """Whether it only stands for a module that it imports on first use, as `optuna.artifacts` does."""
+    kind, name = type(module), module.__name__
+    if not hasattr(kind, "__getattr__") or kind.__reduce__ is not object.__reduce__:
+        return False
+    try:
+        return name in sys.modules or importlib.util.find_spec(name) is not None
+    except (ImportError, ValueError):
+        return False
 
 
 @functools.cache

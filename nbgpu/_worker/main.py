@@ -20,7 +20,7 @@ from nbgpu._worker.interrupts import Interrupts
 from nbgpu._worker.kernel import start_kernel
 from nbgpu._worker.log_records import send_record
 from nbgpu._worker.output import RichOutput
-from nbgpu._worker.requests import Requests
+from nbgpu._worker.questions import Questions
 from nbgpu._worker.runner import Runner
 
 _TIDY_AFTER = 0.02  # seconds without work; futures and loops of calls come quicker, and reuse the memory
@@ -31,14 +31,14 @@ _Handlers = dict[type, Callable[[Any], None]]  # for the messages that cannot wa
 def serve(link: Link) -> None:
     inbox: SimpleQueue[Any] = SimpleQueue()
     receipts: SimpleQueue[m.Received] = SimpleQueue()
-    interrupts, requests = Interrupts(link.send), Requests(link)
+    interrupts, questions = Interrupts(link.send), Questions(link)
     shell = start_kernel(link.folder)
     debugger.refuse_prompts()
     child_processes.carry_definitions()
     lightning.adapt_when_imported()
     at_once: _Handlers = {
         m.Halt: lambda halt: interrupts.halt(*halt),
-        m.Answer: requests.answer,
+        m.Answer: questions.answer,
         m.Received: receipts.put,
     }
     threading.Thread(target=_read, args=(link, inbox, at_once), name="nbgpu", daemon=True).start()
@@ -52,9 +52,9 @@ def serve(link: Link) -> None:
         when_imported("torch", process_group.keep_rendezvous_local)
     to_notebook.warn = functools.partial(_warn, link)
     to_notebook.log = functools.partial(send_record, link)
-    to_notebook.ask = requests.ask_for_item
+    to_notebook.ask = questions.ask_for_item
     output = RichOutput(shell, lambda *rich: _publish(link, *rich))
-    runner = Runner(link, hello, output, interrupts, requests, receipts)
+    runner = Runner(link, hello, output, interrupts, questions, receipts)
     link.send(m.Booted())
     while _obey(_next(inbox, runner), link, runner):
         continue

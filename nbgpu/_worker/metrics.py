@@ -55,7 +55,7 @@ class MetricsRecorder:
         if (running := self._running) is None or running[0].is_broadcast:
             return None
         plan, batch, index = running
-        attempt, folder = batch.returning.get(index) or (0, os.path.join(plan.folder, str(index)))
+        attempt, folder = batch.known_attempts.get(index) or (0, os.path.join(plan.folder, str(index)))
         if not self._has_shown_up and os.getpid() == self._pid:  # A checkpoint is to count this attempt.
             self._has_shown_up = True
             self._reports.add_metrics(plan.call, index, attempt, None)
@@ -96,7 +96,7 @@ class MetricsRecorder:
             for name, readback in due.items():
                 values[name] = readback.take()
             plan, batch, index = running
-            attempt = batch.returning[index][0] if index in batch.returning else 0
+            attempt = batch.known_attempts[index][0] if index in batch.known_attempts else 0
             self._reports.add_metrics(plan.call, index, attempt, (step, values))
 
     def _watch(self) -> None:

@@ -30,8 +30,8 @@ from nbgpu._worker.metrics import MetricsRecorder
 from nbgpu._worker.namespace import Namespace, globals_read
 from nbgpu._worker.open_call import OpenCall
 from nbgpu._worker.output import RichOutput
+from nbgpu._worker.questions import Questions
 from nbgpu._worker.report_buffer import ReportBuffer
-from nbgpu._worker.requests import Requests
 from nbgpu._worker.unnamed import UnnamedDefinitions
 
 _TIDY_EVERY = 0.002  # seconds; looking at the GPU's memory takes longer than a tiny item
@@ -44,7 +44,7 @@ class Runner:
         hello: m.Hello,
         output: RichOutput,
         interrupts: Interrupts,
-        requests: Requests,
+        questions: Questions,
         receipts: SimpleQueue[m.Received],
     ) -> None:
         self._link = link
@@ -52,7 +52,7 @@ class Runner:
         self._pid = os.getpid()
         self._output = output
         self._interrupts = interrupts
-        self._requests = requests
+        self._questions = questions
         self._receipts = receipts
         self._reports = ReportBuffer(link)
         self._metrics = current.running = MetricsRecorder(self._reports)
@@ -246,7 +246,7 @@ class Runner:
         self._modules.import_after(call.plan.effects)
         call.enter()
         self._namespace.look_up = UnnamedDefinitions(
-            call.plan, self._namespace, call.gpus, self._requests
+            call.plan, self._namespace, call.gpus, self._questions
         ).find
         if call.plan.seed is None:
             self._seeder.seed(seeds.from_system(), 0)
@@ -271,7 +271,7 @@ class Runner:
                     return call.run(index, item)
             if not plan.debug:
                 return call.run(index, item)
-            with debugger.debugging(lambda prompt: self._requests.ask(plan.call, m.Prompt(prompt))):
+            with debugger.debugging(lambda prompt: self._questions.ask(plan.call, m.Prompt(prompt))):
                 return call.run(index, item)
         finally:
             if os.getpid() != self._pid:

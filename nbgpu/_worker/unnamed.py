@@ -12,14 +12,14 @@ from nbgpu._transfer.gpu_map import GpuMap
 from nbgpu._transfer.payload import Payload
 from nbgpu._util.errors import TransferError
 from nbgpu._worker.namespace import Namespace
-from nbgpu._worker.requests import Requests
+from nbgpu._worker.questions import Questions
 
 
 class UnnamedDefinitions:
     """Serves one call. Each item gets a copy of its own, as of any other global."""
 
-    def __init__(self, plan: m.Plan, namespace: Namespace, gpus: GpuMap, requests: Requests) -> None:
-        self._plan, self._namespace, self._requests = plan, namespace, requests
+    def __init__(self, plan: m.Plan, namespace: Namespace, gpus: GpuMap, questions: Questions) -> None:
+        self._plan, self._namespace, self._questions = plan, namespace, questions
         self._buffers = BufferCache(gpus)
         self._fetched: dict[str, Payload | str] = {}
         self._lock = threading.RLock()
@@ -43,6 +43,6 @@ class UnnamedDefinitions:
             return names[name]
 
     def _fetch(self, name: str) -> Payload | str:
-        if not self._requests.can_ask:  # as in a loader's process
+        if not self._questions.can_ask:  # as in a loader's process
             return f"`{name}` was not sent, since no code names it. Mention it in the cell."
-        return self._fetched.setdefault(name, self._requests.ask(self._plan.call, m.Need(name)))
+        return self._fetched.setdefault(name, self._questions.ask(self._plan.call, m.Need(name)))

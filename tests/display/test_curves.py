@@ -116,7 +116,7 @@ def test_the_only_run_that_learns_has_not_diverged():
     assert axis_for([1, 1.1], [1, 0.9], [1, 80]).shares(np.array([80.0])) < 1
 
 
-def test_of_many_items_the_running_and_the_latest_are_drawn_and_keep_their_colours():
+def test_of_many_items_the_running_and_the_longest_are_drawn_and_keep_their_colours():
     rows = [row(position, status="running" if position == 2 else "done") for position in range(101)]
     curves, histories = Curves(), {position: logged([1, 2]) for position in range(100)}
 
@@ -127,6 +127,8 @@ def test_of_many_items_the_running_and_the_latest_are_drawn_and_keep_their_colou
     page, before = legend()
     assert list(before) == [2, *range(81, 100)] and "and 80 other items" in page
     histories[100] = logged([1])
+    assert legend()[1] == before
+    histories[100] = logged([1, 2])
     _, after = legend()
     assert after.pop(100) == before.pop(81) and after == before
 
@@ -151,6 +153,13 @@ def test_thinning_as_the_points_come_keeps_spikes_gaps_and_ends():
     assert len(points.steps) <= 4000 and len(few.steps) <= 103
     assert {0, 123, 45_678, 70_001, 99_999} <= set(few.steps) and np.diff(few.steps).max() < 4100
     np.testing.assert_array_equal(few.values, values[few.steps.astype(int)])
+
+
+def test_a_line_breaks_where_its_steps_begin_again():
+    history = logged([3, 2, 1])
+    history.add(0, [(step, {"loss": 2}) for step in range(3)])
+    [(path, _)] = lines(Curves().html(sweep(history)))
+    assert path.count("M") == 2
 
 
 def test_points_are_read_once():

@@ -105,7 +105,7 @@ def test_of_too_many_columns_those_that_differ_are_kept():
     same = {f"k{number}": 0 for number in range(30)}
     header, *_, note, _ = cells(row(0, **same, lr=1), row(1, **same, lr=2))
     assert header == ["#", *list(same)[:11], "lr", "worker", "time"]
-    assert note == ["and 19 more columns: see .to_frame(targets=True)"]
+    assert note == ["and 19 more columns: see .to_frame(targets=True) and .history()"]
 
 
 def test_results_of_older_code_are_marked():

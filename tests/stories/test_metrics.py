@@ -98,6 +98,19 @@ i""")
     assert notebook.value("job.result().history().step.tolist()") == [0, 1, 2, 3]
 
 
+def test_a_compiled_function_logs_and_nothing_warns(notebook):
+    notebook.run("""import torch
+@torch.compile(backend="eager")
+def step(x):
+    nbgpu.log(x=x * 2)
+    return x + 1""")
+    cell = notebook.run(
+        "%%gpu_map i in [0] -o r\nfor n in range(12):\n    nbgpu.log(y=step(torch.tensor(n)))"
+    )
+    assert notebook.value("r.history().x.dropna().tolist()") == list(range(0, 24, 2))
+    assert cell.stderr == ""
+
+
 def test_attempts_are_told_apart(notebook):
     notebook.run("""%%gpu_map i in [5] -o r --retries 1
 nbgpu.log(n=1)

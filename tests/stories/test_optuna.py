@@ -121,8 +121,74 @@ def test_an_interrupt_leaves_no_trial_running(notebook, marks):
     notebook.interrupt()
     assert notebook.finish(cell).error == "KeyboardInterrupt"
     assert states(notebook) == ["COMPLETE", "FAIL", "FAIL"]
+    assert "the best is trial 0, with 0 at {}." in cell.text
+    assert notebook.value("nbgpu.last().to_frame().worker.notna().all().item()")
     notebook.run("nbgpu.optimize(study, lambda trial: 1, 1)")
     assert states(notebook)[3:] == ["COMPLETE"]
+
+
+def test_a_callback_cannot_wait_for_the_workers_that_wait_for_it(notebook):
+    cell = notebook.fail("nbgpu.optimize(study, lambda t: 1, 4, callbacks=[lambda *_: nbgpu.map(abs, [-1])])")
+    assert "cannot use the search's pool" in cell.message
+    assert notebook.value("list(nbgpu.map(abs, [-1]))") == [1]
+
+
+def test_what_the_objective_saves_is_real_and_its_copies_still_report(notebook):
+    notebook.run("""
+import copy, pickle
+from pathlib import Path
+from optuna import artifacts
+warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+store = artifacts.FileSystemArtifactStore(".")
+def objective(trial):
+    x = copy.deepcopy([trial])[0].suggest_int("x", 7, 7)
+    (file := nbgpu.item().dir / "saved").write_bytes(pickle.dumps((trial, study)))
+    name = artifacts.upload_artifact(artifact_store=store, file_path=file, study_or_trial=trial)
+    trial.set_user_attr("saved", name)
+    return x
+nbgpu.optimize(study, objective, 1)
+content = Path(study.best_trial.user_attrs["saved"]).read_bytes()
+trial, saved = pickle.loads(content)""")
+    assert notebook.value("study.best_params, trial.params, saved.trials[0].params") == ({"x": 7},) * 3
+    listed = "artifacts.get_all_artifact_meta(study.best_trial, storage=study._storage)"
+    assert notebook.value(f"b'nbgpu' in content, len({listed})") == (False, 1)
+
+
+def test_objects_can_be_choices(notebook):
+    notebook.run("""
+from torch import nn
+warnings.filterwarnings("ignore", "Choices for a categorical")
+layers = [nn.LeakyReLU(0.25), nn.LeakyReLU(0.5)]
+for _ in range(2):
+    nbgpu.optimize(study, lambda trial: trial.suggest_categorical("layer", layers).negative_slope, 3)""")
+    assert notebook.value("[t.value == t.params['layer'].negative_slope for t in study.trials]") == [True] * 6
+
+
+def test_a_value_that_the_study_refuses_is_a_failure_in_the_results_too(notebook):
+    notebook.run("nbgpu.optimize(study, lambda trial: [1, float('nan'), None][trial.number], 3)")
+    assert states(notebook) == ["COMPLETE", "FAIL", "FAIL"]
+    assert notebook.value("nbgpu.last().to_frame().status.tolist()") == ["done", "failed", "failed"]
+
+
+def test_a_study_that_goes_on_repeats_no_random_numbers(notebook):
+    notebook.run("""
+import numpy, random
+draw = lambda trial: (random.random(), numpy.random.rand())
+study = optuna.create_study(directions=["minimize"] * 2)
+for _ in range(2):
+    nbgpu.optimize(study, draw, 2, seed=0)""")
+    assert notebook.value("len({value for trial in study.trials for value in trial.values})") == 8
+
+
+def test_a_callback_that_expects_to_see_the_objectives_state_is_warned(notebook):
+    cell = notebook.run("""
+class Objective:
+    def __call__(self, trial):
+        self.model = 1
+        return 1
+    def keep_best(self, study, trial): ...
+nbgpu.optimize(study, objective := Objective(), 1, callbacks=[objective.keep_best])""")
+    assert "trial.set_user_attr" in cell.stderr
 
 
 def test_a_callback_that_raises_ends_the_search(notebook):

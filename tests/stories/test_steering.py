@@ -103,7 +103,8 @@ def test_chosen_items_run_again_and_the_others_are_marked_as_older(notebook, mar
 
 def test_an_item_keeps_its_value_if_it_fails_when_run_again(notebook):
     notebook.run("r = nbgpu.map(abs, [1, 2])")
-    cell = notebook.fail("r.retry(lambda x: 1 / 0, only=[1])")
+    cell = notebook.fail("r.retry(lambda x: nbgpu.log(loss=99) or 1 / 0, only=[1])")
+    assert "loss" not in notebook.run("r").displays[-1]["text/plain"]
     assert cell.error == "ZeroDivisionError" and "item 1 keeps the value" in cell.text
     assert notebook.value("list(r), r.errors") == ([1, 2], {})
 

@@ -13,7 +13,7 @@ from nbgpu._util.errors import Error
 _WAKE_EVERY = 0.1  # seconds; on Windows, an endless wait cannot be interrupted
 
 
-class Requests:
+class Questions:
     def __init__(self, link: Link) -> None:
         self._link = link
         self._pid = os.getpid()

@@ -1,0 +1,1 @@
+"""`nbgpu.optimize`: an Optuna search whose trials run in the workers. These files import Optuna."""
