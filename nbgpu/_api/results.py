@@ -12,7 +12,6 @@ from nbgpu._calls import mapping, rows
 from nbgpu._calls.results import Missing, ResultList, T
 from nbgpu._display import trials
 from nbgpu._display.brief import brief, brief_error
-from nbgpu._tracking.tracker import Tracker
 from nbgpu._util.errors import Error, OptionError, RemoteError
 from nbgpu._util.frames import without_own_frames
 
@@ -99,9 +98,11 @@ class Results(ResultList[T]):
             "seed": self._seed,
             "intact": self._is_intact,
             "style": self._style,
-            "target": self._target,
-            "labels": self._labels if _survives_pickling(self._labels, and_loading=False) else None,
-            "tracked": self._tracker.as_data(),
+            "tracking": {
+                "target": self._target,
+                "labels": self._labels if _survives_pickling(self._labels, and_loading=False) else None,
+                "tracker": self._tracker.as_data() if "_tracker" in vars(self) else self._tracker_data,
+            },
         }
         return Results, (), state
 
@@ -110,9 +111,10 @@ class Results(ResultList[T]):
             raise Error("These Results were stored by a later release of nbgpu. Upgrade it to open them.")
         list.extend(self, state["values"])
         self._style = state.get("style", "item")
-        self._target, self._labels = state.get("target"), state.get("labels")
-        if "tracked" in state:
-            self._tracker = Tracker.from_data(state["tracked"])
+        if tracking := state.get("tracking"):  # The first release stored none.
+            self._target, self._labels, self._tracker_data = (
+                tracking[key] for key in ("target", "labels", "tracker")
+            )
         self._items, self._errors, self._seed = state["items"], state["errors"], state["seed"]
         self._workers, self._seconds, self._is_intact = state["workers"], state["seconds"], state["intact"]
 

@@ -67,7 +67,7 @@ class ResultList(list[T]):
         self._yielded: Yielded | None = None  # in place of that list, where a live input has made the items
         self._target: str | None = None  # the loop's, as written
         self._labels: list[dict[str, Any]] | None = None  # each item by name, where no target unpacks it
-        self._tracker = Tracker()
+        self._tracker_data: dict[str, Any] | None = None  # from a pickle
         self._errors: dict[int, BaseException] = {}
         self._workers: list[int | None] = [None] * len(self)
         self._seconds: list[float | None] = [None] * len(self)
@@ -80,8 +80,14 @@ class ResultList(list[T]):
         self._states: ItemStates | None = None  # where its values may be reused
         self._rerun: Rerun | None = None
         self._filling: Call | None = None
-        self._before_shown: Callable[[], None] = lambda: None  # keeps its table from standing twice in a cell
+        self._before_shown: Callable[[], None] = NoneType  # keeps its table from standing twice in a cell
         self._is_on_host = False  # whether its CUDA results were diverted to the host
+
+    @functools.cached_property
+    def _tracker(self) -> Tracker:
+        """Made on first use, so that a worker's copy of the list stays plain data, and is quick to check."""
+        data, self._tracker_data = self._tracker_data, None
+        return Tracker() if data is None else Tracker.from_data(data)
 
     @property
     def _items(self) -> list[Any] | None:

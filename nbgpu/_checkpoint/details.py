@@ -21,6 +21,7 @@ from typing import Any
 
 from nbgpu._checkpoint.keys import is_cached, keys_of, reduction
 from nbgpu._checkpoint.recipes import FUNCTION, Recipe, changes, digest, members, public_name, recipe
+from nbgpu._checkpoint.released import own_name
 from nbgpu._checkpoint.sources import is_notebooks, is_users, text_of
 from nbgpu._code.body import Body
 from nbgpu._code.names import closure_of, code_facts
@@ -186,6 +187,9 @@ class _Walk:
             return
         if issubclass(cls, weakref.ref):
             self._push(siblings, is_state, [(f"{path}()", referent(value))])
+            return
+        if own_name(cls) == "Results":  # Its workers and times differ in every run.
+            self._push(siblings, is_state, [(f"{path}.values", list(value))])
             return
         reduced = reduction(value)
         if isinstance(reduced, str):  # It is found by its name, as a cached function is.

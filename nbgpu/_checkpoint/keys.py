@@ -191,6 +191,9 @@ class _Hasher:
 def reduction(value: Any) -> Any:
     """What an object's pickle is made from. Of one that has no pickle of its own, what travels."""
     cls = type(value)
+    if released.own_name(cls) == "Results":  # Its metrics and text are no part of what it is.
+        build, arguments, state = value.__reduce_ex__(4)
+        return build, arguments, {name: part for name, part in state.items() if name != "tracking"}
     if reducer := cloudpickle.Pickler.dispatch_table.get(cls):
         return reducer(value)
     if bars.is_bar(value) and not bars.is_picklable(value):

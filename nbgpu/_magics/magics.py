@@ -118,7 +118,7 @@ class GpuMagics:
         In an option's value, {expr} and $name are expanded; {{, }} and $$ stand for
         themselves. EXPR is plain Python. Options are never abbreviated.
 
-        See also %%gpu_setup, %%gpu_all, %gpu_pool, %gpu_debug and nbgpu.map.
+        See also %%gpu_setup, %%gpu_all, %gpu_pool, %gpu_debug, nbgpu.map and nbgpu.log.
         """
         namespace = self.shell.user_ns
         parsed = parse_map(line, namespace)

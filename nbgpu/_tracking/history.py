@@ -1,7 +1,9 @@
 """The metrics that one item has logged, in columns, since a training may log millions."""
 
 from array import array
+from base64 import b64decode, b64encode
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 Number = int | float
 LogEntry = tuple[Number, Mapping[str, Number]]
@@ -20,6 +22,10 @@ class Series:
 
     def __len__(self) -> int:
         return len(self.values)
+
+    @property
+    def columns(self) -> "tuple[array[Any], ...]":
+        return self.entries, self.steps, self.values
 
     def at(self, point: int) -> Number:
         return int(self.values[point]) if self.is_whole else self.values[point]
@@ -67,3 +73,34 @@ class History:
         for attempt, step, each in zip(self.attempts[:count], self.steps, numbers, strict=False):
             grouped.setdefault(attempt, []).append((int(step) if step.is_integer() else step, each))
         return iter(grouped.items())
+
+    def as_data(self) -> dict[str, Any]:
+        """Plain data for a pickle. Each array is its bytes in Base64, as `torch.load` may refuse bytes."""
+        return {
+            "steps": _text(self.steps),
+            "attempts": _text(self.attempts),
+            "series": {
+                name: (
+                    *map(_text, each.columns),
+                    each.is_whole,
+                    each.attempt_starts,
+                )
+                for name, each in self.series.items()
+            },
+        }
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> "History":
+        history = cls()
+        history.steps.frombytes(b64decode(data["steps"]))
+        history.attempts.frombytes(b64decode(data["attempts"]))
+        for name, (*texts, is_whole, attempt_starts) in data["series"].items():
+            series = history.series[name] = Series()
+            series.is_whole, series.attempt_starts = is_whole, attempt_starts
+            for column, text in zip(series.columns, texts, strict=True):
+                column.frombytes(b64decode(text))
+        return history
+
+
+def _text(column: "array[Any]") -> str:
+    return b64encode(column.tobytes()).decode()

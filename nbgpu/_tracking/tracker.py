@@ -165,8 +165,10 @@ class Tracker:
 
     def as_data(self) -> dict[str, Any]:
         """Plain data for a pickle of `Results`."""
+        with self._lock:
+            metrics = {index: each.as_data() for index, each in self.histories.items()}
         return {
-            "metrics": {index: list(each.by_attempt()) for index, each in self.histories.copy().items()},
+            "metrics": metrics,
             "text": {index: self.text(index) for index in list(self._transcripts)},
             "attempts": dict(self.attempts),
             "root": self.root,
@@ -179,9 +181,7 @@ class Tracker:
         tracker = cls()
         tracker.attempts, tracker.root, tracker.folders = data["attempts"], data["root"], data["folders"]
         tracker.made_by = dict.fromkeys(data["outdated"])
-        for index, attempts in data["metrics"].items():
-            for attempt, entries in attempts:
-                tracker.add_entries(index, attempt, entries)
+        tracker.histories = {index: History.from_data(each) for index, each in data["metrics"].items()}
         for index, text in data["text"].items():
             tracker.restore_text(index, text)
         return tracker

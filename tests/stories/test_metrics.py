@@ -161,6 +161,22 @@ r = nbgpu.map(f, "ab", checkpoint="saved")""")
     )
 
 
+def test_results_that_are_made_anew_are_no_change_for_a_later_checkpoint(notebook):
+    cell = """first = nbgpu.map(lambda i: nbgpu.log(noise=os.getpid()) or i * {}, range(2))
+second = nbgpu.map(lambda i: (first[i], len(first.history())), range(2), checkpoint="saved")"""
+    notebook.run(cell.format(2))
+    again = notebook.run(cell.format(2))
+    assert "reusing 2 of 2" in again.text and again.stderr == ""
+    assert notebook.value("list(second)") == [(0, 2), (2, 2)]
+    assert "is now nbgpu.Results[0, 3]" in notebook.fail(cell.format(3)).message
+
+
+def test_results_with_metrics_open_with_torchs_safe_loader(notebook):
+    notebook.run("import torch\ntorch.save(nbgpu.map(lambda i: nbgpu.log(x=0.5), [3]), 'r.pt')")
+    notebook.run("r = torch.load('r.pt', weights_only=True)")
+    assert rows(notebook) == [["item", "step", "x"], [3, 0, 0.5]]
+
+
 def test_a_checkpoint_keeps_what_a_failed_item_logged_and_skips_a_torn_line(notebook):
     notebook.run("def f(i):\n    nbgpu.log(n=nbgpu.item().attempt)\n    return 1 / nbgpu.item().attempt")
     notebook.fail("nbgpu.map(f, [7], checkpoint='saved')")
