@@ -129,7 +129,7 @@ class Scheduler:
 
     def stop(self, number: int, *, interrupt: bool) -> None:
         if call := self._calls.get(number):
-            self._stop(call, interrupt)
+            self._stop(call, call.workers, interrupt)
             self._review(call)
 
     def cancel(self, number: int, index: int) -> None:
@@ -191,7 +191,9 @@ class Scheduler:
         del call.failures[index]
         self._instructions.append(Fail(call.number, index))
         if not call.policy.keep_going and not call.is_stopping:
-            self._stop(call, interrupt=False)
+            # Earlier items count as running once a worker has them: one may raise the plain loop's error.
+            later = [each for each in call.workers if max(self.held(each), default=index) >= index]
+            self._stop(call, later, interrupt=False)
         return True
 
     def returned(self, worker: int, indices: Sequence[int]) -> None:
@@ -238,10 +240,10 @@ class Scheduler:
             call.pending.extendleft(reversed(indices))
         self._review(call)
 
-    def _stop(self, call: _Call, interrupt: bool) -> None:
+    def _stop(self, call: _Call, workers: Iterable[int], interrupt: bool) -> None:
         call.is_stopping, call.is_growing = True, False
         call.pending.clear()
-        self._instructions += [Stop(worker, interrupt) for worker in sorted(call.workers)]
+        self._instructions += [Stop(worker, interrupt) for worker in sorted(workers)]
 
     def _review(self, call: _Call) -> None:
         if call.pending and not call.is_queued:

@@ -43,6 +43,16 @@ def test_a_failure_stops_the_call_which_ends_with_its_last_running_item():
     assert end_batch(scheduler, 1) == [End(1)]
 
 
+def test_a_failure_spares_the_worker_of_an_earlier_item_and_an_interrupt_does_not():
+    scheduler = with_workers(3)
+    scheduler.open(1, range(9), ONE_BY_ONE)
+    scheduler.instructions()
+    scheduler.failed(1, 1)
+    assert end_batch(scheduler, 1) == [Fail(1, 1), Stop(1, False), Stop(2, False)]
+    scheduler.stop(1, interrupt=True)
+    assert scheduler.instructions() == [Stop(0, True), Stop(2, True)]
+
+
 def test_a_call_that_waits_for_one_worker_leaves_the_others_to_later_calls():
     scheduler = with_workers(1)
     scheduler.open(1, [0], Policy(pins={0: 5}))

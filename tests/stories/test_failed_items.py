@@ -1,6 +1,9 @@
 """What a call does when an item raises, and the options that change it."""
 
+import psutil
 import pytest
+
+from tests.stories.marks import worker_pids
 
 
 def test_an_error_shows_at_once_starts_nothing_new_and_lets_running_items_finish(notebook, marks):
@@ -28,6 +31,17 @@ raise (KeyError, OSError)[i](i)""")
     marks.set("go")
     assert notebook.finish(cell).error == "KeyError"
     assert notebook.value("kinds(r)") == {0: "KeyError", 1: "OSError"}
+
+
+def test_an_earlier_item_runs_though_its_worker_is_slow_to_begin(notebook, marks):
+    for worker in map(psutil.Process, worker_pids(notebook)):  # Either may be given item 0.
+        worker.suspend()
+        try:
+            cell = notebook.start("%%gpu_map i in range(2)\nraise (KeyError, OSError)[i](i)")
+            notebook.wait_for(lambda cell=cell: "failed" in cell.text)
+        finally:
+            worker.resume()
+        assert notebook.finish(cell).error == "KeyError"
 
 
 def test_an_error_stops_the_batches_of_quick_items(notebook, marks):
