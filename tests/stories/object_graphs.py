@@ -27,6 +27,7 @@ def closure(a, b):
     def function(x=[a]): return b
     return function
 def view_of(a):
+    if isinstance(a, torch.Tensor) and a.is_sparse: return a  # It cannot be sliced.
     return a[1:] if isinstance(a, (np.ndarray, torch.Tensor)) and a.ndim and len(a) > 1 else np.zeros(3)[1:]
 def trained():
     layer = torch.nn.Linear(2, 2)
@@ -146,6 +147,6 @@ def run_item(action, target, choice, nodes):
     if action == "change": change(x, choice)
     elif not isinstance(x, type):  # All copies have a class in common.
         if action == "store": sys.stored = [x]
-        elif action == "store a view": sys.stored = [x if getattr(x, "is_sparse", 0) is True else view_of(x)]
+        elif action == "store a view": sys.stored = [view_of(x)]
     return description
 """
