@@ -237,6 +237,10 @@ class _Walk:
         home = str(function.__globals__.get("__name__"))
         if home.startswith("torch._dynamo"):  # what torch.compile made
             return [getattr(function, "_torchdynamo_orig_callable", None)]
+        # What evaluates a class's annotations holds that class's dict. If a decorator has replaced the class,
+        # as `dataclass(slots=True)` does, the garbage collector empties that dict at any time.
+        if "__classdict__" in function.__code__.co_freevars:
+            return []
         if getattr(sys.modules.get(home), "__dict__", None) is function.__globals__ or home == "__main__":
             self._seen[id(function.__globals__)] = None
         return [vars(function), *gc.get_referents(function)]
