@@ -22,8 +22,18 @@ import xxhash
 
 from nbgpu._devices import GPU_TYPE, host
 from nbgpu._transfer.contents import Contents, MemoryRange, fingerprint
+from nbgpu._transfer.definitions import is_dispatcher
 from nbgpu._transfer.leniency import Leniency
-from nbgpu._transfer.object_kinds import NOT_PICKLED, Kind, Reader, is_inert, kind_of, slots_of
+from nbgpu._transfer.object_kinds import (
+    NOT_PICKLED,
+    Kind,
+    Reader,
+    caches_of,
+    is_inert,
+    kind_of,
+    read_dispatcher,
+    slots_of,
+)
 from nbgpu._transfer.pickler import ATOMS
 from nbgpu._transfer.storage_holders import storage_holders
 from nbgpu._transfer.weak import REFERENCES, referent
@@ -218,10 +228,13 @@ class _Walk:
             case Kind.STORAGE:
                 self._storage(value)
                 return []
+            case Kind.FUNCTION if is_dispatcher(value):
+                return self._read(value, read_dispatcher)
             case Kind.FUNCTION:
                 return self._function(value)
             case Kind.CLASS:
                 copyreg._slotnames(value)  # type: ignore[attr-defined]  # Pickling an instance would store this.
+                self._seen |= {id(vars(value).get(name)): None for name in caches_of(value)}
                 self._visible.append(value)
                 return gc.get_referents(value)
             case Kind.VISIBLE:

@@ -70,6 +70,11 @@ def is_import(value: object) -> bool:
     return isinstance(value, ModuleType) or (callable(value) and is_importable(value))
 
 
+def is_dispatcher(function: FunctionType) -> bool:
+    """Whether `functools.singledispatch` has made it."""
+    return function.__globals__ is vars(functools) and hasattr(function, "registry")
+
+
 def _is_registered_by_value(name: str) -> bool:
     return any(f"{name}.".startswith(f"{each}.") for each in cloudpickle.list_registry_pickle_by_value())
 
@@ -127,8 +132,8 @@ def reduce_function(serializer: BasePickler, function: FunctionType) -> Any:
         return _original, (_tokens[function], function.__name__)
     if (reduced := compiled.reduce_compiled_function(function)) is not None:
         return reduced
-    if function.__globals__ is vars(functools) and hasattr(function, "registry"):
-        registry = dict(function.registry)
+    if is_dispatcher(function):
+        registry = dict(vars(function)["registry"])
         return functools.singledispatch, (registry[object],), registry, None, None, _register_all
     serializer.met(function)
     token = None

@@ -6,7 +6,8 @@ Reading a library's object often fills a cache in it, or moves a counter. That b
 import sys
 from typing import Any
 
-from nbgpu._transfer.object_kinds import Kind, Reader, kind_of
+from nbgpu._transfer.hints import DEFERRED
+from nbgpu._transfer.object_kinds import Kind, Reader, caches_of, kind_of
 from nbgpu._transfer.pickler import ATOMS
 from nbgpu._util.installed import is_installed
 
@@ -27,6 +28,8 @@ class Leniency:
 
     def kind_of(self, cls: type) -> Kind | Reader:
         kind = kind_of(cls)
+        if kind is Kind.CLASS:
+            return _read_class
         if kind not in (Kind.VISIBLE, Kind.OPAQUE) or not is_from_a_library(cls):
             return kind
         if issubclass(cls, _CONTAINERS) or cls.__name__ in ("Generator", "RandomState"):
@@ -46,6 +49,17 @@ class Leniency:
         facts = {name: repr(part) if type(part) in ATOMS else None for name, part in public.items()}
         parts = [part for part in public.values() if type(part) not in ATOMS]
         return facts, parts + self._private[id(value)]
+
+
+def _read_class(cls: type) -> tuple[object, list[object]]:
+    """Python fills caches in a class, and gives it empty annotations when they are first asked for."""
+    own = vars(cls).copy()
+    for name in (*caches_of(cls), "__slotnames__"):
+        own.pop(name, None)
+    for name in ("__annotations__", *DEFERRED):
+        if not own.get(name):
+            own.pop(name, None)
+    return list(own), [type(cls), *cls.__bases__, *own.values()]
 
 
 def is_from_a_library(cls: type) -> bool:

@@ -155,6 +155,11 @@ def slots_of(cls: type) -> list[Any]:
     return [each for each in members if isinstance(each, types.MemberDescriptorType)]
 
 
+def caches_of(cls: type) -> tuple[str, ...]:
+    """The attributes that Python fills as a class is used: a `Flag` keeps each combination that is made."""
+    return ("_value2member_map_",) if issubclass(cls, enum.Flag) else ()
+
+
 def _read_attributes(value: Any, *without: str) -> tuple[object, list[object]]:
     own = {name: part for name, part in vars(value).items() if name not in without}
     return list(own), [type(value), *own.values()]
@@ -185,6 +190,12 @@ def _read_cache(function: Any) -> tuple[object, list[object]]:
     return None, [vars(function)]
 
 
+def read_dispatcher(function: Any) -> tuple[object, list[object]]:
+    """A function under `functools.singledispatch`, without its cache of the classes that it has met."""
+    names, parts = _read_attributes(function, "_clear_cache", "dispatch", "register", "registry")
+    return names, [*parts, *function.registry, *function.registry.values()]
+
+
 def _read_dtype(dtype: Any) -> tuple[object, list[object]]:
     return dtype.names, []
 
@@ -207,6 +218,7 @@ def _read_proxy(proxy: Any) -> tuple[object, list[object]]:
 _SPECIAL: dict[tuple[str, str], Kind | Reader] = {
     ("builtins", "type"): Kind.CLASS,
     ("builtins", "function"): Kind.FUNCTION,
+    ("enum", "Flag"): lambda member: _read_attributes(member, "_inverted_"),  # a cache of `~member`
     ("functools", "_lru_cache_wrapper"): _read_cache,
     ("_thread", "lock"): lambda lock: (repr(lock), []),
     ("_thread", "RLock"): lambda lock: (repr(lock), []),

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
-from nbgpu._transfer.object_kinds import Kind, kind_of, slots_of
+from nbgpu._transfer.definitions import is_dispatcher
+from nbgpu._transfer.object_kinds import Kind, caches_of, kind_of, read_dispatcher, slots_of
 from nbgpu._transfer.weak import referent
 from nbgpu._util import own_attributes
 
@@ -52,7 +53,10 @@ def read_shallow(value: Any) -> Shallow:
     if (cls := type(value)) in _BARE:
         return Shallow(list(itertools.chain.from_iterable(value.items()) if cls is dict else value), {})
     if (kind := kind_of(cls)) is Kind.CLASS:
-        return Shallow([], {name: part for name, part in vars(value).items() if not name.endswith("__")})
+        own, caches = vars(value).items(), caches_of(value)
+        return Shallow([], {name: part for name, part in own if not (name.endswith("__") or name in caches)})
+    if kind is Kind.FUNCTION and is_dispatcher(value):
+        return Shallow(read_dispatcher(value)[1], {})
     if kind is Kind.ARRAY:
         return Shallow(list(value.flat) if value.dtype == object else [], {})
     if kind is Kind.WEAK:

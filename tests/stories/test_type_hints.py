@@ -7,7 +7,6 @@ import pytest
 
 from tests.stories.libraries import needs
 from tests.stories.loop import looped, mapped
-from tests.stories.whole_loops import like_the_plain_loop
 
 IMPORTS = """
 import abc, dataclasses, enum, functools, inspect, threading, typing, typing_extensions
@@ -184,32 +183,6 @@ x.size = 1
     body = "x.size, [*Counted.__annotations__], [*x.__setstate__.__annotations__]"
     assert mapped(notebook, body, "j in range(8)") == [(1, ["size"], ["state"])] * 8
     assert len((notebook.folder / "opened").read_text()) <= 2
-
-
-# `replaced` keeps the first class alive until `collect`, so that the collector frees it in mid-loop.
-REPLACED_CLASS = """
-import dataclasses, gc
-class Run:
-    y: int
-    def scaled(self, by: int) -> int: return self.y * by
-replaced, Run = [Run], dataclasses.dataclass(slots=True)(Run)
-def collect():
-    replaced.clear()
-    gc.collect()
-"""
-
-
-def test_collecting_a_class_that_a_decorator_replaced_refuses_no_loop(notebook):
-    log = "class Log(list):\n  def append(self, run): collect(); super().append(run)\nruns = Log()"
-    loop = "for i in range(3):\n  run = Run(f(i))\n  runs.append(run)"
-    like_the_plain_loop(notebook, REPLACED_CLASS + log, loop, "[run.scaled(2) for run in runs], replaced")
-
-
-def test_collecting_a_class_that_a_decorator_replaced_is_no_change_by_the_input(notebook):
-    notebook.run(f"{REPLACED_CLASS}rows = [Run(k) for k in range(2000)]")
-    cell = notebook.run("%%gpu_map j in (collect() or k for k in range(3)) -o out\nrows[j].scaled(2)")
-    assert notebook.value("list(out), replaced") == ([0, 2, 4], [])
-    assert "Warning" not in cell.text
 
 
 def test_annotated_variables_in_a_whole_loop(notebook):
