@@ -3,13 +3,12 @@
 import pytest
 
 from tests.kernel import IMPORT_FAKE_NVML, Notebook, wait_until
+from tests.stories import inside
 
-MACHINE = """
-from nbgpu._backends.local import backend
-from nbgpu._devices import placement
-backend.template_modules = lambda: ['nbgpu._worker.main']  # without torch, which takes seconds
+MACHINE = f"""
+{inside.POOLS_WITHOUT_TORCH}
 (card,) = fake_nvml.install(1)
-placement.usable_cores = lambda: 4
+{inside.cores(4)}
 %gpu_pool --per-gpu auto
 """
 OUT_OF_MEMORY = "raise RuntimeError('CUDA out of memory. Tried to allocate 2.00 GiB')"
@@ -56,7 +55,7 @@ def test_it_grows_while_that_pays_and_new_workers_have_the_setup(notebook, marks
 
 
 def test_an_idle_gpu_gets_all_its_workers_at_once(notebook, marks):
-    notebook.run("%gpu_pool stop\nplacement.usable_cores = lambda: 6\n%gpu_pool --per-gpu auto")
+    notebook.run(f"%gpu_pool stop\n{inside.cores(6)}\n%gpu_pool --per-gpu auto")
     body = "time.sleep(0.1)\nif nbgpu.worker().count > 1: mark(f'among {nbgpu.worker().count}')"
     run_until(notebook, marks, body, "among 6")
     assert not marks.count("among 4")
@@ -64,9 +63,7 @@ def test_an_idle_gpu_gets_all_its_workers_at_once(notebook, marks):
 
 def test_a_new_worker_takes_no_item_until_it_has_what_the_first_one_had_to_import(notebook, marks):
     (notebook.folder / "slow_part.py").write_text("import os\nMODE = os.environ['SLOW_PART']")
-    notebook.run("""%%gpu_setup
-from nbgpu._worker import warming
-warming._HIDDEN_IMPORTS = ("slow_part",)""")
+    notebook.run(f"%%gpu_setup\n{inside.slow_hidden_imports('slow_part')}")
     notebook.run(f"import sys\nsys.path.append({str(notebook.folder)!r})\nos.environ['SLOW_PART'] = 'set'")
     body = """time.sleep(0.1)
 if nbgpu.worker().index == 0:
@@ -136,15 +133,14 @@ def test_an_added_worker_that_cannot_start_does_not_cost_the_call(notebook, mark
 
 
 def test_a_gpu_without_memory_figures_gets_as_many_workers_as_the_hosts_memory_holds(notebook, marks):
-    notebook.run("""%gpu_pool stop
+    notebook.run(f"""%gpu_pool stop
 import pynvml
-from nbgpu._devices import host_memory
 pynvml.nvmlDeviceGetMemoryInfo = fake_nvml.refuse
-host_memory.available = lambda: 2**29
+{inside.free_host_memory(2**29)}
 %gpu_pool --per-gpu auto""")
     notebook.run("%%gpu_map i in range(400) -o r\ntime.sleep(0.1 * (i < 6))\nnbgpu.worker().count")
     assert notebook.value("set(r)") == {1}
-    notebook.run("host_memory.available = lambda: 2**33")
+    notebook.run(inside.free_host_memory(2**33))
     grow(notebook, marks)
 
 

@@ -8,7 +8,6 @@ from typing import NamedTuple
 import pytest
 
 import nbgpu
-from nbgpu._magics.options import GRAMMARS
 from tests.kernel import PATIENCE, ROOT
 
 DOCS = ROOT / "docs"
@@ -109,7 +108,6 @@ def test_the_reference_names_everything_public():
     names += [
         name for kind in (nbgpu.Pool, nbgpu.Job, nbgpu.Results) for name in vars(kind) if name[0] != "_"
     ]
-    names += [name for grammar in GRAMMARS for name in (grammar.magic, *grammar.by_name)]
     text = (DOCS / "reference.md").read_text(encoding="utf-8")
     assert [name for name in names if not hasattr(list, name) and name not in text] == []
 

@@ -5,19 +5,13 @@ import os
 import pytest
 
 from tests.kernel import ROOT
+from tests.stories import inside
 
 pytestmark = pytest.mark.gpu
 
 DATA = "import nbgpu, torch\nX = torch.arange(10_000_000, device='cuda', dtype=torch.float64)"
 ROUND_TRIP = "%%gpu_map j in range(4) -o r\nX.add_(j)"
 ARE_RIGHT = "[x.is_cuda and torch.equal(x, X + j) for j, x in enumerate(r)], X[-1].item()"
-
-COUNT_EXPORTS = """
-from unittest import mock
-from nbgpu._devices.cuda import ipc_probe, memory
-exports = mock.patch.object(memory, "export", wraps=memory.export).start()
-imports = mock.patch.object(memory, "Import", wraps=memory.Import).start()
-"""
 
 # Every Python process of the test runs this as it starts. torch's C++ finds the driver by itself.
 HIDE_NVIDIAS_LIBRARIES = """
@@ -33,7 +27,7 @@ ctypes.CDLL.__init__ = refuse
 
 def test_ipc_that_works_is_used_both_ways_in_silence(new_notebook):
     notebook = new_notebook()
-    notebook.run(DATA + COUNT_EXPORTS)
+    notebook.run(DATA + inside.COUNT_IPC)
     assert "IPC" not in notebook.run(ROUND_TRIP).text
     assert notebook.value(ARE_RIGHT) == ([True] * 4, 9_999_999)
     assert notebook.value("exports.called, imports.called") == (True, True)
@@ -41,7 +35,7 @@ def test_ipc_that_works_is_used_both_ways_in_silence(new_notebook):
 
 def test_ipc_that_gives_zeros_is_told_of_once_and_never_used(new_notebook):
     notebook = new_notebook()
-    notebook.run(DATA + COUNT_EXPORTS + "ipc_probe._read = lambda driver, address: bytes(2 << 20)")
+    notebook.run(DATA + inside.COUNT_IPC + inside.IPC_GIVES_ZEROS)
     assert "CUDA IPC does not work on GPU 0" in notebook.run(ROUND_TRIP).stderr
     assert "IPC" not in notebook.run(ROUND_TRIP).text
     assert notebook.value(ARE_RIGHT) == ([True] * 4, 9_999_999)
@@ -58,7 +52,7 @@ def only_torch(new_notebook, tmp_path):
 
 def test_without_nvml_and_the_driver_torch_finds_the_gpu_and_copies_through_the_host(only_torch):
     notebook = only_torch
-    notebook.run(DATA + "\nimport os\nfrom nbgpu._devices.cuda.driver import library")
+    notebook.run(f"{DATA}\nimport os\nlibrary = lambda: {inside.CUDA_DRIVER}")
     notebook.run("%%gpu_all -o seen\nlibrary(), os.environ['CUDA_VISIBLE_DEVICES'], str(nbgpu.device())")
     assert notebook.value("library(), list(seen)") == (None, [(None, "0", "cuda:0")])
     assert notebook.value("nbgpu.default_pool().status()[0].gpu_name == torch.cuda.get_device_name()")

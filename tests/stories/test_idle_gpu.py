@@ -3,18 +3,14 @@
 import pytest
 
 from tests.kernel import IMPORT_FAKE_NVML, Notebook
+from tests.stories import inside
 
 ADVICE = "The GPU was mostly idle. `%gpu_pool --per-gpu auto` runs several items on it at once."
-MACHINE = """
+MACHINE = f"""
 import os, pathlib, pynvml
-from nbgpu._backends.local import backend
-from nbgpu._calls import idle_gpu
-from nbgpu._devices import placement
-from nbgpu._display import reporter
-backend.template_modules = lambda: ['nbgpu._worker.main']  # without torch, which takes seconds
-reporter._QUICK_SECONDS = reporter._REDRAW_SECONDS = 0  # a sample for each refresh
-idle_gpu._LONG = 0.2
-placement.usable_cores = lambda: 4
+{inside.POOLS_WITHOUT_TORCH}
+{inside.idle_gpu_advice_after(0.2)}
+{inside.cores(4)}
 (card,) = fake_nvml.install(1)
 card.load, looks = 5, []
 
@@ -27,7 +23,7 @@ def count_looks(device, rates=pynvml.nvmlDeviceGetUtilizationRates):
 def hold(size):
     "Start the workers, and have each hold that much GPU memory."
     nbgpu.map(abs, [0], quiet=True)
-    card.processes.update({worker.pid: size for worker in nbgpu.default_pool().status()})
+    card.processes.update((worker.pid, size) for worker in nbgpu.default_pool().status())
     looks.clear()
     pathlib.Path("watched").unlink(missing_ok=True)
 
@@ -73,12 +69,11 @@ def test_a_long_call_that_left_the_gpu_idle_ends_with_one_line_about_auto(notebo
         pytest.param("hold(2**30)\ncard.load = 0", id="items that leave the GPU alone"),
         pytest.param("hold(0)", id="another program's load"),
         pytest.param("hold(10 * 2**30)", id="no spare memory"),
-        pytest.param("hold(2**30)\nplacement.usable_cores = lambda: 1", id="no spare core"),
-        pytest.param("hold(2**30)\nidle_gpu._LONG = 600", id="a short call"),
+        pytest.param(f"hold(2**30)\n{inside.cores(1)}", id="no spare core"),
+        pytest.param(f"hold(2**30)\n{inside.idle_gpu_advice_after(600)}", id="a short call"),
         pytest.param("%gpu_pool --per-gpu 2\nhold(2**30)", id="a GPU that is shared already"),
         pytest.param(
-            "placement.usable_cores = lambda: 1\n%gpu_pool --per-gpu auto\nhold(2**30)\n"
-            "placement.usable_cores = lambda: 4",
+            f"{inside.cores(1)}\n%gpu_pool --per-gpu auto\nhold(2**30)\n{inside.cores(4)}",
             id="auto that has stayed at one",
         ),
         pytest.param(

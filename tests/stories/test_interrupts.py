@@ -6,6 +6,7 @@ import psutil
 import pytest
 
 from tests.kernel import wait_until
+from tests.stories import inside
 from tests.stories.marks import Marks, worker_pids
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs Unix signals")
@@ -214,9 +215,7 @@ def test_items_that_save_their_work_outlast_the_prompt_and_keep_their_workers(no
 def test_an_item_that_never_stops_is_killed_in_the_end_and_the_next_call_says_so(new_notebook, pool_options):
     notebook = new_notebook()
     marks = Marks(notebook)
-    notebook.run(
-        f"%gpu_pool {pool_options}\nimport nbgpu._engine.stopping\nnbgpu._engine.stopping.PATIENCE = 4"
-    )
+    notebook.run(f"%gpu_pool {pool_options}\n{inside.kill_stopping_items_after(4)}")
     deaf = "while True:\n    try: mark('deaf'), time.sleep(600)\n    except BaseException: pass"
     cell = notebook.start(f"%%gpu_map i in [0] -o r\n{deaf}")
     (stubborn,) = marks.wait("deaf")

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.kernel import wait_until
+from tests.stories import inside
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="other systems send plain bytes")
 
@@ -37,16 +38,10 @@ def test_workers_let_go_when_the_notebook_drops_the_array(new_notebook):
 
 @pytest.mark.local
 def test_a_write_while_an_array_is_sent_does_not_reach_later_calls(notebook):
-    notebook.run("""
+    notebook.run(f"""{inside.AROUND_EACH_COPY}
 import numpy as np
-from unittest import mock
-from nbgpu._devices import host
-data, copy = np.zeros(1 << 20), host.copy
-def copy_while_a_thread_writes(*spans):
-    data[0] = 1
-    copy(*spans)
-    data[0] = 0
-with mock.patch.object(host, "copy", copy_while_a_thread_writes):
+data = np.zeros(1 << 20)
+with around_each_copy(lambda: data.put(0, 1), lambda: data.put(0, 0)):  # as a thread might
     during = nbgpu.map(lambda i: float(data[0]), [0])""")
     assert notebook.value("during, nbgpu.map(lambda i: float(data[0]), range(2))") == ([1], [0, 0])
 

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from tests.kernel import IMPORT_FAKE_NVML, Notebook
+from tests.stories import inside
 from tests.stories.loop import mapped
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="fakes what Linux has")
@@ -96,19 +97,15 @@ def test_a_containers_limit_bounds_the_cache_and_the_input(notebook, tmp_path):
     (tmp_path / "own").write_text("0::/\n")
     (tmp_path / "memory.max").write_text(f"{80 << 20}\n")
     notebook.run(f"""
-import numpy, pathlib
-from nbgpu._transfer import segments
-from nbgpu._util import cgroups
-real = cgroups._ROOT, cgroups._OWN
-cgroups._ROOT = pathlib.Path({str(tmp_path)!r})
-cgroups._OWN = cgroups._ROOT / "own"
+{inside.cgroups_in(tmp_path)}
+import numpy
 a, b = numpy.full(16 << 20, 1, "u1"), numpy.full(16 << 20, 2, "u1")""")
     try:
         assert mapped(notebook, "int(a[-1] + b[-1])") == [3] * 3
-        assert notebook.value("[kept.segment.size >> 20 for kept in segments._kept.values()]") == [16]
+        assert notebook.value(f"[size >> 20 for size in {inside.CACHED_SEGMENT_SIZES}]") == [16]
         assert "cannot fit in memory" in notebook.fail("nbgpu.map(abs, range(2 << 20))").message
     finally:
-        notebook.run("cgroups._ROOT, cgroups._OWN = real")
+        notebook.run(inside.REAL_CGROUPS)
 
 
 def test_a_changed_nccl_variable_reaches_the_next_group(notebook, with_torch):

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.kernel import wait_until
+from tests.stories import inside
 from tests.stories.test_item_output import WAIT_FOR
 
 SETUP = f"{WAIT_FOR}\nimport matplotlib.pyplot as plt\nfrom tqdm import tqdm"
@@ -64,13 +65,7 @@ def test_the_panel_is_above_what_a_loops_bookkeeping_prints(notebook):
 
 
 def test_many_quick_calls_that_print_leave_at_most_one_empty_place(notebook):
-    cell = notebook.run("""
-from nbgpu._display.reporter import Reporter
-for i in range(30):
-    reporter = Reporter(lambda: None)
-    reporter.text(0, i, "stdout", "hello\\n")
-    reporter.refresh()
-    reporter.close("done")""")
+    cell = notebook.run(inside.QUICK_CALL + "for i in range(30): quick_call(i, 'hello\\n')")
     assert texts(cell) == ["", "".join(f"[item {i}] hello\n" for i in range(30))]
 
 

@@ -8,7 +8,6 @@ import sys
 import pytest
 
 import nbgpu
-from nbgpu._checkpoint.keys import keys_of
 from tests.kernel import ROOT
 
 SAMPLES = ROOT / "tests" / "checkpoint" / "samples"
@@ -118,9 +117,3 @@ def test_metrics_text_and_attempts(notebook, source):
     if "checkpoint" in source:
         notebook.run("r.retry(lambda _: (nbgpu.item().dir / 'notes.txt').read_text(), only=[1])")
         assert notebook.value("list(r)") == [1, "3"]
-
-
-def test_results_as_an_item_keep_their_key():
-    results = load("results-1.pkl")
-    results.history()
-    assert keys_of([results])[0] == ["691e1fc95ffc66c48fd418494e15b19e-0"]

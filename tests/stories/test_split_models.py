@@ -4,6 +4,7 @@ import pytest
 
 from tests.conftest import has_gpu
 from tests.kernel import IMPORT_FAKE_NVML, Notebook
+from tests.stories import inside
 
 pytest.importorskip("accelerate")
 
@@ -202,13 +203,7 @@ change_at = None
 
 def test_an_items_choice_of_gpu_ends_with_it(four_gpus):
     four_gpus.run("%gpu_pool --gpus 2,3 --gpus-per-worker 2")
-    four_gpus.run("""%%gpu_all
-import sys
-from nbgpu._devices.cuda import libraries
-sys.chosen = 0
-libraries.current_gpu = lambda: sys.chosen
-libraries.select = lambda index: setattr(sys, "chosen", index)
-""")
+    four_gpus.run(f"%%gpu_all{inside.CURRENT_GPU_IN_SYS}")
     four_gpus.run("""import sys
 def choose(i):
     found, sys.chosen = sys.chosen, 1 - sys.chosen

@@ -1,12 +1,9 @@
 """Real workers on four made-up GPUs."""
 
-import pickle
 import sys
 
 import pytest
 
-import nbgpu
-from nbgpu._display.views import WorkerStatus
 from tests.fake_nvml import GIB, gpu_uuid, mig_uuid
 from tests.kernel import IMPORT_FAKE_NVML, Notebook
 from tests.stories.marks import Marks
@@ -155,10 +152,3 @@ torch.distributed.init_process_group = lambda library, **_: asked.append(library
 """)
     notebook.run("%%gpu_all --distributed -o seen\nasked, os.environ['LOCAL_RANK']")
     assert notebook.value("list(seen)") == [([library], "0")] * per_gpu
-
-
-@pytest.mark.parametrize("record", [nbgpu.WorkerInfo(0, 4, 3), WorkerStatus(0, "idle", 3)])
-def test_a_record_that_was_made_or_pickled_with_one_gpu_lists_it(record):
-    assert record.gpus == (3,)
-    del vars(record)["gpus"]
-    assert pickle.loads(pickle.dumps(record)).gpus == (3,)

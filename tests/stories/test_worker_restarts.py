@@ -1,6 +1,7 @@
 """How workers start, and start again."""
 
 from tests.kernel import is_running, wait_until
+from tests.stories import inside
 from tests.stories.marks import Marks, worker_pids
 
 
@@ -71,6 +72,6 @@ thread.start(), thread.join()""")
 def test_a_fault_in_the_engine_ends_the_call_and_the_next_one_starts_afresh(notebook):
     notebook.run("pool = nbgpu.Pool(1, gpus=[], env={'OWN': '1'})")
     notebook.run("job = pool.map(__import__('time').sleep, [600], background=True)")
-    notebook.run("pool._workers.engine()._post(lambda: 1 / 0)")
+    notebook.run(inside.FAULT_IN_THE_ENGINE_OF_POOL)
     assert "The pool has stopped because of ZeroDivisionError" in notebook.fail("job.result()").message
     assert notebook.value("list(pool.map(abs, [-1])), pool.terminate()") == ([1], None)
