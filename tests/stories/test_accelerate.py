@@ -1,3 +1,5 @@
+import pytest
+
 DEFINE = """
 import copy, torch, nbgpu
 from torch import nn
@@ -30,6 +32,7 @@ for _ in range(2):
 """
 
 
+@pytest.mark.slow
 def test_accelerate_trains_over_several_cells_like_one_process(new_notebook):
     notebook = new_notebook()
     notebook.run("%gpu_pool -n 2")

@@ -33,6 +33,7 @@ def timing(step, who, *samples):
     return {"step": step, "key": step, "who": who, "samples": samples}
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_every_installed_contestant_is_measured_and_reported(tmp_path):
     benchmarks("--small", "--only", "numpy", "--out", tmp_path)
@@ -45,6 +46,7 @@ def test_every_installed_contestant_is_measured_and_reported(tmp_path):
     assert "| 4 items read a NumPy global again |" in (tmp_path / "benchmarks.md").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_a_whole_loop_is_timed_beside_the_heading_form(tmp_path):
     supervisor = Supervisor(tmp_path / "log.txt", small=True, effort=1)
     records = list(supervisor.run("nbgpu", [("whole-loop", "nbgpu")], repeat_cold=False))
@@ -52,6 +54,7 @@ def test_a_whole_loop_is_timed_beside_the_heading_form(tmp_path):
     assert {record["who"] for record in records if record["key"] == "whole-loop"} == {"nbgpu", "heading"}
 
 
+@pytest.mark.slow
 def test_a_search_is_timed_beside_optunas_own(tmp_path):
     supervisor = Supervisor(tmp_path / "log.txt", small=True, effort=1)
     records = list(supervisor.run("nbgpu", steps.jobs_of("nbgpu", ["log", "search"]), repeat_cold=False))
@@ -60,6 +63,7 @@ def test_a_search_is_timed_beside_optunas_own(tmp_path):
     assert "trials/min | `study.optimize`: " in page and "| `nbgpu.log` of a float |" in page
 
 
+@pytest.mark.slow
 def test_a_loop_is_timed_beside_the_plain_loop_and_leads_the_report(tmp_path):
     supervisor = Supervisor(tmp_path / "log.txt", small=True, effort=1)
     records = list(supervisor.run_loops("nbgpu", steps.jobs_of("nbgpu", ["strings"])))
@@ -125,6 +129,7 @@ def test_a_new_report_keeps_the_hand_written_part_of_the_docs(tmp_path):
     assert before.endswith(kept)
 
 
+@pytest.mark.slow
 def test_a_step_over_its_limit_is_recorded_and_the_next_gets_a_new_process(tmp_path, monkeypatch):
     monkeypatch.setitem(steps.STEPS, "idle", steps.Step("claims", limit=0))
     supervisor = Supervisor(tmp_path / "log.txt", small=True, effort=1)

@@ -74,7 +74,7 @@ cases = [(maker, target) for maker in range(len(MAKERS)) for target in (0, 1)]
             "torch.nn.Sequential(torch.nn.Linear(600, 600), torch.nn.BatchNorm1d(600)).eval()",
             "x(torch.ones(2, 600))",
         ),
-        ("torch.compile(torch.nn.Linear(2, 2), backend='eager')", None),
+        pytest.param("torch.compile(torch.nn.Linear(2, 2), backend='eager')", None, marks=pytest.mark.slow),
         ("[str(i) for i in range(1000)]", "x[j:j + 5]"),
         (
             "pd.DataFrame({'s': list('abcdefghijkl'), 'n': 1.0}, list('mnopqrstuvwx'))",

@@ -44,6 +44,7 @@ def expected_device(kernel):
     return "cuda" if kernel.value("torch.cuda.is_available()") else "cpu"
 
 
+@pytest.mark.slow
 def test_the_sweep_returns_trained_models(new_notebook):
     kernel = new_notebook()
     text = run_example(kernel, "learning_rate_sweep", RATES=[0.001, 0.1, 0.5], EPOCHS=4, WORKERS=2)
@@ -53,6 +54,7 @@ def test_the_sweep_returns_trained_models(new_notebook):
     assert kernel.value("models[0].hidden.weight.device.type") == expected_device(kernel)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "sizes",
     [
@@ -72,6 +74,7 @@ def test_the_search_prunes_and_draws_curves(new_notebook, sizes):
     assert any("accuracy by step" in page for page in pages)
 
 
+@pytest.mark.slow
 def test_the_quantum_centroids_classify(kernel):
     text = run_example(kernel, "quantum_centroids", ROWS=3000, BATCH_SIZE=400)
     assert "All 3 centroids match the plain loop." in text
@@ -80,6 +83,7 @@ def test_the_quantum_centroids_classify(kernel):
     assert kernel.value("classifier.centroids_[0].device.type") == expected_device(kernel)
 
 
+@pytest.mark.slow
 def test_distributed_training_matches_one_process(new_notebook):
     kernel = new_notebook()
     text = run_example(kernel, "distributed_training", STEPS=20)
@@ -117,6 +121,7 @@ def save_random_model(kernel, folder):
     return str(folder)
 
 
+@pytest.mark.slow
 def test_the_embeddings_survive_a_killed_worker(kernel, tmp_path):
     def kill_one_halfway(source):
         kernel.run(WATCH_THE_ENCODER)

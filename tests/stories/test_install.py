@@ -23,6 +23,7 @@ def pip(*arguments):
     subprocess.run([sys.executable, "-m", "pip", *map(str, arguments), *options], check=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["wheel", "git"])
 def test_the_main_job_from(way, tmp_path):
     if way == "wheel":

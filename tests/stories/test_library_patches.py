@@ -166,6 +166,7 @@ def test_what_torch_notes_about_a_notebook_class_is_no_patch(patched):
         patched.run("hook.remove()")
 
 
+@pytest.mark.slow
 def test_registered_hugging_face_classes(patched):
     setup = """
         import torch
@@ -191,6 +192,7 @@ def test_an_unused_import_is_not_loaded(patched):
     assert mapped(patched, "torch.ones(1).item(), 'optuna' in sys.modules") == [(1, False)] * 3
 
 
+@pytest.mark.slow
 @needs("Cython")
 @pytest.mark.local
 @pytest.mark.skipif(shutil.which("gcc") is None, reason="needs a C compiler")

@@ -13,7 +13,8 @@ def notebook(tmp_path_factory, pool_options):
 
 def setting(name, imports, read, change, undo):
     library = imports.split()[1].partition(".")[0].rstrip(",")
-    return pytest.param(imports, read, change, undo, id=name, marks=needs(library))
+    slow = [pytest.mark.slow] if library in ("transformers", "jax", "keras") else []
+    return pytest.param(imports, read, change, undo, id=name, marks=[needs(library), *slow])
 
 
 SETTINGS = [
@@ -120,6 +121,7 @@ with np.errstate(over="raise"), pd.option_context("display.max_rows", 5):
     assert notebook.value("list(nbgpu.map(read, range(4)))") == [("warn", 60, False)] * 4
 
 
+@pytest.mark.slow
 @needs("jax")
 def test_a_new_worker_opens_a_jax_array_with_the_notebooks_precision(notebook):
     notebook.run("import jax\njax.config.update('jax_enable_x64', True)\nW = jax.numpy.ones(3)")
@@ -216,6 +218,7 @@ def test_setup_cells_and_modules_that_make_settings(fresh):
     assert mapped(fresh, body, "--isolate j in [0]") == [(8, 0)]
 
 
+@pytest.mark.slow
 @needs("transformers")
 def test_a_variable_of_the_workers_own_wins(new_notebook):
     notebook = new_notebook(TRANSFORMERS_VERBOSITY=None, HF_HUB_OFFLINE="1")

@@ -1,12 +1,11 @@
 """Lightning's `Trainer` and `Fabric` with workers as their ranks."""
 
-import importlib.util
-
 import pytest
 
 from tests.kernel import Notebook, wait_until
+from tests.stories.libraries import needs
 
-pytestmark = pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="needs lightning")
+pytestmark = [pytest.mark.slow, needs("lightning")]
 
 DEFINE = """
 import copy, os, time, nbgpu, torch

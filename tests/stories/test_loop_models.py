@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.stories.libraries import needs
 from tests.stories.whole_loops import like_the_plain_loop, refusal, start
 
 NET = """
@@ -245,8 +246,9 @@ net = Counted(3, 1)
     assert len((notebook.folder / "opened").read_text()) <= 2 and notebook.value("net.training") is False
 
 
+@pytest.mark.slow
+@needs("jax")
 def test_the_first_call_of_a_jitted_function_is_no_change(new_notebook):
-    pytest.importorskip("jax")
     before = "import jax, nbgpu\ndouble, out = jax.jit(lambda v: v * 2), []"
     like_the_plain_loop(new_notebook(), before, "for i in range(6): out.append(float(double(i)))", "out")
 
@@ -259,8 +261,9 @@ part = dispatch_model(tied, dict(zip("01234", ["cpu", "disk", "disk", "cpu", "di
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", ["", "--share whole,part"])
+@needs("accelerate")
 def test_a_model_whose_weights_accelerate_offloads_is_only_read(notebook, options):
-    pytest.importorskip("accelerate")
     loop = "for i in range(6):\n    with torch.no_grad(): out.append(listed(whole(X + i) + part(X + i)))"
     like_the_plain_loop(notebook, OFFLOADED, loop, "out", options)

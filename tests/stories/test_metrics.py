@@ -98,6 +98,7 @@ i""")
     assert notebook.value("job.result().history().step.tolist()") == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_a_compiled_function_logs_and_nothing_warns(notebook):
     notebook.run("""import torch
 @torch.compile(backend="eager")

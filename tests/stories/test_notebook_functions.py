@@ -116,7 +116,7 @@ STORIES = {
     ),
 }
 
-TORCH_STORIES = {
+COMPILED_STORIES = {
     "torch.compile": (
         "gain = torch.tensor(3.0)\n@torch.compile(backend='eager')\ndef f(x): return x * gain",
         "f(torch.tensor(float(j))).item()",
@@ -143,6 +143,9 @@ TORCH_STORIES = {
         "f = torch.compile(lambda x: x + 1, backend=negate)",
         "f(torch.tensor(j)).item()",
     ),
+}
+
+TORCH_STORIES = {
     "torch.no_grad": (
         "w = torch.ones(1, requires_grad=True)\n@torch.no_grad()\ndef f(): return w * 2",
         "f().requires_grad, (w * 2).requires_grad",
@@ -188,6 +191,14 @@ def test_with_torch_like_the_loop(notebook, story):
     check_like_the_loop(notebook, setup, body)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("story", COMPILED_STORIES)
+def test_with_torch_compile_like_the_loop(notebook, story):
+    notebook.run("import torch\nwarnings.filterwarnings('ignore', '.*torch.jit')")
+    check_like_the_loop(notebook, *COMPILED_STORIES[story])
+
+
+@pytest.mark.slow
 def test_torch_compile_keeps_its_options(notebook):
     notebook.run("""
 import torch

@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import nbformat
+import pytest
 
 from tests.kernel import PATIENCE, ROOT
 
@@ -13,6 +14,7 @@ def run(folder, *arguments, **env):
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=PATIENCE)
 
 
+@pytest.mark.slow
 def test_the_quickstart_prints_its_sums_and_draws_a_figure(tmp_path):
     done = run(tmp_path, ROOT / "notebooks" / "quickstart.ipynb")
     assert done.returncode == 0, done.stdout + done.stderr

@@ -99,6 +99,7 @@ def test_an_epoch_loop_is_refused(notebook, on_device):
     assert "`net.0.weight`" in refusal(notebook, before, loop)
 
 
+@pytest.mark.slow
 def test_a_tokenizer_and_generate_over_prompts_into_an_open_file(notebook, on_device):
     loop = """
 with open("answers.jsonl", "w") as file:
@@ -110,6 +111,7 @@ with open("answers.jsonl", "w") as file:
     like_the_plain_loop(notebook, on_device + GPT, loop, "open('answers.jsonl').read(), ids.device.type")
 
 
+@pytest.mark.slow
 def test_a_loop_that_feeds_a_token_back_is_refused(notebook):
     loop = """ids = torch.tensor([[2, 7]])
 for step in range(4):
@@ -121,6 +123,7 @@ for step in range(4):
     assert "each pass changes `ids`" in message and "line 5: logits = model(ids).logits" in message
 
 
+@pytest.mark.slow
 @needs("sentence_transformers")
 def test_a_sentence_transformers_encoding(notebook, on_device):
     before = f"{TRANSFORMERS}\nfrom sentence_transformers import SentenceTransformer\n"
@@ -132,6 +135,7 @@ def test_a_sentence_transformers_encoding(notebook, on_device):
     like_the_plain_loop(notebook, on_device + before, loop, "listed(vectors), encoder.training")
 
 
+@pytest.mark.slow
 def test_a_pipeline_over_rows(notebook, on_device):
     before = (
         f"{TRANSFORMERS}\nclassify = transformers.pipeline('text-classification', 'bert', device=device)\n"
@@ -146,6 +150,7 @@ for at, row in df.iterrows():
     like_the_plain_loop(notebook, on_device + before, loop, "df.to_dict()")
 
 
+@pytest.mark.slow
 @needs("tensorboard")
 def test_a_sweep_that_draws_on_shared_axes_and_writes_to_a_summary_writer(notebook, on_device):
     before = """

@@ -61,7 +61,7 @@ def test_an_unknown_name_is_refused(notebook):
 
 
 LIBRARIES = """
-import networkx, numpy as np, pandas as pd, PIL.Image, tokenizers, torch, transformers
+import networkx, numpy as np, pandas as pd, PIL.Image, tokenizers, torch
 from sklearn import feature_extraction, linear_model, neighbors
 warnings.simplefilter("ignore", FutureWarning)
 words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "?": 1}, "?"))
@@ -72,9 +72,11 @@ frame = pd.DataFrame({"k": [1, 1, 2], "v": 1.0})
 @pytest.mark.parametrize(
     ("value", "use"),
     [
-        (
-            "transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token='?')",
+        pytest.param(
+            "__import__('transformers').PreTrainedTokenizerFast(tokenizer_object=words, pad_token='?')",
             "x(['a'], padding=True, truncation=True, max_length=4)",
+            id="tokenizer",
+            marks=pytest.mark.slow,
         ),
         ("torch.nn.LSTM(2, 2)", "x.to('cpu')(torch.ones(1, 2))"),
         (

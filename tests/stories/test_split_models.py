@@ -5,8 +5,9 @@ import pytest
 from tests.conftest import has_gpu
 from tests.kernel import IMPORT_FAKE_NVML, Notebook
 from tests.stories import inside
+from tests.stories.libraries import needs
 
-pytest.importorskip("accelerate")
+pytestmark = [pytest.mark.slow, needs("accelerate")]
 
 # Real hooks on weights that are at `home`. Their numbers are then set as a machine with more GPUs would.
 MODELS = """
@@ -247,14 +248,14 @@ r = nbgpu.map(lambda i: (write(), {{hook.execution_device for hook in hooks()}})
     return notebook.value("r[0][1]")
 
 
+@needs("transformers")
 def test_a_transformer_from_gpu_1_generates_on_the_cpu(on_cpu):
-    pytest.importorskip("transformers")
     assert generate(on_cpu, "cpu") == {"cpu"}
 
 
 @pytest.mark.gpu
+@needs("transformers")
 def test_a_transformer_from_gpu_1_generates_on_the_workers_gpu(notebook):
-    pytest.importorskip("transformers")
     notebook.run(MODELS)
     assert generate(notebook, 0) == {0}
 

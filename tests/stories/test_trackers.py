@@ -6,6 +6,8 @@ from tests.kernel import wait_until
 from tests.stories.libraries import needs, own_kernel
 from tests.stories.loop import mapped
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def notebook(tmp_path_factory, pool_options):
