@@ -12,7 +12,7 @@ import random
 import time
 from typing import NamedTuple
 
-from nbgpu._scheduler.scheduler import End, Policy, Run, Scheduler
+from nbgpu._engine.scheduler import End, Policy, Run, Scheduler
 
 ITEM_SECONDS = (0.001, 0.01, 0.1, 1, 10)
 ITEMS_PER_WORKER = 1000

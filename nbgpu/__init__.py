@@ -25,7 +25,7 @@ from nbgpu._display.pool_status import Status
 from nbgpu._display.views import WorkerStatus
 from nbgpu._magics import load_ipython_extension
 from nbgpu._tracking.current import ItemInfo
-from nbgpu._transfer.exceptions import _Described
+from nbgpu._transfer.pickling.exceptions import _Described
 from nbgpu._util.errors import (
     Error,
     ItemTimeout,
@@ -96,6 +96,6 @@ def _joblib_backend(**options: Any) -> Any:
 
 
 _publish(*(globals()[name] for name in __all__ if name != "DataLoader"), *_STORED, load_ipython_extension)
-_former_paths.install(globals())
+_former_paths.install()
 _when_imported("joblib", lambda joblib: joblib.register_parallel_backend("nbgpu", _joblib_backend))
 _when_imported("torch", lambda torch: torch.serialization.add_safe_globals([Results, Missing]))

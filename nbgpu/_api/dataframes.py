@@ -9,7 +9,7 @@ import pandas
 from nbgpu._calls import rows
 from nbgpu._calls.results import ResultList
 from nbgpu._tracking.history import History
-from nbgpu._transfer.pickler import is_plain
+from nbgpu._transfer.pickling.pickler import is_plain
 
 _OF_SLOTS = ("status", "worker", "seconds")
 

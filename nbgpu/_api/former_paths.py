@@ -1,25 +1,37 @@
-"""Lets pickles of the first release open, though they name private modules that have since moved."""
+"""Lets stored pickles open, though they name private modules that have since moved."""
 
+import functools
+import importlib
 import sys
-from collections.abc import Mapping
 from types import ModuleType
 
+# By the module that a released pickle names: the module that has the objects today, and their names.
 _FORMER_PATHS = {
-    "nbgpu._api.background": ["Job"],
-    "nbgpu._api.default": ["default_pool"],
-    "nbgpu._api.functions": ["imap", "map", "setup"],
-    "nbgpu._api.latest": ["last"],
-    "nbgpu._api.spawning": ["spawn"],
-    "nbgpu._api.status": ["Status"],
-    "nbgpu._display.views": ["WorkerStatus"],
-    "nbgpu._runtime": [],
-    "nbgpu._runtime.identity": ["device", "worker"],
-    "nbgpu._transfer.cuda": ["DriverError"],
-    "nbgpu._transfer.exceptions": ["_Described"],
+    "nbgpu._api.background": ("nbgpu", ["Job"]),
+    "nbgpu._api.default": ("nbgpu", ["default_pool"]),
+    "nbgpu._api.functions": ("nbgpu", ["imap", "map", "setup"]),
+    "nbgpu._api.latest": ("nbgpu", ["last"]),
+    "nbgpu._api.spawning": ("nbgpu", ["spawn"]),
+    "nbgpu._api.status": ("nbgpu", ["Status"]),
+    "nbgpu._display.views": ("nbgpu", ["WorkerStatus"]),
+    "nbgpu._runtime": ("nbgpu", []),
+    "nbgpu._runtime.identity": ("nbgpu", ["device", "worker"]),
+    "nbgpu._transfer.bars": ("nbgpu._transfer.pickling.bars", ["_LeftBehind", "_count"]),
+    "nbgpu._transfer.cuda": ("nbgpu", ["DriverError"]),
+    "nbgpu._transfer.exceptions": ("nbgpu", ["_Described"]),
+    "nbgpu._worker.remote_trial": ("nbgpu._search.remote_trial", ["RemoteStudy", "RemoteTrial"]),
 }
 
 
-def install(names: Mapping[str, object]) -> None:
-    """Give each former module its objects from `names`. One that no longer exists gets a stand-in."""
-    for path, held in _FORMER_PATHS.items():
-        vars(sys.modules.setdefault(path, ModuleType(path))).update({name: names[name] for name in held})
+def install() -> None:
+    """Have each former module answer for its objects. One that does not exist today gets a stand-in."""
+    for path in _FORMER_PATHS:
+        module = sys.modules.setdefault(path, ModuleType(path))
+        vars(module)["__getattr__"] = functools.partial(_find, path)
+
+
+def _find(path: str, name: str) -> object:
+    present, names = _FORMER_PATHS[path]
+    if name not in names:
+        raise AttributeError(f"module {path!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(present), name)

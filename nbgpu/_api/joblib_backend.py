@@ -11,7 +11,7 @@ from nbgpu._api.pool import default_pool
 from nbgpu._calls import mapping
 from nbgpu._calls.options import with_defaults
 from nbgpu._devices import identity
-from nbgpu._environment import settings
+from nbgpu._environment.settings import notebook_settings
 
 Pending = concurrent.futures.Future[Any]
 
@@ -25,7 +25,7 @@ class JoblibBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self._pending: set[Pending] = set()
-        self._settings: settings.Captured = {}
+        self._settings: notebook_settings.Captured = {}
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
@@ -45,7 +45,7 @@ class JoblibBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
 
     def start_call(self) -> None:
         """Note the caller's settings: joblib submits later batches from another thread, which has its own."""
-        self._settings = settings.capture()
+        self._settings = notebook_settings.capture()
 
     def get_nested_backend(self) -> tuple[Any, None]:
         return SequentialBackend(nesting_level=(self.nesting_level or 0) + 1), None

@@ -66,7 +66,7 @@ def optimize(
     kinds, callbacks = (Exception,) if chosen["keep_going"] else kinds, list(callbacks or ())
     if identity.own is not None:  # The other workers are taken.
         return study.optimize(objective, n_trials, timeout, catch=kinds, callbacks=callbacks)
-    from nbgpu._calls.search.driver import Limits, Search
+    from nbgpu._search.driver import Limits, Search
 
     owner = getattr(objective, "__self__", objective)
     if any(getattr(callback, "__self__", callback) is owner for callback in callbacks):

@@ -8,7 +8,7 @@ from nbgpu._devices import Gpu
 from nbgpu._devices.placement import Seat
 from nbgpu._environment import context
 from nbgpu._protocol.messages import Hello, ItemId
-from nbgpu._transfer.payload import Route
+from nbgpu._transfer.memory.payload import Route
 
 
 @dataclass(frozen=True)

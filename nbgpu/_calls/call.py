@@ -16,9 +16,9 @@ from nbgpu._display.reporter import Reporter
 from nbgpu._display.views import Progress
 from nbgpu._engine.call import PATIENCE, Call, Sink
 from nbgpu._engine.engine import Engine
+from nbgpu._engine.scheduler import Policy
 from nbgpu._environment.seeds import Seed
 from nbgpu._protocol.messages import Plan
-from nbgpu._scheduler.scheduler import Policy
 from nbgpu._transfer.result_placement import ResultPlacement
 from nbgpu._util.errors import warn
 from nbgpu._util.signals import interrupts_ignored

@@ -10,7 +10,7 @@ from nbgpu._devices import placement
 from nbgpu._display.views import Progress, WorkerStatus
 from nbgpu._engine.autoscaler import free_memory
 from nbgpu._engine.engine import Engine
-from nbgpu._scheduler.tuner import LOW_LOAD, workers_that_fit
+from nbgpu._engine.tuner import LOW_LOAD, workers_that_fit
 
 _LONG = 10.0  # seconds of steady work; a shorter call would gain little from workers that must start first
 _FEWEST_ITEMS = 4  # for each worker; `auto` adds none before the second has ended

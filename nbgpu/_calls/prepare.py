@@ -9,7 +9,6 @@ from nbgpu import _devices as devices
 from nbgpu._calls.call import CallHandle, Request, Snapshot
 from nbgpu._calls.results import ResultList
 from nbgpu._calls.setup_copies import changed_since
-from nbgpu._capture import patches
 from nbgpu._capture.baseline import Baseline
 from nbgpu._capture.graph import Graph
 from nbgpu._capture.items import ItemSerializer, LateItems
@@ -20,16 +19,17 @@ from nbgpu._engine.call import Sink
 from nbgpu._engine.engine import Engine
 from nbgpu._engine.lasting import Lasting, SetupStep
 from nbgpu._environment.context import for_replay
+from nbgpu._environment.patches import patches
 from nbgpu._environment.seeds import Seed
 from nbgpu._protocol.messages import Plan
 from nbgpu._tracking.code_version import CodeVersion
 from nbgpu._tracking.tracker import Tracker
-from nbgpu._transfer.chunks import for_queue
-from nbgpu._transfer.definitions import is_import
-from nbgpu._transfer.gpu_map import GpuUse
-from nbgpu._transfer.payload import Payload
+from nbgpu._transfer.memory.chunks import for_queue
+from nbgpu._transfer.memory.gpu_map import GpuUse
+from nbgpu._transfer.memory.payload import Payload
+from nbgpu._transfer.memory.routing import gpu_use, ship
+from nbgpu._transfer.pickling.definitions import is_import
 from nbgpu._transfer.result_placement import ResultPlacement
-from nbgpu._transfer.routing import gpu_use, ship
 from nbgpu._util.errors import warn
 
 _numbers = itertools.count(1)

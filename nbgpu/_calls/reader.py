@@ -8,8 +8,8 @@ from nbgpu._capture.items import LateItems
 from nbgpu._capture.work import copied_state
 from nbgpu._engine.call import Call
 from nbgpu._engine.engine import Engine
-from nbgpu._transfer.payload import Payload
-from nbgpu._transfer.pickler import is_plain
+from nbgpu._transfer.memory.payload import Payload
+from nbgpu._transfer.pickling.pickler import is_plain
 
 _AHEAD_PER_WORKER = 2
 _QUICK = 0.002  # seconds

@@ -12,7 +12,7 @@ from types import FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 from nbgpu import _devices as devices
-from nbgpu._environment import torch_settings
+from nbgpu._environment.settings import torch_settings
 from nbgpu._util.installed import is_installed
 
 _PER_THREAD = ("grad", "device", "autocast")  # how the names of such settings of torch begin

@@ -7,10 +7,11 @@ from nbgpu._calls.call import Request
 from nbgpu._calls.options import Options
 from nbgpu._calls.prepare import Uses
 from nbgpu._calls.results import Missing, Rerun, ResultList
-from nbgpu._capture import history, patches
 from nbgpu._capture.work import Work
-from nbgpu._environment import settings
+from nbgpu._environment.modules import history
+from nbgpu._environment.patches import patches
 from nbgpu._environment.seeds import Seed
+from nbgpu._environment.settings import notebook_settings
 from nbgpu._transfer.result_placement import ResultPlacement
 from nbgpu._util.errors import OptionError
 
@@ -32,7 +33,9 @@ def open_checkpoint(
         seed,
         seed_given=options["seed"] is not None,
         resume=options["resume"],
-        details=with_surroundings(found, settings.decisive(), patches.notebooks.values(history.notebooks)),
+        details=with_surroundings(
+            found, notebook_settings.decisive(), patches.notebooks.values(history.notebooks)
+        ),
         undefined=uses.undefined,
     )
 

@@ -7,7 +7,7 @@ from types import FunctionType, SimpleNamespace
 from typing import Any
 
 from nbgpu._engine.lasting import SetupStep
-from nbgpu._transfer.pickler import is_plain
+from nbgpu._transfer.pickling.pickler import is_plain
 from nbgpu._util import own_attributes
 
 _SMALL = 32  # elements

@@ -20,7 +20,7 @@ from nbgpu._capture.work import Work
 from nbgpu._engine.call import Call, Failure, Success
 from nbgpu._engine.engine import Engine
 from nbgpu._environment.seeds import choose_seed
-from nbgpu._transfer.pickler import is_plain
+from nbgpu._transfer.pickling.pickler import is_plain
 from nbgpu._util.frames import without_own_frames
 
 _IN_STEP = 0.02  # seconds; an input that is quicker never runs at the same time as the caller's own code

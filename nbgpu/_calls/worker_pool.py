@@ -11,7 +11,7 @@ from nbgpu._display.pool_status import Status
 from nbgpu._engine.engine import Engine
 from nbgpu._engine.lasting import Lasting
 from nbgpu._environment.context import start_up_variables
-from nbgpu._transfer import segments
+from nbgpu._transfer.memory import segments
 from nbgpu._util.errors import OptionError, warn
 
 

@@ -7,8 +7,8 @@ from time import monotonic
 from typing import Any
 
 from nbgpu._calls.inputs import Input
-from nbgpu._transfer.kept import Keeper, Kept, edited
-from nbgpu._transfer.pickler import is_plain
+from nbgpu._capture.kept import Keeper, Kept, edited
+from nbgpu._transfer.pickling.pickler import is_plain
 
 
 class Yielded:

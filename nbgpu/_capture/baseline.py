@@ -6,9 +6,9 @@ from collections import defaultdict
 from typing import Any
 
 from nbgpu._capture.graph import Graph
-from nbgpu._transfer.changes import Watch
-from nbgpu._transfer.definitions import is_import
-from nbgpu._transfer.regions import Region
+from nbgpu._objects.watch import Watch
+from nbgpu._transfer.memory.regions import Region
+from nbgpu._transfer.pickling.definitions import is_import
 
 
 class Baseline:

@@ -5,10 +5,10 @@ import marshal
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from nbgpu._transfer.object_kinds import is_inert
-from nbgpu._transfer.payload import Route, reference
-from nbgpu._transfer.pickler import ATOMS, is_bulky, is_plain
-from nbgpu._transfer.serializer import Serializer
+from nbgpu._objects.kinds import is_inert
+from nbgpu._transfer.memory.payload import Route, reference
+from nbgpu._transfer.pickling.pickler import ATOMS, is_bulky, is_plain
+from nbgpu._transfer.pickling.serializer import Serializer
 from nbgpu._util.process import collector_paused
 
 _CONTAINERS = frozenset([list, tuple, dict, set, frozenset])

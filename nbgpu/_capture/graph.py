@@ -12,16 +12,16 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from nbgpu._capture.entries import EntrySerializer
-from nbgpu._capture.module_objects import ModuleObjects
-from nbgpu._capture.module_state import ModuleState
 from nbgpu._code.names import Facts, code_facts
-from nbgpu._environment.places import Binding, Home, value_at
+from nbgpu._environment.modules.module_objects import ModuleObjects
+from nbgpu._environment.modules.module_state import ModuleState
+from nbgpu._environment.modules.places import Binding, Home, value_at
+from nbgpu._objects.blame import blame
+from nbgpu._objects.kinds import is_inert
 from nbgpu._protocol.messages import Entry
-from nbgpu._transfer.blame import blame
-from nbgpu._transfer.object_kinds import is_inert
-from nbgpu._transfer.payload import Route
-from nbgpu._transfer.pickler import ATOMS, is_plain
-from nbgpu._transfer.routing import Draft
+from nbgpu._transfer.memory.payload import Route
+from nbgpu._transfer.memory.routing import Draft
+from nbgpu._transfer.pickling.pickler import ATOMS, is_plain
 from nbgpu._util import PickledCall
 from nbgpu._util.errors import OptionError, TransferError
 from nbgpu._util.process import current_shell

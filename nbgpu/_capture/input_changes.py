@@ -2,8 +2,8 @@
 
 from nbgpu._capture.baseline import Baseline
 from nbgpu._capture.graph import Graph
-from nbgpu._transfer.changes import Watch
-from nbgpu._transfer.leniency import Leniency
+from nbgpu._objects.leniency import Leniency
+from nbgpu._objects.watch import Watch
 
 _UNBOUND = object()
 

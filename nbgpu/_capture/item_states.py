@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterable, Mapping, Sequence
 
 from nbgpu._capture.items import in_most
-from nbgpu._transfer.kept import ContentKeys
-from nbgpu._transfer.pickler import is_plain
+from nbgpu._capture.kept import ContentKeys
+from nbgpu._transfer.pickling.pickler import is_plain
 
 
 class ItemStates:

@@ -8,17 +8,17 @@ from typing import Any
 from nbgpu._capture.baseline import Baseline
 from nbgpu._capture.graph import Graph
 from nbgpu._capture.input_changes import InputChanges
+from nbgpu._capture.kept import content_key
 from nbgpu._capture.sent_memory import SentMemory
 from nbgpu._capture.surroundings import add_item_state
 from nbgpu._protocol.messages import ITEM, SHARED
-from nbgpu._transfer.chunks import chunked
-from nbgpu._transfer.kept import content_key
-from nbgpu._transfer.payload import Payload
-from nbgpu._transfer.pickler import is_bulky, is_plain
-from nbgpu._transfer.preamble import Preamble
-from nbgpu._transfer.rebuilding import lacks
-from nbgpu._transfer.routing import Draft, ship
-from nbgpu._transfer.standard import COPIED_GENERATOR
+from nbgpu._transfer.memory.chunks import chunked
+from nbgpu._transfer.memory.payload import Payload
+from nbgpu._transfer.memory.routing import Draft, ship
+from nbgpu._transfer.pickling.pickler import is_bulky, is_plain
+from nbgpu._transfer.pickling.preamble import Preamble
+from nbgpu._transfer.pickling.rebuilding import lacks
+from nbgpu._transfer.pickling.standard import COPIED_GENERATOR
 
 _MOST_JOINING = 16  # items whose local classes join the call's graph, all of which every worker opens
 _MOST_GENERATORS = 256  # that are remembered of a live input, which may never end

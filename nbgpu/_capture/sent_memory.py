@@ -5,8 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from nbgpu._devices import host
-from nbgpu._transfer.payload import Payload, ViewLocation
-from nbgpu._transfer.regions import View
+from nbgpu._transfer.memory.payload import Payload, ViewLocation
+from nbgpu._transfer.memory.regions import View
 
 
 class _Span(NamedTuple):

@@ -3,14 +3,14 @@
 import re
 from collections.abc import Iterable
 
-from nbgpu._capture import history, patches
 from nbgpu._capture.graph import Graph
-from nbgpu._capture.module_state import Found
-from nbgpu._environment import modules
-from nbgpu._environment.places import Binding
+from nbgpu._environment.modules import history, user_modules
+from nbgpu._environment.modules.module_state import Found
+from nbgpu._environment.modules.places import Binding
+from nbgpu._environment.patches import patches
+from nbgpu._objects.kinds import is_inert
 from nbgpu._protocol.messages import BINDING, SHARED
-from nbgpu._transfer.definitions import import_path
-from nbgpu._transfer.object_kinds import is_inert
+from nbgpu._transfer.pickling.definitions import import_path
 
 
 def add_module_state(graph: Graph, lasting_code: Iterable[object] = ()) -> None:
@@ -18,7 +18,7 @@ def add_module_state(graph: Graph, lasting_code: Iterable[object] = ()) -> None:
 
     `lasting_code` is what the workers' lasting objects may run of those modules.
     """
-    if not modules.own():
+    if not user_modules.own():
         return
     assigned, graph.assigned = graph.assigned, graph.targets
     # Code that sets a variable before an import means that module to see it.
@@ -39,7 +39,7 @@ def add_module_state(graph: Graph, lasting_code: Iterable[object] = ()) -> None:
 
 def add_item_state(item: Graph, shared: Graph, changed: Iterable[object]) -> None:
     """The same for an item that is read after the call began, and brings `changed` values along."""
-    if modules.own():
+    if user_modules.own():
         item.modules = shared.modules.branch()
         for value in changed:
             if not is_inert(value) and (place := item.modules.place_of(value)):

@@ -6,9 +6,9 @@ from typing import Any
 
 from nbgpu._capture.graph import Graph
 from nbgpu._protocol.messages import SHARED
-from nbgpu._transfer.payload import Payload, Route
-from nbgpu._transfer.preamble import Preamble
-from nbgpu._transfer.routing import ship
+from nbgpu._transfer.memory.payload import Payload, Route
+from nbgpu._transfer.memory.routing import ship
+from nbgpu._transfer.pickling.preamble import Preamble
 from nbgpu._util.errors import TransferError, type_and_text
 
 

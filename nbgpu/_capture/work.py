@@ -10,17 +10,17 @@ from dataclasses import dataclass, replace
 from types import FunctionType, ModuleType
 from typing import Any, TypeGuard
 
-from nbgpu._capture import history
 from nbgpu._capture.graph import Graph
-from nbgpu._capture.module_objects import ModuleObjects
 from nbgpu._capture.surroundings import add_module_state
 from nbgpu._code.body import Body
-from nbgpu._code.loops.plan import LoopPlan
 from nbgpu._code.names import code_facts
 from nbgpu._code.write_backs import Writes, writes_of_function
+from nbgpu._environment.modules import history
+from nbgpu._environment.modules.module_objects import ModuleObjects
+from nbgpu._loops.plan import LoopPlan
 from nbgpu._protocol.messages import FUNCTION, Style
-from nbgpu._transfer.managers import is_proxy
-from nbgpu._transfer.payload import Route
+from nbgpu._transfer.memory.payload import Route
+from nbgpu._transfer.pickling.managers import is_proxy
 from nbgpu._util.errors import OptionError
 
 

@@ -25,8 +25,8 @@ from nbgpu._checkpoint.released import own_name
 from nbgpu._checkpoint.sources import is_notebooks, is_users, text_of
 from nbgpu._code.body import Body
 from nbgpu._code.names import closure_of, code_facts
-from nbgpu._transfer.managers import is_proxy
-from nbgpu._transfer.weak import referent
+from nbgpu._transfer.pickling.managers import is_proxy
+from nbgpu._transfer.pickling.weak import referent
 from nbgpu._util.installed import is_installed_file, source_file
 
 _SMALL = 1000  # elements; anything larger is data

@@ -18,9 +18,9 @@ import cloudpickle
 from nbgpu._checkpoint import released
 from nbgpu._checkpoint.sources import is_notebooks, is_users, text_of
 from nbgpu._code.names import closure_of
-from nbgpu._transfer import bars
-from nbgpu._transfer.portable import reduce_portably
-from nbgpu._transfer.weak import PROXIES, WEAK, referent
+from nbgpu._transfer.pickling import bars
+from nbgpu._transfer.pickling.portable import reduce_portably
+from nbgpu._transfer.pickling.weak import PROXIES, WEAK, referent
 from nbgpu._util.errors import Error
 
 _WORTH_REMEMBERING = 100  # elements

@@ -20,11 +20,11 @@ from typing import Any, BinaryIO, NamedTuple
 import cloudpickle
 
 from nbgpu._checkpoint.files import make_folder, retrying, writing
-from nbgpu._transfer import bars, gpu_numbers, hints
-from nbgpu._transfer.definitions import is_importable
-from nbgpu._transfer.managers import is_proxy
-from nbgpu._transfer.portable import reduce_portably
-from nbgpu._transfer.weak import Holdings
+from nbgpu._transfer.pickling import bars, gpu_numbers, type_hints
+from nbgpu._transfer.pickling.definitions import is_importable
+from nbgpu._transfer.pickling.managers import is_proxy
+from nbgpu._transfer.pickling.portable import reduce_portably
+from nbgpu._transfer.pickling.weak import Holdings
 
 _PROTOCOL = 5
 _CHUNK = 1 << 20
@@ -188,7 +188,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             gpu = next((each.device for each in tensors if each.device.type != "cpu"), None)
             return torch.jit.load, (io.BytesIO(value.save_to_buffer()), gpu)
         if type(value) is FunctionType and not is_importable(value):
-            value = hints.with_readable_annotations(value)
+            value = type_hints.with_readable_annotations(value)
         if torch and isinstance(value, torch.nn.Module):
             from nbgpu._checkpoint.tensors import reduce_dispatched
 

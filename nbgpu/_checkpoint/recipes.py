@@ -21,9 +21,9 @@ from nbgpu._checkpoint import released
 from nbgpu._checkpoint.sources import code_lines, is_notebooks, is_users, same_code, source_of, text_of
 from nbgpu._code.body import Body
 from nbgpu._code.names import closure_of
-from nbgpu._transfer import bars
-from nbgpu._transfer.managers import is_proxy
-from nbgpu._transfer.weak import PROXIES, referent
+from nbgpu._transfer.pickling import bars
+from nbgpu._transfer.pickling.managers import is_proxy
+from nbgpu._transfer.pickling.weak import PROXIES, referent
 from nbgpu._util import own_attributes
 
 BODY = "<body>"

@@ -11,6 +11,8 @@ from types import CodeType, FunctionType
 
 from nbgpu._code.write_backs import changed_by_code
 
+# torch.compile puts these among a function's globals, and its compiled code needs them for the next item too.
+COMPILERS_OWN = re.compile(r"^__import_|^__.*\d|_\d{8,}_c\d+$")  # The long number is an `id`.
 _IDENTIFIER = re.compile(r"[^\W\d]\w*")
 _QUERY_VARIABLE = re.compile(r"@([^\W\d]\w*)")
 

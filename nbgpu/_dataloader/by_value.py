@@ -3,7 +3,7 @@
 import operator
 from typing import Any
 
-from nbgpu._transfer import child_pickles
+from nbgpu._transfer.pickling import child_pickles
 from nbgpu._util import PickledCall
 
 

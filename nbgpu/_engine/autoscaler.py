@@ -8,10 +8,10 @@ from nbgpu._backends.interface import Backend
 from nbgpu._devices import Gpu, host_memory, placement
 from nbgpu._engine.call import Call
 from nbgpu._engine.lasting import Lasting
+from nbgpu._engine.tuner import Tuner
 from nbgpu._engine.worker_handle import WorkerHandle
 from nbgpu._engine.worker_set import WorkerSet
 from nbgpu._protocol import messages as m
-from nbgpu._scheduler.tuner import Tuner
 
 _MOST_PER_GPU = 16
 _DWARFS_WARMING_UP = 20  # seconds; beside an item this long, a worker's start does not matter

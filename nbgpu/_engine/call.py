@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 from nbgpu._display.brief import brief
 from nbgpu._display.reporter import Reporter
 from nbgpu._display.views import Span
+from nbgpu._engine.scheduler import Policy
 from nbgpu._protocol.messages import Bound, Plan, Question
-from nbgpu._scheduler.scheduler import Policy
 from nbgpu._tracking.tracker import Tracker
-from nbgpu._transfer.payload import Payload
+from nbgpu._transfer.memory.payload import Payload
 from nbgpu._transfer.result_placement import ResultPlacement
 from nbgpu._util.errors import Error, add_note
 

@@ -11,13 +11,13 @@ from nbgpu._engine.autoscaler import Autoscaler
 from nbgpu._engine.call import Call
 from nbgpu._engine.lasting import Lasting
 from nbgpu._engine.outcomes import OutcomeHandler
+from nbgpu._engine.scheduler import Drop, End, Fail, Instruction, Run, Scheduler, Stop
 from nbgpu._engine.stopping import Stopper
 from nbgpu._engine.timers import Timers
 from nbgpu._engine.verification import Verification
 from nbgpu._engine.worker_handle import Outcomes, WorkerHandle
 from nbgpu._engine.worker_set import WorkerSet
 from nbgpu._protocol import messages as m
-from nbgpu._scheduler.scheduler import Drop, End, Fail, Instruction, Run, Scheduler, Stop
 
 _RANKS_GRACE = 1.0  # seconds for the other ranks to fail, or finish, by themselves
 _BOOT_TIMEOUT = 300

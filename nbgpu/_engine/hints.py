@@ -9,8 +9,8 @@ from collections.abc import Iterable
 
 from nbgpu import _devices as devices
 from nbgpu._backends.interface import Backend
-from nbgpu._capture import lacking
 from nbgpu._engine.worker_handle import WorkerHandle
+from nbgpu._environment.patches import lacking
 from nbgpu._util.errors import type_and_text
 
 # What torch says when it cannot fill a file in /dev/shm, or a loader's process dies as it writes to one.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbgpu._protocol.messages import Bound, Plan
-from nbgpu._transfer.definitions import import_path
+from nbgpu._transfer.pickling.definitions import import_path
 
 
 @dataclass(eq=False)

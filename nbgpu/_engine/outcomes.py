@@ -8,9 +8,9 @@ from nbgpu._backends.interface import Backend, Exit
 from nbgpu._engine.autoscaler import Autoscaler
 from nbgpu._engine.call import Call, Failure
 from nbgpu._engine.hints import hint
+from nbgpu._engine.scheduler import Scheduler
 from nbgpu._engine.worker_handle import Outcomes, WorkerHandle
 from nbgpu._engine.worker_set import WorkerSet, last_output, start_failure
-from nbgpu._scheduler.scheduler import Scheduler
 from nbgpu._util.errors import ItemTimeout, WorkerDied, add_note
 
 

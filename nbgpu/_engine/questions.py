@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from nbgpu._engine.call import Call
 from nbgpu._protocol.messages import Need, Prompt, Question
-from nbgpu._transfer.exceptions import pack_error
+from nbgpu._transfer.pickling.exceptions import pack_error
 from nbgpu._util.errors import Error
 
 

@@ -12,7 +12,7 @@ from nbgpu._engine.call import Call, Failure, Success
 from nbgpu._protocol import messages as m
 from nbgpu._protocol.logged import Logged
 from nbgpu._protocol.messages import ItemId
-from nbgpu._transfer.exceptions import unpack_error
+from nbgpu._transfer.pickling.exceptions import unpack_error
 from nbgpu._util.errors import Error, TransferError, type_and_text
 from nbgpu._util.frames import trimmed
 from nbgpu._util.log_handlers import is_console

@@ -9,7 +9,7 @@ from nbgpu._display.views import WorkerStatus
 from nbgpu._engine.lasting import Lasting
 from nbgpu._engine.worker_handle import Owner, WorkerHandle
 from nbgpu._protocol import messages as m
-from nbgpu._transfer.payload import Segment
+from nbgpu._transfer.memory.payload import Segment
 from nbgpu._util.errors import WorkerDied
 
 _MOST_FAILED_STARTS = 3

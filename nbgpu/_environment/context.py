@@ -9,7 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbgpu import _devices as devices
-from nbgpu._environment import loggers, modules, settings, versions
+from nbgpu._environment import versions
+from nbgpu._environment.modules import user_modules
+from nbgpu._environment.settings import notebook_logging, notebook_settings
 from nbgpu._util.process import current_folder
 
 _START_UP_PREFIXES = (*devices.START_UP, "PYTORCH_", "OMP_", "MKL_", "NBGPU_START")
@@ -25,12 +27,12 @@ class Context:
     folder: str | None
     path: list[str] | None
     environ: dict[str, str] | None
-    settings: settings.Captured
-    modules: dict[str, modules.LocalModule]
+    notebook_settings: notebook_settings.Captured
+    user_modules: dict[str, user_modules.LocalModule]
     reloads: dict[str, int]
     versions: dict[str, str]  # of the packages that the workers should have too
     packages: str  # the top-level names of all that is imported, each between spaces
-    loggers: bytes  # as `loggers.capture` gives them
+    notebook_logging: bytes  # as `loggers.capture` gives them
     filters: list[Filter]
     recursion_limit: int
 
@@ -41,17 +43,17 @@ class Context:
 
 
 def snapshot() -> Context:
-    local, reloads = modules.snapshot()
+    local, reloads = user_modules.snapshot()
     return Context(
         folder=current_folder(),
         path=[entry for entry in sys.path if isinstance(entry, str)],
         environ=dict(os.environ),
-        settings=settings.capture(),
+        settings=notebook_settings.capture(),
         modules=local,
         reloads=reloads,
         versions=versions.imported(),
         packages=_packages(len(sys.modules)),
-        loggers=loggers.capture(),
+        loggers=notebook_logging.capture(),
         recursion_limit=sys.getrecursionlimit(),
         filters=[
             (action, text, kind.__module__, kind.__name__, place, line)

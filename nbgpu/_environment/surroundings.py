@@ -10,11 +10,11 @@ from typing import Any
 
 from nbgpu import _devices as devices
 from nbgpu._devices import identity
-from nbgpu._environment import torch_settings
 from nbgpu._environment.context import Context, Filter, start_up_variables
 from nbgpu._environment.import_watch import watch_imports
-from nbgpu._environment.worker_logging import WorkerLogging
-from nbgpu._environment.worker_settings import Origins, WorkerSettings
+from nbgpu._environment.settings import torch_settings
+from nbgpu._environment.settings.worker_logging import WorkerLogging
+from nbgpu._environment.settings.worker_settings import Origins, WorkerSettings
 from nbgpu._util.process import current_folder
 
 

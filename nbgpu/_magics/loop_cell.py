@@ -30,8 +30,8 @@ def loop_cell(
     **given: Any,
 ) -> object:
     """Give the value of the cell's last expression."""
-    from nbgpu._calls.loops import explanation, running  # Most calls need not pay for these imports.
-    from nbgpu._code.loops.cell import LoopCell
+    from nbgpu._loops.divide.cell import LoopCell
+    from nbgpu._loops.replay import explanation, running  # Most calls need not pay for these imports.
 
     namespace, options = shell.user_ns, anchored(with_defaults(given))
     try:

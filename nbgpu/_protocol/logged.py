@@ -5,8 +5,8 @@ import pickle
 from typing import Any, NamedTuple
 
 from nbgpu._protocol.messages import ItemId
-from nbgpu._transfer.exceptions import PackedError, pack_error, unpack_error
-from nbgpu._transfer.pickler import is_plain
+from nbgpu._transfer.pickling.exceptions import PackedError, pack_error, unpack_error
+from nbgpu._transfer.pickling.pickler import is_plain
 
 
 class _Object(NamedTuple):

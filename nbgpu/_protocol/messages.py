@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from nbgpu._code.loops.plan import LoopPlan
 from nbgpu._environment.context import Context
 from nbgpu._environment.seeds import Seed
+from nbgpu._loops.plan import LoopPlan
 from nbgpu._tracking.history import LogEntry
-from nbgpu._transfer.gpu_map import GpuUse
-from nbgpu._transfer.payload import Payload, Route
+from nbgpu._transfer.memory.gpu_map import GpuUse
+from nbgpu._transfer.memory.payload import Payload, Route
 
 ItemId = tuple[int, int]
 """What a worker is running: the number of a call, and the index of an item in it."""

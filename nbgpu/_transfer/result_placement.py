@@ -5,11 +5,11 @@ import threading
 from typing import Any
 
 from nbgpu import _devices as devices
-from nbgpu._transfer.buffers import BufferCache, Memory
-from nbgpu._transfer.deserializer import Deserializer, unpack
-from nbgpu._transfer.gpu_map import GpuMap
-from nbgpu._transfer.payload import Payload
-from nbgpu._transfer.serializer import pack
+from nbgpu._transfer.memory.buffers import BufferCache, Memory
+from nbgpu._transfer.memory.gpu_map import GpuMap
+from nbgpu._transfer.memory.payload import Payload
+from nbgpu._transfer.pickling.deserializer import Deserializer, unpack
+from nbgpu._transfer.pickling.serializer import pack
 
 _SHARE_OF_FREE_MEMORY = 4
 

@@ -20,8 +20,8 @@ from typing import Any
 
 from nbgpu._code.names import code_facts
 from nbgpu._environment.seeds import Draws, Seeder
-from nbgpu._transfer.changes import Watch
-from nbgpu._transfer.object_kinds import is_inert
+from nbgpu._objects.kinds import is_inert
+from nbgpu._objects.watch import Watch
 from nbgpu._worker.copies import Copies
 from nbgpu._worker.namespace import Namespace
 

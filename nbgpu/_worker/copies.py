@@ -8,18 +8,18 @@ from types import FunctionType
 from typing import Any
 
 from nbgpu import _devices as devices
-from nbgpu._environment import in_place
+from nbgpu._environment.modules import in_place
+from nbgpu._environment.modules.attributes import Attributes
+from nbgpu._objects.kinds import is_inert
 from nbgpu._protocol.messages import BINDING, FUNCTION, ITEM, Plan
-from nbgpu._transfer.buffers import BufferCache, Memory
-from nbgpu._transfer.deserializer import Deserializer
-from nbgpu._transfer.mapping_cache import Loan, page_faults
-from nbgpu._transfer.object_kinds import is_inert
-from nbgpu._transfer.payload import Block, Payload, referred
+from nbgpu._transfer.memory.buffers import BufferCache, Memory
+from nbgpu._transfer.memory.mapping_cache import Loan, page_faults
+from nbgpu._transfer.memory.payload import Block, Payload, referred
+from nbgpu._transfer.pickling.deserializer import Deserializer
 from nbgpu._util import byte_size
 from nbgpu._util.errors import TransferError, type_and_text
 from nbgpu._util.import_hooks import when_imported
 from nbgpu._util.process import collector_paused
-from nbgpu._worker.attributes import Attributes
 from nbgpu._worker.garbage import Garbage
 from nbgpu._worker.gpu_blocks import GpuBlocks
 from nbgpu._worker.grouping import count_to_open, grouped, watched_ids

@@ -13,7 +13,8 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
-from nbgpu._protocol.records import FileUse
+FileUse = tuple[str, str]
+"""A file's absolute path, and "read", "write" or "append"."""
 
 # Libraries share these among processes on purpose.
 _NOT_THE_USERS = re.compile(

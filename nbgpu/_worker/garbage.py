@@ -3,7 +3,7 @@
 import gc
 from collections.abc import Iterable
 
-from nbgpu._transfer.buffers import Memory
+from nbgpu._transfer.memory.buffers import Memory
 
 _WORTH_COLLECTING = 16 << 20  # bytes that only reference cycles may be holding
 

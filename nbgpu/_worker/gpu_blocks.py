@@ -4,8 +4,8 @@ from collections.abc import Callable, Collection, Mapping
 
 from nbgpu import _devices as devices
 from nbgpu._devices.host import Window, threads
-from nbgpu._transfer.buffers import BufferCache, Memory
-from nbgpu._transfer.payload import Block
+from nbgpu._transfer.memory.buffers import BufferCache, Memory
+from nbgpu._transfer.memory.payload import Block
 
 # Read-only blocks that came through the host, with their checksums.
 # They are listed by their segment's key, and then by their offset and the GPU that they are on.

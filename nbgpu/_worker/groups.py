@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
-from nbgpu._transfer.buffers import Memory
-from nbgpu._transfer.changes import Watch
-from nbgpu._transfer.contents import Contents, MemoryRange
-from nbgpu._transfer.deserializer import Deserializer
-from nbgpu._transfer.gpu_numbers import input_notes
-from nbgpu._transfer.leniency import Leniency
-from nbgpu._transfer.mapping_cache import Loan
+from nbgpu._objects.contents import Contents, MemoryRange
+from nbgpu._objects.leniency import Leniency
+from nbgpu._objects.watch import Watch
+from nbgpu._transfer.memory.buffers import Memory
+from nbgpu._transfer.memory.mapping_cache import Loan
+from nbgpu._transfer.pickling.deserializer import Deserializer
+from nbgpu._transfer.pickling.gpu_numbers import input_notes
 
 _MOST_UNWATCHED = 16  # items in a row, for a group that keeps changing
 _QUICK = 0.002  # seconds; a check this short is always worth it

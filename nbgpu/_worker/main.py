@@ -13,15 +13,16 @@ from nbgpu._backends.local.link import Link
 from nbgpu._devices import identity, process_group
 from nbgpu._environment import to_notebook
 from nbgpu._protocol import messages as m
-from nbgpu._transfer import child_processes, mapping_cache
+from nbgpu._transfer.memory import mapping_cache
+from nbgpu._transfer.pickling import child_processes
 from nbgpu._util.import_hooks import when_imported
 from nbgpu._worker import debugger, gpu_blocks, lightning
+from nbgpu._worker.executor import Executor
 from nbgpu._worker.interrupts import Interrupts
 from nbgpu._worker.kernel import start_kernel
 from nbgpu._worker.log_records import send_record
 from nbgpu._worker.output import RichOutput
 from nbgpu._worker.questions import Questions
-from nbgpu._worker.runner import Runner
 
 _TIDY_AFTER = 0.02  # seconds without work; futures and loops of calls come quicker, and reuse the memory
 
@@ -54,49 +55,49 @@ def serve(link: Link) -> None:
     to_notebook.log = functools.partial(send_record, link)
     to_notebook.ask = questions.ask_for_item
     output = RichOutput(shell, lambda *rich: _publish(link, *rich))
-    runner = Runner(link, hello, output, interrupts, questions, receipts)
+    executor = Executor(link, hello, output, interrupts, questions, receipts)
     link.send(m.Booted())
-    while _obey(_next(inbox, runner), link, runner):
+    while _obey(_next(inbox, executor), link, executor):
         continue
 
 
-def _next(inbox: SimpleQueue[Any], runner: Runner) -> object:
-    if not runner.is_tidy:
+def _next(inbox: SimpleQueue[Any], executor: Executor) -> object:
+    if not executor.is_tidy:
         try:
             return inbox.get(timeout=_TIDY_AFTER)
         except Empty:
-            runner.tidy()
+            executor.tidy()
     return inbox.get()
 
 
-def _obey(message: object, link: Link, runner: Runner) -> bool:
+def _obey(message: object, link: Link, executor: Executor) -> bool:
     match message:
         case m.Batch():
-            runner.run(message)
+            executor.run(message)
         case m.Plan():
-            runner.open(message)
+            executor.open(message)
         case m.Close(call, undo):
-            runner.close(call, undo)
+            executor.close(call, undo)
         case m.DropSegment(key):
             mapping_cache.forget(key)
             gpu_blocks.forget(key)
-            runner.is_tidy = False
+            executor.is_tidy = False
         case m.Verify(call):
-            runner.verify(call)
+            executor.verify(call)
             link.send(m.Verified(call))
         case m.WarmUp():
-            runner.warm_up(message)
+            executor.warm_up(message)
         case m.Finish():
-            runner.finish()
+            executor.finish()
             return False
         case m.Ping():
             link.send(m.Ready())
         case m.KeepNames(steps):
-            runner.keep_names(steps)
+            executor.keep_names(steps)
         case m.LeaveGroup(workers):
             process_group.leave(workers)
         case m.Replay():
-            if failure := runner.replay(message):
+            if failure := executor.replay(message):
                 link.send(m.SetupFailed(failure))
                 return False
     return True

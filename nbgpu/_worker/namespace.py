@@ -2,20 +2,16 @@
 
 import gc
 import math
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from nbgpu._code.names import code_facts
-from nbgpu._transfer.pickler import is_plain
+from nbgpu._code.names import COMPILERS_OWN, code_facts
+from nbgpu._transfer.pickling.pickler import is_plain
 from nbgpu._util.errors import Error
 from nbgpu._util.process import current_shell
-
-# torch.compile puts these among a function's globals, and its compiled code needs them for the next item too.
-COMPILERS_OWN = re.compile(r"^__import_|^__.*\d|_\d{8,}_c\d+$")  # The long number is an `id`.
 
 
 class Namespace:

@@ -8,19 +8,19 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from nbgpu._code.body import is_async, run_body, wait_for
+from nbgpu._environment.modules.attributes import Attributes
 from nbgpu._protocol.messages import Hello, Plan
-from nbgpu._transfer import gpu_map
-from nbgpu._transfer.buffers import BufferCache
-from nbgpu._transfer.payload import Payload
-from nbgpu._transfer.preamble import import_submodules, register_sources
+from nbgpu._transfer.memory import gpu_map
+from nbgpu._transfer.memory.buffers import BufferCache
+from nbgpu._transfer.memory.payload import Payload
+from nbgpu._transfer.pickling.preamble import import_submodules, register_sources
 from nbgpu._util.errors import Error, TransferError, type_and_text
-from nbgpu._worker.attributes import Attributes
 from nbgpu._worker.cached_calls import CachedCalls
 from nbgpu._worker.copies import Copies
 from nbgpu._worker.namespace import Namespace
 
 if TYPE_CHECKING:
-    from nbgpu._worker.loops.passes import PassRunner
+    from nbgpu._loops.record.passes import PassRunner
 
 _WORTH_A_REMARK = 0.2  # seconds spent on copies
 _NEGLIGIBLE = 50e-6  # seconds per item; running any item costs about half as much, so no advice would help
@@ -48,7 +48,7 @@ class OpenCall:
         self._broken_promises: list[str] = []
         self._passes: PassRunner | None = None
         if plan.loop is not None:
-            from nbgpu._worker.loops import passes  # Most calls need not pay for this import.
+            from nbgpu._loops.record import passes  # Most calls need not pay for this import.
 
             self._passes = passes.PassRunner(plan.loop, namespace)
         register_sources(plan.sources)
@@ -97,7 +97,7 @@ class OpenCall:
             if self.plan.style == "item":
                 return self._copies.function(item)
             if self.plan.style == "trial":
-                from nbgpu._worker.remote_trial import run_trial  # It imports Optuna.
+                from nbgpu._search.remote_trial import run_trial  # It imports Optuna.
 
                 return run_trial(self._copies.function, index)
             args, keywords = (item, {}) if self.plan.style == "star" or not item else item

@@ -6,12 +6,12 @@ import traceback
 from typing import Any, NoReturn
 
 from nbgpu._backends.local import stdio
+from nbgpu._objects.blame import blame
 from nbgpu._protocol.messages import PAYLOAD, VALUE
-from nbgpu._transfer.blame import blame
-from nbgpu._transfer.payload import Route
-from nbgpu._transfer.pickler import is_plain
-from nbgpu._transfer.routing import ship
-from nbgpu._transfer.serializer import Serializer
+from nbgpu._transfer.memory.payload import Route
+from nbgpu._transfer.memory.routing import ship
+from nbgpu._transfer.pickling.pickler import is_plain
+from nbgpu._transfer.pickling.serializer import Serializer
 from nbgpu._util.errors import RemoteError, TransferError
 from nbgpu._util.frames import trimmed
 

@@ -6,10 +6,10 @@
 import threading
 
 from nbgpu._protocol import messages as m
-from nbgpu._transfer.buffers import BufferCache
-from nbgpu._transfer.deserializer import Deserializer
-from nbgpu._transfer.gpu_map import GpuMap
-from nbgpu._transfer.payload import Payload
+from nbgpu._transfer.memory.buffers import BufferCache
+from nbgpu._transfer.memory.gpu_map import GpuMap
+from nbgpu._transfer.memory.payload import Payload
+from nbgpu._transfer.pickling.deserializer import Deserializer
 from nbgpu._util.errors import TransferError
 from nbgpu._worker.namespace import Namespace
 from nbgpu._worker.questions import Questions

@@ -93,7 +93,7 @@ imports = mock.patch.object(memory, "Import", wraps=memory.Import).start()
 CUDA_DRIVER = f"{_MODULE.format('nbgpu._devices.cuda.driver')}.library()"
 
 CACHED_SEGMENT_SIZES = (
-    f"[kept.segment.size for kept in {_MODULE.format('nbgpu._transfer.segments')}._kept.values()]"
+    f"[kept.segment.size for kept in {_MODULE.format('nbgpu._transfer.memory.segments')}._kept.values()]"
 )
 
 # `quick_call(item, text)` shows what a call would that prints and takes no time, however busy the machine.

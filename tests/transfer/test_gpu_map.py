@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from nbgpu._transfer.gpu_map import GpuUse, for_worker, usual_places
+from nbgpu._transfer.memory.gpu_map import GpuUse, for_worker, usual_places
 
 PAIRS = [(0, 1), (2, 3)]
 

@@ -9,8 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from nbgpu._transfer.deserializer import unpack
-from nbgpu._transfer.serializer import pack
+from nbgpu._transfer.pickling.deserializer import unpack
+from nbgpu._transfer.pickling.serializer import pack
 
 quick = settings(
     max_examples=150, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)

@@ -11,11 +11,11 @@ import torch
 from nbgpu import _devices as devices
 from nbgpu._backends.local.backend import LocalBackend
 from nbgpu._devices import host
-from nbgpu._transfer.buffers import BufferCache
-from nbgpu._transfer.gpu_map import GpuMap
-from nbgpu._transfer.payload import Route
-from nbgpu._transfer.regions import View
-from nbgpu._transfer.routing import Draft, ship
+from nbgpu._transfer.memory.buffers import BufferCache
+from nbgpu._transfer.memory.gpu_map import GpuMap
+from nbgpu._transfer.memory.payload import Route
+from nbgpu._transfer.memory.regions import View
+from nbgpu._transfer.memory.routing import Draft, ship
 from nbgpu._worker import gpu_blocks
 from nbgpu._worker.gpu_blocks import GpuBlocks
 

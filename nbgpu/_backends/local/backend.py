@@ -19,8 +19,8 @@ from nbgpu._devices import Gpu, placement
 from nbgpu._devices.placement import Seat
 from nbgpu._environment import context, seeds
 from nbgpu._protocol.messages import Hello
-from nbgpu._transfer.gpu_map import usual_places
-from nbgpu._transfer.payload import Route, best_route
+from nbgpu._transfer.memory.gpu_map import usual_places
+from nbgpu._transfer.memory.payload import Route, best_route
 from nbgpu._util.errors import OptionError, warn
 
 if sys.platform == "win32":
@@ -195,5 +195,5 @@ def template_modules() -> tuple[str, ...]:
     if start not in ("", "spawn"):
         raise OptionError(f"NBGPU_START is {start!r}. Set it to 'spawn', or unset it.")
     has_torch = "torch" in sys.modules or importlib.util.find_spec("torch") is not None
-    libraries = ("torch", "numpy.random", "nbgpu._transfer.tensors") if has_torch else ()
+    libraries = ("torch", "numpy.random", "nbgpu._transfer.pickling.tensors") if has_torch else ()
     return () if start else (*libraries, ENTRY.partition(":")[0])

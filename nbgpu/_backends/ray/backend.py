@@ -20,7 +20,7 @@ from nbgpu._devices import Gpu, visible_gpus
 from nbgpu._devices.placement import Seat
 from nbgpu._environment import context, seeds
 from nbgpu._protocol.messages import Hello
-from nbgpu._transfer.payload import Route, best_route
+from nbgpu._transfer.memory.payload import Route, best_route
 
 _CLOSING_TIMEOUT = 5
 

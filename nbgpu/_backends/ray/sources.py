@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from nbgpu._environment.context import Context
-from nbgpu._environment.modules import Stamp, stamp
-from nbgpu._transfer.exceptions import PackedError
+from nbgpu._environment.modules.user_modules import Stamp, stamp
+from nbgpu._transfer.pickling.exceptions import PackedError
 from nbgpu._util import own_attributes
 from nbgpu._util.installed import is_installed_file, source_file
 

@@ -13,7 +13,7 @@ import xxhash
 
 from nbgpu._backends.ray import wire
 from nbgpu._protocol.messages import Plan, Replay
-from nbgpu._transfer.payload import Segment
+from nbgpu._transfer.memory.payload import Segment
 
 _WORTH_STORING = 100 << 10  # Ray sends a smaller object along with each call anyway
 _PICKLES_KEPT = 4

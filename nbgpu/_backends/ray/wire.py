@@ -15,7 +15,7 @@ from nbgpu._backends.interface import Exit
 from nbgpu._backends.ray.sources import SourceFile
 from nbgpu._devices import host
 from nbgpu._protocol.messages import ItemId
-from nbgpu._transfer.payload import Segment
+from nbgpu._transfer.memory.payload import Segment
 from nbgpu._util.memory_files import memory_file
 
 

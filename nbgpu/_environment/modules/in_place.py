@@ -1,0 +1,162 @@
+"""Gives the small objects of the user's modules the notebook's state, without replacing them.
+
+Much may hold such an object that a call does not send: a model that was loaded earlier, a cache, a closure.
+So a pickle names it by its address, and opening that fills the worker's own.
+"""
+
+import collections
+import functools
+from collections.abc import Callable, Container
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from nbgpu._environment.modules.places import ABSENT, Home, contents
+from nbgpu._util import own_attributes
+
+_CONTAINERS = (collections.OrderedDict, dict, list, set)
+_BASES = (*_CONTAINERS, collections.defaultdict, SimpleNamespace, object)
+
+Step = tuple[bool, Any]
+"""Whether it leads to an attribute, and that attribute's name or the element's key."""
+
+
+class Address(NamedTuple):
+    """A variable of a module or a class, and the steps from there to a part of it."""
+
+    home: Home
+    name: str
+    steps: tuple[Step, ...] = ()
+
+    def at(self, step: Step) -> "Address":
+        return Address(self.home, self.name, (*self.steps, step))
+
+
+class State(NamedTuple):
+    """What an object holds directly."""
+
+    attributes: dict[str, Any]
+    elements: Any  # a dict, list or set, or None
+    lazy: frozenset[str] = frozenset()  # attributes that the worker fills on first use
+    is_cache: bool = False  # the worker adds elements on first use
+
+    def parts(self) -> list[object]:
+        elements = self.elements.values() if type(self.elements) is dict else self.elements or ()
+        return [*self.attributes.values(), *elements]
+
+    def part(self, step: Step) -> object:
+        is_attribute, key = step
+        try:
+            return (self.attributes if is_attribute else self.elements)[key]
+        except (LookupError, TypeError):
+            return ABSENT
+
+
+def is_loaded(value: object) -> bool:
+    """Whether a cache's value is worth keeping. A number there is likelier a count, or a best score."""
+    return value is not ABSENT and value is not False and type(value) not in (type(None), int, float)
+
+
+def _container_of(kind: type) -> Any:
+    """The built-in container that a class extends, or None."""
+    return next((base for base in _CONTAINERS if issubclass(kind, base)), None)
+
+
+def state_of(value: Any) -> State:
+    attributes, kind = own_attributes(value), _container_of(type(value))
+    elements = dict(kind.items(value)) if kind and issubclass(kind, dict) else kind and kind(value)
+    return State({} if attributes is value else dict(attributes), elements)
+
+
+def _write(target: Any, state: State) -> None:
+    now, kind, elements = state_of(target), _container_of(type(target)), state.elements
+    if (attributes := own_attributes(target)) is not target:
+        wanted = state.attributes | {name: attributes[name] for name in state.lazy & attributes.keys()}
+        attributes.update(wanted)
+        for name in attributes.keys() - wanted.keys():
+            del attributes[name]
+    if kind is list:
+        is_filled = state.is_cache and not elements and all(map(is_loaded, now.elements))
+        list.__setitem__(target, slice(None), now.elements if is_filled else elements)
+    elif kind is set:
+        set.clear(target)
+        set.update(target, elements)
+    elif kind is not None:
+        loaded = {key: part for key, part in now.elements.items() if state.is_cache and is_loaded(part)}
+        kind.clear(target)
+        for key, part in (elements | {key: loaded[key] for key in loaded if key not in elements}).items():
+            kind.__setitem__(target, key, part)
+
+
+class _Claim(NamedTuple):
+    target: object
+    address: Address
+    own: State  # as the worker had it
+
+
+_found: dict[Address, object] = {}
+_claims: dict[int, _Claim] = {}
+kept: dict[int, object] = {}
+"""By id, the parts that are the worker's own. They are no copies, so nothing checks them."""
+loads: dict[object, Callable[[], None]] = {}
+"""For each value that was loaded on first use, how to drop it."""
+
+
+def _find(address: Address) -> object:
+    if address not in _found:
+        if address.steps:
+            outer = _find(address._replace(steps=address.steps[:-1]))
+            state = _claims[id(outer)].own if id(outer) in _claims else state_of(outer)
+            _found[address] = state.part(address.steps[-1])
+        else:
+            _found[address] = contents(address.home.find()).get(address.name, ABSENT)
+    return _found[address]
+
+
+def claim(address: Address, kind: Any, is_own_dict: bool, factory: Any) -> object:
+    """The worker's object at an address, or an empty one where that is of another kind or is taken."""
+    target = _find(address)
+    if type(target) is kind and id(target) not in _claims:
+        _claims[id(target)] = _Claim(target, address, state_of(target))
+    if type(target) is kind and _claims[id(target)].address == address:
+        return target
+    target = next(base for base in kind.__mro__ if base in _BASES).__new__(kind)
+    if is_own_dict:
+        object.__setattr__(target, "__dict__", target)
+    if isinstance(target, collections.defaultdict):
+        target.default_factory = factory
+    return target
+
+
+def fill(target: object, state: State) -> None:
+    if (state.lazy or state.is_cache) and (claimed := _claims.get(id(target))):
+        loads.setdefault(id(target), functools.partial(_write, target, claimed.own))
+        own = claimed.own._replace(lazy=state.lazy, is_cache=state.is_cache)
+        _claims[id(target)] = claimed._replace(own=own)
+    _write(target, state)
+    if state.lazy or state.is_cache:
+        sent = set(map(id, state.parts()))
+        kept.update((id(part), part) for part in state_of(target).parts() if id(part) not in sent)
+
+
+def own_part(address: Address, class_name: str) -> object:
+    """A part that is not sent, since nothing shows that the notebook has changed it."""
+    part = _find(address)
+    if type(part).__name__ != class_name or part is ABSENT:
+        raise LookupError(f"the module's own import puts no {class_name} at {address.steps[-1][1]!r}")
+    return kept.setdefault(id(part), part)
+
+
+def release(lasting: Container[int] = ()) -> None:
+    """Give the objects their own state back, but for the variables whose values have these ids."""
+    for claimed in _claims.values():
+        if id(_found[claimed.address._replace(steps=())]) in lasting:
+            loads.pop(id(claimed.target), None)
+        else:
+            _write(claimed.target, claimed.own)
+    for table in (_claims, _found, kept):
+        table.clear()
+
+
+def drop_loads() -> None:
+    while loads:
+        loads.popitem()[1]()

@@ -1,0 +1,306 @@
+"""Decides how each object in the user's modules gets to a worker, whose own import has made it too.
+
+A small one is filled in place. Any other is copied if something shows that the notebook may have changed it,
+and is else left to the worker.
+"""
+
+import abc
+import argparse
+import collections
+import functools
+import math
+import sys
+import typing
+from collections.abc import Iterator, Mapping, Set
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+from nbgpu._code.module_facts import ModuleFacts, module_facts
+from nbgpu._environment.modules import in_place, user_modules
+from nbgpu._environment.modules.history import CellHistory, is_notebooks
+from nbgpu._environment.modules.in_place import Address, State
+from nbgpu._environment.modules.places import ABSENT, Home, contents
+from nbgpu._objects.kinds import is_inert
+from nbgpu._transfer.pickling.definitions import is_importable
+from nbgpu._transfer.pickling.pickler import ATOMS, is_plain
+from nbgpu._util import PickledCall, own_attributes
+from nbgpu._util.installed import is_installed
+
+_CONTAINERS = (dict, list, set, collections.OrderedDict, collections.defaultdict)
+_SIMPLE = {*_CONTAINERS, object, SimpleNamespace, abc.ABC, typing.Generic, *argparse.Namespace.__mro__}
+_COMPILERS = ("triton", "numba", "jax", "jaxlib")  # A copy of what they make would be compiled again.
+_OF_THE_PROCESS = ("_thread", "threading", "_io", "socket", "sqlite3", "logging", "tempfile")
+_FEW_NUMBERS = 1 << 24
+_MOST_PARTS = 256  # of one object
+_MOST_OBJECTS = 256  # in one variable
+
+
+class InPlace:
+    """Stands in a pickle for an object that the worker is to fill."""
+
+    def __init__(
+        self, container: Any, address: Address, facts: ModuleFacts, objects: "ModuleObjects"
+    ) -> None:
+        self.container, self._address, self._facts, self._objects = container, address, facts, objects
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        value, address = self.container, self._address
+        attributes, elements, *_ = in_place.state_of(value)
+        lazy = frozenset(() if type(value) in _CONTAINERS else self._lazy(attributes))
+        attributes = {name: self._part((True, name), part) for name, part in attributes.items()}
+        if type(elements) is dict:
+            elements = {key: self._part((False, key), part) for key, part in elements.items()}
+        elif type(elements) is list:
+            elements = [self._part((False, at), part) for at, part in enumerate(elements)]
+        is_cache = elements is not None and _names(address)[-1] in self._facts.caches
+        state = State(attributes, elements, lazy, is_cache)
+        factory = value.default_factory if isinstance(value, collections.defaultdict) else None
+        arguments = address, type(value), own_attributes(value) is value, factory
+        return in_place.claim, arguments, state, None, None, in_place.fill
+
+    def _lazy(self, attributes: dict[str, Any]) -> Iterator[str]:
+        """The attributes that are filled on first use, and that the notebook has not used."""
+        for name in self._facts.caches:
+            if name.startswith(".") and not is_filled(name, self._facts, attributes):
+                yield name[1:]
+        for base in type(self.container).__mro__:
+            for name, member in vars(base).items():
+                if type(member) is functools.cached_property and name not in attributes:
+                    yield name
+
+    def _part(self, step: in_place.Step, part: object) -> object:
+        if id(part) not in self._objects.left or not is_plain(step[1]):
+            return part
+        self._objects.parts_left.append(part)
+        return PickledCall(in_place.own_part, self._address.at(step), type(part).__name__)
+
+
+class ModuleObjects:
+    """Sorts the objects of the user's modules by how they get to a worker.
+
+    `words` are the attributes that the call's body names. Variables with labels in `lasting` stay put.
+    """
+
+    def __init__(
+        self,
+        history: CellHistory,
+        namespace: Mapping[str, object],
+        words: Set[str] = frozenset(),
+        lasting: Set[str] = frozenset(),
+        *,
+        is_remote: bool = False,
+    ) -> None:
+        self.stand_ins: dict[int, InPlace] = {}
+        self.left: set[int] = set()  # the ids of what is neither filled nor copied
+        self.with_copies: set[int] = set()  # of the variables that are filled, but hold something to copy
+        self.parts_left: list[object] = []  # those that pickles have referred to so far
+        self.lasting, self.is_remote, self.history = lasting, is_remote, history
+        self._words = words
+        self._copied: set[int] = set()
+        self._held: set[int] = set()
+        self._stays: set[int] = set()
+        self._sorted: set[str] = set()
+        if own := user_modules.own():
+            self._held = set(map(id, namespace.values()))
+            self._stays = {id(_value_of(label, own)) for label in lasting if "." in label}
+            # A global may hold an object of these, and is pickled before the code leads to any module.
+            for name in _known_to(namespace, own, history.attributes.keys()):
+                self.sort(name)
+
+    def _is_named(self, address: Address) -> bool:
+        """Whether the notebook or the call names the variable that an address begins with."""
+        is_held = id(contents(address.home.find()).get(address.name)) in self._held
+        return is_held or address.name in self._words or self.history.names(address.home, address.name)
+
+    def differs_by_worker(self, name: str, facts: ModuleFacts) -> bool:
+        """Whether the import makes it from what is the process's own. `name` is as in `facts`."""
+        name = name.lstrip(".")
+        return name in facts.of_process or (self.is_remote and name in facts.of_machine)
+
+    def sort(self, module: str) -> None:
+        """Decide for the objects of a module, unless that has been done."""
+        if module in self._sorted or (source := user_modules.current_source(module)) is None:
+            return
+        self._sorted.add(module)
+        facts = module_facts(source)
+        leaves: list[tuple[object, int]] = []
+        for address, value in _variables(sys.modules[module], facts):
+            name = _names(address)[0]
+            is_rebound = name in facts.assigned or (address.home, address.name) in self.history.assigned
+            is_own = self.differs_by_worker(name, facts) and not self._is_named(address)
+            if id(value) in self._stays or (is_own and not is_rebound):
+                self.left.add(id(value))
+            elif is_rebound:
+                self._copied.add(id(value))
+            else:
+                for at, leaf in self._walk(address, value, facts):
+                    leaves.append((leaf, id(value)))
+                    self._copied.update([id(leaf)] if self._may_have_changed(at, leaf, facts) else [])
+        # An optimizer holds its model's weights, so the two go together.
+        is_trained = any(id(leaf) in self._copied and _is_torchs(leaf) for leaf, _ in leaves)
+        for leaf, variable in leaves:
+            if id(leaf) in self._copied or (is_trained and _is_torchs(leaf)):
+                self._copied.add(id(leaf))
+                self.left.discard(id(leaf))
+                self.with_copies.add(variable)
+            else:
+                self.left.add(id(leaf))
+
+    def _walk(self, start: Address, variable: object, facts: ModuleFacts) -> Iterator[tuple[Address, object]]:
+        """Note the small objects in a variable, and give its other changeable parts."""
+        found = [(start, variable)]
+        for address, value in found:
+            if id(value) in self.stand_ins or is_inert(value):
+                continue
+            if len(found) > _MOST_OBJECTS or id(value) in self._copied or not _is_small(value):
+                yield address, value
+                continue
+            self.stand_ins[id(value)] = InPlace(value, address, facts, self)
+            found += [(address.at(step), part) for step, part in _steps(value) if type(part) not in ATOMS]
+
+    def _may_have_changed(self, address: Address, value: object, facts: ModuleFacts) -> bool:
+        kind, names = type(value), _names(address)
+        if is_notebooks(value) or is_notebooks(kind):
+            return True
+        if is_of_the_process(value):
+            return False
+        if _has_few_numbers(value):  # They may have been drawn at random, and an item may change them.
+            return True
+        if address.home.label(address.name) in self.history.changed or not facts.written.isdisjoint(names):
+            return True
+        if kind in _CONTAINERS or kind is tuple or is_code(value):  # A change to a table shows in the code.
+            return False
+        return id(value) in self._held or self._is_named(address)
+
+
+def _known_to(namespace: Mapping[str, Any], own: dict[str, ModuleType], attributes: Set[str]) -> list[str]:
+    """The modules that the notebook has imported itself, or from which it has something."""
+    names, held = set(), set()
+    for value in list(namespace.values()):
+        if issubclass(type(value), ModuleType):
+            names.add(own_attributes(value).get("__name__"))
+        elif issubclass(type(value), type | FunctionType):
+            names.add(value.__module__)
+        elif type(value) not in ATOMS:
+            held.add(id(value))
+    return [
+        name
+        for name, module in own.items()
+        if name in names
+        or ("." in name and name.rpartition(".")[2] in attributes)
+        or not held.isdisjoint(map(id, list(vars(module).values())))
+    ]
+
+
+def _value_of(label: str, own: dict[str, ModuleType]) -> object:
+    """The object in the place with this label, if that is in one of these modules."""
+    module = max((name for name in own if label.startswith(f"{name}.")), key=len, default="")
+    steps = label[len(module) + 1 :].split(".")
+    return functools.reduce(lambda at, step: own_attributes(at).get(step, ABSENT), steps, own.get(module))
+
+
+def _variables(module: ModuleType, facts: ModuleFacts) -> Iterator[tuple[Address, object]]:
+    """The changeable globals of a module, and attributes of its classes."""
+    homes = [(Home(module.__name__), vars(module).copy())]
+    homes += [(Home.of(cls), vars(cls).copy()) for cls in classes_in(module)]
+    for home, values in homes:
+        for key, value in values.items():
+            is_data = type(value) not in ATOMS and is_variable(key) and not is_code(value)
+            if is_data and (home.steps or not is_borrowed(key, value, module, facts)):
+                yield Address(home, key), value
+
+
+def classes_in(module: ModuleType) -> list[type]:
+    """The classes that a module defines, and whose attributes are data."""
+    classes = [
+        each for each in list(vars(module).values()) if issubclass(type(each), type) and has_data(each)
+    ]
+    return [cls for cls in classes if cls.__module__ == module.__name__ and is_importable(cls)]
+
+
+def has_data(cls: type) -> bool:
+    """Whether a class's attributes are data. An enum's or a pydantic model's are machinery."""
+    return all(
+        meta in (type, abc.ABCMeta, object) or user_modules.is_own(meta.__module__)
+        for meta in type(cls).__mro__
+    )
+
+
+def _names(address: Address) -> list[str]:
+    """The names along an address, as `ModuleFacts` has them."""
+    first = f".{address.name}" if address.home.steps else address.name
+    return [first, *(f".{key}" for is_attribute, key in address.steps if is_attribute)]
+
+
+def _steps(value: object) -> Iterator[tuple[in_place.Step, object]]:
+    """The parts of a small object that have an address."""
+    attributes, elements, *_ = in_place.state_of(value)
+    yield from (((True, name), part) for name, part in attributes.items())
+    if type(elements) in (dict, list):
+        keyed = elements.items() if type(elements) is dict else enumerate(elements)
+        yield from (((False, key), part) for key, part in keyed if is_plain(key))
+
+
+def _is_small(value: Any) -> bool:
+    """Whether all its state is in a few attributes and elements, with no library's code in charge of it."""
+    kind = type(value)
+    is_own = (base in _SIMPLE or _is_plain_class(base) for base in kind.__mro__)
+    if kind is object or not all(is_own) or hasattr(kind, "__del__"):
+        return False
+    size = next((base.__len__(value) for base in (dict, list, set) if issubclass(kind, base)), 0)
+    return size + len(own_attributes(value)) <= _MOST_PARTS
+
+
+def _is_plain_class(cls: type) -> bool:
+    return user_modules.is_own(cls.__module__) and is_importable(cls) and "__slots__" not in vars(cls)
+
+
+def is_of_the_process(value: object) -> bool:
+    """Whether it stands for a file, a lock or the like, so that a copy would not do."""
+    kind = type(value)
+    return kind.__module__ in _OF_THE_PROCESS or hasattr(kind, "__del__") or kind.__name__ == "memmap"
+
+
+def _has_few_numbers(value: Any) -> bool:
+    torch, array = sys.modules.get("torch"), getattr(sys.modules.get("numpy"), "ndarray", None)
+    if torch and isinstance(value, torch.nn.Module):
+        sizes = (each.numel() for each in value.parameters() if not torch.nn.parameter.is_lazy(each))
+        return bool(sum(sizes) <= _FEW_NUMBERS)
+    return type(value) in (array, getattr(torch, "Tensor", None)) and math.prod(value.shape) <= _FEW_NUMBERS
+
+
+def _is_torchs(value: object) -> bool:
+    return any(str(base.__module__).startswith("torch.") for base in type(value).__mro__)
+
+
+def is_variable(name: object) -> bool:
+    return type(name) is str and not name.endswith("__") and name != "_abc_impl"
+
+
+def is_filled(name: str, facts: ModuleFacts, values: Mapping[str, Any]) -> bool:
+    """Whether the notebook has filled a cache. A flag does not count: what it guards may not travel."""
+    tested = [values.get(each.lstrip(".")) for each in facts.caches[name]]
+    sized = (type(each) in ATOMS or issubclass(type(each), dict | list | set) for each in tested)
+    return any(
+        each is not True and (not has_size or each) for each, has_size in zip(tested, sized, strict=True)
+    )
+
+
+def is_code(value: object) -> bool:
+    """Whether it is a definition, which the worker's import makes as well."""
+    kind = type(value)
+    if issubclass(kind, ModuleType | type) or hasattr(kind, "__get__") and kind is not functools.partial:
+        return True
+    is_compiled = str(kind.__module__).partition(".")[0] in _COMPILERS
+    return callable(value) and (is_compiled or "__wrapped__" in own_attributes(value) or is_inert(value))
+
+
+def is_borrowed(name: str, value: object, module: ModuleType, facts: ModuleFacts) -> bool:
+    """Whether the name is only another for a library's object, such as `os.environ`."""
+    paths = [facts.borrowed[name]] if name in facts.borrowed else []
+    for first, *rest in [*paths, *([(facts.borrowed["*"][0], name)] if "*" in facts.borrowed else [])]:
+        for library in (sys.modules.get(first), vars(module).get(first)):
+            found = functools.reduce(lambda at, step: own_attributes(at).get(step, ABSENT), rest, library)
+            if found is value and isinstance(library, ModuleType):
+                return is_installed(library) or library.__name__ in sys.stdlib_module_names
+    return False

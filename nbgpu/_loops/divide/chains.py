@@ -1,0 +1,64 @@
+"""Finds where the bookkeeping of a divided loop holds the very work that was to run side by side."""
+
+import ast
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from nbgpu._loops.divide import syntax
+from nbgpu._loops.divide.roles import Roles
+from nbgpu._loops.divide.variables import VariableKind
+
+_MODELS = (VariableKind.NETWORK, VariableKind.MODEL)
+
+
+class Chain(NamedTuple):
+    """A variable that each pass changes, and that a call in the next one needs."""
+
+    name: str
+    lines: list[int]
+
+
+def costly_calls(roles: Roles, template: ast.stmt) -> list[ast.Call]:
+    """The calls of the user's functions and of models, and those of methods of what the pass has made."""
+    survey, found = roles.survey, []
+    for call in survey.calls(template):
+        callee = syntax.root(call.func, through_calls=True)
+        kind, is_kept = survey.kind(callee), callee in roles.sources | roles.outlets
+        if kind in (*_MODELS, VariableKind.FUNCTION) or (
+            not is_kept and (callee in survey.bound or kind is VariableKind.OBJECT)
+        ):
+            found.append(call)
+    return found
+
+
+def find_chain(roles: Roles, templates: Mapping[ast.stmt, ast.stmt], *, has_work: bool) -> Chain | None:
+    """Find costly bookkeeping that each pass needs from the one before.
+
+    `templates` has what is left of each step for the notebook. `has_work` is about the workers.
+    Beside other work, a function may well fold results, so then only a model that is fed its own counts.
+    """
+    survey, origins = roles.survey, _origins(roles)
+    for statement, template in templates.items():
+        for call in costly_calls(roles, template):
+            needed = roles.needs(call) if has_work else roles.needs(statement) or roles.kept
+            suspects = {source for name in needed for source in origins[name]} & roles.sources
+            if has_work:
+                fed = {name for name in suspects if not origins[name].isdisjoint(roles.changes(statement))}
+                uses_model = any(survey.kind(name) in _MODELS for name in survey.reads(call.func))
+                suspects = fed | suspects & {syntax.root(call.func)} if uses_model else set()
+            if suspects:
+                name = min(suspects, key=lambda each: (each not in needed, survey.lines_with({each}), each))
+                writers = [each.lineno for each in templates if name in roles.changes(each)]
+                return Chain(name, [call.lineno, *writers[:1]])
+    return None
+
+
+def _origins(roles: Roles) -> dict[str, set[str]]:
+    """For each kept name, the kept names whose values can reach it, itself among them."""
+    origins = {name: {name} for name in roles.kept}
+    flows = [(roles.needs(s) & roles.survey.reads(s), roles.changes(s) & roles.kept) for s in roles.steps]
+    for _ in flows:
+        for needs, changed in flows:
+            for name in changed:
+                origins[name].update(*(origins[each] for each in needs))
+    return origins

@@ -1,0 +1,198 @@
+"""Compiles a divided loop: one body for the workers, and a step for each bookkeeping statement."""
+
+import ast
+import copy
+import hashlib
+from dataclasses import dataclass
+from types import CodeType
+from typing import Any
+
+from nbgpu._code.body import Body
+from nbgpu._code.names import code_facts
+from nbgpu._code.write_backs import Writes
+from nbgpu._loops.divide import syntax
+from nbgpu._loops.divide.division import Division
+from nbgpu._loops.divide.variables import VariableKind
+from nbgpu._loops.plan import LoopPlan, Reach, StepPlan
+
+JUMP = "<jump>"
+_STEP = 'JUMP = "break"\nfor ONCE in (0,):\n    block\n    JUMP = None\n    break\nelse: JUMP = "continue"'
+_PASS = "for ONCE in (0,): block\nelse: PASS.go_on()"
+_KEEPERS = {"append", "appendleft", "add", "insert"}
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """What the notebook does for one event of a pass. Its `code` leaves in `JUMP` how it ended."""
+
+    code: CodeType
+    line: int
+    name: str  # the variable that it is about, for messages
+    names: frozenset[str] = frozenset()  # all kept names that it reads or changes
+    is_peek: bool = False  # `code` is an expression whose value the work has already used
+    is_tried: bool = False  # it stands in a `try` whose handlers are in the worker
+    place: CodeType | None = None  # of an assignment on both sides: gives the object that it writes to
+
+
+class Program:
+    """The compiled code of a divided loop.
+
+    `body` and `plan` are for the workers; `steps` and `ahead`, which advances the counters, stay here.
+    In the methods, `later` is what may run after a statement in the same pass, and `around` what it is in.
+    """
+
+    def __init__(self, division: Division, source: str, filename: str) -> None:
+        self.division, self.steps = division, list[Step]()
+        self._survey, self._roles = survey, roles = division.survey, division.roles
+        self._filename, self._plans, self._texts = filename, list[StepPlan](), list[str]()
+        self._read_by_work = survey.reads(*division.work_in(survey.body), *roles.echoes)
+        start = survey.body[0]
+        code = self._compiled(syntax.at(start, _PASS, block=self._block(survey.body, [], [])))
+        counting = roles.runs_ahead()
+        self.ahead = self._compiled(syntax.at(start, _STEP, block=counting)) if counting else None
+        self.plan = plan = self._plan()
+        facts = code_facts(code)
+        reads = dict.fromkeys(facts.reads - plan.withheld, plan.withheld)
+        lines = list(division.lines)
+        self.body = Body(source, None, filename, lines, code, reads, facts.stores, Writes(), facts, True)
+
+    def _plan(self) -> LoopPlan:
+        survey, roles = self._survey, self._roles
+        own = survey.bound - roles.kept - roles.copied
+        used = self._read_by_work | {name for step in self._plans for name in step.names}
+        loggers = {name for name in roles.kept if survey.kind(name) is VariableKind.LOGGER}
+        deletions = [each for each in syntax.statements(survey.body) if isinstance(each, ast.Delete)]
+        return LoopPlan(
+            shape=hashlib.sha256(ascii(self._texts).encode()).hexdigest()[:16],
+            steps=tuple(self._plans),
+            inputs=tuple(sorted((survey.targets - roles.outlets) & (used | survey.rebound - roles.kept))),
+            counters=tuple(sorted(roles.counters)),
+            results=frozenset(own & survey.rebound),
+            always_bound=frozenset(
+                () if self.division.breaks_at_home else survey.always_bound - roles.counters
+            ),
+            deleted=frozenset(syntax.names_bound(*deletions) & own),
+            withheld=frozenset(own | roles.kept - roles.peeked - loggers | survey.targets),
+            echoed=frozenset(syntax.names_bound(*roles.echoes)),
+            copied=frozenset(roles.copied),
+        )
+
+    def _block(self, block: list[ast.stmt], later: list[ast.stmt], around: list[ast.stmt]) -> list[ast.stmt]:
+        compiled = []
+        for position, statement in enumerate(block):
+            following = [*block[position + 1 :], *later]
+            if statement in self._roles.steps:
+                compiled += self._record(statement, following, around)
+                compiled += [statement] if statement in self._roles.echoes else []
+            elif self._roles.is_mirror(statement):
+                compiled += self._mirror(statement, following)
+            else:
+                compiled.append(self._work(statement, following, around))
+        return compiled
+
+    def _work(self, whole: Any, later: list[ast.stmt], around: list[ast.stmt]) -> Any:
+        """A statement or an expression for the worker, with the bookkeeping in its blocks taken out."""
+        inner = syntax.blocks(whole) if isinstance(whole, ast.stmt) else []
+        if inner and not isinstance(whole, ast.If):
+            later = [*later, whole]
+
+        def rebuilt(node: Any) -> Any:
+            if isinstance(node, list):
+                is_block = any(node is each for each in inner)
+                return self._block(node, later, [*around, whole]) if is_block else list(map(rebuilt, node))
+            if not isinstance(node, ast.AST):
+                return node
+            if node in self._roles.peeks:
+                return self._peek(node)
+            node = copy.copy(node)
+            vars(node).update({field: rebuilt(value) for field, value in ast.iter_fields(node)})
+            if isinstance(node, ast.ExceptHandler):
+                node.body[:0] = syntax.at(node, "PASS.caught()")
+            return node
+
+        return rebuilt(whole)
+
+    def _record(self, statement: ast.stmt, later: list[ast.stmt], around: list[ast.stmt]) -> list[ast.stmt]:
+        roles, operands = self._roles, self.division.operands[statement]
+        parts = ast.List([self._work(part, [], []) for part in operands.parts], ast.Load())
+        changed, needed = roles.changes(statement) & roles.kept, roles.needs(statement)
+        step = Step(
+            self._compiled(syntax.at(statement, _STEP, block=[operands.template])),
+            statement.lineno,
+            min(changed or needed, default=""),
+            frozenset(changed | needed),
+            is_tried=any(map(_handles_errors, around)),
+        )
+        has_settings = any(isinstance(each, ast.With) for each in around)
+        number = self._add(step, operands.template, later, has_settings=has_settings)
+        return syntax.at(
+            statement, f"PASS.record({number}, parts)", parts=ast.copy_location(parts, statement)
+        )
+
+    def _mirror(self, statement: Any, later: list[ast.stmt]) -> list[ast.stmt]:
+        (target,) = statement.targets
+        value = self._work(statement.value, [], [])
+        (template,) = syntax.at(statement, "target = OPERANDS[0]", target=target)
+        code = self._compiled(syntax.at(statement, _STEP, block=[template]))
+        step = Step(code, statement.lineno, syntax.root(target) or "", place=self._compiled(target.value))
+        is_attribute = isinstance(target, ast.Attribute)
+        key = target.attr if is_attribute else target.slice.value
+        call = f"PASS.mirror({self._add(step, template, later)}, value, owner, {key!r}, {is_attribute})"
+        return syntax.at(statement, call, value=value, owner=target.value)
+
+    def _peek(self, node: Any) -> ast.expr:
+        name = self._roles.peeks[node]
+        step = Step(self._compiled(node), node.lineno, name, frozenset([name]), is_peek=True)
+        number = self._add(step, ast.Expr(node), self._survey.body)
+        return syntax.expression_at(node, f"PASS.peek({number}, {name!r}, lambda: node)", node=node)
+
+    def _add(
+        self, step: Step, template: ast.stmt, later: list[ast.stmt], *, has_settings: bool = False
+    ) -> int:
+        survey, roles = self._survey, self._roles
+        reads, own = survey.reads(template), (survey.bound | roles.copied) - roles.kept
+        if own & {syntax.root(call.func, through_calls=True) for call in survey.calls(template)}:
+            reads |= survey.read_by_functions()  # It may call any of them.
+        breaks = syntax.may_break([template])
+        names = (reads | (survey.rebound if breaks else set())) & own
+        names |= {name for name in reads if survey.kind(name) is VariableKind.LASTING}
+        watched = reads & self._read_by_work - own - roles.kept
+        reach = Reach.ALL if breaks else self._reach(template)
+        idle = (ast.Pass, ast.Break, ast.Continue)
+        is_exposed = not all(isinstance(each, idle) for each in self.division.work_in(later))
+        self._plans.append(
+            StepPlan(tuple(sorted(names)), tuple(sorted(watched)), reach, is_exposed, has_settings)
+        )
+        self._texts.append(ast.unparse(template))
+        self.steps.append(step)
+        return len(self.steps) - 1
+
+    def _reach(self, template: ast.stmt) -> Reach:
+        """How far a step can see beyond its own operands."""
+        survey = self._survey
+        match template:
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), method), arguments, keywords)):
+                parts: list[ast.expr] = [*arguments, *(each.value for each in keywords)]
+                is_keeping = method in _KEEPERS and survey.kind(name) is VariableKind.CONTAINER
+                is_known = is_keeping or name in self._roles.outlets
+            case ast.Assign([ast.Subscript(ast.Name(name), key)], value):
+                parts, is_keeping, is_known = [key, value], True, True
+            case ast.AugAssign(ast.Name(name), _, value):
+                parts, is_keeping, is_known = [value], False, True
+            case _:
+                return Reach.ALL
+        if not is_known or survey.reads(*parts) & self._roles.kept or survey.calls(*parts):
+            return Reach.ALL
+        return Reach.OPERANDS if is_keeping and name not in survey.bound else Reach.SENT
+
+    def _compiled(self, code: list[ast.stmt] | ast.expr) -> CodeType:
+        if isinstance(code, list):
+            return compile(
+                ast.fix_missing_locations(ast.Module(code, [])), self._filename, "exec", dont_inherit=True
+            )
+        return compile(ast.Expression(code), self._filename, "eval", dont_inherit=True)
+
+
+def _handles_errors(statement: ast.stmt) -> bool:
+    suppresses = any("suppress(" in ast.unparse(item) for item in getattr(statement, "items", ()))
+    return suppresses or bool(getattr(statement, "handlers", None))

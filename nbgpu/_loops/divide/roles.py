@@ -1,0 +1,224 @@
+"""Decides which names and statements of a loop stay in the notebook."""
+
+import ast
+from collections.abc import Set
+
+from nbgpu._loops.divide import syntax
+from nbgpu._loops.divide.peeks import Peeks
+from nbgpu._loops.divide.survey import LoopSurvey
+from nbgpu._loops.divide.variables import VariableKind
+
+MODULES = (VariableKind.IMPORT, VariableKind.PYPLOT, VariableKind.TRACKER)
+
+
+class Roles:
+    """The names that are `kept` in the notebook, and the statements, or `steps`, that touch them.
+
+    `copied` names start each pass from the notebook's value. `at_home` ones are outlets that the pass itself
+    opens. With `may_peek` there may be `peeks` and `echoes`, as `Peeks` describes them.
+    """
+
+    def __init__(self, survey: LoopSurvey, copied: Set[str], at_home: Set[str], *, may_peek: bool) -> None:
+        self.survey, self.copied = survey, copied
+        self.outlets = (survey.outlets | at_home) - copied
+        self.written = self._written_variables()
+        self.mirrored = {name for name in self.written if self._is_mirrored(name)}
+        self.counters = self._counters()
+        self.sources = (survey.carried | self.written.keys()) - copied - self.mirrored - self.counters
+        self.kept = self.sources | self.outlets
+        peeking = Peeks(survey, self.written, self.kept, self.sources if may_peek else set())
+        self.peeks, self.echoes, self.peeked = peeking.lookups, peeking.echoes, peeking.variables
+        self.kept |= syntax.names_bound(*self.echoes)
+        self.steps: dict[ast.stmt, bool] = {}  # and whether any part of it can be computed beforehand
+        self._whole: set[ast.stmt] = set()
+        size = -1
+        while size != (size := len(self.kept) + len(self._whole)):
+            self.steps, self._is_guarded = {}, False
+            self._divide(survey.body, [])
+            self._keep_headings_with_their_lines()
+        self.sources |= (self.mirrored | self.counters) & self.kept
+        self.mirrored -= self.kept
+        self.counters -= self.kept
+
+    def needs(self, *nodes: ast.AST) -> set[str]:
+        """The kept names that the nodes read or bind."""
+        bound = syntax.names_bound(*nodes)
+        names = (self.survey.reads(*nodes) | bound) & self.kept
+        if names and self.peeks:
+            parts = list(syntax.walk(*nodes))
+            hidden = {part for peek in parts if peek in self.peeks for part in ast.walk(peek)}
+            others = [part for part in parts if isinstance(part, (ast.Name, *syntax.DEFINITIONS))]
+            unseen = self.survey.reads(*(part for part in others if part not in hidden))
+            names -= self.survey.reads(*(peek for peek in parts if peek in self.peeks)) - unseen - bound
+        return names
+
+    def changes(self, statement: ast.stmt) -> set[str]:
+        """The names that a statement binds or writes to."""
+        return syntax.names_bound(statement) | {write.name for write in self.survey.writes(statement)}
+
+    def is_mirror(self, statement: ast.stmt) -> bool:
+        """Whether it is an assignment that happens on both sides."""
+        if not isinstance(statement, ast.Assign) or statement in self.steps:
+            return False
+        return any(write.name in self.mirrored for write in self.survey.writes(statement))
+
+    def runs_ahead(self) -> list[ast.stmt]:
+        """The statements that advance the counters."""
+        return self._light_statements(self.counters) if self.counters else []
+
+    def _divide(self, block: list[ast.stmt], around: list[ast.stmt]) -> None:
+        for statement in block:
+            inner = syntax.blocks(statement)
+            if self._is_guarded or statement in self._whole or self.needs(*syntax.heading(statement)):
+                self._add_step(statement, around)
+                continue
+            count = len(self.steps)
+            for each in inner:
+                is_repeated = isinstance(statement, syntax.LOOPS) and each is statement.body
+                self._divide(each, [*around, statement] if is_repeated or _is_try(statement) else around)
+            if len(self.steps) > count and _is_try(statement) and not self.survey.has_work(statement):
+                self._whole.add(statement)  # Its handlers are meant for the bookkeeping.
+
+    def _add_step(self, statement: ast.stmt, around: list[ast.stmt]) -> None:
+        self.steps[statement] = not (self._is_guarded or syntax.blocks(statement))
+        self.kept |= {name for name in self.changes(statement) if self.survey.kind(name) not in MODULES}
+        self.kept |= self.changes(statement) & self.mirrored | self.survey.bound_by_functions(statement)
+        if self._may_change_own_objects(statement):  # A worker would not see that, and so never leave it.
+            self._whole.update(each for each in around if isinstance(each, ast.While))
+        for jump in syntax.jumps([statement]):
+            # Only the notebook knows whether it jumps, and so whether what follows is to run.
+            loops = [each for each in around if isinstance(each, syntax.LOOPS)]
+            self._whole.update(loops[-1:] or [each for each in around if getattr(each, "finalbody", None)])
+            self._is_guarded |= not loops and isinstance(jump, ast.Continue)
+
+    def _may_change_own_objects(self, statement: ast.stmt) -> bool:
+        """Whether a step calls the user's code, or writes to a part of a part, which may be the pass's."""
+        survey = self.survey
+        for call in survey.calls(statement):
+            callee = syntax.root(call.func, through_calls=True)
+            if (
+                callee not in self.outlets
+                and survey.kind(callee) is not VariableKind.IMPORT
+                and self.needs(call)
+            ):
+                return True
+        owners = (getattr(write.node, "func", write.node) for write in survey.writes(statement))
+        return any(isinstance(getattr(each, "value", None), ast.Subscript) for each in owners)
+
+    def _keep_headings_with_their_lines(self) -> None:
+        """Leave printed headings in the notebook.
+
+        Where the bookkeeping prints, a heading such as `print("fold", k)` must stand above its line.
+        """
+        if any(_is_print(each) for each in syntax.statements(self.steps)):
+            known = self.survey.targets | self.counters | {"print"}
+            self._whole.update(s for s in self.survey.body if _is_print(s) and self.survey.reads(s) <= known)
+
+    def _written_variables(self) -> dict[str, list[ast.stmt]]:
+        """The notebook's variables that the loop writes to, each with the statements that do."""
+        survey, owners = self.survey, dict[str, str]()
+        written: dict[str, list[ast.stmt]] = {}
+        for statement in syntax.statements(survey.body):
+            for write in survey.writes(*syntax.heading(statement)):
+                name = write.name
+                if name in owners and not isinstance(write.node, ast.Name):
+                    name = owners[name]
+                if name not in survey.bound and name not in self.outlets and name not in self.copied:
+                    written.setdefault(name, []).append(statement)
+            for name in syntax.names_bound(*syntax.heading(statement)):
+                owners.pop(name, None)
+            match statement:  # After `row = table[k]`, a write to `row` is one to `table`.
+                case ast.Assign([ast.Name(name)], value) if (owner := syntax.root(value)) is not None:
+                    is_slice = any(isinstance(part, ast.Slice) for part in ast.walk(value))
+                    if survey.kind(owner) is VariableKind.CONTAINER and not is_slice:
+                        owners[name] = owners.get(owner, owner)
+        return written
+
+    def _is_mirrored(self, name: str) -> bool:
+        """Whether every pass sets the same places in it, before anything can read them."""
+        survey, writers = self.survey, self.written[name]
+        places = []
+        for writer in writers:
+            if writer not in survey.body or not isinstance(writer, ast.Assign) or len(writer.targets) > 1:
+                return False
+            if not syntax.is_fixed_place(writer.targets[0]) or syntax.root(writer.targets[0]) != name:
+                return False
+            places.append(ast.unparse(writer.targets[0]))
+        for position, writer in enumerate(writers):
+            assert isinstance(writer, ast.Assign)
+            earlier = [each for each in survey.body[: survey.body.index(writer)] if each not in writers]
+            values = [each.value for each in writers[: position + 1] if isinstance(each, ast.Assign)]
+            if places[position] not in places[:position] and any(
+                self._may_read(node, name, places[position]) for node in (*earlier, *values)
+            ):
+                return False
+        is_read = name in survey.reads(*(each for each in survey.body if each not in writers))
+        return is_read or survey.kind(name) in MODULES
+
+    def _may_read(self, node: ast.AST, name: str, place: str) -> bool:
+        if name not in self.survey.reads(node):
+            return False
+        if isinstance(node, ast.Attribute | ast.Subscript) and syntax.is_fixed_place(node):
+            if syntax.root(node) != name:
+                return True
+            text = ast.unparse(node)
+            return text.startswith(place) or place.startswith(text)
+        if isinstance(node, ast.Call) and syntax.root(node.func) == name:
+            return True
+        if isinstance(node, (ast.Name, *syntax.DEFINITIONS)):
+            return True
+        return any(self._may_read(part, name, place) for part in ast.iter_child_nodes(node))
+
+    def _counters(self) -> set[str]:
+        """The carried numbers that need no work, and that work reads."""
+        survey = self.survey
+        counters = {name for name in survey.carried - self.copied if survey.kind(name) is VariableKind.PLAIN}
+        while True:
+            light = self._light_statements(counters)
+            others = [each for each in survey.body if each not in light]
+            if not (lost := counters & syntax.names_bound(*others)):
+                break
+            counters -= lost
+        readers = [
+            part
+            for statement in syntax.statements(survey.body)
+            for part in syntax.heading(statement)
+            if statement not in light or any(syntax.jumps([statement]))
+        ]
+        return counters if counters & survey.reads(*readers) else set()
+
+    def _light_statements(self, counters: Set[str]) -> list[ast.stmt]:
+        """The statements that need only counters, items and constants, up to a `continue` that needs more."""
+        light = []
+        for statement in self.survey.body:
+            if self._is_light(statement, counters):
+                light.append(statement)
+            elif any(isinstance(jump, ast.Continue) for jump in syntax.jumps([statement])):
+                break
+        return light
+
+    def _is_light(self, statement: ast.stmt, counters: Set[str]) -> bool:
+        survey = self.survey
+        kinds = (ast.Assign, ast.AugAssign, ast.If, ast.Continue, ast.Break, ast.Pass)
+        if not all(isinstance(each, kinds) for each in syntax.statements([statement])):
+            return False
+        if survey.has_work(statement) or not self.changes(statement) <= counters:
+            return False
+        parts = list(syntax.walk(statement))
+        measured = {p.args[0] for p in parts if isinstance(p, ast.Call) and ast.unparse(p.func) == "len"}
+        for part in parts:
+            if isinstance(part, ast.Name) and part.id not in counters:
+                is_fixed = part.id not in survey.rebound and part.id not in self.written
+                is_simple = part in measured or survey.kind(part.id) in (VariableKind.PLAIN, None)
+                if not (is_fixed and is_simple) or part.id in self.outlets or part.id in ("print", "input"):
+                    return False
+        return True
+
+
+def _is_try(statement: ast.stmt) -> bool:
+    return hasattr(statement, "handlers")
+
+
+def _is_print(statement: ast.stmt) -> bool:
+    call = statement.value if isinstance(statement, ast.Expr) else None
+    return isinstance(call, ast.Call) and ast.unparse(call.func) == "print"

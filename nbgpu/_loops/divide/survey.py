@@ -1,0 +1,177 @@
+"""The facts about one loop from which its division follows."""
+
+import ast
+import builtins
+from collections.abc import Iterator, Set
+
+from nbgpu._code.flow import Assigned, Flow
+from nbgpu._loops.divide import syntax
+from nbgpu._loops.divide.variables import Describe, Variable, VariableKind
+
+_BUILTIN_METHODS = {
+    name for kind in (str, list, dict, set, int, float) for name in dir(kind)
+} | syntax.MUTATORS
+_OWN_FIGURE = {"figure", "subplots", "subplot_mosaic", "show", "close", "clf"}
+_OWN_RUN = {"init", "start_run"}
+_DRAWING = {"plot", "hist", "boxplot"}  # pandas's methods
+_ALWAYS_HOME = (VariableKind.OUTLET, VariableKind.ITERATOR, VariableKind.LOGGER)
+_NO_WORK = (VariableKind.PLAIN, VariableKind.CONTAINER, None)
+CURRENT_FIGURE = "<figure>"
+
+
+class _PossibleFlow(Flow):
+    """A flow whose early reads are those that no assignment of the same pass can reach."""
+
+    def _join(self, *ends: Assigned) -> None:
+        reached = [end for end in ends if end is not None]
+        self.assigned = frozenset().union(*reached) if reached else None
+
+    def _maybe(self, *nodes: ast.AST | None) -> None:
+        self._then(*nodes)
+
+    def _loop(self, *nodes: ast.AST) -> list[Assigned]:
+        after = (self.assigned or frozenset()) | syntax.names_bound(*nodes)
+        return [*super()._loop(*nodes), after]
+
+    def visit_Try(self, node: ast.Try) -> None:
+        start = self.assigned or frozenset()
+        self._then(*node.body)
+        rest = ast.Try([], node.handlers, node.orelse, node.finalbody)
+        self.assigned = start | syntax.names_bound(*node.body)
+        super().visit_Try(rest)
+
+
+class _Endings(Flow):
+    """A flow that also notes what is assigned wherever a pass can end."""
+
+    def __init__(self, jumps: Set[ast.stmt]) -> None:
+        super().__init__()
+        self.endings: list[Assigned] = []
+        self._jumps = jumps
+
+    def visit(self, node: ast.AST) -> None:
+        if node in self._jumps:
+            self.endings.append(self.assigned)
+        super().visit(node)
+
+
+class LoopSurvey:
+    """What a loop's body does with names. `targets` have their values as each pass begins."""
+
+    def __init__(self, targets: Set[str], body: list[ast.stmt], describe: Describe) -> None:
+        self.targets, self.body, self._describe = frozenset(targets), body, describe
+        self.rebound = frozenset(syntax.names_bound(*body))
+        self.bound = self.targets | self.rebound
+        possible, sure = _PossibleFlow(), _Endings(set(syntax.jumps(body)))
+        possible.run(self.targets, *body)
+        endings = [sure.run(self.targets, *body), *sure.endings]
+        self.carried = {read.id for read in possible.early_reads} & self.rebound
+        self.always_bound = self.bound.intersection(*(each for each in endings if each is not None))
+        self._definitions: dict[str, set[str]] = {}
+        for each in syntax.statements(body):
+            if isinstance(each, syntax.DEFINITIONS) or isinstance(getattr(each, "value", 0), ast.Lambda):
+                for name in syntax.names_bound(each):
+                    self._definitions.setdefault(name, set()).update(syntax.names_read(each))
+        self._is_drawing = False
+        self.words = {
+            node.attr for each in body for node in ast.walk(each) if isinstance(node, ast.Attribute)
+        }
+        for name in syntax.names_read(*body):
+            self.words |= variable.words if (variable := self.variable(name)) else set()
+        self._is_drawing = self.words.isdisjoint(_OWN_FIGURE)
+        self.outlets = {name for name in self.reads(*body) if self._is_outlet(name)}
+
+    def variable(self, name: str) -> Variable | None:
+        """What the name holds as a pass begins. Nothing is known of one that each pass makes anew."""
+        is_made = name in self.rebound and name not in self.carried and name not in self.targets
+        return None if is_made else self._describe(name)
+
+    def kind(self, name: str | None) -> VariableKind | None:
+        variable = self.variable(name) if name else None
+        return variable and variable.kind
+
+    def reads(self, *nodes: ast.AST) -> set[str]:
+        """The names that the nodes may read, themselves or through the notebook's functions."""
+        names = syntax.names_read(*nodes)
+        names |= {name for name in syntax.names_in_strings(*nodes) if name in self.bound or self.kind(name)}
+        found = list(names)
+        for name in found:
+            variable = self.variable(name)
+            further = self._definitions.get(name, set()) | (variable.reads if variable else set())
+            found += [each for each in further - names if self.kind(each) is not VariableKind.LOGGER]
+            names.update(found)
+        if self._is_drawing and any(_draws(node) for node in syntax.walk(*nodes)):
+            names.add(CURRENT_FIGURE)
+        return names
+
+    def read_by_functions(self) -> set[str]:
+        """The names that any function which the loop uses or defines may read."""
+        variables = filter(None, map(self.variable, self.reads(*self.body)))
+        return set().union(*self._definitions.values(), *(variable.reads for variable in variables))
+
+    def bound_by_functions(self, *nodes: ast.AST) -> set[str]:
+        """The loop's own names that the functions which the nodes use may assign, by `global`."""
+        variables = filter(None, map(self.variable, self.reads(*nodes)))
+        return {name for variable in variables for name in variable.stores if name in self.bound}
+
+    def writes(self, *nodes: ast.AST) -> Iterator[syntax.Write]:
+        """The writes that change what a variable holds. `np.add(a, b)` is none."""
+        for write in syntax.writes(*nodes):
+            kind = self.kind(write.name)
+            if isinstance(write.node, ast.Call) and kind in (
+                VariableKind.IMPORT,
+                VariableKind.PYPLOT,
+                VariableKind.TRACKER,
+            ):
+                continue
+            if kind is not VariableKind.LASTING and (
+                write.is_certain or kind is VariableKind.CONTAINER or self._is_own(write)
+            ):
+                yield write
+
+    def calls(self, *nodes: ast.AST) -> list[ast.Call]:
+        """The calls of anything but builtins and the methods of built-in types."""
+        return [
+            node for node in syntax.walk(*nodes) if isinstance(node, ast.Call) and not self._is_builtin(node)
+        ]
+
+    def has_work(self, *nodes: ast.AST) -> bool:
+        return bool(self.calls(*nodes)) or any(isinstance(node, ast.MatMult) for node in syntax.walk(*nodes))
+
+    def lines_with(self, names: Set[str]) -> list[int]:
+        """The numbers of the lines that use any of the names."""
+        return [
+            statement.lineno
+            for statement in syntax.statements(self.body)
+            for parts in [syntax.heading(statement)]
+            if names & (self.reads(*parts) | syntax.names_bound(*parts))
+        ]
+
+    def _is_own(self, write: syntax.Write) -> bool:
+        return write.name in self.rebound and write.name not in self.carried
+
+    def _is_builtin(self, call: ast.Call) -> bool:
+        if isinstance(call.func, ast.Name):
+            name = call.func.id
+            is_builtin = hasattr(builtins, name) and name not in self.bound and self.kind(name) is None
+            return is_builtin and all(
+                self.kind(getattr(each, "id", None)) is not VariableKind.FUNCTION for each in call.args
+            )
+        owner = self.kind(syntax.root(call.func))
+        return syntax.callee_word(call) in _BUILTIN_METHODS and owner in _NO_WORK
+
+    def _is_outlet(self, name: str) -> bool:
+        kind = self.kind(name)
+        if kind is VariableKind.PYPLOT or name == CURRENT_FIGURE:
+            return self._is_drawing
+        if kind is VariableKind.ITERATOR and name in self.targets:  # A pass uses up its own.
+            return False
+        return self.words.isdisjoint(_OWN_RUN) if kind is VariableKind.TRACKER else kind in _ALWAYS_HOME
+
+
+def _draws(node: ast.AST) -> bool:
+    if not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)):
+        return False
+    return any(
+        isinstance(part, ast.Attribute) and part.attr in _DRAWING for part in ast.walk(node.value.func)
+    )

@@ -1,0 +1,103 @@
+"""What a pass may do to a scikit-learn estimator of the notebook's: set its parameters, and fit it anew."""
+
+import contextlib
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from nbgpu._loops.record import first_use
+from nbgpu._loops.record.first_use import Facets
+from nbgpu._objects.kinds import Kind, kind_of
+from nbgpu._objects.ledger import Node, Path, reachable
+from nbgpu._objects.leniency import is_from_a_library
+
+_FITS = ("fit", "fit_transform", "fit_predict")
+_USES = ("predict", "score", "transform", "inverse_", "decision_", "partial_fit", "__reduce_ex__")
+
+Estimators = dict[int, tuple[Any, Path]]
+
+
+def is_estimator(value: object) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get("sklearn.base"), "BaseEstimator", ()))
+
+
+def estimators_of(nodes: Iterable[Node]) -> Estimators:
+    """Those of libraries. The user's own `fit` has made no promise to start anew."""
+    return {
+        id(node.value): (node.value, path)
+        for node in nodes
+        if is_estimator(node.value) and is_from_a_library(type(node.value)) and (path := node.path)
+    }
+
+
+class EstimatorContracts:
+    """Follows one pass."""
+
+    def __init__(self, estimators: Estimators, facets: Facets) -> None:
+        self.fitted: dict[int, Any] = {}  # the objects that a `fit` may change
+        self._estimators, self._facets = estimators, facets
+        self._parameters: dict[int, set[str]] = {}  # that the pass has set in time
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        for estimator, path in self._estimators.values():
+            if not first_use.listen(estimator, self._attribute):
+                self._facets.use([path], "fit", "parameter")
+        try:
+            yield
+        finally:
+            first_use.stop_listening(self._estimators)
+
+    def allows(self, node: Node, aspect: str) -> bool:
+        key = id(node.value)
+        if key in self._estimators and aspect in self._own_parameters(node.value):
+            # A pipeline's `fit` puts a new list of the same steps in place of the old one.
+            is_rebuilt = key in self.fitted and isinstance(vars(node.value).get(aspect), list)
+            return is_rebuilt or aspect in self._parameters.get(key, ())
+        return key in self.fitted
+
+    def changed_objects(self) -> dict[int, Any]:
+        """Those that the notebook must be told of, even where they are as they were."""
+        given = {key: self._estimators[key][0] for key in self._parameters}
+        return given | {key: each for key, each in self.fitted.items() if key in self._estimators}
+
+    def _own_parameters(self, estimator: Any) -> list[str]:
+        return list(type(estimator)._get_param_names())
+
+    def _attribute(self, estimator: Any, name: str) -> object:
+        path = self._estimators[id(estimator)][1]
+        if name == "__dict__" or (name.endswith("_") and not name.endswith("__")):
+            self._facets.use([path], "fit", "parameter")
+        elif name == "get_params" or name in object.__getattribute__(estimator, "__dict__"):
+            self._facets.use([path], "parameter")
+        value = object.__getattribute__(estimator, name)
+        if name.startswith(_USES) and callable(value):  # A pipeline only looks whether its steps have these.
+            return first_use.followed_by(value, lambda *_: self._use(estimator))
+        if name == "set_params":
+            return first_use.followed_by(value, lambda _, given: self._set(estimator, given))
+        if name not in _FITS:
+            return value
+        with first_use.unheard():
+            before = reachable([estimator])
+        return first_use.followed_by(value, lambda *_: self._fit(estimator, before))
+
+    def _use(self, estimator: Any) -> None:
+        parts = (self._estimators[key][1] for key in reachable([estimator]) if key in self._estimators)
+        self._facets.use(parts, "fit", "parameter")
+
+    def _set(self, estimator: Any, given: dict[str, object]) -> None:
+        everything = estimator.get_params()
+        for key in given:
+            outer, _, name = key.rpartition("__")
+            owner = everything[outer] if outer else estimator
+            _, path = self._estimators.get(id(owner), (None, None))
+            if path and self._facets.overwrite([(path, f"parameter {name}")]):
+                self._parameters.setdefault(id(owner), set()).add(name)
+
+    def _fit(self, estimator: Any, before: dict[int, Any]) -> None:
+        paths = [self._estimators[key][1] for key in before if key in self._estimators]
+        parts = [each for each in before.values() if is_estimator(each)]
+        is_anew = all(is_from_a_library(type(each)) and not getattr(each, "warm_start", 0) for each in parts)
+        if is_anew and self._facets.overwrite([(path, "fit") for path in paths]):
+            self.fitted |= {key: each for key, each in before.items() if kind_of(type(each)) is Kind.VISIBLE}
+        self._facets.use(paths, "fit", "parameter")

@@ -1,0 +1,253 @@
+"""What a pass may do to a torch module of the notebook's, because it does not depend on earlier passes."""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from nbgpu._loops.record import first_use
+from nbgpu._loops.record.first_use import Facets
+from nbgpu._objects.ledger import CONTENT, ELEMENTS, Change, Node, Path, summarize
+
+_MOVES = {"to", "cuda", "cpu", "half", "float", "double", "bfloat16"}
+_RUNNING = {"forward", "_call_impl", "_compiled_call_impl", "__getstate__"}
+_WEIGHTS = {"_parameters", "_buffers", "__dict__"}
+
+Members = dict[int, tuple[Any, dict[Path, str]]]
+"""By its id: a module, and its name in each of the outermost modules that it is part of."""
+
+
+def is_network(value: object) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def members_of(nodes: Iterable[Node]) -> Members:
+    members: Members = {}
+    for node in nodes:
+        is_outermost = is_network(node.value) and sum(is_network(each.value) for each in node.lineage()) == 1
+        if is_outermost and (path := node.path) is not None:
+            for name, module in node.value.named_modules():
+                members.setdefault(id(module), (module, {}))[1][path] = name
+    return members
+
+
+class NetworkContracts:
+    """Follows one pass. `changes_in` tells what has changed so far among some objects."""
+
+    def __init__(
+        self, members: Members, facets: Facets, changes_in: Callable[[Iterable[object]], list[Change]]
+    ) -> None:
+        self.offences: list[Change] = []  # that a move would hide
+        self._members, self._facets, self._changes_in = members, facets, changes_in
+        self._modes: dict[int, tuple[Any, list[tuple[Any, bool]]]] = {}  # with each part's first flag
+        self._loaded: dict[int, tuple[Any, set[str]]] = {}  # with the keys that were missing
+        self._overwritten: set[int] = set()  # tensors
+        self._zeroed: dict[int, Any] = {}
+        self._moved: dict[int, tuple[Any, list[Any]]] = {}  # with what it held after the move
+        self._displaced: set[int] = set()
+        self._first_places: dict[int, object] = {}
+        self._moves: list[tuple[str, Any, object]] = []
+        self._sent: dict[tuple[str, int], object] = {}
+        self._is_moving = False
+
+    @contextlib.contextmanager
+    def following(self) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            if self._members:
+                torch = sys.modules["torch"]
+                undo.enter_context(_wrapped(torch.nn.Module, "_apply", self._apply))
+                undo.enter_context(_wrapped(torch.nn.Module, "zero_grad", self._zero_grad))
+                undo.enter_context(_wrapped(torch.optim.Optimizer, "zero_grad", self._zero_grad))
+            undo.callback(first_use.stop_listening, self._members)
+            for module, models in self._members.values():
+                if not first_use.listen(module, self._attribute):
+                    self._facets.use(models, "weights", "mode", "place")
+            yield
+
+    def allows(self, node: Node, aspect: str) -> bool:
+        key, parent = id(node.value), node.parent
+        if aspect == "training":
+            return any(part is node.value for _, flags in self._modes.values() for part, _ in flags)
+        if aspect == "grad" or (node.step == "grad" and parent is not None):
+            key = key if aspect == "grad" or parent is None else id(parent.value)
+            return key in self._zeroed or key in self._displaced
+        # A tensor with a name of its own can be read unseen.
+        is_overwritten = key in self._overwritten and parent is not None
+        return aspect in (CONTENT, ELEMENTS) and (is_overwritten or key in self._displaced)
+
+    def patches(self) -> list[tuple[str, Any, object]]:
+        """What the notebook must do to its own modules to catch up, less what it has been told."""
+        patches, self._moves = self._moves, []
+        for module, flags in self._modes.values():
+            patches += self._if_new("mode", module, now := [part.training for part, _ in flags], now)
+        for module, missing in self._loaded.values():
+            state = {key: value for key, value in module.state_dict().items() if key not in missing}
+            patches += self._if_new("weights", module, state, summarize(_tensors(state.values())))
+        owners = list(self._zeroed.values())
+        for owner, summary in zip(owners, _gradient_summaries(owners), strict=True):
+            gradient = None if owner.grad is None else owner.grad.detach()
+            patches += self._if_new("gradient", owner, gradient, summary)
+        return patches
+
+    def conclude(self) -> None:
+        """Note what the pass leaves changed. Flags go back, so that the next pass can have the same copy."""
+        for module, flags in reversed(self._modes.values()):
+            if any(part.training != flag for part, flag in flags):
+                self._facets.changed.update(self._named(module, "mode"))
+            for part, flag in flags:
+                vars(part)["training"] = flag
+        with_gradients = [each for each in self._zeroed.values() if each.grad is not None]
+        self._facets.changed.update((model, "gradients") for model in self._models_with(with_gradients))
+        for module, _ in self._moved.values():
+            self._check_since_move(module)
+            if _place(module) != self._first_places[id(module)]:
+                self._facets.changed.update(self._named(module, f"place {_place(module)}"))
+
+    def _if_new(
+        self, kind: str, target: object, state: object, summary: object
+    ) -> list[tuple[str, Any, object]]:
+        was, self._sent[kind, id(target)] = self._sent.get((kind, id(target)), self), summary
+        return [] if was == summary else [(kind, target, state)]
+
+    def _named(self, module: object, kind: str) -> list[tuple[Path, str]]:
+        return [(path, f"{kind} {name}") for path, name in self._members[id(module)][1].items()]
+
+    def _attribute(self, module: Any, name: str) -> object:
+        own, models = object.__getattribute__(module, "__dict__"), self._members[id(module)][1]
+        if name in own["_modules"] and not hasattr(type(module), name):
+            return own["_modules"][name]
+        if name in _RUNNING:
+            self._facets.use(models, "weights", "mode", "place")
+            ended = [key for key, (_, others) in self._members.items() if others.keys() <= models.keys()]
+            first_use.stop_listening(ended)
+        elif name in _WEIGHTS or name == "training":
+            self._facets.use(models, "mode" if name == "training" else "weights")
+        value = object.__getattribute__(module, name)
+        if name in ("train", "eval"):
+            with first_use.unheard():
+                flags = [(part, part.training) for part in module.modules()]
+            return first_use.followed_by(value, lambda *_: self._mode_set(module, flags))
+        if name == "load_state_dict":
+            return first_use.followed_by(value, lambda result, _: self._weights_loaded(module, result))
+        return first_use.followed_by(value, lambda *_: None) if name in _MOVES else value
+
+    def _mode_set(self, module: Any, flags: list[tuple[Any, bool]]) -> None:
+        if self._facets.overwrite(self._named(module, "mode"), changes=False):
+            self._modes.setdefault(id(module), (module, flags))
+
+    def _weights_loaded(self, module: Any, result: object) -> None:
+        missing = set(getattr(result, "missing_keys", ()))
+        if self._facets.overwrite(self._named(module, f"weights {sorted(missing)}")):
+            self._loaded[id(module)] = module, missing & self._loaded.get(id(module), (None, missing))[1]
+            state = module.state_dict(keep_vars=True)
+            self._overwritten.update(id(value) for key, value in state.items() if key not in missing)
+
+    def _zero_grad(self, method: Callable[..., Any], owner: Any, *args: Any, **keywords: Any) -> Any:
+        with first_use.unheard():
+            if is_network(owner):
+                parameters = list(owner.parameters()) if id(owner) in self._members else []
+            else:
+                parameters = [each for group in owner.param_groups for each in group["params"]]
+            if new := [
+                each for each in parameters if id(each) in self._parameters and id(each) not in self._zeroed
+            ]:
+                gradients = [each.grad for each in new if each.grad is not None]
+                changes = self._changes_in([*new, *gradients])
+                # A gradient that the pass has already added to came from the earlier passes too.
+                if any("grad" in aspects or node.step == "grad" for node, aspects in changes):
+                    self._facets.use(self._models_with(new), "gradients")
+                else:
+                    self._zeroed.update({id(each): each for each in new})
+            return method(owner, *args, **keywords)
+
+    @functools.cached_property
+    def _parameters(self) -> dict[int, Iterable[Path]]:
+        """By each parameter's id, the models that have it."""
+        members = self._members.values()
+        return {id(each): models for module, models in members for each in module._parameters.values()}
+
+    def _models_with(self, parameters: list[Any]) -> set[Path]:
+        return {model for each in parameters for model in self._parameters[id(each)]}
+
+    def _apply(
+        self, method: Callable[..., Any], module: Any, convert: Any, *args: Any, **keywords: Any
+    ) -> Any:
+        if self._is_moving or id(module) not in self._members:
+            return method(module, convert, *args, **keywords)
+        self._is_moving = True
+        try:
+            with first_use.unheard():
+                return self._move(module, convert, lambda: method(module, convert, *args, **keywords))
+        finally:
+            self._is_moving = False
+
+    def _move(self, module: Any, convert: Any, move: Callable[[], Any]) -> Any:
+        samples = {(each.dtype, each.device): each for each in _state(module)}.values()
+        is_real = any(
+            convert(empty) is not empty for each in samples for empty in [each.detach().new_empty(0)]
+        )
+        before = _place(module)
+        if is_real:
+            self._first_places.setdefault(id(module), before)
+            self._check_since_move(module)
+            tables = [table for part in module.modules() for table in (part._buffers, part._parameters)]
+            self._displaced.update(map(id, [*_state(module), *tables]))
+        loaded = [id(each) in self._overwritten for each in _state(module)]
+        result = move()
+        self._facets.overwrite(self._named(module, f"place {_place(module)}"), changes=False)
+        if is_real:
+            self._overwritten.update(
+                id(each) for each, is_loaded in zip(_state(module), loaded, strict=True) if is_loaded
+            )
+            self._moved[id(module)] = module, summarize(_state(module))
+            device, dtype = _place(module)
+            self._moves.append(("place", module, (device, dtype if dtype != before[1] else None)))
+            if dtype != before[1]:  # Even the way back does not restore the digits.
+                self._facets.changed.update(self._named(module, f"place {_place(module)}"))
+        return result
+
+    def _check_since_move(self, module: Any) -> None:
+        """A move changes every tensor, so look for other changes before it, and since the last."""
+        tensors = _state(module)
+        changes = self._changes_in(tensors)
+        if id(module) not in self._moved:
+            self.offences += [each for each in changes if not all(self.allows(each[0], a) for a in each[1])]
+            return
+        pairs = zip(tensors, summarize(tensors), self._moved[id(module)][1], strict=False)
+        if any(now != was and id(tensor) not in self._overwritten for tensor, now, was in pairs):
+            self.offences += [(node, {CONTENT}) for node, _ in changes[:1]]
+        for node, aspects in changes:
+            if "grad" in aspects and node.value.grad is not None and id(node.value) not in self._zeroed:
+                self.offences.append((node, {"grad"}))
+
+
+@contextlib.contextmanager
+def _wrapped(cls: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    original = vars(cls)[name]
+    setattr(
+        cls, name, functools.wraps(original)(lambda *args, **keywords: wrapper(original, *args, **keywords))
+    )
+    try:
+        yield
+    finally:
+        setattr(cls, name, original)
+
+
+def _state(module: Any) -> list[Any]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def _tensors(values: Iterable[object]) -> list[Any]:
+    return [each for each in values if isinstance(each, sys.modules["torch"].Tensor)]
+
+
+def _gradient_summaries(parameters: list[Any]) -> list[object]:
+    summaries = iter(summarize([each.grad for each in parameters if each.grad is not None]))
+    return [None if each.grad is None else next(summaries) for each in parameters]
+
+
+def _place(module: Any) -> tuple[str, str]:
+    """The kind of device, and the name of the dtype, of its first floating-point tensor."""
+    first = next((each for each in _state(module) if each.is_floating_point()), None)
+    return ("", "") if first is None else (first.device.type, str(first.dtype).removeprefix("torch."))

@@ -1,0 +1,143 @@
+"""What the code of a divided loop calls while a worker runs one pass of it."""
+
+import contextlib
+import io
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from nbgpu._checkpoint.keys import keys_of
+from nbgpu._environment.settings import torch_settings
+from nbgpu._loops.plan import PASS, LoopPlan
+from nbgpu._loops.record import first_use
+from nbgpu._loops.record.audit import Audit
+from nbgpu._loops.record.recorder import Recorder, Unsendable
+from nbgpu._objects.parts import snapshot
+from nbgpu._util import own_attributes
+
+_ABSENT = object()
+
+
+class Refused(BaseException):
+    """Ends a pass that depends on another. Its arguments are a `Record`'s refusal."""
+
+
+class RunningPass:
+    """What the workers' side of a divided loop calls, as the global `PASS`."""
+
+    def __init__(self, plan: LoopPlan, names: dict[str, Any], audit: Audit, recorder: Recorder) -> None:
+        self.audit, self.recorder = audit, recorder
+        self.has_broken = True
+        self._plan, self._names = plan, names
+        self._echoes: dict[str, str] = {}  # those that the work has had as a whole, with their keys
+        self._undo = contextlib.ExitStack()
+        self._settings = torch_settings.current() if any(step.has_settings for step in plan.steps) else {}
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        self._names[PASS] = self
+        try:
+            with self._undo:
+                yield
+        except NameError:
+            self.caught()
+            raise
+        finally:
+            del self._names[PASS]
+
+    def go_on(self) -> None:
+        self.has_broken = False
+
+    def caught(self) -> None:
+        """Refuse if the error that is being handled comes from a name that only earlier passes have bound."""
+        if isinstance(error := sys.exc_info()[1], Refused | Unsendable):  # A bare `except` has caught it.
+            raise error
+        if (
+            type(error) is NameError
+            and (name := error.name) in self._plan.withheld
+            and name not in self._names
+        ):
+            raise Refused([name], f"a pass's work reads `{name}` as the passes before it have left it")
+
+    def listed(self, values: Any) -> object:
+        return list(values) if isinstance(values, Iterator) else values
+
+    def record(self, number: int, operands: list[Any]) -> None:
+        step, settings = self._plan.steps[number], None
+        if step.has_settings:
+            settings = {
+                key: value
+                for key, value in torch_settings.current().items()
+                if self._settings.get(key) != value
+            }
+        with first_use.unheard():
+            watched = list(self._bound(step.watched).values())
+            self.recorder.add(number, step, operands, self._bound(step.names), watched, settings)
+
+    def mirror(self, number: int, value: object, owner: Any, key: Any, is_attribute: bool) -> None:
+        """Make an assignment here, for as long as the pass runs, and have the notebook make it too."""
+        self.audit.assigned.update(map(id, [owner, *_tables(owner)]))
+        with first_use.unheard():
+            self._undo.callback(_assign(owner, key, value, is_attribute))
+        self.record(number, [value])
+
+    def peek(self, number: int, name: str, read: Callable[[], object]) -> object:
+        """Read from the copy of a variable that bookkeeping writes to. The notebook will confirm it."""
+        try:
+            value = read()
+            key = _key_of(value)
+        except Exception as error:
+            self.caught()
+            raise Refused([name], f"a pass looks in `{name}` for what is not there yet ({error!r})") from None
+        self.record(number, [key])
+        self._echoes |= {each: key for each in self._plan.echoed if self._names.get(each) is value}
+        return value
+
+    def end(self, is_last: bool) -> dict[str, str]:
+        """Record the last values of the names. Gives those that are to be unbound, as in `Record`."""
+        plan = self._plan
+        self.recorder.unpatchable += [n for n, key in self._echoes.items() if _key_of(self._names[n]) != key]
+        wanted = plan.results if is_last or self.has_broken else plan.results - plan.always_bound
+        with first_use.unheard():
+            lost = self.recorder.end(self._bound(sorted(wanted)))
+        unbound = {
+            name: "" if _is_handle(self._names[name]) else error.reason for name, error in lost.items()
+        }
+        return dict.fromkeys(plan.deleted - self._names.keys(), "") | unbound
+
+    def _bound(self, names: Iterable[str]) -> dict[str, Any]:
+        return {name: self._names[name] for name in names if name in self._names}
+
+
+def _key_of(value: object) -> str:
+    return keys_of([value])[0][0]
+
+
+def _tables(owner: object) -> list[object]:
+    """Where a torch module keeps what is assigned to it."""
+    return [
+        table
+        for name in ("_modules", "_parameters", "_buffers")
+        if (table := own_attributes(owner).get(name))
+    ]
+
+
+def _assign(owner: Any, key: Any, value: object, is_attribute: bool) -> Callable[[], None]:
+    """Assign an attribute or an item, and give a function that undoes it."""
+    if is_attribute:
+        was_own, old = key in own_attributes(owner), getattr(owner, key, _ABSENT)
+        setattr(owner, key, value)
+        if old is _ABSENT or (not was_own and key in own_attributes(owner)):
+            return lambda: delattr(owner, key)
+        return lambda: setattr(owner, key, old)
+    is_new = hasattr(owner, "keys") and key not in owner
+    old = None if is_new else owner[key] if isinstance(owner, dict | list) else snapshot(owner[key])
+    owner[key] = value
+    return (lambda: owner.__delitem__(key)) if is_new else lambda: owner.__setitem__(key, old)
+
+
+def _is_handle(value: object) -> bool:
+    """Whether it is a file, a bar or the like, which nobody expects to use after its pass."""
+    is_bar = any(base.__name__ == "tqdm" for base in type(value).__mro__)
+    is_writer = type(value).__name__.lower().endswith("writer")
+    return is_bar or is_writer or isinstance(value, io.IOBase | Iterator | contextlib.AbstractContextManager)

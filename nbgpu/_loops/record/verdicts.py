@@ -1,0 +1,61 @@
+"""Judges a change that a pass has made to its copy, and that no contract allows."""
+
+import collections
+import enum
+import sys
+
+from nbgpu._environment.generator_objects import is_generator_class
+from nbgpu._loops.record.estimators import is_estimator
+from nbgpu._loops.record.networks import is_network
+from nbgpu._objects.ledger import CONTENT, ELEMENTS, Node, label
+from nbgpu._objects.leniency import is_derived, is_from_a_library
+from nbgpu._transfer.pickling.bars import is_bar
+from nbgpu._util import own_attributes
+
+_CONTAINERS = (dict, list, tuple, set, collections.OrderedDict, collections.defaultdict, collections.deque)
+_OF_NETWORKS = ("_parameters", "_buffers", "_modules", "training")
+# Libraries fill these as they are used, and no result depends on whether they have.
+_LAZY = ("_flat_weight", "_in_target_context_manager", "_supports_", "_logged", "_iterator")
+
+
+class Verdict(enum.Enum):
+    FINE = "a cache or a counter"
+    DOUBT = "something else in a library's object"
+    REFUSED = "state that the next pass would have started from"
+
+
+def judge(node: Node, aspect: str) -> Verdict:
+    """`aspect` is as in a `Change`."""
+    lineage = list(node.lineage())
+    ways = list(zip(lineage, [aspect, *(each.step for each in lineage)], strict=False))
+    if any(is_generator_class(type(each.value)) or _is_cache(each.value, step) for each, step in ways):
+        return Verdict.FINE
+    if is_bar(node.value):
+        return Verdict.DOUBT
+    owner, step = next(
+        ((each.value, step) for each, step in ways if type(each.value) not in _CONTAINERS), (0, 0)
+    )
+    is_data = aspect == CONTENT or hasattr(type(owner), "shape")
+    is_state = is_network(owner) and (step in _OF_NETWORKS or str(step).endswith("_hooks"))
+    is_trained = any(is_estimator(each.value) or _is_optimizer(each.value) for each in lineage)
+    if is_data or is_state or is_trained or not is_from_a_library(type(owner)):
+        return Verdict.REFUSED
+    return Verdict.DOUBT
+
+
+def described(node: Node, aspect: str) -> str:
+    """The changed place as code."""
+    steps = [each.step for each in node.lineage()][::-1]
+    steps[0] = steps[0].rstrip(":").replace(":", ".") if isinstance(steps[0], str) else steps[0]
+    return label(steps if aspect in (CONTENT, ELEMENTS) else [*steps, aspect])
+
+
+def _is_cache(owner: object, name: object) -> bool:
+    if not isinstance(name, str) or not is_from_a_library(type(owner)) or name in ("grad", "requires_grad"):
+        return False
+    return name != "__class__" and (name.startswith(_LAZY) or is_derived(owner, name, own_attributes(owner)))
+
+
+def _is_optimizer(value: object) -> bool:
+    optim = sys.modules.get("torch.optim")
+    return optim is not None and issubclass(type(value), (optim.Optimizer, optim.lr_scheduler.LRScheduler))

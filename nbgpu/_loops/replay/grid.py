@@ -1,0 +1,89 @@
+"""Reads a loop's items as the values of its targets. Directly nested loops become one grid."""
+
+import ast
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from nbgpu._calls.inputs import Input
+from nbgpu._code.body import ITEM
+from nbgpu._loops.divide import syntax
+from nbgpu._loops.divide.cell import LoopCell, nested_loop
+from nbgpu._loops.divide.survey import LoopSurvey
+from nbgpu._loops.divide.variables import Describe, VariableKind
+from nbgpu._loops.replay.shadow import names_behind
+from nbgpu._objects.kinds import is_inert
+
+Targets = dict[str, Any]
+_SIMPLE = (VariableKind.PLAIN, VariableKind.CONTAINER, VariableKind.IMPORT, VariableKind.OBJECT, None)
+
+
+class Grid:
+    """The passes of a loop, and of the `levels` of loops that are mapped with it. `first` is read ahead."""
+
+    def __init__(
+        self, cell: LoopCell, loop: ast.For, items: Iterable[Any], namespace: dict[str, Any]
+    ) -> None:
+        self.levels = [loop]
+        self.is_live = False  # whether the user's code makes an inner loop's items
+        self.latest: Targets = {}  # the targets' values so far, even where an inner loop was empty
+        self._cell, self._namespace = cell, namespace
+        self._rest = self._unpacked(loop, items, {})
+        self.first = next(self._rest, None)
+
+    def deepen(self, describe: Describe) -> bool:
+        """Take in the next nested loop, if the outer values are immutable and its items can be made ahead."""
+        inner, first, namespace = nested_loop(self.levels[-1]), self.first, self._namespace
+        if inner is None or first is None or not all(map(is_inert, first.values())):
+            return False
+        if (changed := changed_below(inner, first, describe)) is None:
+            return False
+        sources = [namespace.get(name) for name in syntax.names_read(inner.iter) - first.keys()]
+        if names_behind(sources, {name: namespace.get(name) for name in changed}, namespace)[0]:
+            return False
+        self.levels.append(inner)
+        self._rest = self._expanded(inner, self.passes())
+        self.first = next(self._rest, None)
+        return True
+
+    def passes(self) -> Iterator[Targets]:
+        """The targets' values for each pass. They can be had only once."""
+        first, self.first = self.first, None
+        return itertools.chain(iter([] if first is None else [first]), self._rest)
+
+    def again(self, items: Iterable[Any]) -> Iterator[Targets]:
+        """The same for another reading of the outermost loop's items."""
+        passes = self._unpacked(self.levels[0], items, {})
+        for inner in self.levels[1:]:
+            passes = self._expanded(inner, passes)
+        return passes
+
+    def _expanded(self, inner: ast.For, passes: Iterable[Targets]) -> Iterator[Targets]:
+        code = self._cell.expression(inner.iter)
+        for outer in passes:
+            items = Input(eval(code, {**self._namespace, **outer}))
+            self.is_live |= items.is_live
+            yield from self._unpacked(inner, items, outer)
+
+    def _unpacked(self, loop: ast.For, items: Iterable[Any], outer: Targets) -> Iterator[Targets]:
+        code = self._cell.unpacker(loop.target)
+        for item in items:
+            values = {**outer, ITEM: item}
+            exec(code, self._namespace, values)
+            del values[ITEM]
+            self.latest |= values
+            yield values
+
+
+def changed_below(inner: ast.For, outer_targets: Iterable[str], describe: Describe) -> set[str] | None:
+    """The names that a nested loop changes. None if its items need work, or one of those names."""
+    own = syntax.names_bound(inner.target)
+    survey = LoopSurvey({*outer_targets, *own}, inner.body, describe)
+    reads = survey.reads(inner.iter)
+    changed = set(survey.rebound | own | {write.name for write in survey.writes(*inner.body)})
+    is_simple = all(survey.kind(name) in _SIMPLE for name in reads) and has_plain_target(inner)
+    return changed if is_simple and changed.isdisjoint({*reads, *outer_targets}) else None
+
+
+def has_plain_target(loop: ast.For) -> bool:
+    return not any(isinstance(part, ast.Attribute | ast.Subscript) for part in ast.walk(loop.target))

@@ -1,0 +1,194 @@
+"""What one run of a loop has done, so that a resumed run does each pass's bookkeeping exactly once."""
+
+import io
+from collections.abc import Iterable
+from typing import Any
+
+from nbgpu._capture.kept import content_key
+from nbgpu._environment.seeds import Seed
+from nbgpu._loops.divide.program import Program
+from nbgpu._loops.divide.variables import VariableKind
+from nbgpu._loops.records import Facet, Record
+from nbgpu._loops.replay.reading import Pass
+from nbgpu._loops.replay.variable_kinds import kind_of_value
+from nbgpu._objects.kinds import is_inert
+from nbgpu._objects.parts import snapshot
+from nbgpu._tracking.tracker import Tracker
+from nbgpu._util.errors import Error
+
+_START_OVER = "or run the cell without --resume"
+
+
+class LoopProgress:
+    """Its `records` are those that were not replayed; with `keeps_records`, all."""
+
+    def __init__(
+        self,
+        program: Program,
+        namespace: dict[str, Any],
+        seed: Seed | None,
+        folder: str | None,
+        tracker: Tracker,
+        *,
+        keeps_records: bool,
+    ) -> None:
+        self.seed, self.shape, self.keeps_records = seed, program.plan.shape, keeps_records
+        self.folder = folder  # of its checkpoint
+        self.applied: dict[int, tuple[object, object]] = {}  # each pass's key, before and after its replay
+        self.records: dict[int, tuple[object, Record]] = {}  # with their keys
+        self.again: frozenset[int] = frozenset()  # the passes that are to run, whatever they have done before
+        self.tracker = tracker
+        self._keys: list[object] = []  # of the passes that have been read
+        self._earlier: tuple[Tracker, list[object]] | None = None
+        self.changed: set[Facet] = set()
+        self.half_done: int | None = None  # a pass whose replay has stopped in the middle
+        self.broke_at: int | None = None
+        self.done_steps: set[int] = set()  # those whose effects from an earlier run are still there
+        self.redoes = True  # whether the passes that an earlier run has applied are replayed again
+        self._steps, self._namespace = program.steps, namespace
+        self._roles = roles = program.division.roles
+        self._appended = roles.outlets & roles.survey.rebound
+        self._names = sorted(roles.sources | roles.counters | roles.outlets - roles.survey.bound)
+        self._results = sorted(program.plan.results | roles.kept & roles.survey.rebound)
+        self._at_start = self._marks()
+        self._at_end: dict[str, object] = {}
+        self._last_values: dict[str, object] = {}
+
+    def close(self) -> None:
+        """Note how the cell has left the variables."""
+        self._at_end, self._last_values = self._marks(), self._identities(self._results)
+
+    def go_on_from(self, earlier: "LoopProgress", again: frozenset[int]) -> None:
+        """Take over an earlier run. Each variable may have been set anew since, or not."""
+        left, anew = self._compare(earlier)
+        for group in self._groups():
+            if group & left and group & anew:
+                raise Error(
+                    f"The loop cannot be resumed: `{min(group & anew)}` has been set anew, while "
+                    f"`{min(group & left)}` still has the earlier passes' part. Set both anew, {_START_OVER}."
+                )
+            left |= group if group & left else set()
+        has_gaps = len(earlier.applied) <= max(earlier.applied, default=-1)
+        counted = left & self._roles.counters if anew else set()
+        if left and (has_gaps or earlier.half_done is not None or counted):
+            raise Error(
+                f"The loop cannot be resumed: `{min(counted or left)}` has a part of the earlier run, to "
+                "which the rest cannot be added in order. Give it its first value again, and then resume."
+            )
+        if left and (applied := again & earlier.applied.keys()):
+            raise Error(
+                f"Pass {min(applied)} cannot run again: `{min(left)}` has its part already, and the cell "
+                "does not set it anew. Give it its first value again, and then retry."
+            )
+        self.again, self._earlier = again, (earlier.tracker, earlier._keys)
+        self.done_steps = {n for n, step in enumerate(self._steps) if step.names & left}
+        are_values_lost = earlier._last_values != self._identities(earlier._last_values)
+        self.redoes = bool(anew or (again and not left)) or (
+            are_values_lost and not left & self._roles.counters
+        )
+        self.applied, self.broke_at = dict(earlier.applied), earlier.broke_at
+        self.records = dict(earlier.records) if earlier.shape == self.shape else {}
+        self.changed = set() if self.redoes else set(earlier.changed)
+        self._at_start |= {name: mark for name, mark in earlier._at_start.items() if name in left}
+
+    def is_done(self, current: Pass) -> bool:
+        """Whether an earlier run has left nothing of this pass to do."""
+        if (keys := self.applied.get(current.index)) is None:
+            return False
+        if current.key not in keys and self.done_steps:
+            raise Error(
+                f"The loop cannot be resumed: item {current.index} is not the one that the earlier run had, "
+                f"and the variables still have that run's part. Set them anew, {_START_OVER}."
+            )
+        return not self.redoes and current.key == keys[1]
+
+    def track(self, current: Pass) -> None:
+        """Give a pass the metrics, the text and the folder that it had in the earlier run."""
+        index, (earlier, keys) = current.index, self._earlier or (None, [])
+        self._keys.append(current.key)
+        if (
+            earlier is not None
+            and index < len(keys)
+            and current.key in (keys[index], *self.applied.get(index, ()))
+        ):
+            has_value = current.is_skipped or current.record is not None
+            self.tracker.adopt(index, earlier, index, has_value=has_value, replays=not current.is_skipped)
+            if not has_value and (index in self.applied or index in self.records):
+                self.tracker.count_attempt(index)
+
+    def record_for(self, current: Pass) -> Record | None:
+        if current.index in self.again:
+            return None
+        key, record = self.records.get(current.index, (None, None))
+        keys = (key, *self.applied.get(current.index, ()))
+        return record if record and current.key in keys and record["counters"] == current.counters else None
+
+    def _compare(self, earlier: "LoopProgress") -> tuple[set[str], set[str]]:
+        """The variables that are as the earlier run left them, and those that are as it found them."""
+        left, anew = set(self._appended if earlier.applied else ()), set[str]()
+        for name, now in self._at_start.items():
+            start, end = earlier._at_start.get(name), earlier._at_end.get(name)
+            value = self._namespace.get(name)
+            if name in self._roles.outlets:
+                is_appended = isinstance(value, io.IOBase) and "a" in str(getattr(value, "mode", ""))
+                is_lasting = is_appended or now == end
+                (left if is_lasting else anew).update(
+                    [name] if earlier.applied and _keeps_output(value) else []
+                )
+            elif start == end:
+                anew.update([name] if now != end and earlier.applied else [])
+            elif now in (start, end):
+                (anew if now == start else left).add(name)
+            else:
+                raise Error(
+                    f"The loop cannot be resumed: `{name}` is neither as the earlier run found it, nor as "
+                    f"that left it. Give it its first value again, {_START_OVER}."
+                )
+        return left, anew
+
+    def _groups(self) -> list[set[str]]:
+        """The kept names, joined where a step has several."""
+        groups: list[set[str]] = []
+        for step in self._steps:
+            joined = [group for group in groups if group & step.names]
+            groups = [group for group in groups if group not in joined] + [set(step.names).union(*joined)]
+        return groups
+
+    def _marks(self) -> dict[str, object]:
+        return {name: self._mark(name) for name in self._names}
+
+    def _mark(self, name: str) -> object:
+        value = self._namespace.get(name)
+        try:
+            return _Same(value) if name in self._roles.outlets else content_key(value, lambda _: False)
+        except Exception:
+            return id(value)
+
+    def _identities(self, names: Iterable[str]) -> dict[str, object]:
+        values = {name: self._namespace.get(name) for name in names}
+        return {name: repr(value) if is_inert(value) else id(value) for name, value in values.items()}
+
+
+class _Same:
+    """Equal to another that holds the very same object."""
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other._value is self._value
+
+
+def _keeps_output(value: object) -> bool:
+    """A bar or a logger only shows what it is told, and pyplot's figure ends with its cell."""
+    is_bar = any(base.__name__ == "tqdm" for base in type(value).__mro__)
+    return (
+        not is_bar
+        and value is not None
+        and kind_of_value(value) not in (VariableKind.LOGGER, VariableKind.PYPLOT)
+    )
+
+
+def spare_copy(record: Record) -> Record:
+    """The same record, with arrays of its own: the notebook's variables take over those that are replayed."""
+    return {**record, "leaves": list(map(snapshot, record["leaves"]))}

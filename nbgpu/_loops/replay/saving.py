@@ -1,0 +1,60 @@
+"""Keeps the records of a loop's passes in a checkpoint."""
+
+import os
+from collections.abc import Sequence
+from typing import cast
+
+from nbgpu._calls.options import Options
+from nbgpu._calls.prepare import Uses
+from nbgpu._calls.resume import open_checkpoint
+from nbgpu._capture.work import Work
+from nbgpu._environment.seeds import Seed
+from nbgpu._loops.records import FORMAT, Record
+from nbgpu._loops.replay.reading import Pass
+from nbgpu._tracking.tracker import Tracker
+
+
+class RecordFolder:
+    """Records are read one by one, so that a resumed loop needs no more memory than the first run did."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        work: Work,
+        uses: Uses,
+        items: Sequence[object],
+        seed: Seed | None,
+        options: Options,
+    ) -> None:
+        self._folder = open_checkpoint(path, work, uses, seed, options)
+        self._keys = self._folder.keys(items)
+        self._files = self._folder.files()
+        self._older = self._folder.from_earlier_recipes()
+        self._item_files = self._folder.item_files(self._keys)
+        self._shape = work.loop and work.loop.shape
+        self.path, self.seed = self._folder.path, self._folder.seed
+        self.count = sum(f"{key}.pkl" in self._files for key in self._keys)
+
+    def load(self, current: Pass, device: int | None) -> Record | None:
+        """The pass's record, if it was made for the bookkeeping and the counters that the loop has now."""
+        saved = self._folder.load([self._keys[current.index]], device=device, files=self._files)
+        record = cast(Record | None, saved.get(0))
+        fits = record and (record["format"], record["shape"], record["counters"]) == (
+            FORMAT,
+            self._shape,
+            current.counters,
+        )
+        return record if fits else None
+
+    def track(self, current: Pass, tracker: Tracker) -> None:
+        """Join what the folder and the notebook have of a pass."""
+        index, is_finished = current.index, current.is_skipped or current.record is not None
+        self._item_files.attach(tracker, index, is_finished=is_finished)
+        if current.record is not None and f"{self._keys[index]}.pkl" not in self._files:
+            self.save(index, current.record)
+        elif current.record is not None and self._keys[index] in self._older:
+            tracker.made_by.setdefault(index, None)
+
+    def save(self, index: int, record: Record) -> None:
+        if record["refusal"] is None:
+            self._folder.save(self._keys[index], record)

@@ -1,0 +1,35 @@
+"""Finds the files through which the passes of a loop reach each other."""
+
+import os
+from collections.abc import Mapping, Sequence
+
+from nbgpu._loops.divide.refusals import quoted, refusal
+from nbgpu._worker.files import FileUse
+
+
+class SharedFiles:
+    """`overwritten` and `appended_to` get the first file that several passes have only written to."""
+
+    def __init__(self, lines: Sequence[str]) -> None:
+        self.overwritten: str | None = None
+        self.appended_to: str | None = None
+        self._lines = lines
+        self._earlier: dict[FileUse, int] = {}
+
+    def add(self, uses: Mapping[FileUse, int]) -> None:
+        """Take in the next pass's. Raises if it reads what another writes, or the other way round."""
+        for (path, kind), line in uses.items():
+            other = {"read": "write", "write": "read"}.get(kind)
+            if other is not None and (path, other) in self._earlier:
+                reason = f"one pass reads the file `{os.path.basename(path)}`, which another writes"
+                where = quoted(filter(None, [line, self._earlier[path, other]]), self._lines)
+                advice = (
+                    "Give each pass a file of its own, with its item in the name. Do not use the results."
+                )
+                raise refusal(reason, where, advice=advice)
+        for path, kind in uses.keys() & self._earlier.keys():
+            if kind == "write":
+                self.overwritten = self.overwritten or os.path.basename(path)
+            elif kind == "append":
+                self.appended_to = self.appended_to or os.path.basename(path)
+        self._earlier.update(uses)

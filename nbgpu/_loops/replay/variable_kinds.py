@@ -1,0 +1,202 @@
+"""Tells what kind of value each of the notebook's variables holds, for the division of a loop."""
+
+import collections
+import functools
+import io
+import itertools
+import logging
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Set
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from nbgpu._code.names import closure_of, code_facts
+from nbgpu._environment.modules import history, user_modules
+from nbgpu._environment.modules.module_objects import ModuleObjects
+from nbgpu._environment.modules.module_state import ModuleState
+from nbgpu._loops.divide.variables import Variable, VariableKind
+from nbgpu._objects.kinds import is_inert
+from nbgpu._transfer.pickling.definitions import is_importable
+from nbgpu._transfer.pickling.pickler import ATOMS
+from nbgpu._transfer.pickling.weak import PROXIES, referent
+from nbgpu._util import own_attributes
+from nbgpu._util.installed import is_installed
+from nbgpu._util.process import current_shell
+
+# By top-level package: classes, or bases, whose instances live in the notebook.
+_OUTLETS = {
+    "IPython": "DisplayHandle",
+    "PIL": "ImageDraw",
+    "_csv": "writer",
+    "aim": "Run",
+    "clearml": "Logger Task",
+    "comet_ml": "CommonExperiment Experiment",
+    "csv": "DictWriter",
+    "h5py": "HLObject",
+    "ipywidgets": "Widget",
+    "jsonlines": "Writer",
+    "matplotlib": "Artist PdfPages",
+    "mlflow": "MlflowClient ActiveRun",
+    "neptune": "Run",
+    "optuna": "Study",
+    "pyarrow": "ParquetWriter",
+    "queue": "Queue",
+    "rich": "Progress Console",
+    "shelve": "Shelf",
+    "sqlite3": "Connection Cursor",
+    "tarfile": "TarFile",
+    "tempfile": "_TemporaryFileWrapper",
+    "tensorboardX": "SummaryWriter",
+    "torch": "SummaryWriter",
+    "tqdm": "tqdm",
+    "wandb": "Run Table",
+    "zipfile": "ZipFile",
+}
+_MODULES = {
+    **dict.fromkeys(("matplotlib.pyplot", "pylab", "seaborn"), VariableKind.PYPLOT),
+    **dict.fromkeys(("wandb", "mlflow", "trackio"), VariableKind.TRACKER),
+    "logging": VariableKind.LOGGER,
+}
+_SAMPLE = 32  # elements of a container that are looked at
+_MOST_SEARCHED = 2000
+
+
+class Variables:
+    """Describes the names in `namespace`. Those in `lasting` are the workers' own."""
+
+    def __init__(self, namespace: dict[str, Any], lasting: Set[str], targets: Mapping[str, object]) -> None:
+        self._namespace, self._lasting, self._targets = namespace, lasting, targets
+        self._known: dict[str, Variable | None] = {}
+
+    def __call__(self, name: str) -> Variable | None:
+        if name not in self._known:
+            self._known[name] = self._describe(name)
+        return self._known[name]
+
+    def _describe(self, name: str) -> Variable | None:
+        if name in self._targets:
+            value = self._targets[name]
+        elif name in self._lasting and not isinstance(self._namespace.get(name), ModuleType):
+            return Variable(VariableKind.LASTING)
+        elif name in self._namespace and not (name == "open" and _is_shells(self._namespace[name])):
+            value = self._namespace[name]
+        else:
+            return None
+        facts = list(map(code_facts, notebook_code(value, self._namespace)))
+        parts = (
+            [each.reads for each in facts],
+            [each.words for each in facts],
+            [each.stores for each in facts],
+        )
+        reads, words, stores = (frozenset().union(*part) for part in parts)
+        return Variable(kind_of_value(value), reads | self._read_in_modules(value) - {name}, words, stores)
+
+    @functools.cached_property
+    def _objects(self) -> ModuleObjects:
+        return ModuleObjects(history.notebooks, self._namespace)
+
+    def _read_in_modules(self, value: object) -> set[str]:
+        """The notebook's names for what a value's code may read in the user's modules."""
+        if not user_modules.own():
+            return set()
+        state = ModuleState(self._objects)
+        state.follow([value], own_attributes(value).keys() if type(value) is ModuleType else set())
+        held = set(map(id, state.holders()))
+        return {name for name, each in list(self._namespace.items()) if id(each) in held and name[:1] != "_"}
+
+
+def kind_of_value(value: Any) -> VariableKind:
+    cls = type(value)
+    if cls in PROXIES:  # Its class has the methods of an iterator, whatever it points at.
+        return kind_of_value(referent(value))
+    if issubclass(cls, ModuleType):
+        name = own_attributes(value).get("__name__", "")
+        is_made_here = own_attributes(value).get("__spec__") is None and sys.modules.get(name) is value
+        return VariableKind.OUTLET if is_made_here else _MODULES.get(name, VariableKind.IMPORT)
+    if issubclass(cls, logging.Logger):
+        return VariableKind.LOGGER
+    if is_outlet(value):
+        return VariableKind.OUTLET
+    if issubclass(cls, type | FunctionType):
+        module = sys.modules.get(value.__module__)
+        return (
+            VariableKind.IMPORT
+            if is_importable(value) and module and is_installed(module)
+            else VariableKind.FUNCTION
+        )
+    if is_inert(value):
+        return VariableKind.IMPORT if callable(value) else VariableKind.PLAIN
+    if issubclass(cls, list | dict | set | collections.deque):
+        return VariableKind.CONTAINER
+    if issubclass(cls, Iterator):
+        return VariableKind.ITERATOR
+    if issubclass(cls, getattr(sys.modules.get("torch.nn"), "Module", ())):
+        return VariableKind.NETWORK
+    return (
+        VariableKind.MODEL
+        if any(hasattr(cls, name) for name in ("predict", "generate"))
+        else VariableKind.OBJECT
+    )
+
+
+def is_outlet_class(cls: type) -> bool:
+    names = (
+        (base.__name__, _OUTLETS.get(str(base.__module__).partition(".")[0], "")) for base in cls.__mro__
+    )
+    return issubclass(cls, io.IOBase) or any(name in outlets.split() for name, outlets in names)
+
+
+def is_outlet(value: Any, depth: int = 2) -> bool:
+    """Whether it is a file, a bar, axes or the like, or a container or a method of one."""
+    cls = type(value)
+    if cls in ATOMS or value is sys.stdout or value is sys.stderr:
+        return False
+    if is_outlet_class(cls):
+        return True
+    if cls is getattr(sys.modules.get("numpy"), "ndarray", None):
+        parts = value.flat[:1] if value.dtype == object else ()
+    elif cls is MethodType or cls is type(len):
+        parts = [value.__self__]
+    else:
+        parts = _elements(value)
+    return depth > 0 and any(is_outlet(part, depth - 1) for part in parts)
+
+
+def notebook_code(value: object, namespace: dict[str, Any]) -> Iterator[CodeType]:
+    """The code of the notebook's functions that a value is, or holds near its top."""
+    found, seen = [value], {id(value)}
+    for each in found:
+        if type(each) is FunctionType and each.__globals__ is namespace:
+            yield each.__code__
+        for part in _holders_of_code(each) if len(found) < _MOST_SEARCHED else ():
+            if type(part) not in ATOMS and id(part) not in seen:
+                seen.add(id(part))
+                found.append(part)
+
+
+def _holders_of_code(value: Any) -> Iterable[object]:
+    cls = type(value)
+    if cls is FunctionType:
+        return [*(part for _, part in closure_of(value)), value.__defaults__, *vars(value).values()]
+    if issubclass(cls, type):
+        return [*vars(value).values(), *value.__bases__] if value.__module__ == "__main__" else ()
+    if cls is MethodType or cls is classmethod or cls is staticmethod:
+        return [value.__func__, getattr(value, "__self__", None)]
+    if cls is functools.partial:
+        return [value.func, value.args, value.keywords]
+    if cls is property:
+        return [value.fget, value.fset]
+    if issubclass(cls, ModuleType) or value is current_shell() or is_outlet(value, depth=0):
+        return ()
+    return [cls, *_elements(value), *own_attributes(value).values()]
+
+
+def _elements(value: Any) -> Iterable[object]:
+    if issubclass(type(value), dict):
+        return itertools.islice(dict.values(value), _SAMPLE)
+    return value[:_SAMPLE] if type(value) in (list, tuple) else ()
+
+
+def _is_shells(value: object) -> bool:
+    shell = current_shell()
+    return shell is not None and shell.user_ns_hidden.get("open") is value

@@ -1,0 +1,231 @@
+"""Tells which objects have changed, and how each is reached. `changes.Watch` only tells whether any has."""
+
+import collections
+import functools
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from typing import Any
+
+from nbgpu._objects.contents import MemoryRange, digests, fingerprint
+from nbgpu._objects.kinds import Kind, is_inert, kind_of
+from nbgpu._objects.parts import Shallow, Step, is_opaque, is_tensor, parts, read_shallow
+from nbgpu._objects.watch import Watch
+from nbgpu._transfer.memory.mapping_cache import Loan
+from nbgpu._transfer.pickling.pickler import ATOMS
+from nbgpu._transfer.pickling.torch_objects import is_parametrized
+
+Path = tuple[Any, ...]
+"""The name or number of a root, and the steps from there."""
+
+_CONTAINERS = frozenset([dict, list, set, collections.OrderedDict])
+
+ELEMENTS, CONTENT = "<elements>", "<content>"
+Change = tuple["Node", set[str]]
+"""An object, and what differs in it: attributes by their names, `ELEMENTS` or `CONTENT`."""
+
+
+class Node:
+    """One object, the shortest way to it, and its state when that was last noted."""
+
+    __slots__ = ("cls", "content", "is_opaque", "parent", "shallow", "step", "value")
+
+    def __init__(self, value: Any, parent: "Node | None", step: Any) -> None:
+        self.value, self.parent, self.step = value, parent, step
+        self.cls = type(value)  # as it was found
+        self.shallow: Shallow | None = None  # None if its changes do not matter
+        self.content: Any = None
+        self.is_opaque = is_opaque(value)
+
+    def lineage(self) -> Iterator["Node"]:
+        """Itself, its parent, and so on."""
+        node: Node | None = self
+        while node is not None:
+            yield node
+            node = node.parent
+
+    @property
+    def has_been_parametrized(self) -> bool:
+        return type(self.value) is not self.cls and is_parametrized(type(self.value))
+
+    @property
+    def path(self) -> Path | None:
+        steps = tuple(node.step for node in self.lineage())[::-1]
+        return None if None in steps else steps
+
+
+def label(path: Iterable[Step]) -> str:
+    """A path as code, such as `net.head.weight`."""
+    root, *steps = path
+    text = str(root)
+    for before, step in zip([None, *steps], steps, strict=False):
+        if before in ("_modules", "_parameters", "_buffers") and type(step) is tuple:
+            text = f"{text.removesuffix(f'.{before}')}.{step[0]}"
+        else:
+            text += (
+                f".{step}" if type(step) is str else f"[{step[0]!r}]" if type(step) is tuple else f"[{step}]"
+            )
+    return text
+
+
+class Ledger:
+    """The objects that some roots hold, but for those with ids in `skip`.
+
+    `loan_at` gives the mapping, if any, whose page table tells of writes to an address.
+    """
+
+    def __init__(
+        self, skip: Container[int] = (), loan_at: Callable[[int], Loan | None] = lambda _: None
+    ) -> None:
+        self.nodes: dict[int, Node] = {}
+        self._skip, self._loan_at = skip, loan_at
+
+    def add(self, roots: Iterable[tuple[object, object]], *, is_tracked: bool = True) -> list[Node]:
+        """Add the new objects among the roots' parts. Unless `is_tracked`, only their paths are noted."""
+        added = []
+        queue = collections.deque[tuple[Node | None, Any, Any]]((None, *root) for root in roots)
+        while queue:
+            parent, step, value = queue.popleft()
+            if id(value) not in self.nodes and id(value) not in self._skip and not _is_constant(value):
+                added.append(node := Node(value, parent, step))
+                self.nodes[id(value)] = node
+                shallow = read_shallow(value)
+                node.shallow = shallow if is_tracked else None
+                queue.extend((node, *part) for part in _changeable_parts(value, shallow))
+        if is_tracked and added:
+            self._note_contents(added)
+        return added
+
+    def note(self, nodes: Sequence[Node]) -> None:
+        """Take the present state of these objects as the one to compare with."""
+        for node in nodes:
+            node.shallow = read_shallow(node.value)
+        self._note_contents(nodes)
+
+    def _note_contents(self, nodes: Sequence[Node]) -> None:
+        for node, content in zip(nodes, self._contents(nodes), strict=True):
+            node.content = content
+            if not isinstance(kind_of(type(node.value)), Kind):
+                node.content = Watch([node.value])
+            # Of a part that has no pickle, as in an image, the pickle of its owner tells.
+            while node.is_opaque and node.content is None and node.parent is not None:
+                node.shallow, node = None, node.parent
+                node.is_opaque, node.content = True, fingerprint(node.value, ())
+
+    def changes(self, nodes: Iterable[Node] | None = None) -> list[Change]:
+        tracked = [node for node in (self.nodes.values() if nodes is None else nodes) if node.shallow]
+        if not tracked:
+            return []
+        found, is_written = [], functools.cache(lambda loan: loan.is_written() is not False)
+        for node, content in zip(tracked, self._contents(tracked), strict=True):
+            assert node.shallow is not None
+            aspects = set() if node.is_opaque else _differences(node.shallow, read_shallow(node.value))
+            if node.has_been_parametrized:
+                aspects.add("parametrizations")
+            if type(node.content) is Watch:
+                is_changed = node.content.has_changed()
+            else:
+                is_mapped = content and type(content[-1]) is Loan
+                is_changed = content != node.content or (is_mapped and is_written(content[-1]))
+            if aspects or is_changed:
+                found.append((node, aspects | {CONTENT} if is_changed else aspects))
+        return found
+
+    def _contents(self, nodes: Sequence[Node]) -> list[Any]:
+        arrays = [node.value for node in nodes if kind_of(type(node.value)) in (Kind.TENSOR, Kind.ARRAY)]
+        summaries = dict(
+            zip(map(id, arrays), summarize(arrays, self._loan_at) if arrays else (), strict=True)
+        )
+        return [_opaque_content(node) if node.is_opaque else summaries.get(id(node.value)) for node in nodes]
+
+
+def reachable(values: Iterable[object], stop: Container[int] = ()) -> dict[int, Any]:
+    """By id, the changeable objects that the values are or hold. It does not look into those in `stop`."""
+    found: dict[int, Any] = {}
+    queue = list(values)
+    for value in queue:
+        if id(value) not in found and not _is_constant(value):
+            found[id(value)] = value
+            if id(value) not in stop:
+                queue += (part for _, part in _changeable_parts(value, read_shallow(value)))
+    return found
+
+
+def summarize(arrays: Sequence[Any], loan_at: Callable[[int], Loan | None] = lambda _: None) -> list[Any]:
+    """For each array or tensor, a value that is equal while its layout and its content are."""
+    spans = list(map(_span, arrays))
+    loans = [span and span.device is None and loan_at(span.address) for span in spans]
+    unique = list({span for span, loan in zip(spans, loans, strict=True) if span and not loan})
+    by_span = dict(zip(unique, digests(unique), strict=True))
+    return [
+        (_layout(array), loan or (by_span[span] if span else _indirect_content(array)))
+        for array, span, loan in zip(arrays, spans, loans, strict=True)
+    ]
+
+
+def is_same(one: Any, other: Any) -> bool:
+    """Whether they are one object, or equal values that nobody can change."""
+    return one is other or (type(one) is type(other) and _is_constant(one) and bool(one == other))
+
+
+def _is_constant(value: object) -> bool:
+    return type(value) in ATOMS or (type(value) not in _CONTAINERS and is_inert(value))
+
+
+def _changeable_parts(value: object, shallow: Shallow) -> Iterable[tuple[Step, Any]]:
+    if ATOMS.issuperset(map(type, shallow.elements)):
+        shallow = Shallow([], shallow.attributes)
+    return [(step, part) for step, part in parts(value, shallow) if type(part) not in ATOMS]
+
+
+def _differences(before: Shallow, now: Shallow) -> set[str]:
+    old, new = before.attributes, now.attributes
+    aspects = {name for name in old.keys() & new.keys() if not is_same(old[name], new[name])}
+    pairs = before.elements, now.elements
+    if len(pairs[0]) != len(pairs[1]) or not (all(map(operator.is_, *pairs)) or all(map(is_same, *pairs))):
+        aspects.add(ELEMENTS)
+    return set(map(str, itertools.chain(aspects, old.keys() ^ new.keys())))
+
+
+def _opaque_content(node: Node) -> object:
+    owner = str(type(node.parent.value).__module__) if node.parent else ""
+    if type(node.value).__name__ == "Tokenizer" and owner.startswith("transformers."):
+        return [node.value.get_vocab_size()]  # Its owner sets the rest anew for every text.
+    return fingerprint(node.value, ())
+
+
+def _layout(array: Any) -> object:
+    if is_tensor(array):
+        return array.shape, array.dtype, array.device, _is_dense(array) and array.stride()
+    return array.shape, array.dtype, array.strides
+
+
+def _is_dense(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return is_plain and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
+
+
+def _span(array: Any) -> MemoryRange | None:
+    if is_tensor(array):
+        if not _is_dense(array) or not array.numel() or not array.untyped_storage().nbytes():
+            return None
+        last = sum((count - 1) * step for count, step in zip(array.shape, array.stride(), strict=True))
+        size = min((last + 1) * array.element_size(), array.untyped_storage().nbytes())
+        return MemoryRange(array.data_ptr(), size, None if array.is_cpu else array.device.index)
+    numpy = sys.modules["numpy"]
+    if (
+        array.dtype.hasobject
+        or not array.size
+        or isinstance(array.base, numpy.memmap)
+        and not array.flags.writeable
+    ):
+        return None
+    start, end = getattr(numpy.lib, "array_utils", numpy).byte_bounds(array)
+    return MemoryRange(start, end - start, None)
+
+
+def _indirect_content(array: Any) -> object:
+    """The content of a tensor that is made of others, as a sparse one is."""
+    return fingerprint(array.detach(), ()) if is_tensor(array) and not _is_dense(array) else None

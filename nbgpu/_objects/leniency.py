@@ -1,0 +1,84 @@
+"""What counts as a change to a variable that items have promised only to read.
+
+Reading a library's object often fills a cache in it, or moves a counter. That breaks no promise.
+"""
+
+import sys
+from typing import Any
+
+from nbgpu._objects.kinds import Kind, Reader, caches_of, kind_of
+from nbgpu._transfer.pickling.pickler import ATOMS
+from nbgpu._transfer.pickling.type_hints import DEFERRED
+from nbgpu._util.installed import is_installed
+
+# Parts of the names of such attributes. Accelerate's hooks note each call's device and tied weights.
+_BOOKKEEPING = ("cache", "call_count", "warning", "input_device", "tied_params_map", "tied_pointers")
+_CONTAINERS = (dict, list, set, tuple)
+
+
+class Leniency:
+    """Tells a `changes.Watch` how to read each class, so that it finds only what the user has changed.
+
+    Of a library's object that is its public attributes, and the content of those private ones that hold
+    something to begin with, as a module's `_parameters` do.
+    """
+
+    def __init__(self) -> None:
+        self._private: dict[int, list[object]] = {}
+
+    def kind_of(self, cls: type) -> Kind | Reader:
+        kind = kind_of(cls)
+        if kind is Kind.CLASS:
+            return _read_class
+        if kind not in (Kind.VISIBLE, Kind.OPAQUE) or not is_from_a_library(cls):
+            return kind
+        if issubclass(cls, _CONTAINERS) or cls.__name__ in ("Generator", "RandomState"):
+            return kind
+        return self._read if cls.__dictoffset__ else Kind.INERT
+
+    def _read(self, value: Any) -> tuple[object, list[object]]:
+        own = object.__getattribute__(value, "__dict__")
+        own = {name: part for name, part in own.items() if not is_derived(value, name, own)}
+        public = {name: part for name, part in own.items() if name[:1] != "_"}
+        if id(value) not in self._private:
+            self._private[id(value)] = [
+                part
+                for name, part in own.items()
+                if name not in public and not (isinstance(part, _CONTAINERS) and not part)
+            ]
+        facts = {name: repr(part) if type(part) in ATOMS else None for name, part in public.items()}
+        parts = [part for part in public.values() if type(part) not in ATOMS]
+        return facts, parts + self._private[id(value)]
+
+
+def _read_class(cls: type) -> tuple[object, list[object]]:
+    """Python fills caches in a class, and gives it empty annotations when they are first asked for."""
+    own = vars(cls).copy()
+    for name in (*caches_of(cls), "__slotnames__"):
+        own.pop(name, None)
+    for name in ("__annotations__", *DEFERRED):
+        if not own.get(name):
+            own.pop(name, None)
+    return list(own), [type(cls), *cls.__bases__, *own.values()]
+
+
+def is_from_a_library(cls: type) -> bool:
+    """Whether an installed package defines it. Python's own classes do not count."""
+    package = str(cls.__module__).partition(".")[0]
+    module = sys.modules.get(package)
+    return package not in sys.stdlib_module_names and module is not None and is_installed(module)
+
+
+def is_derived(value: object, name: str, own: dict[str, Any]) -> bool:
+    """Whether the attribute is a cache, a lazy property's value, or a weight that a hook computes."""
+    is_lazy = any(hasattr(type(vars(base).get(name)), "__get__") for base in type(value).__mro__)
+    is_hooks = any(getattr(hook, "name", None) == name for hook in own.get("_forward_pre_hooks", {}).values())
+    return is_lazy or is_hooks or _is_offloaded(name, own) or any(word in str(name) for word in _BOOKKEEPING)
+
+
+def _is_offloaded(name: str, own: dict[str, Any]) -> bool:
+    """Whether these are placeholders, which Accelerate's hook swaps for the weights during each call."""
+    if "_hf_hook" not in own or name not in ("_parameters", "_buffers"):
+        return False
+    tensors = [tensor for tensor in own[name].values() if tensor is not None]
+    return bool(tensors) and all(tensor.is_meta for tensor in tensors)

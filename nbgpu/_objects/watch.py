@@ -1,0 +1,381 @@
+"""Tells whether anything that some objects hold has changed, at a small part of the cost of copying them.
+
+One walk lists the objects. A check then reads all objects of a kind in one pass that stays in C, and compares
+by identity, so that an equal value in the place of another counts. What it cannot read counts as changed.
+"""
+
+import builtins
+import collections
+import contextlib
+import copyreg
+import ctypes
+import functools
+import gc
+import itertools
+import math
+import operator
+import sys
+from collections.abc import Callable, Container, Iterable, Sequence
+from typing import Any
+
+import xxhash
+
+from nbgpu._devices import GPU_TYPE, host
+from nbgpu._objects.contents import Contents, MemoryRange, fingerprint
+from nbgpu._objects.kinds import (
+    NOT_PICKLED,
+    Kind,
+    Reader,
+    caches_of,
+    is_inert,
+    kind_of,
+    read_dispatcher,
+    slots_of,
+)
+from nbgpu._objects.leniency import Leniency
+from nbgpu._transfer.memory.storage_holders import storage_holders
+from nbgpu._transfer.pickling.definitions import is_dispatcher
+from nbgpu._transfer.pickling.pickler import ATOMS
+from nbgpu._transfer.pickling.weak import REFERENCES, referent
+
+_LONG = 64  # elements; from here on it pays to compare a list's memory
+_SMALL = 1000  # objects, or kibibytes of memory
+_POINTER = tuple.__itemsize__
+_ELEMENTS_AT = list.__basicsize__ - 2 * _POINTER  # CPython's `PyListObject.ob_item`
+_SEPARATOR = [None, object()]  # between the containers of a pass, so that a move from one to the next shows
+_CONTAINERS = (dict, collections.OrderedDict, list, set)
+_TENSOR_PARTS = (
+    *("__class__", "__dict__", "dtype", "requires_grad", "grad", "grad_dtype"),
+    *("_backward_hooks", "_post_accumulate_grad_hooks"),
+)
+_ARRAY_FACTS = operator.attrgetter("__class__", "shape", "strides", "dtype", "flags.writeable")
+_IS_LEAF, _SHAPE = operator.attrgetter("is_leaf"), operator.attrgetter("shape")
+
+Check = Callable[[], bool]
+"""Says whether some state is as it was."""
+
+
+class Watch:
+    """The state of all that `roots` hold, but for the objects with ids in `skip`.
+
+    The content of arrays and tensors counts too, unless the id of the array or storage that owns it is in
+    `owners`: that memory is the caller's to check. A `leniency` leaves out what only reading changes.
+    """
+
+    def __init__(
+        self,
+        roots: Iterable[object],
+        skip: Container[int] = (),
+        owners: Container[int] = (),
+        leniency: Leniency | None = None,
+    ) -> None:
+        walk = _Walk(skip, owners, leniency)
+        try:
+            with _plain_torch():
+                walk.follow(list(roots))
+                self._checks = walk.checks()
+        except Exception:  # An object is unreadable.
+            self._checks = [lambda: leniency is not None]
+        self.is_small = walk.weight + len(walk.mutable) <= _SMALL  # a check takes microseconds
+        self._has_tensors = bool(walk.tensors)
+        self.objects, self._kept = walk.mutable, walk.kept
+        self._storages = [storage._cdata for storage in walk.storages.values()]
+        self._holders: list[int] = []
+
+    @functools.cached_property
+    def ids(self) -> set[int]:
+        return set(map(id, self.objects))
+
+    def has_changed(self) -> bool:
+        try:
+            if not self._has_tensors:
+                return not all(map(_call, self._checks))
+            with _plain_torch():
+                return not all(map(_call, self._checks))
+        except Exception:  # An object has become unreadable.
+            return True
+
+    def count_holders(self) -> None:
+        """Note how many references each object has now."""
+        self._holders = self._count()
+
+    def is_held(self, *, thorough: bool) -> bool:
+        """Whether something has stored one of the objects, or a view of their memory, since the count.
+
+        The holder may be garbage in a cycle. Young garbage is ruled out, and with `thorough` all of it.
+        A holder that has gone counts too, since a new one may have taken its place.
+        """
+        for generation in (1, 2) if thorough else (1,):
+            if self._count() == self._holders:
+                return False
+            gc.collect(generation)
+        return self._count() != self._holders
+
+    def _count(self) -> list[int]:
+        counts = list(map(sys.getrefcount, self.objects))
+        if self._storages:
+            counts += map(storage_holders, self._storages)
+        return counts
+
+
+_call: Callable[[Check], bool] = getattr(operator, "call", lambda check: check())
+
+
+def _plain_torch() -> Any:
+    """Keeps subclasses and modes, such as a default device, from seeing the reads."""
+    return getattr(
+        getattr(sys.modules.get("torch"), "_C", None), "DisableTorchFunction", contextlib.nullcontext
+    )()
+
+
+class _Walk:
+    """Finds the objects, and sorts them by how they are read."""
+
+    def __init__(self, skip: Container[int], owners: Container[int], leniency: Leniency | None) -> None:
+        self._is_strict = leniency is None
+        self._kind_of = kind_of if leniency is None else leniency.kind_of
+        self.weight = 0.0  # of what a check reads besides the objects, in the units of `_SMALL`
+        self.mutable: list[object] = []
+        self.kept: list[object] = []
+        self.tensors: list[Any] = []
+        self.storages: dict[int, Any] = {}
+        self._skip, self._owners = skip, owners
+        self._seen: dict[int, object] = {id(vars(builtins)): None}
+        self._visible: list[object] = []
+        self._empty: list[object] = []
+        self._dicts: list[dict[Any, Any]] = []
+        self._arrays: list[Any] = []
+        self._sized: list[Any] = []  # the storages whose content is read here
+        self._spans: list[MemoryRange] = []
+        self._single: list[Check] = []
+        self._slots: dict[type, list[Any]] = {}
+
+    def follow(self, level: list[Any]) -> None:
+        kinds: dict[int, Kind | Reader] = {}
+        while level:
+            following: list[Any] = []
+            for value in level:
+                cls = type(value)
+                if cls in ATOMS or id(value) in self._seen or id(value) in self._skip:
+                    continue
+                if cls is tuple and ATOMS.issuperset(map(type, value)):
+                    continue
+                kind = kinds.get(id(cls)) or kinds.setdefault(id(cls), self._kind_of(cls))
+                if kind is Kind.INERT:
+                    continue
+                self._seen[id(value)] = value
+                if cls in _CONTAINERS:
+                    parts = self._container(value)
+                elif is_inert(value):
+                    continue
+                else:
+                    parts = self._object(value, kind)
+                if kind is not Kind.CLASS:  # All copies have a class in common.
+                    self.mutable.append(value)
+                self.weight += len(parts) / 16
+                if not ATOMS.issuperset(map(type, parts)):
+                    following += parts
+            level = following
+
+    def checks(self) -> list[Check]:
+        visible = tuple(itertools.chain.from_iterable(zip(self._visible, itertools.repeat(_SEPARATOR))))
+        empty, dicts, tensors, arrays = tuple(self._empty), self._dicts, self.tensors, self._arrays
+        checks = []
+        if empty:
+            checks.append(lambda: not gc.get_referents(*empty))
+        if visible:
+            checks.append(_same_objects(functools.partial(gc.get_referents, *visible)))
+        if dicts:  # The collector leaves out keys that are strings.
+            checks.append(_same_objects(lambda: list(itertools.chain.from_iterable(map(dict.keys, dicts)))))
+        if tensors:
+            tensor = sys.modules["torch"]._C.TensorBase
+            checks.append(lambda: all(map(_IS_LEAF, tensors)))  # Reading the `grad` of any other would warn.
+            checks += [_same_facts(read, tensors) for read in (tensor.data_ptr, _SHAPE, tensor.stride)]
+            parts = _tensor_parts()
+            checks.append(_same_objects(lambda: list(itertools.chain.from_iterable(map(parts, tensors)))))
+        if self.storages:
+            storage = sys.modules["torch"].UntypedStorage
+            viewed = {id(each.untyped_storage()) for each in tensors}
+            bare = [each for key, each in self.storages.items() if key not in viewed]
+            checks += [_same_facts(storage.data_ptr, bare), _same_facts(storage.nbytes, self._sized)]
+            if self._is_strict:  # `.numpy()` fixes the size of a storage for good.
+                resizable = list(filter(storage.resizable, self.storages.values()))
+                checks.append(lambda: all(map(storage.resizable, resizable)))
+        if arrays:
+            checks.append(_same_facts(_ARRAY_FACTS, arrays))
+        self.weight += sum(span.size / 1024 if span.device is None else math.inf for span in self._spans)
+        # Memory is read last, when it is sure to be where it was.
+        return [*checks, *self._single, *([Contents(self._spans).are_unchanged] if self._spans else [])]
+
+    def _container(self, value: Any) -> Sequence[object]:
+        if type(value) is list and len(value) >= _LONG:
+            self._single.append(_same_objects(lambda: value))
+            return value
+        parts = gc.get_referents(value)
+        (self._visible if parts else self._empty).append(value)
+        if parts and isinstance(value, dict):
+            self._dicts.append(value)
+        return parts
+
+    def _object(self, value: Any, kind: Kind | Reader) -> Sequence[object]:
+        match kind:
+            case Kind.FROZEN:
+                return list(value)
+            case Kind.TENSOR if _is_dense(value):
+                return self._tensor(value)
+            case Kind.ARRAY if value.dtype == object or not value.dtype.hasobject:
+                return self._array(value)
+            case Kind.STORAGE:
+                self._storage(value)
+                return []
+            case Kind.FUNCTION if is_dispatcher(value):
+                return self._read(value, read_dispatcher)
+            case Kind.FUNCTION:
+                return self._function(value)
+            case Kind.CLASS:
+                copyreg._slotnames(value)  # type: ignore[attr-defined]  # Pickling an instance would store this.
+                self._seen |= {id(vars(value).get(name)): None for name in caches_of(value)}
+                self._visible.append(value)
+                return gc.get_referents(value)
+            case Kind.VISIBLE:
+                return self._instance(value)
+            case Kind.WEAK:  # The walk holds the referent, so the reference cannot die.
+                return [referent(value), *(() if type(value) in REFERENCES else self._instance(value))]
+            case Kind():
+                return self._opaque(value)
+        return self._read(value, kind)
+
+    def _function(self, function: Any) -> Sequence[object]:
+        self._visible.append(function)
+        home = str(function.__globals__.get("__name__"))
+        if home.startswith("torch._dynamo"):  # what torch.compile made
+            return [getattr(function, "_torchdynamo_orig_callable", None)]
+        # What evaluates a class's annotations holds that class's dict. If a decorator has replaced the class,
+        # as `dataclass(slots=True)` does, the garbage collector empties that dict at any time.
+        if "__classdict__" in function.__code__.co_freevars:
+            return []
+        if getattr(sys.modules.get(home), "__dict__", None) is function.__globals__ or home == "__main__":
+            self._seen[id(function.__globals__)] = None
+        return [vars(function), *gc.get_referents(function)]
+
+    def _instance(self, value: Any) -> Sequence[object]:
+        cls = type(value)
+        # Python keeps the attributes apart from their names until the dict is asked for.
+        own = [object.__getattribute__(value, "__dict__")] if cls.__dictoffset__ else []
+        if cls not in self._slots:
+            self._slots[cls] = [slot for base in cls.__mro__ for slot in slots_of(base)]
+        if (slots := self._slots[cls]) and not all(filled := _filled(value, slots)):
+            self._single.append(lambda: _filled(value, slots) == filled)
+        self._visible.append(value)
+        if issubclass(cls, dict):
+            self._dicts.append(value)
+        return [*own, *gc.get_referents(value)]
+
+    def _tensor(self, tensor: Any) -> Sequence[object]:
+        self.tensors.append(tensor)
+        if tensor.is_complex():
+            self._single.append(_same_facts(type(tensor).is_conj, [tensor]))
+        self._storage(tensor.untyped_storage())
+        return _tensor_parts()(tensor)
+
+    def _storage(self, storage: Any) -> None:
+        if id(storage) not in self.storages:
+            self.storages[id(storage)] = self._seen[id(storage)] = storage
+            self.mutable.append(storage)
+            if id(storage) not in self._owners and storage.nbytes():
+                self._sized.append(storage)
+                self._spans.append(MemoryRange(storage.data_ptr(), storage.nbytes(), storage.device.index))
+
+    def _array(self, array: Any) -> Sequence[object]:
+        self._arrays.append(array)
+        numpy, base = sys.modules["numpy"], array.base
+        own = [vars(array)] if type(array).__dictoffset__ and self._is_strict else []
+        if id(array) in self._owners:
+            return own
+        if isinstance(base, numpy.ndarray):
+            self._single.append(lambda: array.base is base)
+            return [base, array.dtype, *own]
+        self._single.append(_same_facts(operator.attrgetter("ctypes.data"), [array]))
+        if isinstance(array, numpy.memmap) and not array.flags.writeable:  # Every copy maps this file.
+            return []
+        start, end = getattr(numpy.lib, "array_utils", numpy).byte_bounds(array)
+        if array.size:
+            self._spans.append(MemoryRange(start, end - start, None))
+        # The addresses of its elements are compared, so these must stay alive.
+        elements = numpy.asarray(array).ravel("K").tolist() if array.dtype == object else []
+        self.kept.append(elements)
+        return [array.dtype, *own, *(() if ATOMS.issuperset(map(type, elements)) else elements)]
+
+    def _opaque(self, value: Any) -> Sequence[object]:
+        owners, self.weight = self._owners, math.inf
+        before = fingerprint(value, owners)
+        if before is not None or self._is_strict:
+            self._single.append(lambda: before is not None and fingerprint(value, owners) == before)
+        if read := NOT_PICKLED.get(f"{type(value).__module__}.{type(value).__name__}"):
+            self._single.append(_same_facts(read, [value]))
+        return gc.get_referents(value)
+
+    def _read(self, value: object, read: Reader) -> Sequence[object]:
+        facts, parts = read(value)
+
+        def check() -> bool:
+            new_facts, new_parts = read(value)
+            return new_facts == facts and _identical(new_parts, parts)
+
+        self._single.append(check)
+        return parts
+
+
+@functools.cache
+def _tensor_parts() -> Callable[[Any], Sequence[object]]:
+    """Reads those of a tensor's attributes that this version of torch has."""
+    tensor = sys.modules["torch"].Tensor
+    return operator.attrgetter(*(name for name in _TENSOR_PARTS if hasattr(tensor, name)))
+
+
+def _is_dense(tensor: Any) -> bool:
+    torch = sys.modules["torch"]
+    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not slots_of(
+        type(tensor)
+    )
+    is_strided = is_plain and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
+    return bool(is_strided and tensor.is_leaf and tensor.device.type in ("cpu", GPU_TYPE))
+
+
+def _filled(value: object, slots: list[Any]) -> list[bool]:
+    filled = []
+    for slot in slots:
+        try:
+            filled.append(slot.__get__(value) is not slot)
+        except AttributeError:
+            filled.append(False)
+    return filled
+
+
+def _same_facts(read: Callable[[Any], object], objects: list[Any]) -> Check:
+    before = list(map(read, objects))
+    # A list of new tuples would set the garbage collector off.
+    return lambda: all(map(operator.eq, map(read, objects), before))
+
+
+def _same_objects(read: Callable[[], list[Any]]) -> Check:
+    """Check that `read` gives the very objects that it gives now."""
+    before = list(read())
+    if len(before) < _LONG:
+        return lambda: _identical(read(), before)
+    digest = xxhash.xxh3_128_digest(_addresses(before))
+
+    def check() -> bool:
+        now = read()
+        return len(now) == len(before) and xxhash.xxh3_128_digest(_addresses(now)) == digest
+
+    return check
+
+
+def _identical(one: list[Any], other: list[Any]) -> bool:
+    return len(one) == len(other) and all(map(operator.is_, one, other))
+
+
+def _addresses(elements: list[Any]) -> memoryview:
+    """The list's own memory. Unlike any loop over the list, this touches none of its elements."""
+    return host.at(ctypes.c_size_t.from_address(id(elements) + _ELEMENTS_AT).value, _POINTER * len(elements))

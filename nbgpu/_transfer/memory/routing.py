@@ -1,0 +1,159 @@
+"""Turns pickles and their arrays into payloads, choosing a way for each stretch of memory."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, cast
+
+from nbgpu import _devices as devices
+from nbgpu._devices import host
+from nbgpu._transfer.memory import segments
+from nbgpu._transfer.memory.chunks import Slice
+from nbgpu._transfer.memory.gpu_map import GpuUse
+from nbgpu._transfer.memory.payload import Block, Payload, Route, ViewLocation, open_segments
+from nbgpu._transfer.memory.regions import Region, View, arrange, common_views, windows
+
+_WORTH_MAPPING = 256 << 10  # for memory that every item copies
+_WORTH_A_SEGMENT = 1 << 20  # all such memory together
+_WORTH_OWN_SEGMENT = 16 << 20  # so that a change elsewhere does not send it again
+_MOST_OWN_SEGMENTS = 12
+_MOST_OPEN_SEGMENTS = 96  # beyond this, plain bytes spare the descriptors
+_WORTH_EXPORTING = 1 << 20  # opening an export takes about a millisecond
+_WORTH_OWN_EXPORT = 16 << 20  # also for many small regions together
+_SHARE_FOR_A_COPY = 4  # of the free GPU memory
+_GPU_ALIGNMENT = 512
+
+Cargo = list[tuple[Region, Block]]
+
+
+class Draft(NamedTuple):
+    """A pickle whose arrays still lie where their owner has them."""
+
+    data: bytes
+    views: list[View]
+    on_gpu: bool
+    read_only: int = 0  # how many of the first views belong to variables that `share` names
+    gpus: frozenset[int] = frozenset()  # those that the pickle names
+
+
+class Shipment(NamedTuple):
+    payloads: list[Payload]
+    lent: list[object]  # must live until the receivers have done with the payloads
+
+
+def ship(drafts: Sequence[Draft], route: Route, *, again: bool) -> Shipment:
+    """Memory that several drafts use goes once. `again` says that the same content may be sent later.
+
+    A later draft must be opened with the first as its `shared`.
+    """
+    cargo: dict[tuple[int | None, int, int], tuple[Region, Block]] = {}
+    payloads = []
+    for draft, (regions, locations) in zip(drafts, _arrange_all(drafts), strict=True):
+        blocks = [
+            cargo.setdefault((r.device, r.start, r.end), (r, Block(r.size, r.device)))[1] for r in regions
+        ]
+        for location in locations[: draft.read_only]:
+            blocks[location.block].is_read_only = True
+        payloads.append(Payload(draft.data, blocks, locations, draft.on_gpu))
+    if not cargo:
+        return Shipment(payloads, [])
+    lent: list[object] = []
+    for device in {device for device, _, _ in cargo if device is not None}:
+        with devices.memory.on(device):
+            devices.memory.synchronize()  # any stream may still be writing
+            if devices.memory.uuid(device) in route.gpus:
+                lent += _export(device, [load for load in cargo.values() if load[0].device == device])
+    all_can_import = route.same_gpus or len(route.gpus) == 1
+    by_host = [load for load in cargo.values() if not (load[1].export and all_can_import)]
+    for is_read_only in (True, False):  # Workers keep the former, whatever happens to the latter.
+        _put_on_host([load for load in by_host if load[1].is_read_only == is_read_only], route, again)
+    return Shipment(payloads, lent)
+
+
+def gpu_use(drafts: Sequence[Draft]) -> GpuUse:
+    """The GPUs that these drafts refer to."""
+    holding = frozenset(view.device for draft in drafts for view in draft.views if view.device is not None)
+    return GpuUse(holding, frozenset(gpu for draft in drafts for gpu in draft.gpus))
+
+
+def _arrange_all(drafts: Sequence[Draft]) -> Iterator[tuple[list[Region], list[ViewLocation]]]:
+    """An item that views captured memory, as a row of `X` does, lies in the first draft's blocks."""
+    first, *rest = drafts
+    guests = common_views(first.views, (draft.views for draft in rest)) if rest else []
+    regions, locations = arrange(first.views + guests)
+    yield regions, locations[: len(first.views)]
+    hosted = {
+        id(view): place._replace(block=~place.block)
+        for view, place in zip(guests, locations[len(first.views) :], strict=True)
+    }
+    for draft in rest:
+        regions, locations = arrange([view for view in draft.views if id(view) not in hosted])
+        own = iter(locations)
+        yield regions, [hosted.get(id(view)) or next(own) for view in draft.views]
+
+
+def _export(device: int, cargo: Cargo) -> list[object]:
+    """Export the regions where they lie. One copy takes a few small ones, and any that refuse."""
+    lent: list[object] = []
+    handles: dict[int, bytes] = {}
+    small = sum(region.size for region, _ in cargo if region.size < _WORTH_OWN_EXPORT)
+    for region, block in cargo:
+        if max(region.size, small) >= _WORTH_OWN_EXPORT:
+            with contextlib.suppress(devices.DriverError):  # as with torch's expandable segments
+                block.export = devices.memory.export(device, region.start, handles)
+                lent.append(region)
+    rest = [(region, block) for region, block in cargo if block.export is None]
+    sizes = [-(-region.size // _GPU_ALIGNMENT) * _GPU_ALIGNMENT for region, _ in rest]
+    # What would crowd the GPU goes by the host.
+    if sum(sizes) >= _WORTH_EXPORTING and sum(sizes) * _SHARE_FOR_A_COPY <= devices.memory.free():
+        with contextlib.suppress(devices.memory.DriverError):
+            bundle = devices.memory.Allocation(device, sum(sizes))
+            export, offset = devices.memory.export(device, bundle.address, {}), 0
+            for (region, block), size in zip(rest, sizes, strict=True):
+                devices.memory.copy(bundle.address + offset, region.start, region.size)
+                block.export = export._replace(offset=export.offset + offset)
+                offset += size
+            lent.append(bundle)
+        devices.memory.finish_copies()
+    return lent
+
+
+def _put_on_host(cargo: Cargo, route: Route, again: bool) -> None:
+    cargo = _without_windows(cargo)
+    large = [load for load in cargo if load[0].size >= _WORTH_MAPPING]
+    if route.shared and sum(region.size for region, _ in large) >= _WORTH_A_SEGMENT:
+        large.sort(key=lambda load: -load[0].size)  # stable, so a later call bundles in the same order
+        alone = sum(region.size >= _WORTH_OWN_SEGMENT for region, _ in large[:_MOST_OWN_SEGMENTS])
+        for bundle in filter(None, [*([load] for load in large[:alone]), large[alone:]]):
+            if len(open_segments) < _MOST_OPEN_SEGMENTS:
+                with contextlib.suppress(OSError):  # no descriptor is left, or a sandbox forbids it
+                    _share(bundle, again)
+    for region, block in cargo:
+        if block.segment is None:
+            block.data = read(region)
+
+
+def _without_windows(cargo: Cargo) -> Cargo:
+    """Regions that cover the same memory many times over become slices of one copy. Gives the others."""
+    blocks = {id(region): block for region, block in cargo}
+    for whole, parts in windows([region for region, _ in cargo]):
+        data = read(whole)
+        for part in parts:
+            blocks[id(part)].data = cast(bytes, Slice(data, part.start - whole.start, part.size))
+    return [load for load in cargo if load[1].data is None]
+
+
+def _share(bundle: Cargo, again: bool) -> None:
+    regions = [region for region, _ in bundle]
+    segment = segments.write_or_reuse(regions) if again else segments.write(regions)
+    for (_, block), offset in zip(bundle, segments.offsets(regions), strict=False):
+        block.segment, block.offset = segment, offset
+
+
+def read(region: Region) -> bytes:
+    if region.device is None:
+        return bytes(host.at(region.start, region.size))
+    import numpy
+
+    landing = numpy.empty(region.size, numpy.uint8)
+    devices.memory.to_host(region.device, landing.ctypes.data, region.start, region.size)
+    return landing.tobytes()

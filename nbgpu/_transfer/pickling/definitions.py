@@ -1,0 +1,241 @@
+"""Functions and classes that cannot be imported. One that returns to its sender is the original again."""
+
+import functools
+import importlib
+import importlib.util
+import marshal
+import sys
+import uuid
+import weakref
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from nbgpu._code.names import code_facts
+from nbgpu._transfer.pickling import compiled, deserializer, skeletons, type_hints
+from nbgpu._transfer.pickling.pickler import BasePickler
+from nbgpu._util.installed import is_installed
+
+_MODULE_ATTRIBUTES = ("__name__", "__package__", "__path__", "__file__")
+
+_tokens: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
+_originals: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
+_copied_classes: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()
+_born_with: "weakref.WeakKeyDictionary[type, frozenset[str]]" = weakref.WeakKeyDictionary()
+
+
+def _token(definition: object) -> str:
+    token = _tokens.setdefault(definition, uuid.uuid4().hex)
+    if token not in _copied_classes:
+        _originals[token] = definition
+    return token
+
+
+def _is_copy(definition: object) -> bool:
+    return definition in _tokens and _tokens[definition] not in _originals
+
+
+def _original(token: str, name: str) -> Any:
+    try:
+        return _originals[token] if token in _originals else _copied_classes[token]
+    except KeyError:
+        raise LookupError(f"the notebook no longer has the `{name}` that the worker was given") from None
+
+
+def is_importable(definition: Any) -> bool:
+    name = getattr(definition, "__module__", None)
+    if not isinstance(name, str) or name == "__main__" or _is_registered_by_value(name):
+        return False
+    if type(definition) is FunctionType and definition.__globals__.get("__name__") == "__main__":
+        return False  # With `functools.wraps`, a patch has the name of what it replaces.
+    parts = getattr(definition, "__qualname__", "").split(".")
+    return (
+        functools.reduce(lambda at, part: getattr(at, part, None), parts, sys.modules.get(name)) is definition
+    )
+
+
+def import_path(value: Any) -> str | None:
+    """What an `import` statement would name to get this module, function or class."""
+    if issubclass(type(value), ModuleType):  # `isinstance` may run the code of a proxy
+        name = getattr(value, "__name__", "")
+        return name if sys.modules.get(name) is value else None
+    is_definition = issubclass(type(value), type | FunctionType | BuiltinFunctionType)
+    return f"{value.__module__}:{value.__qualname__}" if is_definition and is_importable(value) else None
+
+
+def is_import(value: object) -> bool:
+    """Whether it is a module, or a callable that a module has under its name."""
+    return isinstance(value, ModuleType) or (callable(value) and is_importable(value))
+
+
+def is_dispatcher(function: FunctionType) -> bool:
+    """Whether `functools.singledispatch` has made it."""
+    return function.__globals__ is vars(functools) and hasattr(function, "registry")
+
+
+def _is_registered_by_value(name: str) -> bool:
+    return any(f"{name}.".startswith(f"{each}.") for each in cloudpickle.list_registry_pickle_by_value())
+
+
+def reduce_module(serializer: BasePickler, module: ModuleType) -> Any:
+    serializer.met(module)
+    name = module.__name__
+    if (sys.modules.get(name) is module or _is_lazy(module)) and not _is_registered_by_value(name):
+        return importlib.import_module, (name,)
+    if isinstance(getattr(module.__spec__, "loader", None), ExtensionFileLoader):  # as `load_inline` makes
+        return _extension, (name, module.__file__)
+    return NotImplemented
+
+
+def _is_lazy(module: ModuleType) -> bool:
+    """Whether it only stands for a module that it imports on first use, as `optuna.artifacts` does."""
+    kind, name = type(module), module.__name__
+    if not hasattr(kind, "__getattr__") or kind.__reduce__ is not object.__reduce__:
+        return False
+    try:
+        return name in sys.modules or importlib.util.find_spec(name) is not None
+    except (ImportError, ValueError):
+        return False
+
+
+@functools.cache
+def _extension(name: str, file: str) -> ModuleType:
+    loader = ExtensionFileLoader(name, file)
+    module = importlib.util.module_from_spec(ModuleSpec(name, loader, origin=file))
+    loader.exec_module(module)
+    return module
+
+
+def reduce_cell(serializer: BasePickler, cell: CellType) -> Any:
+    """A cell keeps its identity, so that two closures over one variable still share it."""
+    try:
+        return _new_cell, (), (cell.cell_contents,), None, None, _fill_cell
+    except ValueError:
+        return _new_cell, ()
+
+
+def _new_cell() -> CellType:
+    return CellType()
+
+
+def _fill_cell(cell: CellType, contents: tuple[object]) -> None:
+    (cell.cell_contents,) = contents
+
+
+def reduce_function(serializer: BasePickler, function: FunctionType) -> Any:
+    if is_importable(function):
+        serializer.met_import(function)
+        return NotImplemented
+    if serializer.homeward and _is_copy(function):
+        return _original, (_tokens[function], function.__name__)
+    if (reduced := compiled.reduce_compiled_function(function)) is not None:
+        return reduced
+    if is_dispatcher(function):
+        registry = dict(vars(function)["registry"])
+        return functools.singledispatch, (registry[object],), registry, None, None, _register_all
+    serializer.met(function)
+    token = None
+    names = serializer.notebook_globals(function)
+    if names is None:
+        home, names = _home_and_globals(serializer, function)
+    else:
+        home = "__main__"
+        # Any other closure comes back as a copy, with the state that it has then.
+        if not function.__closure__ or function.__globals__.get(function.__name__) is function:
+            token = _token(function)
+    arguments = _marshalled(function.__code__, id(function.__code__)), home, function.__closure__, token
+    return (
+        _new_function,
+        arguments,
+        (type_hints.function_attributes(function), names),
+        None,
+        None,
+        _fill_function,
+    )
+
+
+def _register_all(dispatcher: Any, registry: dict[type, Any]) -> None:
+    for kind, function in registry.items():
+        dispatcher.register(kind, function)
+
+
+def _home_and_globals(
+    serializer: BasePickler, function: FunctionType
+) -> tuple[str | dict[str, Any], dict[str, Any]]:
+    """A module's inner function finds its globals by import. Any other takes along those that it uses."""
+    own = function.__globals__
+    name = str(own.get("__name__"))
+    module = sys.modules.get(name)
+    is_there = module and vars(module) is own and (is_installed(module) or serializer.has_module(name))
+    if is_there and not _is_registered_by_value(name):
+        return name, {}
+    home = serializer.globals_ref.setdefault(
+        id(own), {key: own[key] for key in _MODULE_ATTRIBUTES if key in own}
+    )
+    reads = sorted(code_facts(function.__code__).reads - {"__builtins__", "get_ipython"})
+    return home, {key: own[key] for key in reads if key in own}
+
+
+@functools.lru_cache(maxsize=4096)
+def _marshalled(code: CodeType, address: int) -> bytes:
+    """The same bytes each time. marshal's own depend on reference counts, which running the code changes."""
+    return marshal.dumps(code)
+
+
+@functools.lru_cache(maxsize=1024)
+def _code(data: bytes) -> CodeType:
+    """One code object for all items, because torch.compile keeps its work on it."""
+    code: CodeType = marshal.loads(data)
+    return code
+
+
+def _new_function(
+    code: bytes, home: str | dict[str, Any], closure: tuple[CellType, ...] | None, token: str | None
+) -> FunctionType:
+    if isinstance(home, str):
+        home = vars(sys.modules.get(home) or importlib.import_module(home))
+    home.setdefault("__builtins__", __builtins__)
+    function = FunctionType(_code(code), home, None, None, closure)
+    if token is not None:
+        _tokens[function] = token
+    return function
+
+
+def _fill_function(function: FunctionType, state: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    attributes, names = state
+    for name, value in attributes.items():
+        type_hints.set_attribute(function, name, value)
+    function.__globals__.update(names)
+
+
+def reduce_class(serializer: BasePickler, kind: type) -> Any:
+    if serializer.homeward and _is_copy(kind):
+        return _original, (_tokens[kind], kind.__name__)
+    reduced = cloudpickle.Pickler.reducer_override(serializer, kind)
+    if reduced is NotImplemented or len(reduced) < 6:  # it can be imported, or is built in
+        serializer.met_import(kind)
+        return reduced
+    serializer.met(kind)
+    make, arguments, state = skeletons.take_apart(kind, reduced)
+    arguments = _token(kind), kind.__qualname__, type(kind), kind.__bases__, make, arguments
+    return _class, arguments, (state, serializer.homeward), None, None, _fill_class
+
+
+def _class(
+    token: str, qualname: str, meta: type, bases: tuple[type, ...], make: Any, arguments: tuple[object, ...]
+) -> type:
+    kind: type | None = _originals.get(token, _copied_classes.get(token))
+    if kind is None:
+        kind = skeletons.make_empty(qualname, meta, bases, make, arguments, _is_copy)
+        _copied_classes[token], _tokens[kind] = kind, token
+    deserializer.current().buffers.kept[token] = kind
+    deserializer.current().classes.append(kind)
+    return kind
+
+
+def _fill_class(kind: type, filling: tuple[skeletons.State, bool]) -> None:
+    state, homeward = filling
+    if _is_copy(kind) and not (homeward and kind in _born_with):
+        skeletons.fill(kind, state, _born_with.setdefault(kind, frozenset(vars(kind))))

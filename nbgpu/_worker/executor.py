@@ -1,0 +1,322 @@
+"""Runs batches and setup steps in a worker's main thread."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import sys
+import traceback
+from collections import deque
+from queue import SimpleQueue
+from time import perf_counter
+
+from nbgpu import _devices as devices
+from nbgpu._backends.local.link import Link
+from nbgpu._backends.local.stdio import Streams
+from nbgpu._devices import identity, process_group
+from nbgpu._environment import seeds
+from nbgpu._environment.modules.reloading import Modules
+from nbgpu._environment.surroundings import Surroundings
+from nbgpu._protocol import messages as m
+from nbgpu._tracking import current
+from nbgpu._transfer.pickling.definitions import import_path
+from nbgpu._transfer.pickling.exceptions import pack_error
+from nbgpu._util.frames import trimmed
+from nbgpu._worker import debugger, exiting, outcomes, warming
+from nbgpu._worker.cached_calls import CachedCalls
+from nbgpu._worker.files import WrittenFiles
+from nbgpu._worker.interrupts import Interrupts
+from nbgpu._worker.metrics import MetricsRecorder
+from nbgpu._worker.namespace import Namespace, globals_read
+from nbgpu._worker.open_call import OpenCall
+from nbgpu._worker.output import RichOutput
+from nbgpu._worker.questions import Questions
+from nbgpu._worker.report_buffer import ReportBuffer
+from nbgpu._worker.unnamed import UnnamedDefinitions
+
+_TIDY_EVERY = 0.002  # seconds; looking at the GPU's memory takes longer than a tiny item
+
+
+class Executor:
+    def __init__(
+        self,
+        link: Link,
+        hello: m.Hello,
+        output: RichOutput,
+        interrupts: Interrupts,
+        questions: Questions,
+        receipts: SimpleQueue[m.Received],
+    ) -> None:
+        self._link = link
+        self._hello = hello
+        self._pid = os.getpid()
+        self._output = output
+        self._interrupts = interrupts
+        self._questions = questions
+        self._receipts = receipts
+        self._reports = ReportBuffer(link)
+        self._metrics = current.running = MetricsRecorder(self._reports)
+        self._namespace = Namespace()
+        self._surroundings = Surroundings(hello.variables)
+        self._streams = Streams()
+        self._modules = Modules()
+        self._seeder = seeds.Seeder()
+        self._memory = devices.MemoryCache(hello.devices)
+        self._several = hello.devices if len(hello.devices) > 1 else ()  # one alone is the current one
+        self._calls: dict[int, OpenCall] = {}
+        self._entered: OpenCall | None = None
+        self._files: WrittenFiles | None = None  # of the call that is entered
+        self._worked = 0.0  # seconds, in that call
+        self._items_run = 0  # likewise
+        self._tidy_at = 0.0
+        self._is_broken = False
+        self.is_tidy = True
+
+    def open(self, plan: m.Plan) -> None:
+        cached = CachedCalls(self._namespace, self._seeder, self._surroundings.present, plan.seed is not None)
+        self._calls[plan.call] = OpenCall(plan, self._namespace, self._hello, cached)
+
+    def verify(self, number: int) -> None:
+        """Warn of the variables that `share` names, and that items have changed."""
+        call = self._calls.get(number)
+        for name in call.broken_promises() if call and not self._is_broken else ():
+            text = (
+                f"An item has changed `{name}`, though --share promises that items only read it. Later items "
+                "saw that change. Run the call again without sharing it. If the change was to a CUDA tensor, "
+                f"it may have reached the notebook's, so first build or load `{name}` again."
+            )
+            self._link.send(m.Notice(number, text, is_warning=True))
+
+    def close(self, number: int, undo: bool) -> None:
+        call = self._calls.pop(number, None)
+        if call is not None and undo and call.before is not None:
+            self._namespace.lasting = call.before
+        if call is not None and (call is self._entered or call.plan.stores is not None):
+            self._leave()
+            self._namespace.reset(self._namespace.between_items())
+        self.is_tidy = False
+
+    def finish(self) -> None:
+        self._namespace.reset(self._namespace.at_exit())
+        exiting.wind_up(self._drop_names)
+
+    def _drop_names(self) -> None:
+        self._leave()
+        self._calls.clear()
+        self._namespace.lasting, self._namespace.earlier = {}, {}
+        self._namespace.reset(self._namespace.between_items())
+
+    def tidy(self) -> None:
+        """Give cached GPU memory back to the driver. Called while the worker is idle."""
+        self.is_tidy = True
+        with contextlib.suppress(Exception):  # a thread of the user's has broken the CUDA context
+            self._memory.after_call(has_lasting=bool(self._namespace.lasting))
+
+    def keep_names(self, steps: frozenset[int]) -> None:
+        self._namespace.earlier = {step: self._namespace.earlier.get(step) for step in steps}
+        self.is_tidy = False
+
+    def replay(self, request: m.Replay) -> str | None:
+        """Run a setup step again, and describe its failure if that is new."""
+        plan, outdated, has_failed = request
+        newer = {name: value for name, value in self._namespace.lasting.items() if name in outdated}
+        self.open(plan)
+        try:
+            call = self._calls[plan.call]
+            self._enter(call)
+            self._run_lasting(call, self._hello.worker, m.NO_ARGUMENTS)
+            self._namespace.lasting.update(newer)
+        except BaseException as error:
+            if not has_failed:
+                return "".join(traceback.format_exception(type(error), error, trimmed(error.__traceback__)))
+        finally:
+            self.close(plan.call, undo=has_failed)
+        return None
+
+    def warm_up(self, request: m.WarmUp) -> None:
+        """Get ready for a running call, so that none of its items waits for this worker's start."""
+        with contextlib.suppress(Exception):  # the first item will meet the same error, and report it
+            self._surroundings.enter(request.context)  # Modules read variables as they are imported.
+            warming.warm_up(request, self._hello.devices)
+
+    def run(self, batch: m.Batch) -> None:
+        call, shared_status, interrupts = self._calls[batch.call], self._link.shared_status, self._interrupts
+        if identity.own and identity.own.count != batch.workers:
+            identity.own = dataclasses.replace(identity.own, count=batch.workers)
+        todo = deque(zip(batch.indices, batch.items, strict=True))
+        batch.items.clear()
+        call.last = batch.last
+        interrupts.begin(batch.serial)
+        self._reports.begin(todo)
+        go_on, is_item = True, call.plan.stores is None or call.plan.returns_value  # and no setup step
+        while go_on and interrupts.halted != batch.serial:
+            try:
+                index, item = todo.popleft()
+            except IndexError:
+                break
+            shared_status.begin(batch.call, index)
+            if is_item:
+                self._metrics.begin(call.plan, batch, index)
+            go_on = self._run_item(call, index, item)
+            shared_status.end()
+        interrupts.end()
+        if call.plan.isolate:  # This process ends with its report.
+            self.verify(batch.call)
+        self._reports.end(broken=self._is_broken, peak=self._memory.peak)
+
+    def _run_item(self, call: OpenCall, index: int, item: object) -> bool:
+        """Run an item, report it and clean up after it. Say whether the batch goes on."""
+        lent: list[object] = []
+        outcome = self._attempt(call, index, item, lent)
+        self._metrics.end()
+        self._clean_up(call)
+        self._reports.add(outcome)
+        if lent:
+            self._receipts.get()
+            lent.clear()
+        failed = outcome.has_failed
+        if (failed or perf_counter() > self._tidy_at) and not self._is_broken:
+            self._memory.after_item(failed=failed, copied=call.gpu_bytes)
+            self._remark_on_copying(call)
+            self._tidy_at = perf_counter() + _TIDY_EVERY
+        return not (self._is_broken or (failed and call.plan.stop_at_failure))
+
+    def _clean_up(self, call: OpenCall) -> None:
+        try:
+            self._streams.restore()
+            if self._entered is call:
+                if warning := call.clean_up():
+                    self._link.send(m.Notice(call.plan.call, warning, is_warning=True))
+                self._surroundings.restore()
+        except Exception:  # The item has upset this process beyond repair, but its outcome stands.
+            self._is_broken = True
+        self._link.drain_output()
+
+    def _attempt(self, call: OpenCall, index: int, item: object, lent: list[object]) -> m.Outcome:
+        """Run an item, and pack its value or error. `lent` gets what must live until that is received."""
+        interrupts, plan, start = self._interrupts, call.plan, perf_counter()
+        signals = self._link.shared_status.interrupts
+        try:
+            try:
+                interrupts.allowed = True
+                if self._entered is not call:
+                    self._enter(call)
+                if call.plan.stores is not None:
+                    value = self._run_lasting(call, index, item)
+                elif self._several:
+                    with devices.keeping_current_gpu():
+                        value = self._start(call, index, call.prepare(item))
+                else:
+                    value = self._start(call, index, call.prepare(item))
+                if fault := devices.pending_error(self._several):
+                    raise fault
+            finally:
+                interrupts.allowed = False
+                self._output.item_ended()
+            # The signal may have ended a command of the item's, and `os.system` tells nobody.
+            interrupts.raised |= self._link.shared_status.interrupts != signals
+            if interrupts.raised:  # Or the item has caught it. Either way its value may be half done.
+                raise KeyboardInterrupt
+            if plan.announce:
+                self._link.send(m.Returned())
+            interrupts.is_packing = True
+            kind, content = outcomes.pack_result(value if plan.returns_value else None, plan.route_home, lent)
+        except BaseException as error:
+            self._is_broken = devices.pending_error(self._several) is not None
+            was_stopped = interrupts.raised or (plan.debug and isinstance(error, KeyboardInterrupt))
+            kind = m.INTERRUPTED if was_stopped else m.ERROR
+            content = pack_error(error if was_stopped else outcomes.raisable(error))
+            traceback.clear_frames(error.__traceback__)  # Their locals may hold GPU memory.
+        interrupts.is_packing = False
+        return m.Outcome(plan.call, index, perf_counter() - start, kind, content)
+
+    def _leave(self) -> None:
+        """Drop the copy of the call that is entered. A worker holds one at a time."""
+        call = self._entered
+        self._entered = self._namespace.look_up = self._files = None  # Each holds the plan, and so its data.
+        if call is not None:
+            call.close()
+
+    def _enter(self, call: OpenCall) -> None:
+        start = perf_counter()
+        self._leave()
+        hidden = process_group.act_as_rank(call.plan.is_broadcast)
+        self._surroundings.enter(call.plan.context, without=hidden)
+        self._modules.enter(call.plan.context, call.plan.modules)
+        self._modules.import_after(call.plan.effects)
+        call.enter()
+        self._namespace.look_up = UnnamedDefinitions(
+            call.plan, self._namespace, call.gpus, self._questions
+        ).find
+        if call.plan.seed is None:
+            self._seeder.seed(seeds.from_system(), 0)
+        plan = call.plan
+        if identity.own and identity.own.count > 1 and not (plan.is_broadcast or plan.loop or plan.debug):
+            self._files = WrittenFiles(lambda paths: self._link.send(m.Wrote(plan.call, paths)))
+        self._entered, self._worked, self._items_run = call, 0.0, 0
+        self._reports.skip_time(perf_counter() - start)
+
+    def _start(self, call: OpenCall, index: int, item: object) -> object:
+        plan = call.plan
+        if self._modules.have_changed:
+            self._warn_of_modules(plan)
+        if plan.seed is not None:
+            self._seeder.seed(plan.seed, index)
+        if plan.announce:
+            self._link.send(m.Started())
+        start = perf_counter()
+        try:
+            if self._files is not None and self._files.is_worth_watching:
+                with self._files.watching():
+                    return call.run(index, item)
+            if not plan.debug:
+                return call.run(index, item)
+            with debugger.debugging(lambda prompt: self._questions.ask(plan.call, m.Prompt(prompt))):
+                return call.run(index, item)
+        finally:
+            if os.getpid() != self._pid:
+                outcomes.end_fork(sys.exc_info()[1])
+            self._worked += perf_counter() - start
+            self._items_run += 1
+            if self._modules.have_changed:
+                self._warn_of_modules(plan)
+
+    def _run_lasting(self, call: OpenCall, index: int, item: object) -> object:
+        namespace, plan = self._namespace, call.plan
+        earlier = set(namespace.functions())
+        item = call.prepare(item)
+        call.before, before = namespace.lasting, dict(namespace.globals)
+        stores, attributes, has_run = plan.stores or frozenset(), frozenset[str](), False
+        call.attributes.watch()
+        if plan.call in namespace.earlier:
+            namespace.earlier[plan.call] = namespace.lasting
+        try:
+            value = self._start(call, index, item)
+            if plan.returns_names:
+                stores |= namespace.bind(value)
+            self._surroundings.keep_changes()
+            self._streams.keep_changes()
+            self._modules.keep_changes()
+            has_run = True
+            return value
+        finally:  # As in a cell, what was bound before an error stays bound.
+            self._interrupts.allowed = False
+            names = {name: import_path(namespace.lasting[name]) for name in namespace.keep(before, stores)}
+            if has_run or plan.returns_value:  # A setup step that has failed is not kept.
+                attributes = call.attributes.keep_changes({id(namespace.lasting[name]) for name in names})
+            namespace.calls_run.add(plan.call)
+            functions = set(namespace.functions()) - earlier
+            namespace.has_lasting_functions |= bool(functions)
+            needs = globals_read(functions)
+            namespace.keep_for_exit(needs)
+            self._link.send(m.Bound(plan.call, names, needs, attributes))
+            self._leave()
+
+    def _warn_of_modules(self, plan: m.Plan) -> None:
+        for text in self._modules.mismatches():
+            self._link.send(m.Notice(plan.call, text, is_warning=True))
+
+    def _remark_on_copying(self, call: OpenCall) -> None:
+        if self._worked < math.inf and (text := call.costly_copy(self._worked, self._items_run)):
+            self._worked = math.inf  # Once is enough.
+            self._link.send(m.Notice(call.plan.call, text, is_warning=False))
