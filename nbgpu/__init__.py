@@ -9,7 +9,7 @@ X.cuda() ** j
 from types import FunctionType
 from typing import TYPE_CHECKING, Any
 
-from nbgpu import _util
+from nbgpu import _libraries, _util
 from nbgpu._api import former_paths as _former_paths
 from nbgpu._api.functions import imap, last, map, setup
 from nbgpu._api.futures import Job
@@ -97,5 +97,6 @@ def _joblib_backend(**options: Any) -> Any:
 
 _publish(*(globals()[name] for name in __all__ if name != "DataLoader"), *_STORED, load_ipython_extension)
 _former_paths.install()
+_libraries.install()
 _when_imported("joblib", lambda joblib: joblib.register_parallel_backend("nbgpu", _joblib_backend))
 _when_imported("torch", lambda torch: torch.serialization.add_safe_globals([Results, Missing]))

@@ -77,7 +77,7 @@ def optimize(
     limits = Limits(
         math.inf if n_trials is None else n_trials, math.inf if timeout is None else timeout, kinds
     )
-    Search(workers_of(pool), study, Work.of(objective, "trial"), limits, callbacks, chosen, Results()).run()
+    Search(workers_of(pool), study, Work.of(objective, "item"), limits, callbacks, chosen, Results()).run()
 
 
 def _check(objective: object, n_trials: Any, timeout: Any, kinds: tuple[object, ...]) -> None:

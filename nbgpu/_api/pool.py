@@ -20,7 +20,7 @@ from nbgpu._calls.streaming import Stream
 from nbgpu._calls.worker_pool import WorkerPool
 from nbgpu._capture.work import Work
 from nbgpu._display.pool_status import Status
-from nbgpu._protocol.messages import Style
+from nbgpu._protocol.runners import Style
 from nbgpu._util import is_whole
 from nbgpu._util.errors import OptionError
 from nbgpu._util.frames import without_own_frames

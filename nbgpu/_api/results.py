@@ -12,6 +12,7 @@ from nbgpu._calls import mapping, rows
 from nbgpu._calls.results import Missing, ResultList, T
 from nbgpu._display import trials
 from nbgpu._display.brief import brief, brief_error
+from nbgpu._search.runner import TrialRunner
 from nbgpu._util.errors import Error, OptionError, RemoteError
 from nbgpu._util.frames import without_own_frames
 
@@ -56,6 +57,10 @@ class Results(ResultList[T]):
             raise OptionError("To choose the items, name the argument: .retry(only=[1, 3]).")
         indices = only if isinstance(only, Iterable) else [only]
         chosen = None if only is None else sorted({self._position(each, "only") for each in indices})
+        if self._style == TrialRunner.style:
+            raise Error(
+                "These are the trials of a search. To run one again, use study.enqueue_trial(params)."
+            )
         return cast(Self, mapping.retry(self, fn, chosen))
 
     def to_frame(self, targets: bool = False) -> "pandas.DataFrame":

@@ -21,7 +21,7 @@ from nbgpu._engine.call import Call
 from nbgpu._engine.engine import Engine
 from nbgpu._engine.lasting import Lasting, SetupStep
 from nbgpu._environment.seeds import Seed, choose_seed
-from nbgpu._protocol.messages import NO_ARGUMENTS
+from nbgpu._protocol.runners import NO_ARGUMENTS
 from nbgpu._transfer.pickling.pickler import is_plain
 from nbgpu._transfer.result_placement import ResultPlacement
 from nbgpu._util import is_whole

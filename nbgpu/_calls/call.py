@@ -48,6 +48,8 @@ class Request:
     workers: Sequence[int] | None = None  # the one worker for each item
     yields: bool = False  # its values are handed over one by one, while the caller goes on
     is_live: bool = False  # the user's code makes the items that are added
+    goes_on: bool = False  # a failure stops no other item: the caller decides what follows from it
+    is_batched: bool = True  # quick items may go to a worker together
     fail_fast: bool = False  # its workers may be waiting for each other
     outlives_wait: bool = False  # its data is read after the caller has gone on, as in a replay
     lasting: Set[str] | None = None  # the names that hide the notebook's, if not all of the pool's
@@ -228,15 +230,13 @@ class CallHandle(Call):
 
 def _policy(request: Request) -> Policy:
     options, workers = request.options, request.workers
-    is_search = request.work.style == "trial"
     one_by_one = options["timeout"] is not None or options["isolate"] or options["checkpoint"] is not None
-    # `imap` and a loop need the items before a failed one, every worker is to run a broadcast,
-    # and a search decides for itself.
-    goes_on = request.yields or bool(request.work.loop) or workers is not None or is_search
+    # `imap` needs the items before a failed one, and every worker is to run a broadcast.
+    goes_on = request.goes_on or request.yields or workers is not None
     return Policy(
         options["retries"],
         keep_going=options["keep_going"] or goes_on,
-        batched=not (one_by_one or is_search) and workers is None,
+        batched=request.is_batched and not one_by_one and workers is None,
         pins=None if workers is None else dict(enumerate(workers)),
         timeout=options["timeout"],
         isolate=options["isolate"],

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nbgpu._devices import host_memory
-from nbgpu._transfer.pickling.pickler import ATOMS
+from nbgpu._util import ATOMS
 from nbgpu._util.errors import OptionError
 
 _BYTES_PER_ITEM = 100  # the least that its slots in the notebook's lists take

@@ -29,7 +29,7 @@ class Origin(NamedTuple):
     work: Work
     options: Options
     pool: "weakref.ref[WorkerPool]"
-    run_again: Callable[[ResultList, frozenset[int]], None] | None = None  # a loop's cell, and these passes
+    retry: Callable[[ResultList, object, Sequence[int] | None], None] | None = None  # in place of a map's
 
     def open_pool(self) -> WorkerPool:
         """The pool that made the results, or the default one once that has gone."""
@@ -82,8 +82,9 @@ def retry(results: ResultList, function: Callable[..., Any] | None, only: Sequen
     Where the name of `results` is waiting for a later run of their cell, that run goes on, and gets the name.
     """
     rerun = results._rerun
-    if results._origin is not None and results._origin.work.loop is not None:
-        return _retry_loop(results, function, only)
+    if results._origin is not None and results._origin.retry is not None:
+        results._origin.retry(results, function, only)
+        return results
     if rerun is None or rerun.namespace.get(rerun.name) is not results or only is not None:
         _retry(results, function, only)
         return results
@@ -102,22 +103,10 @@ def retry(results: ResultList, function: Callable[..., Any] | None, only: Sequen
     return later
 
 
-def _retry_loop(results: ResultList, function: object, only: Sequence[int] | None) -> ResultList:
-    if function is not None or results._origin.run_again is None:
-        raise Error(
-            "These are the passes of a whole loop, so .retry() takes no function, and needs `-o NAME`. "
-            "To go on with the loop, run its cell again with --resume."
-        )
-    results._origin.run_again(results, frozenset(only or ()))
-    return results
-
-
 def _retry(results: ResultList, function: Callable[..., Any] | None, only: Sequence[int] | None) -> None:
     origin: Origin | None = results._origin
     if results._is_being_filled() and (only or results._lacking() or results._yielded is not None):
         raise Error("These Results are still being filled. Wait for their job, or cancel it.")
-    if results._style == "trial":
-        raise Error("These are the trials of a search. To run one again, use study.enqueue_trial(params).")
     if results._yielded is not None and only is None:
         results._yielded.read_the_rest(results._grow)
         results._yielded.settle()
@@ -177,6 +166,6 @@ def _fill_while_reading(
 
 
 def _note_origin(pool: WorkerPool, work: Work, results: ResultList, options: Options) -> None:
-    results._origin, results._style = Origin(work, options, weakref.ref(pool)), work.style
+    results._origin, results._style = Origin(work, options, weakref.ref(pool)), work.runner.style
     results._target = work.body.target if work.body else results._target
     remember(results)

@@ -47,7 +47,7 @@ def _attempt(work: Work, item: Any, options: Options) -> tuple[Any, Exception | 
     retries = options["retries"]
     while True:
         try:
-            return (work.function(item) if work.style == "item" else work.function(*item)), None
+            return (work.function(item) if work.runner.style == "item" else work.function(*item)), None
         except Exception as error:
             if not retries and not options["keep_going"]:
                 raise

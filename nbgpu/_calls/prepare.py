@@ -1,11 +1,9 @@
 """The one way to make a call: describe it in a `Request`, and give `prepare` a sink for its results."""
 
 import itertools
-import marshal
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import NamedTuple
 
-from nbgpu import _devices as devices
 from nbgpu._calls.call import CallHandle, Request, Snapshot
 from nbgpu._calls.results import ResultList
 from nbgpu._calls.setup_copies import changed_since
@@ -78,10 +76,7 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
     graph = work.capture(route, hiding, options["share"] or ())
     serializer = ItemSerializer(graph)
     gpu = gpu_for_results(backend.notebook_gpus, backend.seats if backend.is_local else ())
-    to = options["to"] or (
-        work.loop and devices.GPU_TYPE
-    )  # Bookkeeping needs values where the loop had them.
-    placement = ResultPlacement(gpu.index if gpu else None, to, streaming=request.yields)
+    placement = ResultPlacement(gpu.index if gpu else None, options["to"], streaming=request.yields)
 
     def uses() -> Uses:
         serializer.pack_all(items, range(len(items)))  # The items' own functions count too.
@@ -98,8 +93,7 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
     unnamed = Unnamed(graph)
     plan = Plan(
         call=next(_numbers),
-        code=marshal.dumps(work.body.code) if work.body else None,
-        style=work.style,
+        runner=work.runner,
         graph=shared,
         entries=graph.entries(),
         gpu_use=use,
@@ -121,9 +115,9 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
         stop_at_failure=not options["keep_going"],
         announce=options["timeout"] is not None,
         debug=request.debug,
-        is_single=work.loop is None and (0 < len(positions) <= engine.workers.size or options["isolate"]),
+        is_single=not work.runner.audits
+        and (0 < len(positions) <= engine.workers.size or options["isolate"]),
         isolate=options["isolate"],
-        loop=work.loop,
     )
     late = None
     if request.items is None:

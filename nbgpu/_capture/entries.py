@@ -7,8 +7,9 @@ from typing import Any
 
 from nbgpu._objects.kinds import is_inert
 from nbgpu._transfer.memory.payload import Route, reference
-from nbgpu._transfer.pickling.pickler import ATOMS, is_bulky, is_plain
+from nbgpu._transfer.pickling.pickler import is_bulky, is_plain
 from nbgpu._transfer.pickling.serializer import Serializer
+from nbgpu._util import ATOMS
 from nbgpu._util.process import collector_paused
 
 _CONTAINERS = frozenset([list, tuple, dict, set, frozenset])

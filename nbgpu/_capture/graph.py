@@ -21,8 +21,8 @@ from nbgpu._objects.kinds import is_inert
 from nbgpu._protocol.messages import Entry
 from nbgpu._transfer.memory.payload import Route
 from nbgpu._transfer.memory.routing import Draft
-from nbgpu._transfer.pickling.pickler import ATOMS, is_plain
-from nbgpu._util import PickledCall
+from nbgpu._transfer.pickling.pickler import is_plain
+from nbgpu._util import ATOMS, PickledCall
 from nbgpu._util.errors import OptionError, TransferError
 from nbgpu._util.process import current_shell
 

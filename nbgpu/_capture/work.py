@@ -17,8 +17,8 @@ from nbgpu._code.names import code_facts
 from nbgpu._code.write_backs import Writes, writes_of_function
 from nbgpu._environment.modules import history
 from nbgpu._environment.modules.module_objects import ModuleObjects
-from nbgpu._loops.plan import LoopPlan
-from nbgpu._protocol.messages import FUNCTION, Style
+from nbgpu._protocol.messages import FUNCTION
+from nbgpu._protocol.runners import BodyRunner, FunctionRunner, Runner, Style
 from nbgpu._transfer.memory.payload import Route
 from nbgpu._transfer.pickling.managers import is_proxy
 from nbgpu._util.errors import OptionError
@@ -29,10 +29,13 @@ class Work:
     """A cell's body or a function, and the globals that count as the notebook's."""
 
     namespace: dict[str, Any]
+    runner: Runner
     body: Body | None = None
     function: Callable[..., Any] | None = None
-    style: Style = "item"
-    loop: LoopPlan | None = None  # set where the body is one pass of a loop
+
+    @classmethod
+    def of_body(cls, body: Body, namespace: dict[str, Any]) -> "Work":
+        return cls(namespace, BodyRunner(body.code), body)
 
     @classmethod
     def of(cls, function: Callable[..., Any], style: Style) -> "Work":
@@ -40,7 +43,7 @@ class Work:
             raise OptionError(
                 f"The first argument must be the function to run, not a {type(function).__name__}."
             )
-        return cls(vars(sys.modules["__main__"]), function=function, style=style)
+        return cls(vars(sys.modules["__main__"]), FunctionRunner(style), function=function)
 
     def today(self) -> "Work":
         """The same, with a notebook function that has since been defined again replaced by the new one."""
@@ -58,7 +61,7 @@ class Work:
         objects = ModuleObjects(history.notebooks, self.namespace, words, lasting, is_remote=is_remote)
         graph = Graph(route, self.namespace, lasting, objects)
         graph.targets = _plain_names(self.body.target or "") if self.body else frozenset()
-        graph.targets |= self.loop.withheld if self.loop else frozenset()
+        graph.targets |= self.runner.withheld
         graph.add_read_only(share)
         if self.body is not None:
             graph.sources[self.body.filename] = self.body.lines
@@ -78,7 +81,7 @@ class Work:
 
     def warnings(self, graph: Graph) -> list[str]:
         """About what will not act as it does in a plain loop."""
-        if self.loop is not None:  # Each pass has its own random streams, and any other write is refused.
+        if self.runner.audits:
             return graph.left_behind
         texts = [copied_state(name, description) for name, description in graph.shared_state.items()]
         texts += graph.left_behind
@@ -90,11 +93,9 @@ class Work:
         ]
         if changed:
             names = ", ".join(f"`{name}`" for name in sorted(changed))
-            advice = "Return the value instead, or put a bare %%gpu_map above the whole `for` loop."
-            advice = "Keep the value with trial.set_user_attr." if self.style == "trial" else advice
             texts.append(
                 f"Each item changes only its own copy of {names}, and the notebook sees none of that. "
-                + advice
+                + self.runner.write_back_advice
             )
         return texts
 

@@ -27,12 +27,12 @@ class Context:
     folder: str | None
     path: list[str] | None
     environ: dict[str, str] | None
-    notebook_settings: notebook_settings.Captured
-    user_modules: dict[str, user_modules.LocalModule]
+    settings: notebook_settings.Captured
+    modules: dict[str, user_modules.LocalModule]
     reloads: dict[str, int]
     versions: dict[str, str]  # of the packages that the workers should have too
     packages: str  # the top-level names of all that is imported, each between spaces
-    notebook_logging: bytes  # as `loggers.capture` gives them
+    loggers: bytes  # as `notebook_logging.capture` gives them
     filters: list[Filter]
     recursion_limit: int
 

@@ -1,20 +1,10 @@
-"""The libraries whose settings a call brings along. Each file holds one subclass of `Adapter`."""
+"""All that nbgpu knows of other libraries: one file for each, named as the library's package."""
 
-from nbgpu._environment.settings.adapter import Adapter
-from nbgpu._libraries.decimal import Decimal
-from nbgpu._libraries.jax import Jax
-from nbgpu._libraries.keras import Keras
-from nbgpu._libraries.matplotlib import Matplotlib
-from nbgpu._libraries.mlflow import Mlflow
-from nbgpu._libraries.numpy import Numpy
-from nbgpu._libraries.optuna import Optuna
-from nbgpu._libraries.pandas import Pandas
-from nbgpu._libraries.sklearn import Sklearn
-from nbgpu._libraries.torch import Torch
-from nbgpu._libraries.transformers import Transformers
-from nbgpu._libraries.wandb import Wandb
+import pkgutil
 
-ADAPTERS: tuple[type[Adapter], ...] = (
-    *(Torch, Numpy, Decimal, Pandas, Sklearn, Matplotlib),
-    *(Jax, Keras, Optuna, Transformers, Mlflow, Wandb),
-)
+from nbgpu._util import libraries
+
+
+def install() -> None:
+    """Tell the core which libraries have a file here. None is loaded yet."""
+    libraries.offer({each.name: f"{__name__}.{each.name}" for each in pkgutil.iter_modules(__path__)})

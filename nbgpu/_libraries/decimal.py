@@ -4,12 +4,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from nbgpu._environment.settings.adapter import Adapter, Settings
+from nbgpu._environment.settings.adapter import Adapter, Settings, register
 
 _FIELDS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
 _fields_of = operator.attrgetter(*_FIELDS)
 
 
+@register
 class Decimal(Adapter):
     name = "decimal"
     decisive = ("prec", "rounding")

@@ -4,11 +4,12 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from nbgpu._environment.settings.adapter import Adapter, Settings
+from nbgpu._environment.settings.adapter import Adapter, Settings, register
 
 _value_of = operator.attrgetter("value")
 
 
+@register
 class Jax(Adapter):
     name = "jax"
     decisive = ("jax_enable_x64", "jax_default_matmul_precision")

@@ -2,11 +2,12 @@
 
 from typing import Any
 
-from nbgpu._environment.settings.adapter import Adapter, Settings
+from nbgpu._environment.settings.adapter import Adapter, Settings, register
 
 _OPTIONS = ("floatx", "epsilon", "image_data_format", "x64_mode", "backend")
 
 
+@register
 class Keras(Adapter):
     name = "keras"
     decisive = ("floatx", "dtype_policy")

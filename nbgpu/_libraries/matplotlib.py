@@ -3,11 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-from nbgpu._environment.settings.adapter import Adapter, Settings
+from nbgpu._environment.settings.adapter import Adapter, Settings, register
 
 _OF_THE_BACKEND = {"backend", "backend_fallback", "interactive"}
 
 
+@register
 class Matplotlib(Adapter):
     """Uses `rcParams` as the plain dict that it is built on. Its own methods may start a backend."""
 

@@ -5,11 +5,12 @@ import os
 import sys
 from typing import Any
 
-from nbgpu._environment.settings.adapter import Adapter, Settings
+from nbgpu._environment.settings.adapter import Adapter, Settings, register
 
 _VARIABLES = {"tracking_uri": "MLFLOW_TRACKING_URI", "registry_uri": "MLFLOW_REGISTRY_URI"}
 
 
+@register
 class Mlflow(Adapter):
     """A worker borrows the notebook's runs: it neither starts nor ends them, so the server is not asked."""
 

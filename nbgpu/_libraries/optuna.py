@@ -3,9 +3,10 @@
 import logging
 from typing import Any
 
-from nbgpu._environment.settings.adapter import Adapter, Settings
+from nbgpu._environment.settings.adapter import Adapter, Settings, register
 
 
+@register
 class Optuna(Adapter):
     name = "optuna"
     loggers = ("optuna",)

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from nbgpu._environment.settings.adapter import Adapter, Settings
+from nbgpu._environment.settings.adapter import Adapter, Settings, register
 
 
+@register
 class Sklearn(Adapter):
     name = "sklearn"
     decisive = ("transform_output",)

@@ -5,9 +5,10 @@ from typing import Any
 
 from nbgpu._devices import GPU_TYPE
 from nbgpu._environment.settings import torch_settings
-from nbgpu._environment.settings.adapter import Adapter, Settings
+from nbgpu._environment.settings.adapter import Adapter, Settings, register
 
 
+@register
 class Torch(Adapter):
     name = "torch"
     decisive = ("dtype", "autocast cpu", f"autocast {GPU_TYPE}")

@@ -4,7 +4,7 @@ import sys
 from typing import Any
 
 from nbgpu._environment import to_notebook
-from nbgpu._environment.settings.adapter import Adapter, Settings
+from nbgpu._environment.settings.adapter import Adapter, Settings, register
 
 _OF_THE_RUN = ("run", "log", "config", "summary")
 _WARNING = (
@@ -14,6 +14,7 @@ _WARNING = (
 )
 
 
+@register
 class Wandb(Adapter):
     """A worker does not join the run unasked: a `wandb.init()` of its own would then try to finish it."""
 

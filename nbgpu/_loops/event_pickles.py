@@ -23,9 +23,9 @@ from nbgpu._transfer.pickling.gpu_numbers import (
     renumbered_attributes,
     with_attributes,
 )
-from nbgpu._transfer.pickling.pickler import ATOMS
 from nbgpu._transfer.pickling.portable import reduce_portably
 from nbgpu._transfer.pickling.serializer import reducer_for
+from nbgpu._util import ATOMS
 from nbgpu._util.errors import Error
 
 _SEEN_INTO = (

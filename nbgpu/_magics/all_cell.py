@@ -25,6 +25,8 @@ def all_cell(
     """Give a value from each worker, and bind them to `out`."""
     engine = workers_of(pool).engine()
     values: Results = Results._awaiting(broadcast.chosen_workers(engine, on))
-    call = broadcast.all_call(engine, Work(namespace, body), with_defaults(given), values, distributed)
+    call = broadcast.all_call(
+        engine, Work.of_body(body, namespace), with_defaults(given), values, distributed
+    )
     results.remember(values)
     return run_and_bind(call, values, namespace, out)

@@ -6,13 +6,15 @@ from nbgpu._calls.call import Request
 from nbgpu._calls.options import with_defaults
 from nbgpu._calls.prepare import prepare
 from nbgpu._calls.sinks import ListSink
+from nbgpu._loops.runner import PassRunner
+from nbgpu._search.runner import TrialRunner
 from nbgpu._util.errors import OptionError
 
 
 def debug_item(index: int | None) -> None:
     """Debug the item at `index`, or for None the first that failed."""
     latest = results.latest_map
-    if results.latest is not None and results.latest._style == "trial":
+    if results.latest is not None and results.latest._style == TrialRunner.style:
         raise OptionError(
             "The last call was a search. To debug a trial, run objective(optuna.trial.FixedTrial(params))."
         )
@@ -26,7 +28,7 @@ def debug_item(index: int | None) -> None:
     if not 0 <= index < len(latest._items):
         raise OptionError(f"The last map has no item {index}: its items are 0 to {len(latest._items) - 1}.")
     origin: mapping.Origin = latest._origin
-    if origin.work.loop is not None and latest._items[index] is ...:
+    if isinstance(origin.work.runner, PassRunner) and latest._items[index] is ...:
         raise OptionError(
             f"A whole loop keeps only the items of failed passes, and pass {index} has not failed."
         )

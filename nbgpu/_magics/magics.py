@@ -175,7 +175,7 @@ class GpuMagics:
         options = parse_options(GPU_SETUP, line, namespace)
         body, workers = self._compile(cell), workers_of(options.get("pool"))
         broadcast.setup(
-            workers.engine(), Work(namespace, body), body.source.strip(), self._cell_id("%%gpu_setup")
+            workers.engine(), Work.of_body(body, namespace), body.source.strip(), self._cell_id("%%gpu_setup")
         )
 
     @_as_magic

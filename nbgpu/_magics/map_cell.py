@@ -35,7 +35,7 @@ def map_cell(
     is_outdated = earlier is not named
     if options["resume"] and out is not None and unnamed is not None:
         earlier, is_outdated = unnamed, False
-    workers, work = workers_of(pool), Work(namespace, body)
+    workers, work = workers_of(pool), Work.of_body(body, namespace)
     call = mapping.new_map(workers, work, Input(items), values, options, is_named=bool(out), earlier=earlier)
     if isinstance(job := namespace.get(out or ""), Job) and not job.done():
         call.reporter.notice(

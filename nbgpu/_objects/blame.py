@@ -10,7 +10,7 @@ from typing import Any
 
 from nbgpu._code.names import closure_of, code_facts
 from nbgpu._transfer.pickling.definitions import is_importable
-from nbgpu._transfer.pickling.pickler import ATOMS
+from nbgpu._util import ATOMS
 from nbgpu._util.errors import type_and_text
 
 _MOST_VISITED = 1_000_000

@@ -11,9 +11,9 @@ from typing import Any
 
 from nbgpu._transfer.pickling import bars
 from nbgpu._transfer.pickling.definitions import is_importable
-from nbgpu._transfer.pickling.pickler import ATOMS
 from nbgpu._transfer.pickling.standard import GLOBAL_GENERATORS
 from nbgpu._transfer.pickling.weak import REFERENCES
+from nbgpu._util import ATOMS
 
 Reader = Callable[[Any], tuple[object, list[object]]]
 """Gives an object's state: facts, which must stay equal, and parts, which must stay the same objects."""

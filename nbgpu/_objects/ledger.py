@@ -13,8 +13,8 @@ from nbgpu._objects.kinds import Kind, is_inert, kind_of
 from nbgpu._objects.parts import Shallow, Step, is_opaque, is_tensor, parts, read_shallow
 from nbgpu._objects.watch import Watch
 from nbgpu._transfer.memory.mapping_cache import Loan
-from nbgpu._transfer.pickling.pickler import ATOMS
 from nbgpu._transfer.pickling.torch_objects import is_parametrized
+from nbgpu._util import ATOMS
 
 Path = tuple[Any, ...]
 """The name or number of a root, and the steps from there."""

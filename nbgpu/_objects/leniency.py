@@ -7,8 +7,8 @@ import sys
 from typing import Any
 
 from nbgpu._objects.kinds import Kind, Reader, caches_of, kind_of
-from nbgpu._transfer.pickling.pickler import ATOMS
 from nbgpu._transfer.pickling.type_hints import DEFERRED
+from nbgpu._util import ATOMS
 from nbgpu._util.installed import is_installed
 
 # Parts of the names of such attributes. Accelerate's hooks note each call's device and tied weights.

@@ -35,8 +35,8 @@ from nbgpu._objects.kinds import (
 from nbgpu._objects.leniency import Leniency
 from nbgpu._transfer.memory.storage_holders import storage_holders
 from nbgpu._transfer.pickling.definitions import is_dispatcher
-from nbgpu._transfer.pickling.pickler import ATOMS
 from nbgpu._transfer.pickling.weak import REFERENCES, referent
+from nbgpu._util import ATOMS
 
 _LONG = 64  # elements; from here on it pays to compare a list's memory
 _SMALL = 1000  # objects, or kibibytes of memory

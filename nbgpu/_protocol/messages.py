@@ -1,11 +1,11 @@
 """What the notebook and a worker say to each other. The notebook sends its messages in lists."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from nbgpu._environment.context import Context
 from nbgpu._environment.seeds import Seed
-from nbgpu._loops.plan import LoopPlan
+from nbgpu._protocol.runners import Runner
 from nbgpu._tracking.history import LogEntry
 from nbgpu._transfer.memory.gpu_map import GpuUse
 from nbgpu._transfer.memory.payload import Payload, Route
@@ -13,10 +13,6 @@ from nbgpu._transfer.memory.payload import Payload, Route
 ItemId = tuple[int, int]
 """What a worker is running: the number of a call, and the index of an item in it."""
 
-Style = Literal["item", "star", "call", "trial"]
-"""What a function takes: the item, its parts, its pair of arguments and keywords, or its Optuna trial."""
-
-NO_ARGUMENTS = ()  # the item of a "call" that has none
 
 # The entries of a graph that are not globals.
 FUNCTION = "<function>"
@@ -42,8 +38,7 @@ class Plan:
     """All that a worker needs to run a call's items."""
 
     call: int
-    code: bytes | None  # of a cell's body; without it, the graph holds a function
-    style: Style
+    runner: Runner
     graph: Payload
     entries: list[Entry]
     gpu_use: GpuUse
@@ -67,7 +62,6 @@ class Plan:
     debug: bool = False
     is_single: bool = False  # a worker is to run one item, so nothing is gained by watching its copy
     isolate: bool = False
-    loop: LoopPlan | None = None  # set where the items are the passes of a loop
 
 
 class Hello(NamedTuple):
@@ -117,7 +111,7 @@ class Batch(NamedTuple):
     indices: list[int]
     items: list[object]  # plain values and payloads
     workers: int
-    last: int | None = None  # the index of a loop's last pass, once that is known
+    last: int | None = None  # the index of the call's last item, where its runner needs to know
     known_attempts: dict[
         int, tuple[int, str]
     ] = {}  # the attempt and the folder, of items that have them from before
@@ -269,21 +263,8 @@ class Prompt(NamedTuple):
     text: str
 
 
-class BeginTrial(NamedTuple):
-    """Create the trial of that item of a search. The answer is a `PackedError` if there is to be none."""
-
-    position: int
-
-
-class UseStudy(NamedTuple):
-    """Read an attribute, or call it. The answer is a payload or a `PackedError`."""
-
-    position: int | None  # the item whose trial is meant, or None for the study
-    name: str | None  # which may have dots. Without one, the answer holds a pickle of the whole.
-    arguments: Payload | None  # of a call: a tuple and a dict
-
-
-Question = Need | Prompt | BeginTrial | UseStudy
+Question = tuple[Any, ...]
+"""`Need`, `Prompt`, or a message of a feature's own, which the call's sink answers."""
 
 
 class Ask(NamedTuple):

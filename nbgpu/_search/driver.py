@@ -6,6 +6,7 @@ have finished, and none waits in the study as running.
 
 import contextlib
 import copy
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from queue import Empty
@@ -25,9 +26,10 @@ from nbgpu._capture.work import Work
 from nbgpu._display.brief import brief, five_digits
 from nbgpu._engine.call import Failure
 from nbgpu._environment import seeds
-from nbgpu._protocol.messages import BeginTrial, UseStudy
 from nbgpu._search import study as studies
 from nbgpu._search.events import Asked, EventSink, Finished
+from nbgpu._search.questions import BeginTrial, UseStudy
+from nbgpu._search.runner import TrialRunner
 from nbgpu._transfer.pickling.exceptions import PackedError, pack_error
 from nbgpu._transfer.pickling.serializer import pack
 from nbgpu._util.errors import Error
@@ -57,6 +59,7 @@ class Search:
         options: Options,
         results: ResultList,
     ) -> None:
+        work = dataclasses.replace(work, runner=TrialRunner())
         self._study, self._limits, self._callbacks, self._results = study, limits, callbacks, results
         self._sink = EventSink(results)
         self._running: dict[int, optuna.Trial] = {}  # by the index of their item
@@ -67,9 +70,10 @@ class Search:
         self._error: BaseException | None = None  # that has ended the search
         seed = seeds.choose_seed(options["seed"])
         results._seed = seed and seeds.after(seed, len(study.get_trials(deepcopy=False)))
-        results._labels, results._style = self._labels, work.style
+        results._labels, results._style = self._labels, work.runner.style
+        request = Request(work, options, None, results._seed, goes_on=True, is_batched=False)
         with studies.sent_as_stand_in(study):
-            self._call = prepare(pool.engine(), Request(work, options, None, results._seed), self._sink)
+            self._call = prepare(pool.engine(), request, self._sink)
         self._call.total = None if limits.trials == math.inf else int(limits.trials)
         self._call.late = None  # An index needs no pickling, so the captured variables can go.
         remember(results)

@@ -9,7 +9,8 @@ from typing import Any, ClassVar
 import optuna
 
 from nbgpu._environment import to_notebook
-from nbgpu._protocol.messages import BeginTrial, Question, UseStudy
+from nbgpu._protocol.messages import Question
+from nbgpu._search.questions import BeginTrial, UseStudy
 from nbgpu._transfer.pickling.deserializer import unpack
 from nbgpu._transfer.pickling.exceptions import PackedError, unpack_error
 from nbgpu._transfer.pickling.serializer import pack

@@ -9,7 +9,7 @@ from typing import Any
 import optuna
 
 from nbgpu._checkpoint.keys import keys_of
-from nbgpu._protocol.messages import UseStudy
+from nbgpu._search.questions import UseStudy
 from nbgpu._search.remote_trial import RemoteStudy
 from nbgpu._transfer.pickling.deserializer import unpack
 from nbgpu._transfer.pickling.pickler import is_plain

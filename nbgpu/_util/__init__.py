@@ -5,6 +5,9 @@ from typing import Any
 
 VERSION = "0.1.0"
 
+ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes])
+"""Types whose values nobody can change, and that plain pickle carries."""
+
 
 def is_whole(value: object) -> bool:
     """Whether it is an integer. NumPy's count, and `True` does not."""

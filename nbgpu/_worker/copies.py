@@ -2,7 +2,7 @@
 
 import contextlib
 import gc
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable
 from time import perf_counter
 from types import FunctionType
 from typing import Any
@@ -13,7 +13,7 @@ from nbgpu._environment.modules.attributes import Attributes
 from nbgpu._objects.kinds import is_inert
 from nbgpu._protocol.messages import BINDING, FUNCTION, ITEM, Plan
 from nbgpu._transfer.memory.buffers import BufferCache, Memory
-from nbgpu._transfer.memory.mapping_cache import Loan, page_faults
+from nbgpu._transfer.memory.mapping_cache import page_faults
 from nbgpu._transfer.memory.payload import Block, Payload, referred
 from nbgpu._transfer.pickling.deserializer import Deserializer
 from nbgpu._util import byte_size
@@ -25,9 +25,6 @@ from nbgpu._worker.gpu_blocks import GpuBlocks
 from nbgpu._worker.grouping import count_to_open, grouped, watched_ids
 from nbgpu._worker.groups import Group, OpenEntry
 from nbgpu._worker.namespace import Namespace
-
-Observer = Callable[[Group, Container[int], list[Loan]], None]
-"""Sees each group that has just been opened, the ids of the objects of others, and its mappings."""
 
 
 class Copies:
@@ -47,11 +44,10 @@ class Copies:
         self.is_outdated = False  # entries were opened under an item, so the next needs all of them anew
         self.function: Any = None
         self.always_watches = False  # also a group that keeps changing
-        self.observer: Observer | None = None  # with one, every group is watched
         self.groups: list[Group] = []
         self.gpu_cost = self.item_cost = 0.0  # seconds, on the GPU's memory and on the items' own data
         self.gpu_bytes = 0  # without those that are read-only
-        self._plan, self._buffers, self._namespace, self._blank = plan, buffers, namespace, blank
+        self._plan, self._buffers, self.namespace, self._blank = plan, buffers, namespace, blank
         self._item_buffers = BufferCache(buffers.gpus)
         self._item_buffers.kept, self._item_buffers.keep_calls = buffers.kept, buffers.keep_calls
         self._is_watched = not plan.is_single
@@ -66,6 +62,10 @@ class Copies:
         self._unhook = contextlib.ExitStack()
         self._faults: object = None
         self._since = 0.0
+
+    @property
+    def globals(self) -> dict[str, Any]:
+        return self.namespace.globals
 
     def open(self) -> None:
         """Open all entries for the first time."""
@@ -114,7 +114,7 @@ class Copies:
             if name == ITEM:
                 item = value
             elif name.isidentifier():
-                self._namespace.globals[name] = value
+                self.namespace.globals[name] = value
             elif name == BINDING:
                 self.attributes.bind(value, for_one_item=True)
         self._garbage.add(opening.memories.values(), len(payload.data))
@@ -185,9 +185,7 @@ class Copies:
         watches = [group.watch for group in self.all_groups if group.watch]
         functions = [each for watch in watches for each in watch.objects if type(each) is FunctionType]
         return [
-            each
-            for each in functions
-            if each.__globals__ is self._namespace.globals and id(each) not in named
+            each for each in functions if each.__globals__ is self.namespace.globals and id(each) not in named
         ]
 
     # What a pickle refers to.
@@ -256,7 +254,7 @@ class Copies:
             described = self._plan.entries[number := len(self._entries)]
             start = self._plan.entries[number - 1].end if number else 0
             self._entries.append(entry := OpenEntry(described.label, described.is_read_only, start))
-            before = dict(self._namespace.globals)
+            before = dict(self.namespace.globals)
             try:
                 self._load(entry)
             except Exception as error:
@@ -269,15 +267,15 @@ class Copies:
                         f"own: {type_and_text(error)}. If the notebook has changed it, "
                         "do the same in %%gpu_setup."
                     )
-            now = self._namespace.globals
+            now = self.namespace.globals
             entry.binds = [name for name in now if name not in before or before[name] is not now[name]]
 
     def _catch_up(self, count: int) -> None:
         """Open further entries while an item runs, which has imported their package."""
         if self._loading is None and count > len(self._entries):
-            self.is_outdated, before = True, dict(self._namespace.globals)
+            self.is_outdated, before = True, dict(self.namespace.globals)
             self._load_more(count)
-            self._namespace.note_arrivals(before)
+            self.namespace.note_arrivals(before)
 
     def _load(self, entry: OpenEntry) -> None:
         """Open an entry, and bind its name."""
@@ -287,7 +285,7 @@ class Copies:
         )
         entry.name, entry.value = entry.opening.load()
         if entry.name.isidentifier():
-            self._namespace.globals[entry.name] = entry.value
+            self.namespace.globals[entry.name] = entry.value
         elif entry.name == FUNCTION:
             self.function = entry.value
         elif entry.name == BINDING:
@@ -300,14 +298,14 @@ class Copies:
 
     def _settle(self, opened: list[Group]) -> None:
         """Take note of the state of groups that have just been opened."""
-        self.names = self._namespace.present()
+        self.names = self.namespace.present()
         for group in opened:
             group.seconds = sum(entry.seconds for entry in group.entries)
         watched = [
             group
             for group in opened
             if group in self._read_only
-            or self.observer
+            or self._plan.runner.audits
             or (self._is_watched and (self.always_watches or group.is_worth_watching()))
         ]
         if watched:
@@ -324,9 +322,9 @@ class Copies:
         for group in groups:
             own = {id(cls) for entry in group.entries for cls in defined[entry]}
             skip -= own
-            if self.observer is not None:  # First, since even looking at an object can give it a `__dict__`.
+            if self._plan.runner.audits:  # First, since even looking at an object can give it a `__dict__`.
                 loans = [loan for block in group.blocks if (loan := self._memories[block].loan)]
-                self.observer(group, skip, loans)
+                self._plan.runner.observe(self, group, skip, loans)
             group.begin_watch(self._memories, self.names, skip, owners)
             skip |= own | (watched_ids([group]) if group.entries[0].is_read_only else set())
 
@@ -386,7 +384,7 @@ class Copies:
         for group in groups:
             self._garbage.add(pickled=group.size)
             group.close()
-        self._namespace.reset(names)
+        self.namespace.reset(names)
 
 
 def _memo(entry: OpenEntry) -> dict[int, Any]:

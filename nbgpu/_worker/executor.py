@@ -18,6 +18,7 @@ from nbgpu._environment import seeds
 from nbgpu._environment.modules.reloading import Modules
 from nbgpu._environment.surroundings import Surroundings
 from nbgpu._protocol import messages as m
+from nbgpu._protocol.runners import NO_ARGUMENTS
 from nbgpu._tracking import current
 from nbgpu._transfer.pickling.definitions import import_path
 from nbgpu._transfer.pickling.exceptions import pack_error
@@ -124,7 +125,7 @@ class Executor:
         try:
             call = self._calls[plan.call]
             self._enter(call)
-            self._run_lasting(call, self._hello.worker, m.NO_ARGUMENTS)
+            self._run_lasting(call, self._hello.worker, NO_ARGUMENTS)
             self._namespace.lasting.update(newer)
         except BaseException as error:
             if not has_failed:
@@ -242,7 +243,8 @@ class Executor:
         self._leave()
         hidden = process_group.act_as_rank(call.plan.is_broadcast)
         self._surroundings.enter(call.plan.context, without=hidden)
-        self._modules.enter(call.plan.context, call.plan.modules)
+        context = call.plan.context
+        self._modules.enter(context.modules, context.reloads, context.versions, call.plan.modules)
         self._modules.import_after(call.plan.effects)
         call.enter()
         self._namespace.look_up = UnnamedDefinitions(
@@ -251,7 +253,11 @@ class Executor:
         if call.plan.seed is None:
             self._seeder.seed(seeds.from_system(), 0)
         plan = call.plan
-        if identity.own and identity.own.count > 1 and not (plan.is_broadcast or plan.loop or plan.debug):
+        if (
+            identity.own
+            and identity.own.count > 1
+            and not (plan.is_broadcast or plan.runner.audits or plan.debug)
+        ):
             self._files = WrittenFiles(lambda paths: self._link.send(m.Wrote(plan.call, paths)))
         self._entered, self._worked, self._items_run = call, 0.0, 0
         self._reports.skip_time(perf_counter() - start)

@@ -1,13 +1,10 @@
 """One call as a worker has it: gives each item its own copy of the globals, and runs it there."""
 
-import marshal
 import math
 import threading
 from time import monotonic
-from types import CodeType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from nbgpu._code.body import is_async, run_body, wait_for
 from nbgpu._environment.modules.attributes import Attributes
 from nbgpu._protocol.messages import Hello, Plan
 from nbgpu._transfer.memory import gpu_map
@@ -18,9 +15,6 @@ from nbgpu._util.errors import Error, TransferError, type_and_text
 from nbgpu._worker.cached_calls import CachedCalls
 from nbgpu._worker.copies import Copies
 from nbgpu._worker.namespace import Namespace
-
-if TYPE_CHECKING:
-    from nbgpu._loops.record.passes import PassRunner
 
 _WORTH_A_REMARK = 0.2  # seconds spent on copies
 _NEGLIGIBLE = 50e-6  # seconds per item; running any item costs about half as much, so no advice would help
@@ -36,7 +30,6 @@ class OpenCall:
         self.gpus = gpu_map.for_worker(hello.devices, hello.usual_places, plan.gpu_use)
         self._namespace = namespace
         self._worker = hello.worker
-        self._code: CodeType | None = marshal.loads(plan.code) if plan.code else None
         self._buffers = BufferCache(self.gpus, repeated=plan.stores is None)
         self._cached = cached
         self._buffers.keep_calls = cached.make if plan.stores is None else None
@@ -46,11 +39,6 @@ class OpenCall:
         self._copies: Copies | None = None
         self._threads: list[threading.Thread] = []
         self._broken_promises: list[str] = []
-        self._passes: PassRunner | None = None
-        if plan.loop is not None:
-            from nbgpu._loops.record import passes  # Most calls need not pay for this import.
-
-            self._passes = passes.PassRunner(plan.loop, namespace)
         register_sources(plan.sources)
 
     @property
@@ -69,7 +57,7 @@ class OpenCall:
         )
         self._namespace.reset(self._blank)
         self._threads = threading.enumerate()
-        is_item = self.plan.stores is None and self.plan.loop is None
+        is_item = self.plan.stores is None and not self.plan.runner.audits
         self._watched = sorted(self.plan.lasting_read & self._blank.keys()) if is_item else []
 
     def prepare(self, item: object) -> object:
@@ -87,21 +75,9 @@ class OpenCall:
             ) from error
 
     def run(self, index: int, item: Any) -> object:
+        assert self._copies is not None
         try:
-            if self._passes is not None and self._code is not None and self._copies is not None:
-                return self._passes.run(self._code, self._copies, index, item, is_last=index == self.last)
-            if self._code is not None:
-                value = run_body(self._code, self._namespace.globals, item)
-                return wait_for(value) if is_async(self._code) else value
-            assert self._copies is not None
-            if self.plan.style == "item":
-                return self._copies.function(item)
-            if self.plan.style == "trial":
-                from nbgpu._search.remote_trial import run_trial  # It imports Optuna.
-
-                return run_trial(self._copies.function, index)
-            args, keywords = (item, {}) if self.plan.style == "star" or not item else item
-            return self._copies.function(*args, **keywords)
+            return self.plan.runner.run(self._copies, index, item, is_last=index == self.last)
         except NameError as error:
             if error.name not in self._lost:
                 raise
@@ -179,7 +155,6 @@ class OpenCall:
                 return self._copies
             import_submodules(self.plan.imports)
             copies = Copies(self.plan, self._buffers, self._namespace, self._blank, self.attributes)
-            copies.observer = self._passes.observe if self._passes else None
             copies.open()
             self._copies = self._cached.copies = copies
             copies.always_watches = bool(self._cached.caches)

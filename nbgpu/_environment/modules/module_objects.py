@@ -22,8 +22,8 @@ from nbgpu._environment.modules.in_place import Address, State
 from nbgpu._environment.modules.places import ABSENT, Home, contents
 from nbgpu._objects.kinds import is_inert
 from nbgpu._transfer.pickling.definitions import is_importable
-from nbgpu._transfer.pickling.pickler import ATOMS, is_plain
-from nbgpu._util import PickledCall, own_attributes
+from nbgpu._transfer.pickling.pickler import is_plain
+from nbgpu._util import ATOMS, PickledCall, own_attributes
 from nbgpu._util.installed import is_installed
 
 _CONTAINERS = (dict, list, set, collections.OrderedDict, collections.defaultdict)

@@ -24,8 +24,8 @@ from nbgpu._environment.modules.places import Binding, Home
 from nbgpu._objects.kinds import is_inert
 from nbgpu._objects.parts import WRAPPERS
 from nbgpu._transfer.pickling.definitions import is_importable
-from nbgpu._transfer.pickling.pickler import ATOMS, is_plain
-from nbgpu._util import own_attributes
+from nbgpu._transfer.pickling.pickler import is_plain
+from nbgpu._util import ATOMS, own_attributes
 
 _WRAPPERS = {**WRAPPERS, functools.cached_property: ("func",)}
 

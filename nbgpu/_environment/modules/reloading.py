@@ -14,7 +14,6 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from nbgpu._code.names import code_facts
-from nbgpu._environment.context import Context
 from nbgpu._environment.modules import in_place
 from nbgpu._environment.modules.user_modules import (
     LocalModule,
@@ -68,32 +67,39 @@ class Modules:
                 self._effects.add((package, name))
                 when_imported(package, functools.partial(_import_quietly, name))
 
-    def enter(self, context: Context, used: Set[str]) -> None:
+    def enter(
+        self,
+        modules: dict[str, LocalModule],
+        reloads: Mapping[str, int],
+        versions: dict[str, str],
+        used: Set[str],
+    ) -> None:
         """Take on the notebook's versions of the modules, as a call begins.
 
-        `used` names the modules that the call is known to use, and their variables.
+        The first three are as in the call's `Context`. `used` names the modules that the call is known to
+        use, and their variables.
         """
         self._used = used
-        earlier, self._notebooks = self._notebooks, context.modules
-        known = earlier.keys() & context.modules.keys()
-        if changed := [name for name in known if earlier[name].constants != context.modules[name].constants]:
+        earlier, self._notebooks = self._notebooks, modules
+        known = earlier.keys() & modules.keys()
+        if changed := [name for name in known if earlier[name].constants != modules[name].constants]:
             _drop_loaded(changed)
         # One that only earlier calls have used lacks the notebook's values, and that does no harm.
         self._unchecked = {
             name
-            for name, module in context.modules.items()
+            for name, module in modules.items()
             if name in used or module.is_stale or name not in sys.modules
         }
         self._imported = 0
-        self._versions = context.versions
-        outdated = {name for name, turn in context.reloads.items() if turn > self._reloads.get(name, 0)}
+        self._versions = versions
+        outdated = {name for name, turn in reloads.items() if turn > self._reloads.get(name, 0)}
         outdated |= {name for name, module, file in self._local if self._is_outdated(name, module, file)}
         # In the notebook's order; and of the rest, those that others import first, as `sys.modules` has them.
         imported = [name for name in list(sys.modules) if name in outdated] if outdated else []
-        imported.sort(key=lambda name: context.reloads.get(name, 0))
+        imported.sort(key=lambda name: reloads.get(name, 0))
         for name in self._with_importers(imported) if imported else ():
             self._reload(name, sys.modules[name])
-        self._reloads.update({name: context.reloads[name] for name in outdated & context.reloads.keys()})
+        self._reloads.update({name: reloads[name] for name in outdated & reloads.keys()})
 
     def _is_outdated(self, name: str, module: ModuleType, file: str) -> bool:
         notebooks, now = self._notebooks.get(name), stamp(file)

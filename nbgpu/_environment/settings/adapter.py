@@ -45,3 +45,13 @@ def same(one: object, other: object) -> bool:
         return one is other or bool(one == other)
     except Exception:
         return False
+
+
+ADAPTERS: dict[str, type[Adapter]] = {}
+"""By package, those of the libraries whose files have been loaded."""
+
+
+def register(kind: type[Adapter]) -> type[Adapter]:
+    """A decorator with which a library's file has its settings carried."""
+    ADAPTERS[kind.name] = kind
+    return kind

@@ -5,11 +5,9 @@ import pickle
 import sys
 from typing import NamedTuple
 
-from nbgpu._libraries import ADAPTERS
+from nbgpu._environment.settings.adapter import ADAPTERS
 from nbgpu._util.installed import is_installed
 from nbgpu._util.log_handlers import is_console
-
-_LEFT_TO_ADAPTERS = {name for kind in ADAPTERS for name in kind.loggers}
 
 
 class LoggerState(NamedTuple):
@@ -56,7 +54,7 @@ def _state(name: str, logger: logging.Logger) -> LoggerState:
     handlers = [each for each in logger.handlers if not isinstance(each, logging.NullHandler)]
     usual = [each for each in handlers if is_console(each) or type(each).__module__.startswith(f"{package}.")]
     return LoggerState(
-        level=logging.NOTSET if name in _LEFT_TO_ADAPTERS else logger.level,
+        level=logging.NOTSET if package in ADAPTERS and name in ADAPTERS[package].loggers else logger.level,
         propagates=logger.propagate,
         is_librarys=is_librarys,
         has_handlers=bool(handlers),

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from nbgpu._environment.settings.adapter import Adapter, Settings, same
-from nbgpu._libraries import ADAPTERS
+from nbgpu._environment.settings.adapter import ADAPTERS, Adapter, Settings, same
+from nbgpu._util import libraries
 from nbgpu._util.errors import type_and_text
 
 Captured = dict[str, bytes]
@@ -38,7 +38,8 @@ _last: dict[str, _Last] = {}
 def capture() -> Captured:
     """The settings of the calling thread."""
     captured = {}
-    for kind in ADAPTERS:
+    libraries.load_imported()
+    for kind in list(ADAPTERS.values()):
         if (module := sys.modules.get(kind.name)) is not None:
             try:
                 captured[kind.name] = _capture(kind, module)

@@ -1,16 +1,14 @@
 """Keeps the libraries in a worker at the notebook's settings."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from nbgpu._environment import to_notebook
-from nbgpu._environment.settings.adapter import Adapter, Settings, same
+from nbgpu._environment.settings.adapter import ADAPTERS, Adapter, Settings, same
 from nbgpu._environment.settings.notebook_settings import Captured, unpack
-from nbgpu._libraries import ADAPTERS
+from nbgpu._util import libraries
 from nbgpu._util.errors import type_and_text
-from nbgpu._util.import_hooks import when_imported
 
 
 class Origins(NamedTuple):
@@ -27,8 +25,7 @@ class WorkerSettings:
         self._origins = origins
         self._captured: Captured = {}
         self._libraries: list[_Library] = []
-        for kind in ADAPTERS:
-            when_imported(kind.name, functools.partial(self._adopt, kind))
+        libraries.on_import(self._adopt)
 
     def enter(self, captured: Captured) -> None:
         self._captured = captured
@@ -58,7 +55,9 @@ class WorkerSettings:
             with contextlib.suppress(Exception):  # The user's import must not fail for nbgpu's sake.
                 library.after_import(module, before.get(library, library.applied), is_repeat)
 
-    def _adopt(self, kind: type[Adapter], module: object) -> None:
+    def _adopt(self, package: str, module: object) -> None:
+        if (kind := ADAPTERS.get(package)) is None:
+            return
         try:
             library = _Library(kind(module), self._origins)
         except Exception:  # It is another module of that name, or a version without these settings.

@@ -21,108 +21,108 @@ from nbgpu._worker.namespace import Namespace
 _ABSENT = object()
 
 
-class PassRunner:
-    def __init__(self, plan: LoopPlan, namespace: Namespace) -> None:
-        self._plan, self._namespace = plan, namespace
+def note_originals(
+    plan: LoopPlan, names: dict[str, Any], group: Group, foreign: Container[int], loans: list[Loan]
+) -> None:
+    """Take note of a group's objects. Those of `--copy` are the pass's own, like any that it makes."""
+    bound = [name for entry in group.entries for name in entry.binds if name in names]
+    variables = {name: names[name] for name in bound if name not in plan.copied}
+    copied = reachable(names[name] for name in bound if name in plan.copied)
+    is_tracked = not group.entries[0].is_read_only
+    group.notes = Originals(variables, _Either(copied, foreign), loans, is_tracked=is_tracked)
 
-    def observe(self, group: Group, foreign: Container[int], loans: list[Loan]) -> None:
-        """Take note of a group's objects. Those of `--copy` are the pass's own, like any that it makes."""
-        names = self._namespace.globals
-        bound = [name for entry in group.entries for name in entry.binds if name in names]
-        variables = {name: names[name] for name in bound if name not in self._plan.copied}
-        copied = reachable(names[name] for name in bound if name in self._plan.copied)
-        is_tracked = not group.entries[0].is_read_only
-        group.notes = Originals(variables, _Either(copied, foreign), loans, is_tracked=is_tracked)
 
-    def run(self, code: CodeType, copies: Copies, index: int, item: Any, *, is_last: bool) -> Record:
-        plan, names = self._plan, self._namespace.globals
-        given = [*plan.inputs, *plan.counters]
-        values = dict(zip(given, [item] if len(given) == 1 else item, strict=True))
-        known: list[Originals] = [group.notes for group in copies.all_groups]
-        modules = {name: SimpleNamespace(**values) for name, values in self._module_state(copies)}
-        extra = Originals(self._with_item(copies) | modules, skip=Audit(known))
-        audit = Audit([*known, extra])
-        names.update(values)
-        before = dict(names)
-        current = RunningPass(plan, names, audit, Recorder(audit, values))
-        refusal, files = None, dict[FileUse, int]()
-        try:
-            with current.running(), audit.following(index):
-                with noting_files(files, code.co_filename):
-                    eval(code, names)
-                unbound = current.end(is_last)
-            audit.settle()
-            for name, values in self._module_state(copies):
-                if name in modules:
-                    vars(modules[name]).clear()
-                    vars(modules[name]).update(values)
-            audit.conclude([*(group.notes for group in copies.suspects()), extra])
-            self._check(current, before)
-        except Refused as refused:
-            refusal, unbound = refused.args, {}
-        except Unsendable as error:
-            raise TransferError(
-                f"The loop's bookkeeping needs a value that cannot be sent to the notebook: {error.reason}.\n"
-                "Keep only the parts that you need."
-            ).with_traceback(error.__traceback__) from None
-        recorder = Recorder(audit, {}) if refusal else current.recorder
-        return {
-            "format": FORMAT,
-            "shape": plan.shape,
-            "counters": tuple(values[name] for name in plan.counters),
-            "events": recorder.events,
-            "places": recorder.places,
-            "leaves": recorder.leaves,
-            "with_history": recorder.with_history,
-            "size": recorder.size,
-            "has_broken": current.has_broken,
-            "is_full": is_last or current.has_broken or not plan.always_bound & plan.results,
-            "unbound": unbound,
-            "overwritten": list(audit.facets.overwritten),
-            "used": list(audit.facets.used),
-            "changed": list(audit.facets.changed),
-            "generators": audit.drawn_from,
-            "files": files,
-            "doubts": list(audit.doubts),
-            "refusal": refusal,
-        }
+def record_pass(
+    plan: LoopPlan, code: CodeType, copies: Copies, index: int, item: Any, *, is_last: bool
+) -> Record:
+    """Run the work of one pass on the worker's copy, and check what it has done to that."""
+    names = copies.globals
+    given = [*plan.inputs, *plan.counters]
+    values = dict(zip(given, [item] if len(given) == 1 else item, strict=True))
+    known: list[Originals] = [group.notes for group in copies.all_groups]
+    modules = {name: SimpleNamespace(**values) for name, values in _module_state(plan, copies)}
+    extra = Originals(_with_item(plan, copies) | modules, skip=Audit(known))
+    audit = Audit([*known, extra])
+    names.update(values)
+    before = dict(names)
+    current = RunningPass(plan, names, audit, Recorder(audit, values))
+    refusal, files = None, dict[FileUse, int]()
+    try:
+        with current.running(), audit.following(index):
+            with noting_files(files, code.co_filename):
+                eval(code, names)
+            unbound = current.end(is_last)
+        audit.settle()
+        for name, values in _module_state(plan, copies):
+            if name in modules:
+                vars(modules[name]).clear()
+                vars(modules[name]).update(values)
+        audit.conclude([*(group.notes for group in copies.suspects()), extra])
+        _check(plan, copies.namespace, current, before)
+    except Refused as refused:
+        refusal, unbound = refused.args, {}
+    except Unsendable as error:
+        raise TransferError(
+            f"The loop's bookkeeping needs a value that cannot be sent to the notebook: {error.reason}.\n"
+            "Keep only the parts that you need."
+        ).with_traceback(error.__traceback__) from None
+    recorder = Recorder(audit, {}) if refusal else current.recorder
+    return {
+        "format": FORMAT,
+        "shape": plan.shape,
+        "counters": tuple(values[name] for name in plan.counters),
+        "events": recorder.events,
+        "places": recorder.places,
+        "leaves": recorder.leaves,
+        "with_history": recorder.with_history,
+        "size": recorder.size,
+        "has_broken": current.has_broken,
+        "is_full": is_last or current.has_broken or not plan.always_bound & plan.results,
+        "unbound": unbound,
+        "overwritten": list(audit.facets.overwritten),
+        "used": list(audit.facets.used),
+        "changed": list(audit.facets.changed),
+        "generators": audit.drawn_from,
+        "files": files,
+        "doubts": list(audit.doubts),
+        "refusal": refusal,
+    }
 
-    def _with_item(self, copies: Copies) -> dict[str, object]:
-        """The globals that only the item's own functions need, and that came with it."""
-        names, known = self._namespace.globals, copies.names
-        new = names.keys() - known.keys() - self._namespace.compilers - self._plan.copied
-        return {name: names[name] for name in sorted(new)}
 
-    def _module_state(self, copies: Copies) -> Iterator[tuple[str, dict[str, object]]]:
-        """The variables of the user's modules and their classes, by their name or their import path."""
-        names = self._namespace.globals
-        aliases = {
-            id(vars(value) if type(value) is ModuleType else value): name for name, value in names.items()
-        }
-        for home, holder, values in copies.attributes.state():
-            name = aliases.get(id(holder), f"{home.module}:{'.'.join(map(str, home.steps))}")
-            if name not in self._plan.copied and name not in self._namespace.lasting:
-                yield name, values
+def _with_item(plan: LoopPlan, copies: Copies) -> dict[str, object]:
+    """The globals that only the item's own functions need, and that came with it."""
+    names, known = copies.globals, copies.names
+    new = names.keys() - known.keys() - copies.namespace.compilers - plan.copied
+    return {name: names[name] for name in sorted(new)}
 
-    def _check(self, current: RunningPass, before: dict[str, object]) -> None:
-        plan, refused = self._plan, current.audit.refused
-        own = plan.results | plan.copied | plan.echoed | self._namespace.arrived
-        now = self._namespace.globals
-        rebound = [name for name, value in now.items() if before.get(name, _ABSENT) is not value]
-        for name in {*rebound, *(before.keys() - now.keys())} - own:
-            is_ours = (
-                not name.isidentifier()
-                or COMPILERS_OWN.search(name)
-                or (name[0] == "_" and name not in before)
-            )
-            if not is_ours and not is_same(before.get(name, _ABSENT), now.get(name, _ABSENT)):
-                refused.setdefault(name, name)
-        if refused:
-            places = " and ".join(f"`{place}`" for place in list(refused.values())[:3])
-            raise Refused(list(refused), f"a pass changes {places}, and the next one would start from that")
-        for place in current.recorder.unpatchable:
-            reason = f"a pass changes `{place}` in a way that cannot be repeated on the notebook's own object"
-            raise Refused([place.partition(".")[0].partition("[")[0]], reason)
+
+def _module_state(plan: LoopPlan, copies: Copies) -> Iterator[tuple[str, dict[str, object]]]:
+    """The variables of the user's modules and their classes, by their name or their import path."""
+    names = copies.globals
+    aliases = {id(vars(value) if type(value) is ModuleType else value): name for name, value in names.items()}
+    for home, holder, values in copies.attributes.state():
+        name = aliases.get(id(holder), f"{home.module}:{'.'.join(map(str, home.steps))}")
+        if name not in plan.copied and name not in copies.namespace.lasting:
+            yield name, values
+
+
+def _check(plan: LoopPlan, namespace: Namespace, current: RunningPass, before: dict[str, object]) -> None:
+    refused = current.audit.refused
+    own = plan.results | plan.copied | plan.echoed | namespace.arrived
+    now = namespace.globals
+    rebound = [name for name, value in now.items() if before.get(name, _ABSENT) is not value]
+    for name in {*rebound, *(before.keys() - now.keys())} - own:
+        is_ours = (
+            not name.isidentifier() or COMPILERS_OWN.search(name) or (name[0] == "_" and name not in before)
+        )
+        if not is_ours and not is_same(before.get(name, _ABSENT), now.get(name, _ABSENT)):
+            refused.setdefault(name, name)
+    if refused:
+        places = " and ".join(f"`{place}`" for place in list(refused.values())[:3])
+        raise Refused(list(refused), f"a pass changes {places}, and the next one would start from that")
+    for place in current.recorder.unpatchable:
+        reason = f"a pass changes `{place}` in a way that cannot be repeated on the notebook's own object"
+        raise Refused([place.partition(".")[0].partition("[")[0]], reason)
 
 
 class _Either:

@@ -2,16 +2,17 @@
 
 import weakref
 from time import monotonic
-from typing import Any
+from typing import Any, NoReturn
 
 from nbgpu._calls import background
 from nbgpu._calls.call import REFRESH, Request
 from nbgpu._calls.mapping import Origin
-from nbgpu._calls.options import Options
+from nbgpu._calls.options import Options, with_defaults
 from nbgpu._calls.prepare import prepare
 from nbgpu._calls.results import ResultList, remember
 from nbgpu._calls.worker_pool import WorkerPool
 from nbgpu._capture.work import Work
+from nbgpu._devices import GPU_TYPE
 from nbgpu._environment import generator_objects, seeds
 from nbgpu._loops.divide.program import Program
 from nbgpu._loops.divide.refusals import refusal
@@ -24,13 +25,22 @@ from nbgpu._loops.replay.replayed_pass import ReplayedPass
 from nbgpu._loops.replay.saving import RecordFolder
 from nbgpu._loops.replay.shared_files import SharedFiles
 from nbgpu._loops.replay.window import RecordSink, Window
+from nbgpu._loops.runner import PassRunner
 from nbgpu._objects.ledger import Path, label
 from nbgpu._tracking import current as tracked
+from nbgpu._util.errors import Error
 from nbgpu._util.signals import interrupt_deferred, interrupts_ignored
 
 _WORTH_A_REMARK = 2.0  # seconds in one step
 
 _PRINTING = frozenset({"print", "pprint", "display", "show"})
+
+
+def refuse_retry(*arguments: object) -> NoReturn:
+    raise Error(
+        "These are the passes of a whole loop, so .retry() takes no function, and needs `-o NAME`. "
+        "To go on with the loop, run its cell again with --resume."
+    )
 
 
 class LoopDriver:
@@ -48,8 +58,15 @@ class LoopDriver:
     ) -> None:
         self._program, self._division, self._reader = program, program.division, reader
         self._progress, self._options, self._results = progress, options, results
-        work, sink = Work(namespace, program.body, loop=program.plan), RecordSink(results)
-        self._call = call = prepare(pool.engine(), Request(work, options, None, progress.seed), sink)
+        work, sink = (
+            Work(namespace, PassRunner(program.body.code, program.plan), program.body),
+            RecordSink(results),
+        )
+        placed = with_defaults(
+            options, to=options["to"] or GPU_TYPE
+        )  # Bookkeeping needs values where the loop had them.
+        request = Request(work, placed, None, progress.seed, goes_on=True)
+        self._call = call = prepare(pool.engine(), request, sink)
         assert call.late is not None and call.plan is not None
         self._captured, reader.is_captured, call.total = (
             sink.uses.variables,
@@ -64,12 +81,12 @@ class LoopDriver:
         if progress.folder is not None:
             items = reader.read_all()  # A record's name depends on the items before it.
             sink.folder = folder = RecordFolder(
-                progress.folder, work, sink.uses, items, progress.seed, options
+                progress.folder, work, program.plan.shape, sink.uses, items, progress.seed, options
             )
             call.plan.seed, progress.seed, call.total = folder.seed, folder.seed, len(items)
             call.reporter.notice(f"reusing {folder.count:,} of {len(items):,} passes from {folder.path}")
         results._listed, results._labels, results._seed = [], [], progress.seed
-        results._origin = Origin(work, options, weakref.ref(pool))
+        results._origin = Origin(work, options, weakref.ref(pool), refuse_retry)
         remember(results)
         self._window = Window(call, sink, reader, progress, results, may_break=self._division.may_break)
         self._steps_print = any(_PRINTING.intersection(step.code.co_names) for step in program.steps)

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any
 
 from nbgpu._calls.inputs import Input
@@ -18,7 +18,7 @@ from nbgpu._loops.divide.cell import LOOPS, LoopCell, nested_loop
 from nbgpu._loops.divide.division import Division
 from nbgpu._loops.divide.program import Program
 from nbgpu._loops.divide.refusals import quoted
-from nbgpu._loops.replay.driver import LoopDriver
+from nbgpu._loops.replay.driver import LoopDriver, refuse_retry
 from nbgpu._loops.replay.grid import Grid, has_plain_target
 from nbgpu._loops.replay.progress import LoopProgress
 from nbgpu._loops.replay.reading import PassReader
@@ -124,11 +124,13 @@ class CellRun:
         self._history[key] = progress
         if self._out is not None:
             results._loops, namespace[self._out] = self._history, results
-            results._origin = results._origin._replace(run_again=functools.partial(self._run_again, key))
+            results._origin = results._origin._replace(retry=functools.partial(self._retry, key))
         self.has_broken = driver.run()
 
-    def _run_again(self, key: LoopKey, results: ResultList, passes: frozenset[int]) -> None:
-        """Run the cell as --resume would, and these passes in any case. `results` takes the new slots."""
+    def _retry(self, key: LoopKey, results: ResultList, function: object, only: Sequence[int] | None) -> None:
+        """Run the cell as --resume would, and `only` in any case. `results` takes the new slots."""
+        if function is not None:
+            refuse_retry()
         namespace, out = self._namespace, self._out or ""
         if not self._history or namespace.get(out) is not results:
             raise Error(
@@ -138,7 +140,7 @@ class CellRun:
         rerun = CellRun(
             self._cell, namespace, self._pool, options, self._new_results, out=out, copied=self._copied
         )
-        rerun._again = {key: passes}
+        rerun._again = {key: frozenset(only or ())}
         try:
             rerun.run()
         finally:

@@ -21,6 +21,7 @@ class RecordFolder:
         self,
         path: str | os.PathLike[str],
         work: Work,
+        shape: str,
         uses: Uses,
         items: Sequence[object],
         seed: Seed | None,
@@ -31,7 +32,7 @@ class RecordFolder:
         self._files = self._folder.files()
         self._older = self._folder.from_earlier_recipes()
         self._item_files = self._folder.item_files(self._keys)
-        self._shape = work.loop and work.loop.shape
+        self._shape = shape
         self.path, self.seed = self._folder.path, self._folder.seed
         self.count = sum(f"{key}.pkl" in self._files for key in self._keys)
 

@@ -11,7 +11,7 @@ from nbgpu._loops.divide.division import Division
 from nbgpu._loops.divide.refusals import quoted, refusal
 from nbgpu._loops.replay.variable_kinds import is_outlet
 from nbgpu._objects.kinds import is_inert
-from nbgpu._transfer.pickling.pickler import ATOMS
+from nbgpu._util import ATOMS
 
 _MOST_SEARCHED = 500
 _MOST_PARTS = 50  # of one object

@@ -17,9 +17,8 @@ from nbgpu._environment.modules.module_state import ModuleState
 from nbgpu._loops.divide.variables import Variable, VariableKind
 from nbgpu._objects.kinds import is_inert
 from nbgpu._transfer.pickling.definitions import is_importable
-from nbgpu._transfer.pickling.pickler import ATOMS
 from nbgpu._transfer.pickling.weak import PROXIES, referent
-from nbgpu._util import own_attributes
+from nbgpu._util import ATOMS, own_attributes
 from nbgpu._util.installed import is_installed
 from nbgpu._util.process import current_shell
 

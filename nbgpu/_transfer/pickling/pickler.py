@@ -9,9 +9,7 @@ import cloudpickle
 from nbgpu._transfer.memory.payload import Route
 from nbgpu._transfer.memory.regions import View
 from nbgpu._transfer.memory.routing import Draft
-
-ATOMS = frozenset([type(None), bool, int, float, complex, str, bytes])
-"""Types whose values nobody can change, and that plain pickle carries."""
+from nbgpu._util import ATOMS
 
 _LONG = 4096  # a string that is worth sending only once
 _MANY = 1000
