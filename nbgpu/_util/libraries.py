@@ -4,25 +4,29 @@ The core keeps tables, such as that of the reducers, and each file in `nbgpu._li
 library's rows as it is imported. That happens at the last moment: when a table is first asked about one of
 the library's classes, or when a call begins after the user has imported the library.
 
-    REDUCERS = ClassTable[Reducer]()                # in the core
-    REDUCERS.add("pandas", "NDFrame", reduce_frame)  # in _libraries/pandas.py
-    REDUCERS.get(pandas.DataFrame)                   # loads that file, and gives reduce_frame
+    KINDS = ClassTable[Kind]()                  # in the core
+    KINDS.add("pyarrow", "Table", Kind.INERT)   # in _libraries/pyarrow.py
+    KINDS.get(pyarrow.Table)                    # loads that file, and gives Kind.INERT
 """
 
 import functools
 import importlib
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Mapping
 from types import ModuleType
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
+from nbgpu._util.errors import Error
 from nbgpu._util.import_hooks import when_imported
 
 T = TypeVar("T")
+Hook = Callable[[ModuleType], None]
 
 _files: dict[str, str] = {}
 _unloaded: set[str] = set()
+_worker_hooks: list[tuple[str, Hook]] = []
 
 
 def offer(files: Mapping[str, str]) -> None:
@@ -55,6 +59,50 @@ def on_import(callback: Callable[[str, ModuleType], None]) -> None:
         when_imported(package, functools.partial(announce, package))
 
 
+def in_worker(module: str) -> Callable[[Hook], Hook]:
+    """A decorator for a function that adapts a library to a worker. It gets that module once it is imported."""
+
+    def register(hook: Hook) -> Hook:
+        _worker_hooks.append((module, hook))
+        return hook
+
+    return register
+
+
+def adapt_to_worker() -> None:
+    """Have this process run the functions that are marked `in_worker`."""
+
+    def start(package: str, module: ModuleType) -> None:
+        for name, hook in list(_worker_hooks):
+            if name.partition(".")[0] == package:
+                when_imported(name, hook)
+
+    on_import(start)
+
+
+def private(owner: object, *names: str) -> Any:
+    """A library's private attribute: the first of these dotted names that its module, class or object has.
+
+    Use it in place of `getattr` with a default, which would hide that a new version has renamed the thing.
+    """
+    for name in names:
+        try:
+            return operator.attrgetter(name)(owner)
+        except AttributeError:
+            continue
+    home = owner.__name__ if isinstance(owner, ModuleType) else getattr(owner, "__module__", "")
+    raise unsupported(str(home or type(owner).__module__).partition(".")[0], f"it has no `{names[0]}`")
+
+
+def unsupported(package: str, reason: str) -> Error:
+    """The error for a version of a library whose inner workings are not as nbgpu knows them."""
+    version = getattr(sys.modules.get(package), "__version__", "")
+    return Error(
+        f"nbgpu cannot work with {f'{package} {version}'.strip()}: {reason}. "
+        f"Upgrade nbgpu, or install another version of {package}."
+    )
+
+
 def package_of(cls: type) -> str:
     """The top-level package that defines a class."""
     return str(cls.__module__).partition(".")[0]
@@ -65,7 +113,7 @@ class ClassTable(Generic[T]):
 
     def __init__(self) -> None:
         self.rows: dict[tuple[str, str], T] = {}  # by top-level package and class name
-        self._found: weakref.WeakKeyDictionary[type, T | None] = weakref.WeakKeyDictionary()
+        self._found: weakref.WeakKeyDictionary[type, tuple[T, ...]] = weakref.WeakKeyDictionary()
 
     def add(self, package: str, names: str, value: T) -> None:
         """Give the value to each of the package's classes in `names`, which spaces separate."""
@@ -86,15 +134,30 @@ class ClassTable(Generic[T]):
         load(package := package_of(cls))
         return self.rows.get((package, cls.__name__))
 
-    def get(self, cls: type) -> T | None:
-        """The value of the class, or else of its nearest base that has one."""
+    def all(self, cls: type) -> tuple[T, ...]:
+        """The values of the class and of its bases, the nearest first."""
         try:
             return self._found[cls]
         except KeyError:
-            value = self._found[cls] = self._search(cls)
-            return value
+            values = self._found[cls] = self._search(cls)
+            return values
         except TypeError:  # Its metaclass has made it unhashable.
             return self._search(cls)
 
-    def _search(self, cls: type) -> T | None:
-        return next((value for value in map(self.own, cls.__mro__) if value is not None), None)
+    def get(self, cls: type) -> T | None:
+        """The value of the class, or else of its nearest base that has one."""
+        values = self.all(cls)
+        return values[0] if values else None
+
+    def _search(self, cls: type) -> tuple[T, ...]:
+        return tuple(value for value in map(self.own, cls.__mro__) if value is not None)
+
+
+class ClassSet(ClassTable[bool]):
+    """Some classes and their subclasses."""
+
+    def include(self, package: str, names: str) -> None:
+        self.add(package, names, True)
+
+    def __contains__(self, cls: type) -> bool:
+        return bool(self.all(cls))

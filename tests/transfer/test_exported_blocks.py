@@ -8,11 +8,11 @@ def test_a_block_that_was_only_exported_can_go_through_the_workers_host(notebook
     notebook.run("""
 import pickle, torch
 from nbgpu._devices import memory
-from nbgpu._transfer.buffers import BufferCache
-from nbgpu._transfer.gpu_map import GpuMap
-from nbgpu._transfer.payload import Route
-from nbgpu._transfer.routing import ship
-from nbgpu._transfer.serializer import Serializer
+from nbgpu._transfer.memory.buffers import BufferCache
+from nbgpu._transfer.memory.gpu_map import GpuMap
+from nbgpu._transfer.memory.payload import Route
+from nbgpu._transfer.memory.routing import ship
+from nbgpu._transfer.pickling.serializer import Serializer
 x = torch.arange(5_000_000, dtype=torch.int32, device="cuda")
 serializer = Serializer(Route(True, frozenset([memory.uuid(0)])))
 serializer.dump(x)
