@@ -10,7 +10,6 @@ from nbgpu._calls import rows, waiting
 from nbgpu._calls.idle_gpu import IdleWatch
 from nbgpu._calls.options import Options
 from nbgpu._calls.results import ResultList
-from nbgpu._capture.items import LateItems
 from nbgpu._capture.work import Work
 from nbgpu._display.reporter import Reporter
 from nbgpu._display.views import Progress
@@ -71,7 +70,6 @@ class Snapshot(NamedTuple):
     positions: Sequence[int]  # of the items that are to run
     lent: list[object]  # memory that workers read in place
     definitions: list[object]
-    late: LateItems | None  # for the items to come
 
 
 class CallHandle(Call):
@@ -96,8 +94,7 @@ class CallHandle(Call):
         self.options = request.options
         self.total = None if items is None else len(items)
         self.reused = len(items or ()) - len(snapshot.positions)
-        self.late = snapshot.late
-        self.feeder: Callable[[], None] | None = None  # submits the call, adds its items and waits for it
+        self.driver: Callable[[], None] | None = None  # submits the call, feeds it and waits for it
         self.meanwhile: Callable[[], None] | None = None  # for the caller to do while the workers begin
         self.lent, self.definitions = snapshot.lent, snapshot.definitions
         self._results = results
@@ -116,11 +113,11 @@ class CallHandle(Call):
 
     def run(self) -> None:
         """Submit the call, wait for its end, and raise its error if it has one."""
-        feeder, self.feeder = self.feeder, None
-        if feeder is None:
+        driver, self.driver = self.driver, None
+        if driver is None:
             self.attend(self.wait, first=self.submit)
         else:
-            feeder()
+            driver()
         self.close_output()
         self.warn()
         if (error := self.exception()) is not None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from nbgpu._calls import worker_pool
 from nbgpu._calls.call import CallHandle, Request
 from nbgpu._calls.inputs import Input
-from nbgpu._calls.live_map import Feeder, GrowingSink
+from nbgpu._calls.live_map import LiveMap
 from nbgpu._calls.options import Options, anchored, with_defaults
 from nbgpu._calls.pool_options import say
 from nbgpu._calls.prepare import prepare
@@ -158,9 +158,10 @@ def _fill_while_reading(
     pool: WorkerPool, work: Work, items: Input, length: int | None, results: ResultList, options: Options
 ) -> CallHandle:
     results._seed = peek() if options["seed"] is None else choose_seed(options["seed"])
-    sink = GrowingSink(results)
-    call = prepare(pool.engine(), Request(work, options, None, results._seed, is_live=True), sink)
-    call.total, call.feeder = length, Feeder(call, sink, items, results)
+    request = Request(work, options, None, results._seed, is_live=True)
+    live = LiveMap(pool.engine(), request, items, results)
+    call = live.call
+    call.total, call.driver = length, live.run
     _note_origin(pool, work, results, options)
     return call
 

@@ -60,6 +60,17 @@ class ResultSink(Sink):
 
 def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
     """Take a snapshot of what the request needs from the notebook. The call is then ready to submit."""
+    return _prepare(engine, request, sink)[0]
+
+
+def prepare_growing(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHandle, LateItems]:
+    """Prepare a call whose items are added while it runs. Gives also what packs those."""
+    call, graph, shared = _prepare(engine, request, sink)
+    baseline = Baseline(graph, call.lent) if request.is_live else None
+    return call, LateItems(graph, shared, baseline, engine.lasting.needs)
+
+
+def _prepare(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHandle, Graph, Payload]:
     work, options, items = request.work, request.options, request.items or ()
     backend, lasting = engine.backend, engine.lasting
     engine.check_thread()
@@ -119,10 +130,7 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
         and (0 < len(positions) <= engine.workers.size or options["isolate"]),
         isolate=options["isolate"],
     )
-    late = None
-    if request.items is None:
-        late = LateItems(graph, shared, Baseline(graph, lent) if request.is_live else None, lasting.needs)
-    snapshot = Snapshot(plan, payloads, positions, lent, list(graph.definitions), late)
+    snapshot = Snapshot(plan, payloads, positions, lent, list(graph.definitions))
     body = work.body.code if work.body else work.function
     sink.tracker.code = CodeVersion(body, [*graph.definitions, *graph.modules.code()])
     call = CallHandle(engine, request, snapshot, placement, sink, sink.results)
@@ -138,7 +146,7 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
         call.reporter.warning(text)
     for text in sink.notices:
         call.reporter.notice(text)
-    return call
+    return call, graph, shared
 
 
 def _uses(graph: Graph, lasting: Lasting) -> Uses:

@@ -76,7 +76,7 @@ class ResultList(list[T]):
         self._displaced: tuple[int, int] | None = None  # a slot, and the id of what it held
         self._origin: Any = None  # what `retry` runs
         self._style: Any = "item"  # how a function takes an item
-        self._loops: Any = None  # of a cell with whole loops: what `--resume` goes on from
+        self._progress: Any = None  # what `--resume` goes on from, where the values are not enough
         self._states: ItemStates | None = None  # where its values may be reused
         self._rerun: Rerun | None = None
         self._filling: Call | None = None

@@ -5,15 +5,13 @@ import multiprocessing
 import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
-from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
 
 from nbgpu._calls.call import CallHandle, Request
+from nbgpu._calls.feed import Delivery, Feed, Reader
 from nbgpu._calls.inputs import Input
 from nbgpu._calls.options import Options
-from nbgpu._calls.prepare import ResultSink, prepare
-from nbgpu._calls.reader import Reader, is_light
 from nbgpu._calls.reader_thread import ReaderThread, is_bound_to_thread
 from nbgpu._calls.results import failed
 from nbgpu._capture.work import Work
@@ -24,7 +22,6 @@ from nbgpu._transfer.pickling.pickler import is_plain
 from nbgpu._util.frames import without_own_frames
 
 _IN_STEP = 0.02  # seconds; an input that is quicker never runs at the same time as the caller's own code
-_MOST_AHEAD = 128  # small and quick items
 
 
 class _Raised:
@@ -32,49 +29,38 @@ class _Raised:
         self.error = error
 
 
-class _QueueSink(ResultSink):
-    """Passes outcomes on to the iterator, and drops each item that has ended."""
+class _StreamFeed(Feed):
+    """Holds each item until it has ended, to name it in the message if it fails."""
 
-    def __init__(self, keep_going: bool) -> None:
+    most_light = 128
+
+    def __init__(self) -> None:
         super().__init__()
         self.items: dict[int, object] = {}
-        self.arrivals: SimpleQueue[list[tuple[int, object]]] = SimpleQueue()
-        self.is_light = False  # the latest items were small and quick
-        self._keep_going = keep_going
+
+    def was_light(self, payload: Any, seconds: float, value: Any) -> bool:
+        return super().was_light(payload, seconds, value) and is_plain(value)
 
     def deliver(self, call: Call, worker: int, successes: Sequence[Success]) -> None:
-        light = [
-            is_light(self._drop(call, i), seconds) and is_plain(value) for i, seconds, value in successes
-        ]
-        self.is_light = all(light)
-        self.arrivals.put([(index, value) for index, _, value in successes])
+        for index, _, _ in successes:
+            del self.items[index]
+        super().deliver(call, worker, successes)
 
     def fail(self, call: Call, failure: Failure) -> None:
-        call.announce(failure, self.items.get(failure.position))
-        self._drop(call, failure.position)
-        outcome = failed(failure.error) if self._keep_going else _Raised(failure.error)
-        self.arrivals.put([(failure.position, outcome)])
-
-    def conclude(self, call: Call) -> None:
-        self.arrivals.put([])
-
-    def _drop(self, call: Call, index: int) -> object:
-        """Drop an item that has ended, and give its payload."""
-        del self.items[index]
-        return call.payloads.pop(index)
+        call.announce(failure, self.items.pop(failure.position))
+        super().fail(call, failure)
 
 
 class Stream(Iterator[Any]):
     """The iterator that `imap` returns. Closing it, or dropping it, cancels the rest."""
 
     def __init__(self, engine: Engine, work: Work, items: Input, options: Options, ordered: bool) -> None:
-        self._sink = _QueueSink(options["keep_going"])
+        self._feed = feed = _StreamFeed()
         request = Request(
             work, options, None, choose_seed(options["seed"]), yields=True, is_live=items.is_live
         )
-        self._call = call = prepare(engine, request, self._sink)
-        assert call.late is not None
-        self._reader, call.late = Reader(engine, call, items, call.late, self._sink.items.__setitem__), None
+        self._reader = Reader(feed, items, feed.open(engine, request), feed.items.__setitem__)
+        self._call = call = feed.call
         self._thread = ReaderThread() if items.is_live and not is_bound_to_thread(items.iterator) else None
         self._ordered = ordered
         self._yielded = 0
@@ -100,7 +86,7 @@ class Stream(Iterator[Any]):
         self.close()
         call = self._call
         call.warn()
-        for error in (call.error, self._reader.error, call.exception() if call.stopped_as else None):
+        for error in (call.error, self._feed.error, call.exception() if call.stopped_as else None):
             if error is not None:  # The user's exception may be false.
                 raise error
         if self._yielded < call.done:  # An interrupt has come just as a value was handed over.
@@ -113,13 +99,12 @@ class Stream(Iterator[Any]):
         _abandon(self._call, self._reader, self._thread)
         self._ready.clear()
         self._call.abort("cancelled")
-        while not self._sink.arrivals.empty():
-            self._sink.arrivals.get()
+        self._feed.discard_all()
 
     def read_all(self) -> None:
         """Read the rest of the input. A pool that is being joined needs this."""
-        while self._reader.has_more and not self._call.has_ended:
-            self._feed(_MOST_AHEAD)
+        while self._feed.has_more and not self._call.has_ended:
+            self._read(self._feed.most_light)
 
     def _has_value(self) -> bool:
         return self._yielded in self._ready if self._ordered else bool(self._ready)
@@ -137,28 +122,30 @@ class Stream(Iterator[Any]):
 
     def _advance(self, seconds: float) -> bool:
         """Say whether there is a value to yield, or never will be."""
-        call = self._call
-        reader, is_reading = self._reader, self._thread is not None and not self._thread.wait(0)
-        if not reader.has_more:
-            call.total = reader.count
+        call, feed = self._call, self._feed
+        is_reading = self._thread is not None and not self._thread.wait(0)
+        if not feed.has_more:
+            call.total = feed.added
         elif not is_reading and (call.options["keep_going"] or not call.failures):
-            self._feed(reader.room(self._yielded, _MOST_AHEAD if self._sink.is_light else 0))
+            self._read(feed.room(waiting=feed.ended - self._yielded))
         while not self._has_value():
-            had_ended = call.has_ended
-            try:
-                arrived = self._sink.arrivals.get(block=not had_ended, timeout=seconds)
-            except Empty:
-                return had_ended
-            self._ready.update(arrived)
-            if not arrived:
-                call.wait(seconds)
+            event = feed.take(seconds)
+            if isinstance(event, Delivery):
+                self._ready.update({index: value for index, _, value in event.successes})
+            elif isinstance(event, Failure):
+                keep_going = call.options["keep_going"]
+                self._ready[event.position] = failed(event.error) if keep_going else _Raised(event.error)
+            else:
+                return feed.is_over
         return True
 
-    def _feed(self, count: int) -> None:
+    def _read(self, count: int) -> None:
+        if not count:
+            return
         if self._thread is None:
-            deadline, arrivals = monotonic() + _IN_STEP, self._sink.arrivals
-            self._reader.read(count, pause=lambda: monotonic() > deadline and not arrivals.empty())
-        elif count and self._thread.wait(_IN_STEP):
+            deadline = monotonic() + _IN_STEP
+            self._reader.read(count, pause=lambda: monotonic() > deadline and self._feed.has_events)
+        elif self._thread.wait(_IN_STEP):
             self._thread.start(functools.partial(_read_in_thread, self._reader, count))
             self._thread.wait(_IN_STEP)
 

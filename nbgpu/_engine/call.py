@@ -44,10 +44,10 @@ class Sink:
         """See a value before it is delivered, in the thread that reads the worker. This may take its time."""
 
     def deliver(self, call: "Call", worker: int, successes: Sequence[Success]) -> None:
-        raise NotImplementedError
+        """Take the values that one worker has reported together."""
 
     def fail(self, call: "Call", failure: Failure) -> None:
-        raise NotImplementedError
+        """Take an item's failure, once it has no retry left."""
 
     def interrupted(self, index: int, worker: int, seconds: float) -> None:
         """Take note of an item that had begun, and was stopped."""

@@ -9,7 +9,6 @@ import copy
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from queue import Empty
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -18,16 +17,15 @@ from optuna.trial import FrozenTrial, TrialState
 
 from nbgpu._calls import background
 from nbgpu._calls.call import Request
+from nbgpu._calls.feed import Asked, Delivery, Feed
 from nbgpu._calls.options import Options
-from nbgpu._calls.prepare import prepare
 from nbgpu._calls.results import INTERRUPTED, PRUNED, ResultList, failed, remember
 from nbgpu._calls.worker_pool import WorkerPool
 from nbgpu._capture.work import Work
 from nbgpu._display.brief import brief, five_digits
-from nbgpu._engine.call import Failure
+from nbgpu._engine.call import Failure, Success
 from nbgpu._environment import seeds
 from nbgpu._search import study as studies
-from nbgpu._search.events import Asked, EventSink, Finished
 from nbgpu._search.questions import BeginTrial, UseStudy
 from nbgpu._search.runner import TrialRunner
 from nbgpu._transfer.pickling.exceptions import PackedError, pack_error
@@ -35,7 +33,18 @@ from nbgpu._transfer.pickling.serializer import pack
 from nbgpu._util.errors import Error
 from nbgpu._util.signals import interrupt_deferred, interrupts_ignored
 
-_AHEAD = 256  # indices in the queue, from which `--per-gpu auto` sees that there is work
+
+class _TrialFeed(Feed):
+    """Keeps many indices queued, from which `--per-gpu auto` sees that there is work. They cost nothing."""
+
+    most_light, is_light = 256, True
+
+    def was_light(self, payload: Any, seconds: float, value: Any) -> bool:
+        return True
+
+    def interrupted(self, index: int, worker: int, seconds: float) -> None:
+        if self.results is not None and index < len(self.results):  # An item gets its slot with its trial.
+            self.results._put(index, INTERRUPTED, worker, seconds)
 
 
 class Limits(NamedTuple):
@@ -61,10 +70,10 @@ class Search:
     ) -> None:
         work = dataclasses.replace(work, runner=TrialRunner())
         self._study, self._limits, self._callbacks, self._results = study, limits, callbacks, results
-        self._sink = EventSink(results)
+        self._feed = _TrialFeed(results)
+        self._feed.allow_questions(True)
         self._running: dict[int, optuna.Trial] = {}  # by the index of their item
         self._labels: list[dict[str, Any]] = []
-        self._queued = 0
         self._began: float | None = None  # the first trial, so that the workers' start does not count
         self._is_ending = False
         self._error: BaseException | None = None  # that has ended the search
@@ -73,9 +82,9 @@ class Search:
         results._labels, results._style = self._labels, work.runner.style
         request = Request(work, options, None, results._seed, goes_on=True, is_batched=False)
         with studies.sent_as_stand_in(study):
-            self._call = prepare(pool.engine(), request, self._sink)
+            self._feed.open(pool.engine(), request)  # An index needs no packing.
+        self._call = self._feed.call
         self._call.total = None if limits.trials == math.inf else int(limits.trials)
-        self._call.late = None  # An index needs no pickling, so the captured variables can go.
         remember(results)
 
     def run(self) -> None:
@@ -96,18 +105,14 @@ class Search:
         """Handle the next event. Say whether it was the last."""
         if self._may_go_on():
             self._queue_more()
-        try:
-            event = self._sink.events.get(timeout=seconds)
-        except Empty:
-            return False
-        if event is None:
-            self._call.wait_for_end()
-        elif isinstance(event, Asked):
+        event = self._feed.take(seconds)
+        if isinstance(event, Asked):
             self._answer(event)
-        elif (trial := self._take_outcome(event)) is not None:
-            for callback in self._callbacks:
-                callback(self._study, copy.deepcopy(trial))
-        return event is None
+        elif event is not None:
+            for trial in self._take_outcomes(event):
+                for callback in self._callbacks:
+                    callback(self._study, copy.deepcopy(trial))
+        return self._feed.is_over
 
     def _may_go_on(self) -> bool:
         spent = 0 if self._began is None else monotonic() - self._began
@@ -118,11 +123,13 @@ class Search:
         return not self._is_ending
 
     def _queue_more(self) -> None:
-        count = int(min(self._limits.trials, len(self._results) + _AHEAD))
-        if count > self._queued and (payloads := self._call.payloads) is not None:
-            fresh, self._queued = range(self._queued, count), count
-            payloads.update(dict.fromkeys(fresh))
-            self._call.engine.extend(self._call, fresh, growing=count < self._limits.trials)
+        feed = self._feed
+        for index in range(feed.added, int(min(feed.added + feed.room(), self._limits.trials))):
+            feed.add(index, None)
+        if feed.added < self._limits.trials:
+            feed.send()
+        elif feed.has_more:
+            feed.close()
 
     def _answer(self, asked: Asked) -> None:
         question, answer = asked.question, None
@@ -165,13 +172,16 @@ class Search:
         except Exception as error:
             return pack_error(error)
 
-    def _take_outcome(self, event: Finished | Failure) -> FrozenTrial | None:
-        """Tell the study and the results. Gives the trial for the callbacks, unless it ends the search."""
+    def _take_outcomes(self, event: Delivery | Failure) -> list[FrozenTrial]:
+        """Tell the study and the results. Gives the trials for the callbacks: not one that ends it all."""
         with interrupt_deferred():
-            return self._take_failure(event) if isinstance(event, Failure) else self._take_value(event)
+            if isinstance(event, Delivery):
+                return [self._take_value(event.worker, success) for success in event.successes]
+            trial = self._take_failure(event)
+            return [] if trial is None else [trial]
 
-    def _take_value(self, event: Finished) -> FrozenTrial:
-        worker, (index, seconds, (is_pruned, value)) = event
+    def _take_value(self, worker: int, success: Success) -> FrozenTrial:
+        index, seconds, (is_pruned, value) = success
         self._results._put(index, PRUNED if is_pruned else value, worker, seconds)
         trial = self._tell(index, value, TrialState.PRUNED if is_pruned else None)
         if trial.state is TrialState.FAIL:
@@ -199,18 +209,17 @@ class Search:
         self._results._put(index, failed(error), worker, seconds)
 
     def _tell(self, index: int, value: Any, state: TrialState | None) -> FrozenTrial:
-        (self._call.payloads or {}).pop(index, None)
         return self._study.tell(self._running.pop(index), value, state)
 
     def _conclude(self) -> None:
         """Tell the study of all that has finished, and fail the trials that were cut short."""
         call, results = self._call, self._results
-        self._sink.refuse_questions()
-        while not self._sink.events.empty():
-            if isinstance(event := self._sink.events.get(), Asked):
+        self._feed.allow_questions(False)
+        for event in self._feed.take_all():
+            if isinstance(event, Asked):
                 event.reply(_refusal())
-            elif event is not None:
-                self._take_outcome(event)
+            else:
+                self._take_outcomes(event)
         for index in list(self._running):
             results._put(index, INTERRUPTED, results._workers[index], results._seconds[index])
             self._tell(index, None, TrialState.FAIL)

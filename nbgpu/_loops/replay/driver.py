@@ -8,7 +8,6 @@ from nbgpu._calls import background
 from nbgpu._calls.call import REFRESH, Request
 from nbgpu._calls.mapping import Origin
 from nbgpu._calls.options import Options, with_defaults
-from nbgpu._calls.prepare import prepare
 from nbgpu._calls.results import ResultList, remember
 from nbgpu._calls.worker_pool import WorkerPool
 from nbgpu._capture.work import Work
@@ -24,7 +23,7 @@ from nbgpu._loops.replay.replay import Replayer
 from nbgpu._loops.replay.replayed_pass import ReplayedPass
 from nbgpu._loops.replay.saving import RecordFolder
 from nbgpu._loops.replay.shared_files import SharedFiles
-from nbgpu._loops.replay.window import RecordSink, Window
+from nbgpu._loops.replay.window import PassFeed, Window
 from nbgpu._loops.runner import PassRunner
 from nbgpu._objects.ledger import Path, label
 from nbgpu._tracking import current as tracked
@@ -58,37 +57,31 @@ class LoopDriver:
     ) -> None:
         self._program, self._division, self._reader = program, program.division, reader
         self._progress, self._options, self._results = progress, options, results
-        work, sink = (
-            Work(namespace, PassRunner(program.body.code, program.plan), program.body),
-            RecordSink(results),
-        )
-        placed = with_defaults(
-            options, to=options["to"] or GPU_TYPE
-        )  # Bookkeeping needs values where the loop had them.
-        request = Request(work, placed, None, progress.seed, goes_on=True)
-        self._call = call = prepare(pool.engine(), request, sink)
-        assert call.late is not None and call.plan is not None
-        self._captured, reader.is_captured, call.total = (
-            sink.uses.variables,
-            call.late.is_captured,
-            reader.length,
-        )
+        work = Work(namespace, PassRunner(program.body.code, program.plan), program.body)
+        # Bookkeeping needs the values where the loop had them.
+        placed = with_defaults(options, to=options["to"] or GPU_TYPE)
+        self._feed = feed = PassFeed(results)
+        packer = feed.open(pool.engine(), Request(work, placed, None, progress.seed, goes_on=True))
+        self._call = call = feed.call
+        assert call.plan is not None
+        self._captured = feed.uses.variables
+        reader.is_captured, call.total = packer.is_captured, reader.length
         unguarded = program.plan.copied | self._division.roles.peeked
-        self._guard = Guard({k: v for k, v in sink.uses.variables.items() if k not in unguarded}, namespace)
+        self._guard = Guard({k: v for k, v in feed.uses.variables.items() if k not in unguarded}, namespace)
         if reader.is_live:  # Otherwise it can wait until the workers have something to do.
             self._guard.begin()
         self._replayer = Replayer(program, namespace, self._guard, call.placement.chosen_device)
         if progress.folder is not None:
             items = reader.read_all()  # A record's name depends on the items before it.
-            sink.folder = folder = RecordFolder(
-                progress.folder, work, program.plan.shape, sink.uses, items, progress.seed, options
+            feed.folder = folder = RecordFolder(
+                progress.folder, work, program.plan.shape, feed.uses, items, progress.seed, options
             )
             call.plan.seed, progress.seed, call.total = folder.seed, folder.seed, len(items)
             call.reporter.notice(f"reusing {folder.count:,} of {len(items):,} passes from {folder.path}")
         results._listed, results._labels, results._seed = [], [], progress.seed
         results._origin = Origin(work, options, weakref.ref(pool), refuse_retry)
         remember(results)
-        self._window = Window(call, sink, reader, progress, results, may_break=self._division.may_break)
+        self._window = Window(feed, packer, reader, progress, results, may_break=self._division.may_break)
         self._steps_print = any(_PRINTING.intersection(step.code.co_names) for step in program.steps)
         self._has_broken = self._follows_gap = False
         self._drawn_from: set[Path] = set()
@@ -97,19 +90,19 @@ class LoopDriver:
 
     def run(self) -> bool:
         """Run the loop to its end, and say whether that was a `break`."""
-        call, window = self._call, self._window
+        call, feed = self._call, self._feed
         try:
             with background.showing(call):
                 call.attend(self._advance, first=call.submit)
                 call.attend(call.wait, first=self._stop)
-            if not (self._has_broken or call.exception() or window.input_error):
+            if not (self._has_broken or call.exception() or feed.error):
                 self._reader.confirm_input(None)
             self._check_variables(thorough=True)
         finally:
             with interrupts_ignored():
                 self._conclude()
         call.warn()
-        for error in (call.exception(), None if self._has_broken else window.input_error):
+        for error in (call.exception(), None if self._has_broken else feed.error):
             if error is not None:
                 raise error
         return self._has_broken
@@ -127,7 +120,7 @@ class LoopDriver:
                 return True
             self._take_turn(current)
             window.drop_due()
-            if self._has_broken or monotonic() > deadline or (not window.is_light and window.has_room()):
+            if self._has_broken or monotonic() > deadline or (not self._feed.is_light and window.has_room()):
                 return self._has_broken
         return had_ended
 
@@ -161,7 +154,7 @@ class LoopDriver:
         done = progress.done_steps if index in progress.applied else ()
         if self._steps_print:
             self._call.reporter.reserve_panel()
-        if self._program.steps and not self._window.is_light:
+        if self._program.steps and not self._feed.is_light:
             self._call.reporter.refresh()  # What the pass printed comes first.
         with interrupt_deferred():
             progress.records.pop(index, None)

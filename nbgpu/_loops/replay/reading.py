@@ -28,6 +28,7 @@ class Pass:
     targets: Targets
     key: object  # equal for equal targets
     counters: tuple[object, ...] = ()
+    payload: object = None  # its packed item, until the feed has that
     size: int = 0  # the bytes of its item and its record
     is_overwritten: bool = False  # the input has changed the item since, as one that reuses a buffer does
     is_skipped: bool = False  # an earlier run has done all of it

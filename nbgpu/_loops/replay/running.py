@@ -123,7 +123,7 @@ class CellRun:
         driver = LoopDriver(self._pool(), program, reader, progress, namespace, self._options, results)
         self._history[key] = progress
         if self._out is not None:
-            results._loops, namespace[self._out] = self._history, results
+            results._progress, namespace[self._out] = self._history, results
             results._origin = results._origin._replace(retry=functools.partial(self._retry, key))
         self.has_broken = driver.run()
 
@@ -173,7 +173,7 @@ def _take_history(named: object, options: Options) -> dict[LoopKey, LoopProgress
     """What a run goes on from. Any other is forgotten, since only the latest run may be resumed."""
     global _latest
     latest, _latest = _latest, {}
-    history: dict[LoopKey, LoopProgress] = (isinstance(named, ResultList) and named._loops) or {}
+    history: dict[LoopKey, LoopProgress] = (isinstance(named, ResultList) and named._progress) or {}
     if options["resume"]:
         return history or latest
     earlier = {key: each for key, each in latest.items() if each.folder and options["checkpoint"]}

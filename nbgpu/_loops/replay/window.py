@@ -1,15 +1,15 @@
 """The passes that have been read and not yet replayed. It keeps the workers busy, in bounded memory."""
 
-import contextlib
 from collections.abc import Callable, Sequence
-from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any
 
-from nbgpu._calls.call import CallHandle, Request
-from nbgpu._calls.prepare import ResultSink, Uses
+from nbgpu._calls.call import Request
+from nbgpu._calls.feed import AHEAD_PER_WORKER, Delivery, Feed
+from nbgpu._calls.prepare import Uses
 from nbgpu._calls.results import ResultList, failed
-from nbgpu._engine.call import Call, Failure, Success
+from nbgpu._capture.items import LateItems
+from nbgpu._engine.call import Failure
 from nbgpu._environment.seeds import Seed
 from nbgpu._loops.replay.labels import label
 from nbgpu._loops.replay.progress import LoopProgress
@@ -19,22 +19,16 @@ from nbgpu._transfer.memory.payload import Payload
 from nbgpu._transfer.pickling.pickler import is_plain
 from nbgpu._transfer.result_placement import ResultPlacement
 
-_AHEAD_PER_WORKER = 2
-_QUICK, _SMALL = 0.002, 1 << 16  # the seconds and bytes of a light pass
-_MOST_LIGHT = 256  # light passes that have not finished
+_SMALL_RECORD = 1 << 16  # bytes
 _MOST_WAITING = 4096  # passes that wait for their turn behind a slow one,
 _MOST_WAITING_BYTES = 256 << 20  # and their size
 
-News = tuple[int, Sequence[Success]] | Failure | None
 
+class PassFeed(Feed):
+    """Notes what the loop's work uses, and saves each record to the checkpoint as soon as it arrives."""
 
-class RecordSink(ResultSink):
-    """Passes outcomes on to the caller's thread."""
-
-    def __init__(self, results: ResultList) -> None:
-        super().__init__(results)
-        self.arrivals: SimpleQueue[News] = SimpleQueue()
-        self.folder: RecordFolder | None = None
+    most_light = 256
+    folder: RecordFolder | None = None
 
     def select(
         self, request: Request, placement: ResultPlacement, uses: Callable[[], Uses]
@@ -46,17 +40,8 @@ class RecordSink(ResultSink):
         if self.folder is not None:
             self.folder.save(index, value)
 
-    def deliver(self, call: Call, worker: int, successes: Sequence[Success]) -> None:
-        for index, _, _ in successes:
-            del call.payloads[index]
-        self.arrivals.put((worker, successes))
-
-    def fail(self, call: Call, failure: Failure) -> None:
-        del call.payloads[failure.position]
-        self.arrivals.put(failure)
-
-    def conclude(self, call: Call) -> None:
-        self.arrivals.put(None)
+    def was_light(self, payload: Any, seconds: float, value: Any) -> bool:
+        return super().was_light(payload, seconds, value) and value["size"] < _SMALL_RECORD
 
 
 class Window:
@@ -64,25 +49,21 @@ class Window:
 
     def __init__(
         self,
-        call: CallHandle,
-        sink: RecordSink,
+        feed: PassFeed,
+        packer: LateItems,
         reader: PassReader,
         progress: LoopProgress,
         results: ResultList,
         *,
         may_break: bool,
     ) -> None:
-        assert call.late is not None
         self.turn = 0  # the index of the pass to replay next
-        self.has_more = True
-        self.is_light = False  # the latest pass was small and quick
-        self.input_error: Exception | None = None
-        self._call, self._sink, self._reader, self._progress = call, sink, reader, progress
+        self._feed, self._call, self._packer = feed, feed.call, packer
+        self._reader, self._progress = reader, progress
         self._results, self._may_break = results, may_break
-        self._late, call.late = call.late, None
         self._passes: dict[int, Pass] = {}
         self._held_back: Pass | None = None  # until it is known whether it is the last
-        self._running = self._waiting_bytes = 0
+        self._waiting_bytes = 0
         self._is_ending = False  # a pass has finished after which the loop cannot go on
 
     @property
@@ -97,46 +78,36 @@ class Window:
         self.turn += 1
 
     def has_room(self) -> bool:
-        if not self.has_more or self._is_ending or self._call.has_ended:
-            return False
-        usual = _AHEAD_PER_WORKER * self._call.engine.workers.size
-        is_full = len(self._passes) > _MOST_WAITING or self._waiting_bytes > _MOST_WAITING_BYTES
-        if len(self._passes) > usual and (is_full or self.due):
-            return False
-        return self._running < max(usual, _MOST_LIGHT if self.is_light else 0)
+        return self._feed.room() > 0 and self._may_read()
 
     def fill(self, deadline: float) -> None:
         """Read passes and have them run, while there is room and time."""
-        call = self._call
-        ready: list[int] = []
-        while self.has_room() and monotonic() < deadline:
-            previous = self._held_back
+        call, feed = self._call, self._feed
+        most = feed.added + feed.room()
+        while feed.added < most and self._may_read() and monotonic() < deadline:
+            previous, input_error = self._held_back, None
             try:
                 self._held_back = current = self._reader.read()
                 if current is not None:
                     self._take(current)
-            except Exception as error:  # As in the plain loop, the passes before it count.
-                self.input_error, self._held_back = error, None
-            self.has_more = self._held_back is not None
+            except Exception as error:
+                input_error, self._held_back = error, None
             if previous is not None:
-                call.last = None if self.has_more else previous.index
-                ready += self._release(previous)
-            if not self.has_more:
-                call.total = call.total if self.input_error else len(self._results)
-                call.engine.extend(call, ready, growing=False)
-                return
-            if ready and (self._reader.is_live or not self.is_light):  # The next item may take any time.
-                call.engine.extend(call, ready, growing=True)
-                ready = []
-        if ready:
-            call.engine.extend(call, ready, growing=True)
+                self._release(previous, is_last=self._held_back is None)
+            if self._held_back is None:
+                call.total = len(self._results) if input_error is None else call.total
+                return feed.close(input_error)
+            if self._reader.is_live or not feed.is_light:  # The next item may take any time.
+                feed.send()
+        feed.send()
 
     def collect(self, seconds: float) -> None:
         """Take in what has finished. If nothing has, wait that long."""
-        with contextlib.suppress(Empty):
-            while True:
-                self._note(self._sink.arrivals.get(block=seconds > 0, timeout=seconds or None))
-                seconds = 0
+        for event in self._feed.take_all(seconds):
+            if isinstance(event, Delivery):
+                self._note_records(event)
+            elif isinstance(event, Failure):
+                self._note_failure(event)
 
     def announce(self, current: Pass) -> None:
         """Show a pass's failure, unless that has been done."""
@@ -147,6 +118,15 @@ class Window:
             results._errors[index], results._listed[index] = failure.error, self._reader.item_of(current)
             results._put(index, failed(failure.error), failure.worker, failure.seconds)
 
+    def _may_read(self) -> bool:
+        """Whether the loop can go on, and its replay keeps up with the workers."""
+        if self._is_ending or self._call.has_ended:
+            return False
+        if len(self._passes) <= AHEAD_PER_WORKER * self._call.engine.workers.size:
+            return True
+        is_full = len(self._passes) > _MOST_WAITING or self._waiting_bytes > _MOST_WAITING_BYTES
+        return not (is_full or self.due)
+
     def _take(self, current: Pass) -> None:
         """Take a pass's item as it is now, unless an earlier run has its record."""
         call, item = self._call, None
@@ -155,10 +135,10 @@ class Window:
         if not current.is_skipped:
             self._reader.count_ahead(current)
             item, current.record = self._reader.item_of(current), self._progress.record_for(current)
-            if current.record is None and (folder := self._sink.folder) and not is_asked_for:
+            if current.record is None and (folder := self._feed.folder) and not is_asked_for:
                 current.record = folder.load(current, call.placement.chosen_device)
-            if not (current.record and current.record["is_full"]) and (payloads := call.payloads) is not None:
-                payloads[current.index] = payload = self._late.payload(current.index, item)
+            if not (current.record and current.record["is_full"]):
+                current.payload = payload = self._packer.payload(current.index, item)
                 if type(payload) is Payload:
                     current.size = len(payload.data) + sum(block.size for block in payload.blocks)
         results = self._results
@@ -167,39 +147,38 @@ class Window:
         results._labels.append({name: label(value) for name, value in current.targets.items()})
         results._grow()
         self._progress.track(current)
-        if self._sink.folder is not None:
-            self._sink.folder.track(current, results._tracker)
+        if self._feed.folder is not None:
+            self._feed.folder.track(current, results._tracker)
 
-    def _release(self, current: Pass) -> list[int]:
-        """Let a pass take its place. Gives its index if a worker is to run it."""
-        if current.record is not None and not current.record["is_full"] and not self.has_more:
-            current.record = None  # It was not the last then, and so lacks the names' last values.
-            self._results._tracker.count_attempt(current.index)
+    def _release(self, current: Pass, *, is_last: bool) -> None:
+        """Let a pass take its place in the window, and have a worker run it unless it has a record."""
+        if is_last:
+            self._call.last = current.index
+            if current.record is not None and not current.record["is_full"]:
+                current.record = None  # It was not the last then, and so lacks the names' last values.
+                self._results._tracker.count_attempt(current.index)
         self._passes[current.index] = current
+        payload, current.payload = current.payload, None
         if current.record is None and not current.is_skipped:
             self._results._tracker.made_by.pop(current.index, None)
-            self._running += 1
-            return [current.index]
-        (self._call.payloads or {}).pop(current.index, None)
-        self._call.reused += 1
-        self._finish(current, None, None)
-        return []
+            self._feed.add(current.index, payload)
+        else:
+            self._call.reused += 1
+            self._finish(current, None, None)
 
-    def _note(self, news: News) -> None:
-        if isinstance(news, Failure):
-            current = self._passes[news.position]
-            current.failure, current.size, self._running = news, 0, self._running - 1
-            self._is_ending |= not self._call.options["keep_going"]
-            if not self._may_break:
-                self.announce(current)
-        elif news is not None:
-            worker, successes = news
-            for index, seconds, record in successes:
-                current = self._passes[index]
-                current.record, self._running = record, self._running - 1
-                self._finish(current, worker, seconds)
-                self._is_ending |= record["has_broken"] or record["refusal"] is not None
-                self.is_light = seconds < _QUICK and current.size < _SMALL
+    def _note_failure(self, failure: Failure) -> None:
+        current = self._passes[failure.position]
+        current.failure, current.size = failure, 0
+        self._is_ending |= not self._call.options["keep_going"]
+        if not self._may_break:
+            self.announce(current)
+
+    def _note_records(self, delivery: Delivery) -> None:
+        for index, seconds, record in delivery.successes:
+            current = self._passes[index]
+            current.record = record
+            self._finish(current, delivery.worker, seconds)
+            self._is_ending |= record["has_broken"] or record["refusal"] is not None
 
     def _finish(self, current: Pass, worker: int | None, seconds: float | None) -> None:
         record = current.record
