@@ -20,7 +20,7 @@ from nbgpu._calls.call import REFRESH, CallHandle, Request
 from nbgpu._calls.inputs import Input
 from nbgpu._calls.prepare import ResultSink, prepare_growing
 from nbgpu._calls.results import ResultList
-from nbgpu._capture.items import LateItems
+from nbgpu._capture.late_items import LateItems
 from nbgpu._capture.work import copied_state
 from nbgpu._engine.call import Call, Failure, Success
 from nbgpu._engine.engine import Engine

@@ -1,6 +1,8 @@
 """A map over a live input: one whose items the user's code makes, as a generator or a DataLoader does."""
 
 import contextlib
+import sys
+from collections import defaultdict
 from time import monotonic
 from typing import Any
 
@@ -11,8 +13,12 @@ from nbgpu._calls.inputs import Input
 from nbgpu._calls.results import NOT_RUN, ResultList
 from nbgpu._calls.sinks import ListSink
 from nbgpu._calls.yielded import Yielded
+from nbgpu._capture.graph import Graph
+from nbgpu._capture.guard import Guard
 from nbgpu._engine.engine import Engine
 from nbgpu._environment import seeds
+from nbgpu._objects.leniency import Leniency
+from nbgpu._transfer.memory.regions import Region
 from nbgpu._util.errors import Error
 
 _READING_ON = 2.0  # seconds
@@ -29,27 +35,32 @@ class LiveMap:
 
     def __init__(self, engine: Engine, request: Request, items: Input, results: ResultList) -> None:
         self._feed, self._results = _ListFeed(results), results
-        self._late = late = self._feed.open(engine, request)
-        assert late.baseline is not None
-        self.call, self._baseline = self._feed.call, late.baseline
-        self._yielded = results._yielded = Yielded(items, self._baseline.is_unchanged)
-        self._reader = Reader(self._feed, items, late, self._note)
+        self._packer = packer = self._feed.open(engine, request)
+        self.call = self._feed.call
+        self._yielded = results._yielded = Yielded(items, packer.is_as_sent)
+        self._reader = Reader(self._feed, items, packer, self._note)
+        lent = _lent_arrays(packer.graph, self.call.lent)
+        self._has_lent, self._lent = bool(lent), Guard[str]()
+        self._lent.watch(lent)
         self._began = 0.0  # the latest run of reading
         self._spoilt: list[int] = []  # the items that may have seen the input's change to lent memory
 
     def run(self) -> None:
         """Run the call to its end."""
-        call, results, changes = self.call, self._results, self._late.follow_input()
+        call, results, packer = self.call, self._results, self._packer
+        unfollowed = Guard[int](Leniency)
+        unfollowed.watch(packer.follow_variables())
         try:
             with background.showing(call):
                 call.attend(self._advance, first=call.submit)
-                call.warnings.update(dict.fromkeys(() if call.stopped_as else changes.warnings()))
+                for entry in () if call.stopped_as else unfollowed.changed(thorough=True):
+                    call.warnings.setdefault(_unseen_change(packer.graph.labels[entry]))
                 if call.failures and not call.stopped_as and self._feed.has_more:
                     call.attend(call.wait, first=self._read_the_rest)
         finally:
             self._feed.discard_all()
             self._yielded.settle()
-            self._yielded.changed = changes.sent
+            self._yielded.changed = packer.resent
             for index in self._spoilt:
                 results._put(index, NOT_RUN, None, None)
             if call.options["seed"] is None:
@@ -69,7 +80,7 @@ class LiveMap:
         return 0 if is_failing else self._feed.room()
 
     def _read(self, room: int) -> None:
-        call, feed, has_lent = self.call, self._feed, self._baseline.has_lent
+        call, feed, has_lent = self.call, self._feed, self._has_lent
         running = list(call.payloads or ()) if has_lent else []
         first, self._began = feed.added, monotonic()
         with self._yielded.reading():
@@ -77,10 +88,10 @@ class LiveMap:
         if not feed.has_more:
             self._yielded.end(is_whole=feed.error is None)
             call.total = feed.added if feed.error is None else call.total
-        if (name := self._baseline.changed_while_lent()) is not None:
+        if changed := self._lent.changed(thorough=True):
             self._spoilt = [*running, *range(first, len(self._results))]
             self._yielded.end(is_whole=False)
-            raise _changed_under_workers(name)
+            raise _changed_under_workers(changed[0])
 
     def _is_time_to_look(self) -> bool:
         """Whether to leave a long run of reading, so that a slow input is not left unchecked."""
@@ -95,9 +106,32 @@ class LiveMap:
     def _read_the_rest(self) -> None:
         """After a failure the items get slots all the same, unless the error would wait long for that."""
         with contextlib.suppress(Exception):  # The item's error came first. `.retry()` tells of this one.
-            self._yielded.read_the_rest(self._results._grow, self._baseline.look_again, seconds=_READING_ON)
+            self._yielded.read_the_rest(self._results._grow, self._packer.look_again, seconds=_READING_ON)
             if self._yielded.unread is None:
                 self.call.total = len(self._results)
+
+
+def _lent_arrays(graph: Graph, lent: list[object]) -> dict[str, list[object]]:
+    """By variable, the GPU arrays whose memory the workers read in place."""
+    addresses = {view.address for each in lent if isinstance(each, Region) for view in each.views}
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    cupy_array = getattr(sys.modules.get("cupy"), "ndarray", ())
+    arrays = defaultdict(list)
+    obj: Any
+    for entry, obj in graph.objects() if addresses else ():
+        if issubclass(type(obj), tensor) and str(obj.layout) == "torch.strided" and not obj.is_nested:
+            if obj.data_ptr() in addresses:  # Only its memory is lent: a new `grad`, say, does no harm.
+                arrays[graph.labels[entry]].append(obj.detach())
+        elif issubclass(type(obj), cupy_array) and obj.data.ptr in addresses:
+            arrays[graph.labels[entry]].append(obj)
+    return arrays
+
+
+def _unseen_change(name: str) -> str:
+    return (
+        f"The input changed `{name}` while it made the items, but they saw it as it "
+        "was when the call began. Yield what changes as part of the item."
+    )
 
 
 def _changed_under_workers(name: str) -> Error:

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from nbgpu._calls.call import CallHandle, Request, Snapshot
 from nbgpu._calls.results import ResultList
 from nbgpu._calls.setup_copies import changed_since
-from nbgpu._capture.baseline import Baseline
 from nbgpu._capture.graph import Graph
-from nbgpu._capture.items import ItemSerializer, LateItems
+from nbgpu._capture.items import ItemSerializer
+from nbgpu._capture.late_items import LateItems
 from nbgpu._capture.surroundings import add_module_state, add_patches
 from nbgpu._capture.unnamed import Unnamed
 from nbgpu._devices.placement import gpu_for_results
@@ -66,8 +66,7 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
 def prepare_growing(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHandle, LateItems]:
     """Prepare a call whose items are added while it runs. Gives also what packs those."""
     call, graph, shared = _prepare(engine, request, sink)
-    baseline = Baseline(graph, call.lent) if request.is_live else None
-    return call, LateItems(graph, shared, baseline, engine.lasting.needs)
+    return call, LateItems(graph, shared, engine.lasting.needs, is_live=request.is_live)
 
 
 def _prepare(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHandle, Graph, Payload]:

@@ -1,5 +1,6 @@
 """The part of the notebook's globals that some code needs, pickled as one graph."""
 
+import bisect
 import difflib
 import functools
 import itertools
@@ -118,6 +119,18 @@ class Graph(EntrySerializer):
             gpu_bytes = sum(end - start for start, end in spans)
             entries.append(Entry(name, number < self._read_only[0], gpu_bytes, *self._options[number]))
         return entries
+
+    def values_by_entry(self) -> dict[int, list[object]]:
+        """Each entry's own value, and then the globals that travel inside it, as they do in a function."""
+        self.end_entry()
+        values = {entry: [value] for entry, (_, value) in enumerate(self.starts)}
+        for value in self.captured.values():
+            if (entry := self.entry_of(value)) is not None:
+                values[entry].append(value)
+        return values
+
+    def entry_of_view(self, number: int) -> int:
+        return bisect.bisect_right(self.starts, number, key=lambda start: start[0]) - 1
 
     def add_cell(self, reads: Mapping[str, frozenset[str]], facts: Facts) -> None:
         """Add what a cell reads. Functions do not need the names that it has assigned before calling them."""

@@ -1,22 +1,16 @@
 """Packs items. Where one holds an object of the call's graph, the two stay one object in the worker."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence
 from types import FunctionType, ModuleType
 from typing import Any
 
-from nbgpu._capture.baseline import Baseline
 from nbgpu._capture.graph import Graph
-from nbgpu._capture.input_changes import InputChanges
 from nbgpu._capture.kept import content_key
-from nbgpu._capture.sent_memory import SentMemory
-from nbgpu._capture.surroundings import add_item_state
 from nbgpu._protocol.messages import ITEM, SHARED
 from nbgpu._transfer.memory.chunks import chunked
-from nbgpu._transfer.memory.payload import Payload
-from nbgpu._transfer.memory.routing import Draft, ship
+from nbgpu._transfer.memory.routing import Draft
 from nbgpu._transfer.pickling.pickler import is_bulky, is_plain
-from nbgpu._transfer.pickling.preamble import Preamble
 from nbgpu._transfer.pickling.rebuilding import lacks
 from nbgpu._transfer.pickling.standard import COPIED_GENERATOR
 
@@ -25,12 +19,12 @@ _MOST_GENERATORS = 256  # that are remembered of a live input, which may never e
 _SHARE_FOR_BULK = 16  # a long list joins it if one item in so many holds that list
 
 
-class _ItemGraph(Graph):
+class ItemGraph(Graph):
     """An item, and those of its globals that the call's graph lacks."""
 
-    def __init__(self, shared: Graph, baseline: Baseline | None = None) -> None:
+    def __init__(self, shared: Graph, is_as_sent: Callable[[object], bool] | None = None) -> None:
         super().__init__(shared.route, shared.namespace, shared.lasting, shared.modules.objects)
-        self._baseline = baseline
+        self._is_as_sent = is_as_sent
         self.assigned = shared.targets
         self.checked_files = shared.checked_files
         self._shared = shared
@@ -40,7 +34,7 @@ class _ItemGraph(Graph):
     def persistent_id(self, obj: object) -> object:
         """Refer to an object of the call's graph, unless it has changed. The item's entries share a memo."""
         reference = self._shared.reference_to(obj)
-        if reference is not None and (self._baseline is None or self._baseline.is_unchanged(obj)):
+        if reference is not None and (self._is_as_sent is None or self._is_as_sent(obj)):
             return reference
         return self.flattened(obj) or self.stand_ins.get(id(obj))
 
@@ -57,7 +51,7 @@ class _ItemGraph(Graph):
         return name not in self._shared.captured and super()._lacks(name)
 
 
-class _Generators:
+class Generators:
     """Finds a random generator that several items hold, as the trials of one study do their sampler's.
 
     An input that draws from it between two items has given each of them numbers of its own.
@@ -67,7 +61,7 @@ class _Generators:
         self._is_live = is_live
         self._latest: dict[int, tuple[object, str, object]] = {}  # with its first item, and its state then
 
-    def note(self, graph: _ItemGraph, label: str) -> None:
+    def note(self, graph: ItemGraph, label: str) -> None:
         """Add the item's generators. If an earlier item had one, tell the graph which."""
         for generator in graph.generators:
             _, first, was = self._latest.pop(id(generator), (None, label, None))
@@ -95,7 +89,7 @@ class ItemSerializer:
             self.graph.add(SHARED, value, _label_of(value, items, positions))
         drafts: dict[int, Draft] = {}
         seen: set[int] = set()
-        generators = _Generators(is_live=False)
+        generators = Generators(is_live=False)
         for position in positions:
             graph = self.pack(position, items[position])
             definitions = graph.definitions and self._worth_sharing(graph.definitions, seen)
@@ -111,8 +105,8 @@ class ItemSerializer:
         self.graph.assigned = assigned
         return drafts
 
-    def pack(self, position: int, item: object) -> _ItemGraph:
-        graph = _ItemGraph(self.graph)
+    def pack(self, position: int, item: object) -> ItemGraph:
+        graph = ItemGraph(self.graph)
         graph.add(ITEM, item, f"items[{position}]")
         return graph
 
@@ -127,75 +121,6 @@ class ItemSerializer:
         ]
         seen.update(map(id, named))
         return list(shared)
-
-
-class LateItems:
-    """Packs the items that are read after the call's graph has been sent.
-
-    With a `baseline`, a captured object that the input has changed since then goes with the item, as it is
-    now. `sent` is the payload of `shared`. `needs` are the globals that lasting functions may read.
-    """
-
-    def __init__(self, shared: Graph, sent: Payload, baseline: Baseline | None, needs: Set[str]) -> None:
-        self._memory = baseline and SentMemory(sent, shared.draft().views, baseline.is_view_unchanged)
-        self.baseline = baseline
-        self._changes: InputChanges | None = None
-        self.shared_state: dict[str, str] = {}  # by description, the first item that has it
-        self._shared, self._needs = shared, sorted(needs)
-        self._addresses: set[int] = set()  # of the last item's arrays
-        self._generators = _Generators(is_live=True)
-
-    def follow_input(self) -> InputChanges:
-        """Start to track what the map's input changes.
-
-        From now on only the input runs, and an item brings along the variables that this has changed.
-        """
-        assert self.baseline is not None
-        self._changes = InputChanges(self._shared, self.baseline)
-        return self._changes
-
-    def is_captured(self, value: object) -> bool:
-        """Whether it is one of the call's objects, to which an item only refers."""
-        self._shared.end_entry()
-        return self._shared.reference_to(value) is not None
-
-    def look_again(self) -> None:
-        """Take note that the input has run."""
-        if self.baseline is not None:
-            self.baseline.look_again()
-
-    def payload(self, position: int, item: object) -> object:
-        """What a worker is sent for the item. It is a snapshot, even of GPU memory."""
-        shared, changed = self._shared, self._changes.to_send() if self._changes else []
-        if is_plain(item) and not (shared.dynamic or changed):
-            return item
-        graph, label = _ItemGraph(shared, self.baseline), f"items[{position}]"
-        graph.captured = {name: shared.namespace[name] for name in changed}
-        for name in changed:
-            graph.add(name, shared.namespace[name], name)
-        graph.add(ITEM, item, label)
-        if shared.dynamic or graph.dynamic:
-            graph.add_names_in([item])
-        if graph.lasting_read:
-            graph.add_globals((), if_possible=self._needs)
-        add_item_state(graph, shared, [shared.namespace[name] for name in changed])
-        if graph.definitions:
-            sources = {file: lines for file, lines in graph.sources.items() if file not in shared.sources}
-            graph.add(SHARED, Preamble(sources, graph.submodules()), label)
-        self._generators.note(graph, label)
-        for name, description in graph.shared_state.items():
-            self.shared_state.setdefault(description, name)
-        return self._ship(graph.draft())
-
-    def _ship(self, draft: Draft) -> Payload:
-        hosted = self._memory.locate(draft.views) if self._memory else {}
-        views = [view for position, view in enumerate(draft.views) if position not in hosted]
-        earlier, self._addresses = self._addresses, {view.address for view in views}
-        # Memory that only one item has would push the captured arrays out of what is kept between calls.
-        again, route = bool(earlier & self._addresses), self._shared.route.by_host()
-        payload = ship([draft._replace(views=views)], route, again=again).payloads[0]
-        own = iter(payload.locations)
-        return payload._replace(locations=[hosted.get(at) or next(own) for at in range(len(draft.views))])
 
 
 def _is_named(definition: FunctionType | type) -> bool:

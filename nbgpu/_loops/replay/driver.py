@@ -1,5 +1,6 @@
 """Maps one loop: has the workers run its passes, checks each record, and replays them in order."""
 
+import sys
 import weakref
 from time import monotonic
 from typing import Any, NoReturn
@@ -10,13 +11,13 @@ from nbgpu._calls.mapping import Origin
 from nbgpu._calls.options import Options, with_defaults
 from nbgpu._calls.results import ResultList, remember
 from nbgpu._calls.worker_pool import WorkerPool
+from nbgpu._capture.guard import Guard
 from nbgpu._capture.work import Work
 from nbgpu._devices import GPU_TYPE
 from nbgpu._environment import generator_objects, seeds
 from nbgpu._loops.divide.program import Program
 from nbgpu._loops.divide.refusals import refusal
 from nbgpu._loops.records import Record
-from nbgpu._loops.replay.guard import Guard
 from nbgpu._loops.replay.progress import LoopProgress, spare_copy
 from nbgpu._loops.replay.reading import Pass, PassReader
 from nbgpu._loops.replay.replay import Replayer
@@ -25,7 +26,9 @@ from nbgpu._loops.replay.saving import RecordFolder
 from nbgpu._loops.replay.shared_files import SharedFiles
 from nbgpu._loops.replay.window import PassFeed, Window
 from nbgpu._loops.runner import PassRunner
+from nbgpu._objects.kinds import Kind, Reader, kind_of
 from nbgpu._objects.ledger import Path, label
+from nbgpu._objects.leniency import Leniency
 from nbgpu._tracking import current as tracked
 from nbgpu._util.errors import Error
 from nbgpu._util.signals import interrupt_deferred, interrupts_ignored
@@ -40,6 +43,18 @@ def refuse_retry(*arguments: object) -> NoReturn:
         "These are the passes of a whole loop, so .retry() takes no function, and needs `-o NAME`. "
         "To go on with the loop, run its cell again with --resume."
     )
+
+
+class _LoopLeniency(Leniency):
+    """What counts as a change to a variable that the passes read.
+
+    An input may draw from a random generator. A torch module is far quicker to read strictly.
+    """
+
+    def kind_of(self, cls: type) -> Kind | Reader:
+        if issubclass(cls, getattr(sys.modules.get("torch.nn"), "Module", ())):
+            return kind_of(cls)
+        return Kind.INERT if generator_objects.is_generator_class(cls) else super().kind_of(cls)
 
 
 class LoopDriver:
@@ -67,9 +82,12 @@ class LoopDriver:
         self._captured = feed.uses.variables
         reader.is_captured, call.total = packer.is_captured, reader.length
         unguarded = program.plan.copied | self._division.roles.peeked
-        self._guard = Guard({k: v for k, v in feed.uses.variables.items() if k not in unguarded}, namespace)
+        guarded = {name: value for name, value in self._captured.items() if name not in unguarded}
+        self._guarded = {name: [value] for name, value in guarded.items()}
+        self._guard = Guard[str](_LoopLeniency)
+        self._guard.watch_names(namespace, guarded)
         if reader.is_live:  # Otherwise it can wait until the workers have something to do.
-            self._guard.begin()
+            self._guard.watch(self._guarded)
         self._replayer = Replayer(program, namespace, self._guard, call.placement.chosen_device)
         if progress.folder is not None:
             items = reader.read_all()  # A record's name depends on the items before it.
@@ -112,7 +130,7 @@ class LoopDriver:
         call, window = self._call, self._window
         had_ended, deadline = call.has_ended, monotonic() + REFRESH
         window.fill(deadline)
-        self._guard.begin()
+        self._guard.watch(self._guarded)
         window.collect(0 if had_ended or window.due or window.has_room() else seconds)
         while current := window.due:
             window.announce(current)
@@ -176,7 +194,8 @@ class LoopDriver:
         self._doubt = self._doubt or next(iter(record["doubts"]), None)
 
     def _check_variables(self, *, thorough: bool = False) -> None:
-        if (name := self._guard.changed(thorough=thorough)) is not None:
+        if names := self._guard.rebound() or self._guard.changed(thorough=thorough):
+            name = names[0]
             reason = f"`{name}` changes in the notebook while the loop runs, and the passes' work reads it"
             advice = "The bookkeeping or the input changes it, maybe by another name. Do not use the results."
             raise refusal(reason, self._division.where(name), advice=advice)

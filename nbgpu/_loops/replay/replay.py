@@ -10,6 +10,7 @@ from time import perf_counter
 from typing import Any
 
 from nbgpu import _devices as devices
+from nbgpu._capture.guard import Guard
 from nbgpu._checkpoint.keys import keys_of
 from nbgpu._environment.settings import torch_settings
 from nbgpu._loops.divide.operands import OPERANDS
@@ -19,7 +20,6 @@ from nbgpu._loops.event_pickles import open_event, with_lost_history
 from nbgpu._loops.records import END, Record
 from nbgpu._loops.replay.exposure import Exposed
 from nbgpu._loops.replay.grid import Targets
-from nbgpu._loops.replay.guard import Guard
 from nbgpu._objects.ledger import Path, label
 from nbgpu._objects.parts import Shallow, apply_patch, part_at, read_shallow
 from nbgpu._util.errors import Error, TransferError, type_and_text
@@ -28,7 +28,9 @@ _OWN_NAMES = (OPERANDS, JUMP, "<once>")
 
 
 class Replayer:
-    def __init__(self, program: Program, namespace: dict[str, Any], guard: Guard, gpu: int | None) -> None:
+    def __init__(
+        self, program: Program, namespace: dict[str, Any], guard: Guard[str], gpu: int | None
+    ) -> None:
         self.has_begun = False  # a step of the latest pass has been done
         self.has_patched = False  # likewise
         self.unbound: dict[str, str] = {}  # the names that are left so, and why

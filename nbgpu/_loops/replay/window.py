@@ -8,7 +8,7 @@ from nbgpu._calls.call import Request
 from nbgpu._calls.feed import AHEAD_PER_WORKER, Delivery, Feed
 from nbgpu._calls.prepare import Uses
 from nbgpu._calls.results import ResultList, failed
-from nbgpu._capture.items import LateItems
+from nbgpu._capture.late_items import LateItems
 from nbgpu._engine.call import Failure
 from nbgpu._environment.seeds import Seed
 from nbgpu._loops.replay.labels import label
