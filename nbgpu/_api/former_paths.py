@@ -16,7 +16,7 @@ _FORMER_PATHS = {
     "nbgpu._display.views": ("nbgpu", ["WorkerStatus"]),
     "nbgpu._runtime": ("nbgpu", []),
     "nbgpu._runtime.identity": ("nbgpu", ["device", "worker"]),
-    "nbgpu._transfer.bars": ("nbgpu._transfer.pickling.bars", ["_LeftBehind", "_count"]),
+    "nbgpu._transfer.bars": ("nbgpu._libraries.tqdm", ["_LeftBehind", "_count"]),
     "nbgpu._transfer.cuda": ("nbgpu", ["DriverError"]),
     "nbgpu._transfer.exceptions": ("nbgpu", ["_Described"]),
     "nbgpu._worker.remote_trial": ("nbgpu._search.remote_trial", ["RemoteStudy", "RemoteTrial"]),

@@ -4,7 +4,7 @@ import concurrent.futures
 from collections.abc import Callable
 from typing import Any
 
-from joblib._parallel_backends import AutoBatchingMixin, ParallelBackendBase, SequentialBackend
+from joblib.parallel import AutoBatchingMixin, ParallelBackendBase, SequentialBackend
 
 from nbgpu._api.futures import Future
 from nbgpu._api.pool import default_pool

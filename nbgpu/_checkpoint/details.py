@@ -25,6 +25,7 @@ from nbgpu._checkpoint.released import own_name
 from nbgpu._checkpoint.sources import is_notebooks, is_users, text_of
 from nbgpu._code.body import Body
 from nbgpu._code.names import closure_of, code_facts
+from nbgpu._objects.parts import is_frame
 from nbgpu._transfer.pickling.managers import is_proxy
 from nbgpu._transfer.pickling.weak import referent
 from nbgpu._util.installed import is_installed_file, source_file
@@ -252,8 +253,10 @@ def _label(key: object, position: int) -> str:
 
 def _array_size(value: object) -> float | None:
     """The number of elements of an array, a tensor or a table. Those that cannot be read count as endless."""
-    kinds = ("numpy", "ndarray"), ("torch", "Tensor"), ("pandas", "DataFrame"), ("pandas", "Series")
-    if any(isinstance(value, getattr(sys.modules.get(module), name, ())) for module, name in kinds):
+    kinds = ("numpy", "ndarray"), ("torch", "Tensor")
+    if is_frame(value) or any(
+        isinstance(value, getattr(sys.modules.get(module), name, ())) for module, name in kinds
+    ):
         return math.prod(value.shape)  # type: ignore[attr-defined]
     has_memory = any(hasattr(type(value), name) for name in ("__dlpack__", "__arrow_c_stream__"))
     return math.inf if has_memory else None

@@ -18,9 +18,9 @@ import cloudpickle
 from nbgpu._checkpoint import released
 from nbgpu._checkpoint.sources import is_notebooks, is_users, text_of
 from nbgpu._code.names import closure_of
-from nbgpu._transfer.pickling import bars
-from nbgpu._transfer.pickling.portable import reduce_portably
-from nbgpu._transfer.pickling.weak import PROXIES, WEAK, referent
+from nbgpu._objects import traits
+from nbgpu._transfer.pickling.pickler import KEY, as_usual, reducer_for
+from nbgpu._transfer.pickling.weak import PROXIES, referent
 from nbgpu._util.errors import Error
 
 _WORTH_REMEMBERING = 100  # elements
@@ -163,17 +163,8 @@ class _Hasher:
         return None
 
     def _table(self, value: Any) -> bytes | None:
-        """Digest a pandas object by its content, as its pickle depends on how it was built."""
-        pandas = sys.modules.get("pandas")
-        if pandas is None:
-            return None
-        if isinstance(value, pandas.DataFrame):
-            return self._parts("frame", [value.index, value.columns, *(part for _, part in value.items())])
-        if isinstance(value, pandas.Series):
-            return self._parts("series", [value.name, value.index, str(value.dtype), value.to_numpy()])
-        if isinstance(value, pandas.Index):
-            return self._parts("index", [list(value.names), value.to_numpy()])
-        return None
+        content = traits.KEY_CONTENTS.get(type(value))
+        return None if content is None else self._parts(*content(value))
 
     def _object(self, value: Any) -> bytes:
         cls = type(value)
@@ -196,11 +187,7 @@ def reduction(value: Any) -> Any:
         return build, arguments, {name: part for name, part in state.items() if name != "tracking"}
     if reducer := cloudpickle.Pickler.dispatch_table.get(cls):
         return reducer(value)
-    if bars.is_bar(value) and not bars.is_picklable(value):
-        return cls, ()  # Its times and counts are no part of the work.
-    # Keys that are already in use come from the own pickle of these.
-    has_keys = issubclass(cls, WEAK) or cls.__name__ == "BeartypeConf"
-    reduced = NotImplemented if has_keys else reduce_portably(value)
+    reduced = (reducer_for(cls, KEY) or as_usual)(None, value)
     return value.__reduce_ex__(4) if reduced is NotImplemented else reduced
 
 

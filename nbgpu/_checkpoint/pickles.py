@@ -17,14 +17,10 @@ from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, BinaryIO, NamedTuple
 
-import cloudpickle
-
 from nbgpu._checkpoint.files import make_folder, retrying, writing
-from nbgpu._transfer.pickling import bars, gpu_numbers, type_hints
+from nbgpu._transfer.pickling import gpu_numbers, type_hints
 from nbgpu._transfer.pickling.definitions import is_importable
-from nbgpu._transfer.pickling.managers import is_proxy
-from nbgpu._transfer.pickling.portable import reduce_portably
-from nbgpu._transfer.pickling.weak import Holdings
+from nbgpu._transfer.pickling.pickler import STORE, Pickler, by_cloudpickle, reduces
 
 _PROTOCOL = 5
 _CHUNK = 1 << 20
@@ -59,7 +55,7 @@ class Definitions:
         content = io.BytesIO()
         limit = _MAX_SPARE_DEFINITION if is_spare else sys.maxsize
         try:
-            _DefinitionPickler(_Checked(content, limit), limit).dump(definition)
+            StoringPickler(_Checked(content, limit), None, limit).dump(definition)
         except Exception:
             if is_spare:
                 return None
@@ -92,7 +88,7 @@ class Definitions:
 def write_result(path: Path, value: object, definitions: Definitions) -> None:
     with writing(path) as file:
         checked = _Checked(file)
-        pickler = _ResultPickler(checked, definitions)
+        pickler = StoringPickler(checked, definitions)
         pickler.dump(value)
         footer = json.dumps({"crc32": checked.crc, "definitions": pickler.needs})
         file.write(f"\n{footer}\n".encode())
@@ -154,99 +150,69 @@ class _Checked:
         return self._file.write(view)
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Writes tensors that open anywhere, and knows nbgpu's own things by their public names only."""
+class StoringPickler(Pickler):
+    """Writes a pickle that opens anywhere, and knows nbgpu's own things by their public names only.
 
-    def __init__(self, file: _Checked, limit: int = sys.maxsize) -> None:
+    With `definitions` it writes a result, which holds no bytecode: what cloudpickle would write out goes into
+    that folder, and `needs` names it. Without, it writes one such definition.
+    """
+
+    purpose = STORE
+
+    def __init__(self, file: _Checked, definitions: Definitions | None, limit: int = sys.maxsize) -> None:
         super().__init__(file, _PROTOCOL)
-        self._limit = limit
-        self._tensors: Any = None
+        self.needs: dict[str, str | None] = {}
+        self.limit = limit  # of bytes; a reducer need not copy an array that has more elements
+        self.first_views: dict[object, Any] = {}  # by memory and layout, for the reducers of arrays
+        self._definitions = definitions
 
-    def dump(self, value: object) -> None:
-        self._holdings = Holdings(value)
-        super().dump(value)
+    def reduce_code(self, code: CodeType) -> Any:
+        return (
+            self._reference(code, "__main__:<code>", has_name=False) if self._definitions else NotImplemented
+        )
 
-    def reducer_override(self, value: Any) -> Any:
-        if (reduced := reduce_portably(value, self._holdings.has)) is not NotImplemented:
-            return reduced
-        if is_proxy(value):
-            raise TypeError("it holds a proxy, which is of no use once its multiprocessing manager has ended")
-        if bars.is_bar(value) and not bars.is_picklable(value):
-            return bars.silent_copy(value)
-        if isinstance(value, type | FunctionType) and str(value.__module__).startswith("nbgpu."):
+    def reduce_definition(self, value: Any) -> Any:
+        if str(value.__module__).startswith("nbgpu."):
             raise TypeError(f"{value.__qualname__} is internal to nbgpu")
-        torch = sys.modules.get("torch")
-        if torch and isinstance(value, torch.Tensor):
-            from nbgpu._checkpoint.tensors import Reducer
-
-            if value.numel() > self._limit:
-                raise OverflowError
-            self._tensors = self._tensors or Reducer()
-            return self._tensors.reduce(value) or NotImplemented
-        if torch and isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-            tensors = value.state_dict().values() if isinstance(value, torch.nn.Module) else ()
-            gpu = next((each.device for each in tensors if each.device.type != "cpu"), None)
-            return torch.jit.load, (io.BytesIO(value.save_to_buffer()), gpu)
-        if type(value) is FunctionType and not is_importable(value):
-            value = type_hints.with_readable_annotations(value)
-        if torch and isinstance(value, torch.nn.Module):
-            from nbgpu._checkpoint.tensors import reduce_dispatched
-
-            return reduce_dispatched(value) or NotImplemented
-        return super().reducer_override(value)
-
-
-class _DefinitionPickler(_Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        reduced = super().reducer_override(value)
-        if issubclass(type(value), type) and isinstance(reduced, tuple) and len(reduced) > 2:
+        is_class = issubclass(type(value), type)
+        readable = value if is_class or is_importable(value) else type_hints.with_readable_annotations(value)
+        reduced = by_cloudpickle(self, readable)
+        if not (isinstance(reduced, tuple) and len(reduced) > 2):  # It goes by name.
+            return reduced
+        if self._definitions is not None:
+            name = f"{value.__module__}:{value.__qualname__}"
+            return self._reference(
+                value, name, has_name="<" not in name if is_class else _present(name) is value
+            )
+        if is_class:
             # Given the id under which it tracks a class, cloudpickle overwrites that class on loading.
             build, (*arguments, _tracking_id, extra), *rest = reduced
             return build, (*arguments, None, extra), *rest
         return reduced
 
-
-class _ResultPickler(_Pickler):
-    """Refers by name to what cloudpickle would write out, so that a result holds no bytecode."""
-
-    def __init__(self, file: _Checked, definitions: Definitions) -> None:
-        super().__init__(file)
-        self.needs: dict[str, str | None] = {}
-        self._definitions = definitions
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is CodeType:
-            return self._reference(value, "__main__:<code>", has_name=False)
-        reduced = super().reducer_override(value)
-        if not (
-            issubclass(type(value), type | FunctionType) and isinstance(reduced, tuple) and len(reduced) > 2
-        ):
-            return reduced
-        name = f"{value.__module__}:{value.__qualname__}"
-        has_name = "<" not in name if isinstance(value, type) else _present(name) is value
-        return self._reference(value, name, has_name=has_name)
-
     def _reference(self, definition: object, name: str, *, has_name: bool) -> tuple[Any, ...]:
+        assert self._definitions is not None
         if not has_name:
             name += f"#{len(self.needs)}"
         self.needs[name] = self._definitions.store(definition, is_spare=_present(name) is not None)
         return pkgutil.resolve_name, (name,)
 
 
+reduces("builtins", "code", STORE)(StoringPickler.reduce_code)
+reduces("builtins", "type function", STORE)(StoringPickler.reduce_definition)
+
+
 class _Unpickler(pickle.Unpickler):
     def __init__(self, file: BinaryIO, target: Target, resolve: Callable[[str], object]) -> None:
         super().__init__(file)
         self._target, self._resolve = target, resolve
-        self._uses_torch = False
 
     def load(self) -> Any:
         value = super().load()
-        if self._uses_torch:
-            gpu_numbers.gather(self.memo.copy().values(), self._target.gpu)
+        gpu_numbers.gather(self.memo.copy().values(), self._target.gpu)
         return value
 
     def find_class(self, module: str, name: str) -> Any:
-        self._uses_torch |= module.partition(".")[0] == "torch"
         if (module, name) == ("pkgutil", "resolve_name"):
             return self._resolve
         if (module, name) in (("torch.serialization", "load"), ("torch", "device")):

@@ -21,7 +21,7 @@ from nbgpu._checkpoint import released
 from nbgpu._checkpoint.sources import code_lines, is_notebooks, is_users, same_code, source_of, text_of
 from nbgpu._code.body import Body
 from nbgpu._code.names import closure_of
-from nbgpu._transfer.pickling import bars
+from nbgpu._objects import traits
 from nbgpu._transfer.pickling.managers import is_proxy
 from nbgpu._transfer.pickling.weak import PROXIES, referent
 from nbgpu._util import own_attributes
@@ -136,8 +136,7 @@ def public_name(definition: Any) -> str:
 
 def _leads_to_the_process(value: object) -> bool:
     """Whether its attributes hold streams or threads, and through these all of the notebook's variables."""
-    is_epoch = type(value).__name__ == "_MultiProcessingDataLoaderIter"
-    return is_epoch or is_proxy(value) or (bars.is_bar(value) and not bars.is_picklable(value))
+    return is_proxy(value) or any(leads(value) for leads in traits.OF_THE_PROCESS.all(type(value)))
 
 
 def _attributes(value: object) -> dict[str, Any]:

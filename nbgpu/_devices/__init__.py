@@ -5,9 +5,8 @@ To add a kind of device, give it a folder beside `cuda` that offers these names,
 
 # ruff: noqa: F401
 from nbgpu._devices.cuda import memory
-from nbgpu._devices.cuda.allocator import MemoryCache
+from nbgpu._devices.cuda.allocator import OTHER_CACHES, MemoryCache
 from nbgpu._devices.cuda.checksum import Checksums
-from nbgpu._devices.cuda.cupy_random import CupyGenerators
 from nbgpu._devices.cuda.facts import REPORTED_VARIABLES, driver_version, torch_build
 from nbgpu._devices.cuda.inventory import (
     MASK,
@@ -27,7 +26,6 @@ from nbgpu._devices.cuda.libraries import (
     GPU_TYPE,
     allocate,
     borrow,
-    cupy_array,
     current_gpu,
     explain,
     free_memory,

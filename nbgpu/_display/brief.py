@@ -12,6 +12,8 @@ from pathlib import PurePath
 from types import NoneType, SimpleNamespace
 from typing import Any, NamedTuple
 
+from nbgpu._objects import traits
+
 _FEW_ELEMENTS = 8  # an array up to this size shows its values
 _MANY_ELEMENTS = 1000  # another library's `repr` is not asked to print more
 _BRACKETS: dict[type[Collection[Any]], tuple[str, str]] = {
@@ -139,10 +141,8 @@ def _single(value: Any, style: _Style) -> str:
         return str(value)
     if is_a(value, "torch.nn", "Module"):
         return f"{name}({sum(p.numel() for p in value.parameters()):,} parameters)"
-    if is_a(value, "pandas", "DataFrame") or is_a(value, "pandas", "Series"):
-        return f"{name}(shape={value.shape})"
-    if is_a(value, "PIL.Image", "Image"):
-        return f"Image({value.width}x{value.height}, {value.mode})"
+    if describe := traits.DESCRIPTIONS.get(type(value)):
+        return describe(value)
     if _is_heavy(value):
         return f"{name}({_layout(value)})" if hasattr(value, "dtype") else f"<{name} of {len(value):,}>"
     if style.live and not _is_plain(value):
@@ -165,7 +165,7 @@ def _is_heavy(value: Any) -> bool:
     """Whether printing `value` may take long, or wait for a GPU."""
     if is_a(value, "torch", "Tensor"):
         return bool(value.numel() > _FEW_ELEMENTS)
-    if is_a(value, "numpy", "ndarray") or is_a(value, "cupy", "ndarray"):
+    if type(value) in traits.ARRAYS:
         return bool(value.size > _MANY_ELEMENTS)
     return isinstance(value, Collection) and not isinstance(value, range) and len(value) > _MANY_ELEMENTS
 

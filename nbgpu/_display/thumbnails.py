@@ -6,6 +6,7 @@ from typing import Any
 from nbgpu._display import formatting
 from nbgpu._display.brief import is_a
 from nbgpu._display.formatting import Html
+from nbgpu._objects import traits
 
 _WIDTH, _HEIGHT = 128, 64  # on the page; the picture has twice the pixels, for dense screens
 _MOST_BYTES = 400_000
@@ -34,14 +35,11 @@ class Thumbnails:
         return html
 
     def _picture(self, value: Any) -> Any:
-        if is_a(value, "PIL.Image", "Image"):
-            return value
-        if is_a(value, "IPython.display", "Image") and isinstance(value.data, bytes):
-            return _pillow().open(io.BytesIO(value.data))
-        if is_a(value, "matplotlib.figure", "Figure") and self._figures < _MOST_FIGURES:
-            self._figures += 1
-            value.savefig(file := io.BytesIO(), format="png", dpi=50)
-            return _pillow().open(file)
+        if picture := traits.PICTURES.get(type(value)):
+            is_drawn = type(value) in traits.DRAWINGS
+            self._figures += is_drawn
+            found = None if is_drawn and self._figures > _MOST_FIGURES else picture(value)
+            return _pillow().open(io.BytesIO(found)) if isinstance(found, bytes) else found
         if (is_a(value, "numpy", "ndarray") or is_a(value, "torch", "Tensor")) and _is_image_shaped(value):
             return _pillow().fromarray(_pixels(value))
         return None

@@ -18,7 +18,7 @@ Seed = dict[str, int]
 """A number of 62 bits for each of "random", "numpy" and "torch"."""
 
 _LIBRARIES = ("random", "numpy", "torch")
-_SEEDED = (*_LIBRARIES, "cupy")  # CuPy's streams derive from NumPy's number, as a draw would start CUDA.
+_SEEDED = (*_LIBRARIES, "opaque")
 _seed_python = random.seed  # A notebook may have replaced that, by a mistaken `random.seed = 42`.
 _BITS = 62
 _STRIDE = 0x9E3779B97F4A7C15  # odd, and large in its lowest 32 bits too
@@ -75,6 +75,40 @@ def _random_bits() -> int:
     return int.from_bytes(os.urandom(8), "big") >> (64 - _BITS)
 
 
+class OpaqueGenerators:
+    """The global generators of GPU libraries such as CuPy, whose state cannot be read.
+
+    Their streams derive from NumPy's number, since a draw in the notebook would start CUDA. A library's file
+    adds to `seeders` a function that seeds from `stream`, and calls `note_use` at each draw.
+    """
+
+    def __init__(self) -> None:
+        self.stream = 0, 0
+        self.seeders: list[Callable[[], None]] = []
+        self._last_use: object = None
+
+    @property
+    def is_used(self) -> bool:
+        """Whether any code has drawn from them, or seeded them, since `seed`."""
+        return self._last_use is not None
+
+    @property
+    def position(self) -> object:
+        """A value that is equal only for equal states."""
+        return self.stream, self._last_use
+
+    def seed(self, number: int, index: int) -> None:
+        self.stream, self._last_use = (number, index), None
+        for seed in self.seeders:
+            seed()
+
+    def note_use(self) -> None:
+        self._last_use = object()
+
+
+opaque_generators = OpaqueGenerators()
+
+
 class _State(NamedTuple):
     key: object  # equal for equal states
     put: Callable[[Any], object]
@@ -95,8 +129,7 @@ class Seeder:
         self._seed, self._index = from_system(), 0
         self._numpy_random: Any = None
         self._torch: Any = None
-        self._cupy = devices.CupyGenerators()
-        self._cupy.seed(self._seed["numpy"], self._index)
+        opaque_generators.seed(self._seed["numpy"], self._index)
         when_imported("numpy.random", self._adopt_numpy)
         when_imported("torch", self._adopt_torch)
 
@@ -124,8 +157,8 @@ class Seeder:
         """The state of each generator, by its library and device."""
         state: Any = random.getstate()
         states = {("random", ""): _State(state, random.setstate, state)}
-        # CuPy's cannot be put back. It is equal to an earlier one only when unused, and so set `apart`.
-        states["cupy", ""] = _State(self._cupy.position, lambda _: None, None)
+        # An opaque state cannot be put back. It equals an earlier one only when unused, and so set `apart`.
+        states["opaque", ""] = _State(opaque_generators.position, lambda _: None, None)
         if numpy := self._numpy_random:
             state = numpy.get_state(legacy=False)
             states["numpy", ""] = _State(pickle.dumps(state), numpy.set_state, state)
@@ -142,7 +175,7 @@ class Seeder:
             self._seed_torch(with_gpu=bool(devices.started()))
         used = _differing(now, self.states())
         _set_states(used)
-        return set(_LIBRARIES if self._cupy.is_used else _SEEDED) - {library for library, _ in used}
+        return set(_LIBRARIES if opaque_generators.is_used else _SEEDED) - {library for library, _ in used}
 
     def _seed_some(self, libraries: Container[str], index: int) -> None:
         self._index = index
@@ -152,8 +185,8 @@ class Seeder:
             self._seed_numpy()
         if self._torch and "torch" in libraries:
             self._seed_torch()
-        if "cupy" in libraries:
-            self._cupy.seed(self._seed["numpy"], index)
+        if "opaque" in libraries:
+            opaque_generators.seed(self._seed["numpy"], index)
 
     def _adopt_numpy(self, module: ModuleType) -> None:
         self._numpy_random, self._seed_numpy_with = module, module.seed

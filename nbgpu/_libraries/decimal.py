@@ -15,6 +15,10 @@ class Decimal(Adapter):
     name = "decimal"
     decisive = ("prec", "rounding")
 
+    @classmethod
+    def suits(cls, module: object) -> bool:
+        return hasattr(module, "getcontext")
+
     def read(self) -> Settings:
         context = self.module.getcontext()
         return dict(zip(_FIELDS, _fields_of(context), strict=True), traps=context.traps.copy())

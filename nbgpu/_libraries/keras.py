@@ -12,6 +12,10 @@ class Keras(Adapter):
     name = "keras"
     decisive = ("floatx", "dtype_policy")
 
+    @classmethod
+    def suits(cls, module: object) -> bool:
+        return super().suits(module) and int(module.__version__.partition(".")[0]) >= 3  # type: ignore[attr-defined]
+
     def __init__(self, module: Any) -> None:
         super().__init__(module)
         self._config = module.config

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from nbgpu._environment.settings.adapter import Adapter, Settings, register
+from nbgpu._objects import traits
 
 _VARIABLES = {"tracking_uri": "MLFLOW_TRACKING_URI", "registry_uri": "MLFLOW_REGISTRY_URI"}
 
@@ -15,6 +16,10 @@ class Mlflow(Adapter):
     """A worker borrows the notebook's runs: it neither starts nor ends them, so the server is not asked."""
 
     name = "mlflow"
+
+    @classmethod
+    def suits(cls, module: object) -> bool:
+        return hasattr(module, "start_run")  # The package for tracing alone has no runs.
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)
@@ -72,3 +77,7 @@ class Mlflow(Adapter):
     def _give_back(self) -> None:
         stack = self._stack()
         stack[:] = [run for run in stack if run.info.run_id not in self._borrowed]
+
+
+traits.TRACKER_MODULES.add("mlflow")
+traits.WRITERS.include("mlflow", "MlflowClient ActiveRun")

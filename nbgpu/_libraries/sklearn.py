@@ -1,8 +1,10 @@
-"""scikit-learn's configuration."""
+"""scikit-learn: its configuration, and what a whole loop asks about an estimator."""
 
+import sys
 from typing import Any
 
 from nbgpu._environment.settings.adapter import Adapter, Settings, register
+from nbgpu._util.libraries import private
 
 
 @register
@@ -19,3 +21,12 @@ class Sklearn(Adapter):
 
     def variable(self, name: str) -> str:
         return f"SKLEARN_{name.upper()}"
+
+
+def is_estimator(value: object) -> bool:
+    return issubclass(type(value), getattr(sys.modules.get("sklearn.base"), "BaseEstimator", ()))
+
+
+def parameter_names(estimator: object) -> list[str]:
+    """The estimator's own parameters. Unlike `get_params`, this reads none of its attributes."""
+    return list(private(type(estimator), "_get_param_names")())

@@ -1,9 +1,10 @@
-"""The verbosity of transformers, and whether it shows progress bars."""
+"""transformers: its verbosity, whether it shows progress bars, and a flag of its tokenizers."""
 
 import logging
 from typing import Any
 
 from nbgpu._environment.settings.adapter import Adapter, Settings, register
+from nbgpu._objects import traits
 
 
 @register
@@ -29,3 +30,8 @@ class Transformers(Adapter):
 
     def variable(self, name: str) -> str:
         return "TRANSFORMERS_VERBOSITY" if name == "verbosity" else "HF_HUB_DISABLE_PROGRESS_BARS"
+
+
+@traits.CACHES.register("transformers", "PreTrainedTokenizerBase ProcessorMixin")
+def _is_set_for_each_text(tokenizer: object, name: str) -> bool:
+    return name == "_in_target_context_manager"

@@ -5,6 +5,7 @@ from typing import Any
 
 from nbgpu._environment import to_notebook
 from nbgpu._environment.settings.adapter import Adapter, Settings, register
+from nbgpu._objects import traits
 
 _OF_THE_RUN = ("run", "log", "config", "summary")
 _WARNING = (
@@ -56,3 +57,7 @@ class Wandb(Adapter):
         if self._fallback is None:
             raise AttributeError(f"module 'wandb' has no attribute {name!r}")
         return self._fallback(name)
+
+
+traits.TRACKER_MODULES.add("wandb")
+traits.WRITERS.include("wandb", "Run Table")

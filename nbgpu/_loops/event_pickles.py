@@ -10,33 +10,14 @@ from collections.abc import Callable, Sequence
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
-import cloudpickle
-
 from nbgpu._objects.kinds import Kind, kind_of
-from nbgpu._objects.parts import is_tensor, without_pyplot
+from nbgpu._objects.parts import is_tensor
 from nbgpu._transfer.pickling import type_hints
 from nbgpu._transfer.pickling.definitions import is_importable
-from nbgpu._transfer.pickling.gpu_numbers import (
-    gather,
-    may_name_gpus,
-    reduce_hook,
-    renumbered_attributes,
-    with_attributes,
-)
-from nbgpu._transfer.pickling.portable import reduce_portably
-from nbgpu._transfer.pickling.serializer import reducer_for
+from nbgpu._transfer.pickling.gpu_numbers import gather
+from nbgpu._transfer.pickling.pickler import RECORD, REDUCERS, SEND, Pickler, reduces
 from nbgpu._util import ATOMS
 from nbgpu._util.errors import Error
-
-_SEEN_INTO = (
-    "reduce_module",
-    "reduce_cell",
-    "reduce_exception",
-    "reduce_file",
-    "reduce_generator",
-    "reduce_bar",
-    "reduce_hook",
-)
 
 
 def _new_function(code: CodeType, closure: tuple[CellType, ...] | None) -> FunctionType:
@@ -56,19 +37,20 @@ def _new_cell() -> CellType:
 _HELPERS: list[Any] = [_new_function, _fill, _new_cell]
 
 
-class EventPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class EventPickler(Pickler):
     """Pickles one event of a pass.
 
     `place_of` numbers an object that the notebook has, and `leaf_of` a leaf.
     What weak references point at is added to `referents`.
     """
 
+    purpose = RECORD
+
     def __init__(
         self, place_of: Callable[[object], int | None], leaf_of: Callable[[Any], int], referents: list[object]
     ) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, protocol=5)
-        self.latest: object = None  # after a failure, the likely culprit
         self._place_of, self._leaf_of, self._referents = place_of, leaf_of, referents
         self._leaves: dict[int, tuple[int, object]] = {}
 
@@ -87,45 +69,48 @@ class EventPickler(cloudpickle.Pickler):  # type: ignore[misc]
             self._leaves[id(obj)] = self._leaf_of(obj), obj
         return f"l{self._leaves[id(obj)][0]}" if id(obj) in self._leaves else None
 
-    def reducer_override(self, obj: Any) -> Any:
-        self.latest = obj
-        if (reduced := reduce_portably(obj, self._hold)) is not NotImplemented:
-            return reduced
-        if type(obj) is CellType:
-            contents = {"cell_contents": obj.cell_contents} if obj != CellType() else {}
-            return _new_cell, (), contents, None, None, _fill
-        if _is_notebooks(obj):  # At home it reads the notebook's globals, as it would in the plain loop.
-            attributes = type_hints.function_attributes(obj)
-            return _new_function, (obj.__code__, obj.__closure__), attributes, None, None, _fill
-        if isinstance(obj, io.IOBase) and not isinstance(obj, io.StringIO | io.BytesIO):
-            raise TypeError("cannot pickle an open file")
-        if issubclass(type(obj), getattr(sys.modules.get("matplotlib.figure"), "Figure", ())):
-            make, arguments, state, *_ = obj.__reduce_ex__(5)
-            return make, arguments, without_pyplot(state)
-        if reducer_for(type(obj)) is reduce_hook:  # Its GPUs' numbers are leaves, as its tensors are.
-            return reduce_hook(self, obj)
-        if issubclass(type(obj), getattr(sys.modules.get("torch.nn"), "Module", ())):
-            return with_attributes(obj, renumbered_attributes(obj))
-        return super().reducer_override(obj)
-
-    def _hold(self, referent: object) -> bool:
+    def holds(self, referent: object) -> bool:
         self._referents.append(referent)
         return True
 
 
-def _is_notebooks(value: object) -> bool:
-    return type(value) is FunctionType and value.__globals__ is vars(sys.modules["__main__"])
+@reduces("builtins", "cell", RECORD)
+def _reduce_cell(pickler: Pickler, cell: CellType) -> Any:
+    contents = {"cell_contents": cell.cell_contents} if cell != CellType() else {}
+    return _new_cell, (), contents, None, None, _fill
+
+
+@reduces("builtins", "function", RECORD)
+def _reduce_function(pickler: Pickler, function: FunctionType) -> Any:
+    """At home the notebook's function reads the notebook's globals, as it would in the plain loop."""
+    if not _is_notebooks(function):
+        return NotImplemented  # It is no leaf, so it can be imported.
+    attributes = type_hints.function_attributes(function)
+    return _new_function, (function.__code__, function.__closure__), attributes, None, None, _fill
+
+
+@reduces("_io", "_IOBase", RECORD)
+def _reduce_file(pickler: Pickler, file: object) -> Any:
+    if not isinstance(file, io.StringIO | io.BytesIO):
+        raise TypeError("cannot pickle an open file")
+    return NotImplemented
 
 
 def _is_leaf(value: Any) -> bool:
-    if type(value) is CodeType:
+    """Whether it stays out of the pickle, since only the reducers for SEND can carry it."""
+    cls = type(value)
+    if cls is CodeType:
         return True
-    if issubclass(type(value), type | FunctionType):
+    if issubclass(cls, type | FunctionType):
         return not (is_importable(value) or _is_notebooks(value))
-    if kind_of(type(value)) is Kind.ARRAY:
+    if kind_of(cls) is Kind.ARRAY:
         return not value.dtype.hasobject
-    reducer = reducer_for(type(value))
-    return reducer is not None and (reducer.__name__ not in _SEEN_INTO or type(value) is type(sys))
+    nearest = next((row for row in REDUCERS.all(cls) if SEND in row or RECORD in row), None)
+    return nearest is not None and RECORD not in nearest
+
+
+def _is_notebooks(value: object) -> bool:
+    return type(value) is FunctionType and value.__globals__ is vars(sys.modules["__main__"])
 
 
 class _Unpickler(pickle.Unpickler):
@@ -139,8 +124,7 @@ def open_event(data: bytes, places: dict[int, object], leaves: Sequence[object],
     unpickler = _Unpickler(io.BytesIO(data))
     unpickler.tables = {"h": _HELPERS, "p": places, "l": leaves}
     value = unpickler.load()
-    if may_name_gpus(data):  # The leaves of a saved record have the numbers of an earlier run.
-        gather(unpickler.memo.copy().values(), gpu)
+    gather(unpickler.memo.copy().values(), gpu)  # A saved record has the GPUs' numbers of an earlier run.
     return value
 
 

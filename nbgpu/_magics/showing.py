@@ -11,13 +11,8 @@ from IPython.core.interactiveshell import InteractiveShell
 from nbgpu._api.results import Results
 from nbgpu._code.body import Body, last_expressions, parse_cell
 from nbgpu._magics.words import outline
+from nbgpu._objects import traits
 
-_DRAWING_TYPES = (
-    ("matplotlib.artist", "Artist"),
-    ("matplotlib.colorbar", "Colorbar"),
-    ("matplotlib.container", "Container"),
-    ("seaborn.axisgrid", "_BaseGrid"),
-)
 # These only draw, but give numbers.
 _DRAWING_CALL = re.compile(r"(plt|[\w.]*pyplot|ax\w*)(\[.*\])?\.(axis|(set_)?[xyz]lim|hist(2d)?|set|pie)")
 
@@ -48,7 +43,7 @@ def _only_prints_or_plots(body: Body, values: list[Any], shell: InteractiveShell
 
 def _holds_only_drawings(value: Any, depth: int = 3) -> bool:
     kind = type(value)
-    if any(issubclass(kind, getattr(sys.modules.get(module), name, ())) for module, name in _DRAWING_TYPES):
+    if kind in traits.PLOT_RESULTS:
         return True
     if kind is getattr(sys.modules.get("numpy"), "ndarray", None) and value.dtype == object:
         value = list(value.flat)

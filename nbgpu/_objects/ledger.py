@@ -8,13 +8,14 @@ import sys
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
+from nbgpu._objects import traits
 from nbgpu._objects.contents import MemoryRange, digests, fingerprint
 from nbgpu._objects.kinds import Kind, is_inert, kind_of
 from nbgpu._objects.parts import Shallow, Step, is_opaque, is_tensor, parts, read_shallow
 from nbgpu._objects.watch import Watch
 from nbgpu._transfer.memory.mapping_cache import Loan
-from nbgpu._transfer.pickling.torch_objects import is_parametrized
 from nbgpu._util import ATOMS
+from nbgpu._util.torch_internals import MODULE_TABLES, is_parametrized
 
 Path = tuple[Any, ...]
 """The name or number of a root, and the steps from there."""
@@ -60,7 +61,7 @@ def label(path: Iterable[Step]) -> str:
     root, *steps = path
     text = str(root)
     for before, step in zip([None, *steps], steps, strict=False):
-        if before in ("_modules", "_parameters", "_buffers") and type(step) is tuple:
+        if before in MODULE_TABLES and type(step) is tuple:
             text = f"{text.removesuffix(f'.{before}')}.{step[0]}"
         else:
             text += (
@@ -189,10 +190,9 @@ def _differences(before: Shallow, now: Shallow) -> set[str]:
 
 
 def _opaque_content(node: Node) -> object:
-    owner = str(type(node.parent.value).__module__) if node.parent else ""
-    if type(node.value).__name__ == "Tokenizer" and owner.startswith("transformers."):
-        return [node.value.get_vocab_size()]  # Its owner sets the rest anew for every text.
-    return fingerprint(node.value, ())
+    read = traits.OWNED_STATE.get(type(node.value))
+    state = read(node.value, node.parent.value) if read and node.parent else None
+    return state or fingerprint(node.value, ())
 
 
 def _layout(array: Any) -> object:

@@ -6,13 +6,13 @@ Reading a library's object often fills a cache in it, or moves a counter. That b
 import sys
 from typing import Any
 
+from nbgpu._objects import traits
 from nbgpu._objects.kinds import Kind, Reader, caches_of, kind_of
 from nbgpu._transfer.pickling.type_hints import DEFERRED
 from nbgpu._util import ATOMS
 from nbgpu._util.installed import is_installed
 
-# Parts of the names of such attributes. Accelerate's hooks note each call's device and tied weights.
-_BOOKKEEPING = ("cache", "call_count", "warning", "input_device", "tied_params_map", "tied_pointers")
+_CACHE_WORDS = ("cache", "call_count", "warning")  # in the names of any library's caches and counters
 _CONTAINERS = (dict, list, set, tuple)
 
 
@@ -38,7 +38,7 @@ class Leniency:
 
     def _read(self, value: Any) -> tuple[object, list[object]]:
         own = object.__getattribute__(value, "__dict__")
-        own = {name: part for name, part in own.items() if not is_derived(value, name, own)}
+        own = {name: part for name, part in own.items() if not is_cache(value, name)}
         public = {name: part for name, part in own.items() if name[:1] != "_"}
         if id(value) not in self._private:
             self._private[id(value)] = [
@@ -69,16 +69,9 @@ def is_from_a_library(cls: type) -> bool:
     return package not in sys.stdlib_module_names and module is not None and is_installed(module)
 
 
-def is_derived(value: object, name: str, own: dict[str, Any]) -> bool:
-    """Whether the attribute is a cache, a lazy property's value, or a weight that a hook computes."""
-    is_lazy = any(hasattr(type(vars(base).get(name)), "__get__") for base in type(value).__mro__)
-    is_hooks = any(getattr(hook, "name", None) == name for hook in own.get("_forward_pre_hooks", {}).values())
-    return is_lazy or is_hooks or _is_offloaded(name, own) or any(word in str(name) for word in _BOOKKEEPING)
-
-
-def _is_offloaded(name: str, own: dict[str, Any]) -> bool:
-    """Whether these are placeholders, which Accelerate's hook swaps for the weights during each call."""
-    if "_hf_hook" not in own or name not in ("_parameters", "_buffers"):
-        return False
-    tensors = [tensor for tensor in own[name].values() if tensor is not None]
-    return bool(tensors) and all(tensor.is_meta for tensor in tensors)
+def is_cache(value: object, name: str) -> bool:
+    """Whether the attribute of a library's object is one that merely using the object may change."""
+    cls = type(value)
+    is_lazy = any(hasattr(type(vars(base).get(name)), "__get__") for base in cls.__mro__)
+    is_vouched_for = any(is_cached(value, str(name)) for is_cached in traits.CACHES.all(cls))
+    return is_lazy or is_vouched_for or any(word in str(name) for word in _CACHE_WORDS)

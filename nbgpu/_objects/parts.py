@@ -10,10 +10,11 @@ from collections.abc import Iterator
 from types import CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
+from nbgpu._objects import traits
 from nbgpu._objects.kinds import Kind, caches_of, kind_of, read_dispatcher, slots_of
 from nbgpu._transfer.pickling.definitions import is_dispatcher
 from nbgpu._transfer.pickling.weak import referent
-from nbgpu._util import own_attributes
+from nbgpu._util import own_attributes, torch_internals
 
 Step = str | int | tuple[object] | None
 """Leads from an object to a part: an attribute, a position, a key in a tuple, or None where nothing does."""
@@ -52,7 +53,7 @@ def is_opaque(value: object) -> bool:
 
 
 def is_drawing(value: object) -> bool:
-    return issubclass(type(value), getattr(sys.modules.get("matplotlib.artist"), "Artist", ()))
+    return type(value) in traits.DRAWINGS
 
 
 def read_shallow(value: Any) -> Shallow:
@@ -72,7 +73,7 @@ def read_shallow(value: Any) -> Shallow:
         return Shallow([], {})
     attributes = dict(own_attributes(value))
     if kind is Kind.TENSOR:
-        hooks = tuple(value._backward_hooks or ())
+        hooks = torch_internals.backward_hooks(value)
         grad = value.grad if value.is_leaf else None
         return Shallow([], {**attributes, "grad": grad, "requires_grad": value.requires_grad, "hooks": hooks})
     for name in _READ_ONLY.get(cls) or _slot_names(cls):
@@ -153,17 +154,13 @@ def state_patch(value: Any) -> Patch | None:
     """The state of an object that only its pickle tells."""
     with contextlib.suppress(Exception):
         if hasattr(value, "__setstate__"):
-            return "state", without_pyplot(value.__reduce_ex__(5)[2])
+            state, convert = value.__reduce_ex__(5)[2], traits.STATE_AT_HOME.get(type(value))
+            return "state", convert(state) if convert else state
     return None
 
 
-def without_pyplot(state: Any) -> Any:
-    """An object's state. If that is a figure, it does not join pyplot's, since the worker has shown it."""
-    return {k: v for k, v in state.items() if k != "_restore_to_pylab"} if type(state) is dict else state
-
-
 def is_frame(value: object) -> bool:
-    return issubclass(type(value), getattr(sys.modules.get("pandas.core.generic"), "NDFrame", ()))
+    return traits.FRAMES.get(type(value)) is not None
 
 
 def apply_patch(value: Any, patch: Patch) -> None:
@@ -185,7 +182,7 @@ def apply_patch(value: Any, patch: Patch) -> None:
         case "bits", state:
             value.bit_generator.state = state
         case "frame", data:
-            value._update_inplace(data)
+            traits.FRAMES.all(type(value))[0](value, data)
         case "state", state:
             value.__setstate__(state)
         case "parts", (elements, attributes):

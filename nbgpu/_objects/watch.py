@@ -6,7 +6,6 @@ by identity, so that an equal value in the place of another counts. What it cann
 
 import builtins
 import collections
-import contextlib
 import copyreg
 import ctypes
 import functools
@@ -21,9 +20,9 @@ from typing import Any
 import xxhash
 
 from nbgpu._devices import GPU_TYPE, host
+from nbgpu._objects import traits
 from nbgpu._objects.contents import Contents, MemoryRange, fingerprint
 from nbgpu._objects.kinds import (
-    NOT_PICKLED,
     Kind,
     Reader,
     caches_of,
@@ -33,10 +32,10 @@ from nbgpu._objects.kinds import (
     slots_of,
 )
 from nbgpu._objects.leniency import Leniency
-from nbgpu._transfer.memory.storage_holders import storage_holders
-from nbgpu._transfer.pickling.definitions import is_dispatcher
+from nbgpu._transfer.pickling.definitions import compiler_of, is_dispatcher
 from nbgpu._transfer.pickling.weak import REFERENCES, referent
-from nbgpu._util import ATOMS
+from nbgpu._util import ATOMS, torch_internals
+from nbgpu._util.torch_internals import storage_holders
 
 _LONG = 64  # elements; from here on it pays to compare a list's memory
 _SMALL = 1000  # objects, or kibibytes of memory
@@ -46,7 +45,7 @@ _SEPARATOR = [None, object()]  # between the containers of a pass, so that a mov
 _CONTAINERS = (dict, collections.OrderedDict, list, set)
 _TENSOR_PARTS = (
     *("__class__", "__dict__", "dtype", "requires_grad", "grad", "grad_dtype"),
-    *("_backward_hooks", "_post_accumulate_grad_hooks"),
+    *torch_internals.TENSOR_HOOKS,
 )
 _ARRAY_FACTS = operator.attrgetter("__class__", "shape", "strides", "dtype", "flags.writeable")
 _IS_LEAF, _SHAPE = operator.attrgetter("is_leaf"), operator.attrgetter("shape")
@@ -71,7 +70,7 @@ class Watch:
     ) -> None:
         walk = _Walk(skip, owners, leniency)
         try:
-            with _plain_torch():
+            with torch_internals.without_overrides():
                 walk.follow(list(roots))
                 self._checks = walk.checks()
         except Exception:  # An object is unreadable.
@@ -79,7 +78,7 @@ class Watch:
         self.is_small = walk.weight + len(walk.mutable) <= _SMALL  # a check takes microseconds
         self._has_tensors = bool(walk.tensors)
         self.objects, self._kept = walk.mutable, walk.kept
-        self._storages = [storage._cdata for storage in walk.storages.values()]
+        self._storages = [torch_internals.storage_address(storage) for storage in walk.storages.values()]
         self._holders: list[int] = []
 
     @functools.cached_property
@@ -90,7 +89,7 @@ class Watch:
         try:
             if not self._has_tensors:
                 return not all(map(_call, self._checks))
-            with _plain_torch():
+            with torch_internals.without_overrides():
                 return not all(map(_call, self._checks))
         except Exception:  # An object has become unreadable.
             return True
@@ -119,13 +118,6 @@ class Watch:
 
 
 _call: Callable[[Check], bool] = getattr(operator, "call", lambda check: check())
-
-
-def _plain_torch() -> Any:
-    """Keeps subclasses and modes, such as a default device, from seeing the reads."""
-    return getattr(
-        getattr(sys.modules.get("torch"), "_C", None), "DisableTorchFunction", contextlib.nullcontext
-    )()
 
 
 class _Walk:
@@ -188,7 +180,7 @@ class _Walk:
         if dicts:  # The collector leaves out keys that are strings.
             checks.append(_same_objects(lambda: list(itertools.chain.from_iterable(map(dict.keys, dicts)))))
         if tensors:
-            tensor = sys.modules["torch"]._C.TensorBase
+            tensor = torch_internals.tensor_base()
             checks.append(lambda: all(map(_IS_LEAF, tensors)))  # Reading the `grad` of any other would warn.
             checks += [_same_facts(read, tensors) for read in (tensor.data_ptr, _SHAPE, tensor.stride)]
             parts = _tensor_parts()
@@ -248,8 +240,8 @@ class _Walk:
     def _function(self, function: Any) -> Sequence[object]:
         self._visible.append(function)
         home = str(function.__globals__.get("__name__"))
-        if home.startswith("torch._dynamo"):  # what torch.compile made
-            return [getattr(function, "_torchdynamo_orig_callable", None)]
+        if compiler := compiler_of(function):
+            return [compiler.original(function)]
         # What evaluates a class's annotations holds that class's dict. If a decorator has replaced the class,
         # as `dataclass(slots=True)` does, the garbage collector empties that dict at any time.
         if "__classdict__" in function.__code__.co_freevars:
@@ -311,7 +303,7 @@ class _Walk:
         before = fingerprint(value, owners)
         if before is not None or self._is_strict:
             self._single.append(lambda: before is not None and fingerprint(value, owners) == before)
-        if read := NOT_PICKLED.get(f"{type(value).__module__}.{type(value).__name__}"):
+        if read := traits.UNPICKLED_STATE.get(type(value)):
             self._single.append(_same_facts(read, [value]))
         return gc.get_referents(value)
 
@@ -328,9 +320,9 @@ class _Walk:
 
 @functools.cache
 def _tensor_parts() -> Callable[[Any], Sequence[object]]:
-    """Reads those of a tensor's attributes that this version of torch has."""
-    tensor = sys.modules["torch"].Tensor
-    return operator.attrgetter(*(name for name in _TENSOR_PARTS if hasattr(tensor, name)))
+    """Reads a tensor's attributes. Only a recent torch has `grad_dtype`."""
+    has_all = hasattr(sys.modules["torch"].Tensor, "grad_dtype")
+    return operator.attrgetter(*(name for name in _TENSOR_PARTS if has_all or name != "grad_dtype"))
 
 
 def _is_dense(tensor: Any) -> bool:

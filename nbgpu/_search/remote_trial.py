@@ -9,6 +9,8 @@ from typing import Any, ClassVar
 import optuna
 
 from nbgpu._environment import to_notebook
+from nbgpu._libraries.optuna import IDS, STORAGE
+from nbgpu._objects.kinds import MACHINERY
 from nbgpu._protocol.messages import Question
 from nbgpu._search.questions import BeginTrial, UseStudy
 from nbgpu._transfer.pickling.deserializer import unpack
@@ -16,7 +18,6 @@ from nbgpu._transfer.pickling.exceptions import PackedError, unpack_error
 from nbgpu._transfer.pickling.serializer import pack
 
 _ENDED = -1  # in place of a trial's index
-_IDS = ("_study_id", "_trial_id")  # private, but Optuna's own functions read them, as `upload_artifact` does
 
 
 def run_trial(objective: Callable[[Any], object], index: int) -> tuple[bool, object]:
@@ -51,9 +52,9 @@ class _Remote:
 
     def __getattribute__(self, name: str) -> Any:
         cls = type(self)
-        if name in ("storage", "_storage"):
+        if name in ("storage", STORAGE):
             return _RemoteStorage()
-        if (name.startswith("_") and name not in _IDS) or name in vars(cls) or name in vars(self):
+        if (name.startswith("_") and name not in IDS) or name in vars(cls) or name in vars(self):
             return super().__getattribute__(name)
         if inspect.isfunction(getattr(cls._original, name, None)):
             return functools.partial(_call, self._index, name)
@@ -76,7 +77,7 @@ class _RemoteStorage:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(optuna.storages.BaseStorage, name):
             raise AttributeError(f"The study's storage stays in the notebook, and lends no `{name}`.")
-        return functools.partial(_call, None, f"_storage.{name}")
+        return functools.partial(_call, None, f"{STORAGE}.{name}")
 
 
 class RemoteStudy(_Remote, optuna.Study):
@@ -99,3 +100,6 @@ class RemoteTrial(_Remote, optuna.Trial):
         """The notebook answers with a position, so the choice is the objective's own object."""
         choices = tuple(choices)
         return choices[_call(self._index, "suggest_categorical", name, choices)]
+
+
+MACHINERY.append(__name__)  # A stand-in has no state of its own, and reading it would ask the notebook.

@@ -9,6 +9,8 @@ from typing import Any
 import optuna
 
 from nbgpu._checkpoint.keys import keys_of
+from nbgpu._libraries.optuna import is_stopped as is_stopped
+from nbgpu._libraries.optuna import optimizing as optimizing
 from nbgpu._search.questions import UseStudy
 from nbgpu._search.remote_trial import RemoteStudy
 from nbgpu._transfer.pickling.deserializer import unpack
@@ -52,19 +54,3 @@ def sent_as_stand_in(study: optuna.Study) -> Iterator[None]:
         yield
     finally:
         del vars(study)["__reduce_ex__"]
-
-
-@contextlib.contextmanager
-def optimizing(study: optuna.Study) -> Iterator[None]:
-    """Let `study.stop()` work, which samplers call too. Optuna has no public way outside its own loop."""
-    if study._thread_local.in_optimize_loop:
-        raise Error("This study is being optimized already. Call nbgpu.optimize outside its callbacks.")
-    study._stop_flag, study._thread_local.in_optimize_loop = False, True
-    try:
-        yield
-    finally:
-        study._thread_local.in_optimize_loop = False
-
-
-def is_stopped(study: optuna.Study) -> bool:
-    return bool(study._stop_flag)

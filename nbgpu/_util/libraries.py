@@ -24,6 +24,9 @@ from nbgpu._util.import_hooks import when_imported
 T = TypeVar("T")
 Hook = Callable[[ModuleType], None]
 
+AT_END_OF_ITEM: list[Callable[[], None]] = []
+"""What a worker calls after each item, to show what a library would show at the end of a cell."""
+
 _files: dict[str, str] = {}
 _unloaded: set[str] = set()
 _worker_hooks: list[tuple[str, Hook]] = []
@@ -40,6 +43,12 @@ def load(package: str) -> None:
     if package in _unloaded:
         importlib.import_module(_files[package])  # A second thread waits here until the rows are in.
         _unloaded.discard(package)
+
+
+def imported(name: str) -> ModuleType | None:
+    """The module of this name, if its import has ended. Another thread may be halfway through it."""
+    module = sys.modules.get(name)
+    return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
 
 
 def load_imported() -> None:
@@ -60,7 +69,7 @@ def on_import(callback: Callable[[str, ModuleType], None]) -> None:
 
 
 def in_worker(module: str) -> Callable[[Hook], Hook]:
-    """A decorator for a function that adapts a library to a worker. It gets that module once it is imported."""
+    """A decorator for a function that adapts a library to a worker. It gets that module after its import."""
 
     def register(hook: Hook) -> Hook:
         _worker_hooks.append((module, hook))

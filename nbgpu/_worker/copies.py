@@ -87,7 +87,7 @@ class Copies:
         """Undo what the last item did to the copy. The globals must be `names`."""
         written = self._on_gpu.start_check() if self._on_gpu else set  # The GPU works on that meanwhile.
         for group in self.groups:
-            group.reset_hooks()
+            group.reset_scratch()
         stale = [group for group in self.groups if not group.can_serve_again()]
         if self._plan.graph.blocks:
             self._renew_memory(stale, written)
@@ -161,7 +161,7 @@ class Copies:
         written = self._on_gpu.written() if self._on_gpu else set()
         has_faults = page_faults() != self._faults if any(group.loans for group in self.groups) else False
         for group in self.groups:
-            group.reset_hooks()
+            group.reset_scratch()
             is_written = has_faults and any(loan.is_written() is not False for loan in group.loans)
             group.is_known_unchanged = not (is_written or group.blocks & written or group.has_changed())
         return [group for group in self.groups if not group.is_known_unchanged]

@@ -5,16 +5,19 @@ from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
 
+from nbgpu._objects import traits
 from nbgpu._objects.contents import Contents, MemoryRange
 from nbgpu._objects.leniency import Leniency
 from nbgpu._objects.watch import Watch
 from nbgpu._transfer.memory.buffers import Memory
 from nbgpu._transfer.memory.mapping_cache import Loan
 from nbgpu._transfer.pickling.deserializer import Deserializer
-from nbgpu._transfer.pickling.gpu_numbers import input_notes
 
 _MOST_UNWATCHED = 16  # items in a row, for a group that keeps changing
 _QUICK = 0.002  # seconds; a check this short is always worth it
+
+Scratch = tuple[dict[str, object], str, object]
+"""An object's attributes, the name of one, and its first value."""
 
 
 @dataclass(eq=False)
@@ -50,7 +53,7 @@ class Group:
         self.cost = 0.0  # seconds spent on checks and further copies
         self._promise: Watch | None = None  # of a read-only group
         self._contents: Contents | None = None
-        self._input_notes: list[tuple[dict[str, object], object]] = []
+        self._scratch: list[Scratch] = []
         self._misses = self._unwatched = self._slow_checks = 0
 
     @property
@@ -74,7 +77,7 @@ class Group:
         roots = [entry.value for entry in self.entries] + [each for memory in own for each in memory.owners]
         roots += [names.get(name) for entry in self.entries for name in entry.binds]
         self.watch = Watch(roots, skip, owners)
-        self._input_notes = input_notes(self.watch.objects)
+        self._scratch = _scratch_in(self.watch.objects)
         if self.entries[0].is_read_only:
             self._promise = Watch(roots, skip, owners, Leniency())
         # Where opening has written to a mapping, its pages no longer tell what an item writes.
@@ -84,10 +87,10 @@ class Group:
         ]
         self._contents = Contents(spans) if spans else None
 
-    def reset_hooks(self) -> None:
-        """Undo what Accelerate's hooks note whenever a model runs, which is not worth a new copy."""
-        for attributes, device in self._input_notes:
-            attributes["input_device"] = device
+    def reset_scratch(self) -> None:
+        """Put back the attributes that a library overwrites at every use, which are not worth a new copy."""
+        for attributes, name, value in self._scratch:
+            attributes[name] = value
 
     def has_changed(self) -> bool:
         """Whether its objects, or its memory on the host outside `loans`, may have changed."""
@@ -115,6 +118,12 @@ class Group:
     def close(self) -> None:
         self.watch, self._contents, self.loans, self.is_spent = None, None, [], False
         self._promise, self.notes, self.is_known_unchanged = None, None, False
-        self._input_notes = []
+        self._scratch = []
         for entry in self.entries:
             entry.value = entry.opening = entry.memo = None
+
+
+def _scratch_in(objects: list[object]) -> list[Scratch]:
+    finders = {cls: finder for cls in set(map(type, objects)) if (finder := traits.SCRATCH.get(cls))}
+    owners = [each for each in objects if type(each) in finders] if finders else []
+    return [(vars(each), name, vars(each).get(name)) for each in owners for name in finders[type(each)](each)]

@@ -15,8 +15,9 @@ from nbgpu._environment import to_notebook
 from nbgpu._protocol import messages as m
 from nbgpu._transfer.memory import mapping_cache
 from nbgpu._transfer.pickling import child_processes
+from nbgpu._util import libraries
 from nbgpu._util.import_hooks import when_imported
-from nbgpu._worker import debugger, gpu_blocks, lightning
+from nbgpu._worker import debugger, gpu_blocks
 from nbgpu._worker.executor import Executor
 from nbgpu._worker.interrupts import Interrupts
 from nbgpu._worker.kernel import start_kernel
@@ -36,7 +37,7 @@ def serve(link: Link) -> None:
     shell = start_kernel(link.folder)
     debugger.refuse_prompts()
     child_processes.carry_definitions()
-    lightning.adapt_when_imported()
+    libraries.adapt_to_worker()
     at_once: _Handlers = {
         m.Halt: lambda halt: interrupts.halt(*halt),
         m.Answer: questions.answer,
@@ -127,3 +128,6 @@ def _warn(link: Link, text: str) -> None:
 def _publish(link: Link, kind: str, content: dict[str, Any]) -> None:
     link.drain_output()
     link.send(m.Rich(link.shared_status.item_id, kind, content))
+
+
+libraries.load_imported()  # The template imports this module last, so that its forks need not do this.

@@ -195,5 +195,5 @@ def template_modules() -> tuple[str, ...]:
     if start not in ("", "spawn"):
         raise OptionError(f"NBGPU_START is {start!r}. Set it to 'spawn', or unset it.")
     has_torch = "torch" in sys.modules or importlib.util.find_spec("torch") is not None
-    libraries = ("torch", "numpy.random", "nbgpu._transfer.pickling.tensors") if has_torch else ()
+    libraries = ("torch", "numpy.random") if has_torch else ()
     return () if start else (*libraries, ENTRY.partition(":")[0])

@@ -2,7 +2,7 @@
 
 import gc
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbgpu._devices.cuda.libraries import has_context, started
@@ -10,9 +10,12 @@ from nbgpu._devices.cuda.libraries import has_context, started
 _WORTH_COLLECTING = 128 << 20  # A collection takes tenths of a second, and cuBLAS alone may hold 64 MiB.
 _SHARE_CACHED = 16  # a worker may cache a sixteenth of the GPU; other workers may need the rest
 
+OTHER_CACHES: list[Callable[[int, int], None]] = []
+"""For each library with its own allocator: empties its cache on a GPU, if that has over so many bytes."""
+
 
 class MemoryCache:
-    """What torch and CuPy have cached on a worker's `gpus`."""
+    """What torch and other libraries have cached on a worker's `gpus`."""
 
     def __init__(self, gpus: Sequence[int]) -> None:
         self.peak = 0  # on any one of them
@@ -34,7 +37,7 @@ class MemoryCache:
             self._total = self._total or cuda.get_device_properties(cuda.current_device()).total_memory
             if failed or reserved - allocated > self._total // _SHARE_CACHED:
                 cuda.empty_cache()
-        self._empty_cupy_cache(above=0 if failed else self._total // _SHARE_CACHED or 1 << 30)
+        self._empty_other_caches(above=0 if failed else self._total // _SHARE_CACHED or 1 << 30)
 
     def after_call(self, *, has_lasting: bool) -> None:
         self.peak = 0
@@ -49,7 +52,7 @@ class MemoryCache:
             if reserved:
                 cuda.empty_cache()
             self.peak = 0
-        self._empty_cupy_cache(above=0)
+        self._empty_other_caches(above=0)
 
     def _measure(self, cuda: Any) -> tuple[int, int]:
         """The bytes that are allocated, and those that are reserved, on all GPUs together."""
@@ -65,11 +68,7 @@ class MemoryCache:
         gc.collect()
         return self._measure(cuda)[0]
 
-    def _empty_cupy_cache(self, above: int) -> None:
-        cupy: Any = sys.modules.get("cupy")
-        if get_pool := getattr(cupy, "get_default_memory_pool", None):
+    def _empty_other_caches(self, above: int) -> None:
+        for empty in OTHER_CACHES:
             for gpu in filter(has_context, self._gpus):
-                with cupy.cuda.Device(gpu):  # The pool's methods act on the current GPU.
-                    if get_pool().total_bytes() > above:
-                        gc.collect()
-                        get_pool().free_all_blocks()
+                empty(gpu, above)

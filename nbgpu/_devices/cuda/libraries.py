@@ -114,18 +114,6 @@ def _seed_now(cuda: Any, number: int) -> None:
         generator.manual_seed(number)
 
 
-def cupy_array(index: int, shape: Any, dtype: Any, place: tuple[Any, int, Any] | None) -> Any:
-    """A CuPy array at a `place`, which is a torch storage, an offset and strides; without one, empty."""
-    import cupy
-
-    with cupy.cuda.Device(index):
-        if place is None:
-            return cupy.empty(shape, dtype)
-        storage, offset, strides = place
-        borrowed = cupy.cuda.UnownedMemory(storage.data_ptr(), storage.nbytes(), storage, index)
-        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(borrowed, offset), strides)
-
-
 def pending_error(others: Sequence[int] = ()) -> Exception | None:
     """Wait for the kernels on this thread's GPU and on `others`, and give the error of one that failed."""
     text = memory.fault()

@@ -14,6 +14,14 @@ class Adapter:
     decisive: ClassVar[tuple[str, ...]] = ()  # those that change results, of which a checkpoint takes note
     loggers: ClassVar[tuple[str, ...]] = ()  # those whose level is one of the settings
 
+    @classmethod
+    def suits(cls, module: object) -> bool:
+        """Whether the module is the library, and not a file or a folder of the user's with its name.
+
+        For such a module, any failure to read the settings is an error: the results might be wrong.
+        """
+        return hasattr(module, "__version__")
+
     def __init__(self, module: Any) -> None:
         self.module = module
 

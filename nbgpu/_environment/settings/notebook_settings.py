@@ -1,14 +1,13 @@
 """Captures the libraries' settings in the notebook, in a form that a worker can hold without the library."""
 
 import pickle
-import sys
 from typing import Any, NamedTuple
 
 import cloudpickle
 
 from nbgpu._environment.settings.adapter import ADAPTERS, Adapter, Settings, same
 from nbgpu._util import libraries
-from nbgpu._util.errors import type_and_text
+from nbgpu._util.errors import Error, type_and_text
 
 Captured = dict[str, bytes]
 """The packed settings of each library that the notebook has imported."""
@@ -40,12 +39,18 @@ def capture() -> Captured:
     captured = {}
     libraries.load_imported()
     for kind in list(ADAPTERS.values()):
-        if (module := sys.modules.get(kind.name)) is not None:
+        if (module := libraries.imported(kind.name)) is not None and kind.suits(module):
             try:
                 captured[kind.name] = _capture(kind, module)
-            except Exception:  # It is half imported, or is another module of that name.
-                continue
+            except Error:
+                raise
+            except Exception as error:
+                raise unreadable(kind, error) from error
     return captured
+
+
+def unreadable(kind: type[Adapter], error: Exception) -> Error:
+    return libraries.unsupported(kind.name, f"its settings cannot be read ({type_and_text(error)})")
 
 
 def decisive() -> dict[str, str]:

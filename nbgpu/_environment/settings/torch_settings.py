@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from nbgpu import _devices as devices
+from nbgpu._util.libraries import private
+from nbgpu._util.torch_internals import is_before
 
 Settings = dict[str, object]
 
@@ -46,13 +48,14 @@ def _settings(torch: Any) -> dict[str, _Setting]:
             lambda mode: torch.use_deterministic_algorithms(mode[0], warn_only=mode[1]),
         ),
     }
+    has_all = not is_before(2, 10)  # so that one which is missing has been renamed
     pairs = [(f"_get_{name}", f"_set_{name}") for name in _SWITCHES]
     pairs += [(f"_get_{name}_sdp_enabled", f"_set_sdp_use_{name}") for name in _ATTENTION]
     for getter, setter in pairs:
-        if hasattr(core, getter) and hasattr(core, setter):
-            table[getter] = _Setting(getattr(core, getter), partial(_spread, getattr(core, setter)))
-    if hasattr(core, "_get_fp32_precision_getter"):
-        get, put = core._get_fp32_precision_getter, core._set_fp32_precision_setter
+        if has_all or hasattr(core, getter):
+            table[getter] = _Setting(private(core, getter), partial(_spread, private(core, setter)))
+    if has_all or hasattr(core, "_get_fp32_precision_getter"):
+        get, put = private(core, "_get_fp32_precision_getter"), private(core, "_set_fp32_precision_setter")
         for place in _PRECISIONS:
             table[" ".join(place)] = _Setting(partial(get, *place), partial(put, *place))
     for device in _DEVICE_TYPES:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from nbgpu._environment import to_notebook
 from nbgpu._environment.settings.adapter import ADAPTERS, Adapter, Settings, same
-from nbgpu._environment.settings.notebook_settings import Captured, unpack
+from nbgpu._environment.settings.notebook_settings import Captured, unpack, unreadable
 from nbgpu._util import libraries
 from nbgpu._util.errors import type_and_text
 
@@ -25,6 +25,7 @@ class WorkerSettings:
         self._origins = origins
         self._captured: Captured = {}
         self._libraries: list[_Library] = []
+        self._faults: list[str] = []  # of the libraries whose settings cannot be put back after an item
         libraries.on_import(self._adopt)
 
     def enter(self, captured: Captured) -> None:
@@ -33,6 +34,8 @@ class WorkerSettings:
             library.enter(captured.get(library.name))
 
     def restore(self) -> None:
+        while self._faults:
+            to_notebook.warn(self._faults.pop())
         for library in self._libraries:
             if not library.is_unchanged():
                 library.apply()
@@ -56,11 +59,12 @@ class WorkerSettings:
                 library.after_import(module, before.get(library, library.applied), is_repeat)
 
     def _adopt(self, package: str, module: object) -> None:
-        if (kind := ADAPTERS.get(package)) is None:
+        if (kind := ADAPTERS.get(package)) is None or not kind.suits(module):
             return
         try:
             library = _Library(kind(module), self._origins)
-        except Exception:  # It is another module of that name, or a version without these settings.
+        except Exception as error:  # Had the notebook imported it, no call would have begun.
+            self._faults.append(str(unreadable(kind, error)))
             return
         self._libraries.append(library)
         library.enter(self._captured.get(kind.name))

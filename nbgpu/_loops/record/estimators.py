@@ -1,10 +1,10 @@
 """What a pass may do to a scikit-learn estimator of the notebook's: set its parameters, and fit it anew."""
 
 import contextlib
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from nbgpu._libraries.sklearn import is_estimator, parameter_names
 from nbgpu._loops.record import first_use
 from nbgpu._loops.record.first_use import Facets
 from nbgpu._objects.kinds import Kind, kind_of
@@ -15,10 +15,6 @@ _FITS = ("fit", "fit_transform", "fit_predict")
 _USES = ("predict", "score", "transform", "inverse_", "decision_", "partial_fit", "__reduce_ex__")
 
 Estimators = dict[int, tuple[Any, Path]]
-
-
-def is_estimator(value: object) -> bool:
-    return issubclass(type(value), getattr(sys.modules.get("sklearn.base"), "BaseEstimator", ()))
 
 
 def estimators_of(nodes: Iterable[Node]) -> Estimators:
@@ -50,7 +46,7 @@ class EstimatorContracts:
 
     def allows(self, node: Node, aspect: str) -> bool:
         key = id(node.value)
-        if key in self._estimators and aspect in self._own_parameters(node.value):
+        if key in self._estimators and aspect in parameter_names(node.value):
             # A pipeline's `fit` puts a new list of the same steps in place of the old one.
             is_rebuilt = key in self.fitted and isinstance(vars(node.value).get(aspect), list)
             return is_rebuilt or aspect in self._parameters.get(key, ())
@@ -60,9 +56,6 @@ class EstimatorContracts:
         """Those that the notebook must be told of, even where they are as they were."""
         given = {key: self._estimators[key][0] for key in self._parameters}
         return given | {key: each for key, each in self.fitted.items() if key in self._estimators}
-
-    def _own_parameters(self, estimator: Any) -> list[str]:
-        return list(type(estimator)._get_param_names())
 
     def _attribute(self, estimator: Any, name: str) -> object:
         path = self._estimators[id(estimator)][1]

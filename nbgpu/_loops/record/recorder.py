@@ -16,8 +16,8 @@ from nbgpu._objects.blame import blame
 from nbgpu._objects.kinds import Kind, kind_of
 from nbgpu._objects.ledger import Ledger, Node, Path, label, reachable
 from nbgpu._objects.parts import is_tensor, patch_of, snapshot, state_patch
-from nbgpu._transfer.memory.storage_holders import storage_holders
 from nbgpu._transfer.pickling.pickler import is_plain
+from nbgpu._util.torch_internals import storage_address, storage_holders
 
 _MOST_CHECKED = 64  # objects, before each step; with more, the time would grow with the square of the steps
 _LAST = StepPlan((), (), Reach.ALL, is_exposed=False, has_settings=False)
@@ -182,5 +182,5 @@ def _is_only_holder(operands: list[Any], position: int) -> bool:
         return False
     value = operands[position]
     if is_tensor(value) and str(value.layout) == "torch.strided" and not value.requires_grad:
-        return storage_holders(value.untyped_storage()._cdata) <= 2
+        return storage_holders(storage_address(value.untyped_storage())) <= 2
     return kind_of(type(value)) is Kind.ARRAY and value.base is None and not value.dtype.hasobject

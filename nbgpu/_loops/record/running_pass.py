@@ -12,8 +12,10 @@ from nbgpu._loops.plan import PASS, LoopPlan
 from nbgpu._loops.record import first_use
 from nbgpu._loops.record.audit import Audit
 from nbgpu._loops.record.recorder import Recorder, Unsendable
+from nbgpu._objects import traits
 from nbgpu._objects.parts import snapshot
 from nbgpu._util import own_attributes
+from nbgpu._util.torch_internals import MODULE_TABLES
 
 _ABSENT = object()
 
@@ -115,11 +117,7 @@ def _key_of(value: object) -> str:
 
 def _tables(owner: object) -> list[object]:
     """Where a torch module keeps what is assigned to it."""
-    return [
-        table
-        for name in ("_modules", "_parameters", "_buffers")
-        if (table := own_attributes(owner).get(name))
-    ]
+    return [table for name in MODULE_TABLES if (table := own_attributes(owner).get(name))]
 
 
 def _assign(owner: Any, key: Any, value: object, is_attribute: bool) -> Callable[[], None]:
@@ -138,6 +136,6 @@ def _assign(owner: Any, key: Any, value: object, is_attribute: bool) -> Callable
 
 def _is_handle(value: object) -> bool:
     """Whether it is a file, a bar or the like, which nobody expects to use after its pass."""
-    is_bar = any(base.__name__ == "tqdm" for base in type(value).__mro__)
+    is_bar = type(value) in traits.BARS
     is_writer = type(value).__name__.lower().endswith("writer")
     return is_bar or is_writer or isinstance(value, io.IOBase | Iterator | contextlib.AbstractContextManager)

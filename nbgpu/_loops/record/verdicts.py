@@ -5,17 +5,17 @@ import enum
 import sys
 
 from nbgpu._environment.generator_objects import is_generator_class
-from nbgpu._loops.record.estimators import is_estimator
+from nbgpu._libraries.sklearn import is_estimator
 from nbgpu._loops.record.networks import is_network
+from nbgpu._objects import traits
 from nbgpu._objects.ledger import CONTENT, ELEMENTS, Node, label
-from nbgpu._objects.leniency import is_derived, is_from_a_library
-from nbgpu._transfer.pickling.bars import is_bar
-from nbgpu._util import own_attributes
+from nbgpu._objects.leniency import is_cache, is_from_a_library
+from nbgpu._util.torch_internals import MODULE_TABLES
 
 _CONTAINERS = (dict, list, tuple, set, collections.OrderedDict, collections.defaultdict, collections.deque)
-_OF_NETWORKS = ("_parameters", "_buffers", "_modules", "training")
+_OF_NETWORKS = (*MODULE_TABLES, "training")
 # Libraries fill these as they are used, and no result depends on whether they have.
-_LAZY = ("_flat_weight", "_in_target_context_manager", "_supports_", "_logged", "_iterator")
+_LAZY = ("_supports_", "_logged", "_iterator")
 
 
 class Verdict(enum.Enum):
@@ -28,9 +28,9 @@ def judge(node: Node, aspect: str) -> Verdict:
     """`aspect` is as in a `Change`."""
     lineage = list(node.lineage())
     ways = list(zip(lineage, [aspect, *(each.step for each in lineage)], strict=False))
-    if any(is_generator_class(type(each.value)) or _is_cache(each.value, step) for each, step in ways):
+    if any(is_generator_class(type(each.value)) or _is_harmless(each.value, step) for each, step in ways):
         return Verdict.FINE
-    if is_bar(node.value):
+    if type(node.value) in traits.BARS:
         return Verdict.DOUBT
     owner, step = next(
         ((each.value, step) for each, step in ways if type(each.value) not in _CONTAINERS), (0, 0)
@@ -50,10 +50,10 @@ def described(node: Node, aspect: str) -> str:
     return label(steps if aspect in (CONTENT, ELEMENTS) else [*steps, aspect])
 
 
-def _is_cache(owner: object, name: object) -> bool:
+def _is_harmless(owner: object, name: object) -> bool:
     if not isinstance(name, str) or not is_from_a_library(type(owner)) or name in ("grad", "requires_grad"):
         return False
-    return name != "__class__" and (name.startswith(_LAZY) or is_derived(owner, name, own_attributes(owner)))
+    return name != "__class__" and (name.startswith(_LAZY) or is_cache(owner, name))
 
 
 def _is_optimizer(value: object) -> bool:

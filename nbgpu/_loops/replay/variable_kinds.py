@@ -15,47 +15,14 @@ from nbgpu._environment.modules import history, user_modules
 from nbgpu._environment.modules.module_objects import ModuleObjects
 from nbgpu._environment.modules.module_state import ModuleState
 from nbgpu._loops.divide.variables import Variable, VariableKind
+from nbgpu._objects import traits
 from nbgpu._objects.kinds import is_inert
 from nbgpu._transfer.pickling.definitions import is_importable
 from nbgpu._transfer.pickling.weak import PROXIES, referent
-from nbgpu._util import ATOMS, own_attributes
+from nbgpu._util import ATOMS, libraries, own_attributes
 from nbgpu._util.installed import is_installed
 from nbgpu._util.process import current_shell
 
-# By top-level package: classes, or bases, whose instances live in the notebook.
-_OUTLETS = {
-    "IPython": "DisplayHandle",
-    "PIL": "ImageDraw",
-    "_csv": "writer",
-    "aim": "Run",
-    "clearml": "Logger Task",
-    "comet_ml": "CommonExperiment Experiment",
-    "csv": "DictWriter",
-    "h5py": "HLObject",
-    "ipywidgets": "Widget",
-    "jsonlines": "Writer",
-    "matplotlib": "Artist PdfPages",
-    "mlflow": "MlflowClient ActiveRun",
-    "neptune": "Run",
-    "optuna": "Study",
-    "pyarrow": "ParquetWriter",
-    "queue": "Queue",
-    "rich": "Progress Console",
-    "shelve": "Shelf",
-    "sqlite3": "Connection Cursor",
-    "tarfile": "TarFile",
-    "tempfile": "_TemporaryFileWrapper",
-    "tensorboardX": "SummaryWriter",
-    "torch": "SummaryWriter",
-    "tqdm": "tqdm",
-    "wandb": "Run Table",
-    "zipfile": "ZipFile",
-}
-_MODULES = {
-    **dict.fromkeys(("matplotlib.pyplot", "pylab", "seaborn"), VariableKind.PYPLOT),
-    **dict.fromkeys(("wandb", "mlflow", "trackio"), VariableKind.TRACKER),
-    "logging": VariableKind.LOGGER,
-}
 _SAMPLE = 32  # elements of a container that are looked at
 _MOST_SEARCHED = 2000
 
@@ -111,7 +78,7 @@ def kind_of_value(value: Any) -> VariableKind:
     if issubclass(cls, ModuleType):
         name = own_attributes(value).get("__name__", "")
         is_made_here = own_attributes(value).get("__spec__") is None and sys.modules.get(name) is value
-        return VariableKind.OUTLET if is_made_here else _MODULES.get(name, VariableKind.IMPORT)
+        return VariableKind.OUTLET if is_made_here else _kind_of_module(name)
     if issubclass(cls, logging.Logger):
         return VariableKind.LOGGER
     if is_outlet(value):
@@ -138,11 +105,17 @@ def kind_of_value(value: Any) -> VariableKind:
     )
 
 
+def _kind_of_module(name: str) -> VariableKind:
+    libraries.load(name.partition(".")[0])
+    if name in traits.DRAWING_MODULES:
+        return VariableKind.PYPLOT
+    if name in traits.TRACKER_MODULES:
+        return VariableKind.TRACKER
+    return VariableKind.LOGGER if name == "logging" else VariableKind.IMPORT
+
+
 def is_outlet_class(cls: type) -> bool:
-    names = (
-        (base.__name__, _OUTLETS.get(str(base.__module__).partition(".")[0], "")) for base in cls.__mro__
-    )
-    return issubclass(cls, io.IOBase) or any(name in outlets.split() for name, outlets in names)
+    return issubclass(cls, io.IOBase) or cls in traits.WRITERS
 
 
 def is_outlet(value: Any, depth: int = 2) -> bool:

@@ -13,7 +13,7 @@ from nbgpu._transfer.memory.gpu_map import GpuMap
 from nbgpu._transfer.memory.payload import Block
 from nbgpu._transfer.memory.regions import Region
 from nbgpu._transfer.memory.routing import read
-from nbgpu._transfer.memory.storage_holders import storage_holders
+from nbgpu._util.torch_internals import storage_address, storage_holders
 
 _MOST_MAPPINGS = 20_000  # Linux allows a process 65,530 in all
 _SHARE_FOR_ORIGINALS = 4  # all second copies on the GPU together may take a quarter of what is free
@@ -73,7 +73,7 @@ class Memory:
     def _references(self) -> int:
         count = 0 if self._array is None else sys.getrefcount(self._array)
         if self._storage is not None:
-            count += storage_holders(self._storage._cdata)
+            count += storage_holders(storage_address(self._storage))
             count += sys.getrefcount(self._storage)
         return count
 

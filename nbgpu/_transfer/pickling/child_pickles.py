@@ -14,8 +14,8 @@ from typing import Any
 
 import cloudpickle
 
-from nbgpu._transfer.pickling import skeletons, standard, type_hints
-from nbgpu._transfer.pickling.portable import SINCE_3_14, reduce_portably
+from nbgpu._transfer.pickling import skeletons, type_hints
+from nbgpu._transfer.pickling.pickler import SPAWN, Pickler, by_cloudpickle, reduces
 from nbgpu._util import PickledCall
 
 _CACHE = type(functools.cache(len))
@@ -28,7 +28,7 @@ _tokens: "weakref.WeakKeyDictionary[type, str]" = weakref.WeakKeyDictionary()
 def dumps(value: object, known: Collection[str] = ()) -> bytes:
     """Pickle a value for a child. `known` are the globals that the child has, and keeps as they are."""
     file = io.BytesIO()
-    pickler = _Pickler(file, known)
+    pickler = _ChildPickler(file, known)
     pickler.dump(value)
     pickler.dump(pickler.named.copy())
     return file.getvalue()
@@ -42,7 +42,8 @@ def loads(content: bytes) -> Any:
     return value
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _ChildPickler(Pickler):
+    purpose = SPAWN
     # With multiprocessing's reducers, tensors go through shared memory, as in torch's own loader.
     dispatch_table = collections.ChainMap(
         cloudpickle.Pickler.dispatch_table, vars(ForkingPickler)["_extra_reducers"]
@@ -53,15 +54,10 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._known = known
         self.named: dict[str, object] = {}
 
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is functools.cached_property:
-            return standard.reduce_cached_property(self, value)
-        if (kind := (type(value).__module__, type(value).__name__)) in type_hints.KINDS:
-            return type_hints.reduce_hint(self, value)
-        if kind in SINCE_3_14:
-            return reduce_portably(value)
-        if not issubclass(type(value), (type, FunctionType, _CACHE)) or value.__module__ != "__main__":
-            return super().reducer_override(value)
+    def reduce_definition(self, value: Any) -> Any:
+        """Reduce a function or a class. The notebook's goes by value, unless the child has it."""
+        if value.__module__ != "__main__":
+            return by_cloudpickle(self, value)
         if _globals().get(name := value.__qualname__) is value:
             if name in self._known:
                 return name
@@ -72,24 +68,28 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _cached, (value.__wrapped__, value.cache_parameters())
         if value.__globals__ is _globals():
             return self._reduce_function(value)
-        return super().reducer_override(value)
+        return by_cloudpickle(self, value)
 
     def _reduce_class(self, kind: type) -> Any:
         token = None
         if self.named.get(kind.__qualname__) is not kind:
             token = _tokens.setdefault(kind, uuid.uuid4().hex)
             _unnamed[token] = kind
-        make, arguments, state = skeletons.take_apart(kind, super().reducer_override(kind))
+        make, arguments, state = skeletons.take_apart(kind, by_cloudpickle(self, kind))
         arguments = token, kind.__qualname__, type(kind), kind.__bases__, make, arguments
         return _empty_class, arguments, state, None, None, _fill_class
 
     def _reduce_function(self, function: FunctionType) -> Any:
         """Reduce it with the child's `__main__` as its globals, where an initializer binds its names."""
         self.globals_ref.setdefault(id(function.__globals__), PickledCall(_globals))
-        reduced = super().reducer_override(type_hints.with_readable_annotations(function))
+        reduced = by_cloudpickle(self, type_hints.with_readable_annotations(function))
         _, slots = reduced[2]
         slots["__globals__"] = {k: v for k, v in slots["__globals__"].items() if k not in self._known}
         return reduced
+
+
+reduces("builtins", "type function", SPAWN)(_ChildPickler.reduce_definition)
+reduces("functools", _CACHE.__name__, SPAWN)(_ChildPickler.reduce_definition)
 
 
 def _globals() -> dict[str, Any]:

@@ -7,15 +7,22 @@ import marshal
 import sys
 import uuid
 import weakref
+from collections.abc import Callable
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from types import BuiltinFunctionType, CellType, CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 
 from nbgpu._code.names import code_facts
-from nbgpu._transfer.pickling import compiled, deserializer, skeletons, type_hints
-from nbgpu._transfer.pickling.pickler import BasePickler
+from nbgpu._transfer.pickling import deserializer, skeletons, type_hints
+from nbgpu._transfer.pickling.pickler import (
+    SEND,
+    by_cloudpickle,
+    reduces,
+)
+from nbgpu._transfer.pickling.serializer import Serializer
+from nbgpu._util import libraries
 from nbgpu._util.installed import is_installed
 
 _MODULE_ATTRIBUTES = ("__name__", "__package__", "__path__", "__file__")
@@ -24,6 +31,26 @@ _tokens: "weakref.WeakKeyDictionary[Any, str]" = weakref.WeakKeyDictionary()
 _originals: "weakref.WeakValueDictionary[str, Any]" = weakref.WeakValueDictionary()
 _copied_classes: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()
 _born_with: "weakref.WeakKeyDictionary[type, frozenset[str]]" = weakref.WeakKeyDictionary()
+
+
+class Compiler(NamedTuple):
+    """A library that wraps the user's function in one of its own, which cannot be copied as it is."""
+
+    module: str  # how the names of the modules begin that define the wrappers
+    original: Callable[[FunctionType], object]  # gives the user's function, or None
+    reduce: Callable[[FunctionType], Any]
+
+
+COMPILERS: dict[str, Compiler] = {}
+"""By top-level package. The libraries' files fill it."""
+
+
+def compiler_of(function: FunctionType) -> Compiler | None:
+    """The compiler that has made a function, if one has."""
+    home = str(function.__globals__.get("__name__"))
+    libraries.load(package := home.partition(".")[0])
+    compiler = COMPILERS.get(package)
+    return compiler if compiler and home.startswith(compiler.module) else None
 
 
 def _token(definition: object) -> str:
@@ -79,7 +106,8 @@ def _is_registered_by_value(name: str) -> bool:
     return any(f"{name}.".startswith(f"{each}.") for each in cloudpickle.list_registry_pickle_by_value())
 
 
-def reduce_module(serializer: BasePickler, module: ModuleType) -> Any:
+@reduces("builtins", "module", SEND)
+def reduce_module(serializer: Serializer, module: ModuleType) -> Any:
     serializer.met(module)
     name = module.__name__
     if (sys.modules.get(name) is module or _is_lazy(module)) and not _is_registered_by_value(name):
@@ -108,7 +136,8 @@ def _extension(name: str, file: str) -> ModuleType:
     return module
 
 
-def reduce_cell(serializer: BasePickler, cell: CellType) -> Any:
+@reduces("builtins", "cell", SEND)
+def reduce_cell(serializer: Serializer, cell: CellType) -> Any:
     """A cell keeps its identity, so that two closures over one variable still share it."""
     try:
         return _new_cell, (), (cell.cell_contents,), None, None, _fill_cell
@@ -124,13 +153,14 @@ def _fill_cell(cell: CellType, contents: tuple[object]) -> None:
     (cell.cell_contents,) = contents
 
 
-def reduce_function(serializer: BasePickler, function: FunctionType) -> Any:
+@reduces("builtins", "function", SEND)
+def reduce_function(serializer: Serializer, function: FunctionType) -> Any:
     if is_importable(function):
         serializer.met_import(function)
         return NotImplemented
     if serializer.homeward and _is_copy(function):
         return _original, (_tokens[function], function.__name__)
-    if (reduced := compiled.reduce_compiled_function(function)) is not None:
+    if (compiler := compiler_of(function)) and (reduced := compiler.reduce(function)) is not NotImplemented:
         return reduced
     if is_dispatcher(function):
         registry = dict(vars(function)["registry"])
@@ -162,7 +192,7 @@ def _register_all(dispatcher: Any, registry: dict[type, Any]) -> None:
 
 
 def _home_and_globals(
-    serializer: BasePickler, function: FunctionType
+    serializer: Serializer, function: FunctionType
 ) -> tuple[str | dict[str, Any], dict[str, Any]]:
     """A module's inner function finds its globals by import. Any other takes along those that it uses."""
     own = function.__globals__
@@ -210,10 +240,11 @@ def _fill_function(function: FunctionType, state: tuple[dict[str, Any], dict[str
     function.__globals__.update(names)
 
 
-def reduce_class(serializer: BasePickler, kind: type) -> Any:
+@reduces("builtins", "type", SEND)
+def reduce_class(serializer: Serializer, kind: type) -> Any:
     if serializer.homeward and _is_copy(kind):
         return _original, (_tokens[kind], kind.__name__)
-    reduced = cloudpickle.Pickler.reducer_override(serializer, kind)
+    reduced = by_cloudpickle(serializer, kind)
     if reduced is NotImplemented or len(reduced) < 6:  # it can be imported, or is built in
         serializer.met_import(kind)
         return reduced

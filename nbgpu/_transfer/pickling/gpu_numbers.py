@@ -1,110 +1,54 @@
-"""Objects that name GPUs by number: Accelerate's hooks and device maps, and `nn.DataParallel`.
+"""Numbers and texts that name GPUs, as in a device map or `nn.DataParallel`.
 
-Their numbers change on arrival as the places of the tensors do, so that the two still agree.
+They must change on arrival as the places of the tensors do, so that the two still agree. A library's
+reducer says which attributes they are.
 """
 
-import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 from nbgpu import _devices as devices
 from nbgpu._transfer.pickling import deserializer
-from nbgpu._transfer.pickling.pickler import BasePickler
-from nbgpu._transfer.pickling.serializer import reducer_for
-from nbgpu._util import own_attributes
+from nbgpu._transfer.pickling.pickler import (
+    SEND,
+    reduces,
+)
+from nbgpu._transfer.pickling.serializer import Serializer
+from nbgpu._util.libraries import ClassTable
 
-# The attributes of Accelerate's objects that hold a number, a text such as "cuda:1", or a `torch.device`.
-_OF_ACCELERATE = ("execution_device", "input_device", "device")
+GATHERERS = ClassTable[Callable[[Any, int | None], None]]()
+"""For a class whose instances name GPUs: a function that makes one name only this GPU, or the host."""
 
 
-class Renumbered:
+class _Renumbered:
     """Stands for a value that names the sender's `gpus`. It arrives as `rebuild(value)`."""
 
     def __init__(self, rebuild: Callable[[Any], object], value: object, gpus: list[int | None]) -> None:
         self.rebuild, self.value, self.gpus = rebuild, value, gpus
 
 
-def reduce_renumbered(serializer: BasePickler, stand_in: Renumbered) -> Any:
+@reduces("nbgpu", "_Renumbered", SEND)
+def _reduce_renumbered(serializer: Serializer, stand_in: _Renumbered) -> Any:
     serializer.gpus.update(gpu for gpu in stand_in.gpus if gpu is not None)
     return stand_in.rebuild, (stand_in.value,)
 
 
-def reduce_hook(serializer: object, hook: Any) -> Any:
-    """Reduce one of Accelerate's hooks, or the loader of its offloaded weights."""
-    return with_attributes(hook, _hook_changes(own_attributes(hook), _place))
+def renumbered(place: object) -> object:
+    """What to pickle for a number or a text such as "cuda:1", so that it names the receiver's GPU."""
+    return _Renumbered(_new_place, place, [_number(place)]) if _names_a_gpu(place) else place
 
 
-def _hook_changes(own: Mapping[str, Any], renumber: Callable[[object], object]) -> dict[str, object]:
-    """New values for those of a hook's attributes that are tied to the sender's GPUs."""
-    changes = {name: renumber(own[name]) for name in _OF_ACCELERATE if name in own}
-    if own.get("tied_params_map"):  # It is a cache by address, where the receiver has other tensors.
-        changes["tied_params_map"] = {}
-    return changes
+def renumbered_list(places: Sequence[object]) -> object:
+    """The same for a list of GPUs. It arrives with each of the receiver's once, and without the host."""
+    return _Renumbered(_new_places, tuple(places), list(map(_number, places)))
 
 
-def renumbered_attributes(module: Any) -> dict[str, object]:
-    """Stand-ins for those attributes of a torch module that name GPUs."""
-    own = own_attributes(module)
-    changes: dict[str, object] = {}
-    if isinstance(places := own.get("hf_device_map"), dict):
-        changes["hf_device_map"] = {name: _place(place) for name, place in places.items()}
-    if _is_parallel(module) and own["src_device_obj"].type == devices.GPU_TYPE:
-        ids = own["device_ids"]
-        changes["device_ids"] = Renumbered(_device_ids, tuple(ids), list(map(_number, ids)))
-        changes["output_device"] = _place(own["output_device"])
-    return changes
-
-
-def input_notes(objects: Iterable[object]) -> list[tuple[dict[str, object], object]]:
-    """The attributes of each hook that notes its input's device in every call, and that note as it is now."""
-    hook_class = getattr(sys.modules.get("accelerate.hooks"), "AlignDevicesHook", None)
-    hooks = [vars(each) for each in objects if type(each) is hook_class] if hook_class else []
-    return [(own, own.get("input_device")) for own in hooks if own.get("io_same_device")]
-
-
-def may_name_gpus(data: bytes) -> bool:
-    """Whether a pickle may hold anything that `gather` changes."""
-    return any(word in data for word in (b"accelerate", b"hf_device_map", b"src_device_obj"))
-
-
-def gather(opened: Iterable[object], gpu: int | None) -> None:
+def gather(opened: Collection[object], gpu: int | None) -> None:
     """Make the objects of a stored pickle name only this GPU, or the host, where its tensors have gone."""
-    module_class = getattr(sys.modules.get("torch.nn"), "Module", ())
-    for value in opened:
-        if issubclass(type(value), module_class):
-            _gather_module(value, gpu)
-        elif reducer_for(type(value)) is reduce_hook:
-            vars(value).update(_hook_changes(vars(value), lambda place: _moved(place, gpu)))
-
-
-def _gather_module(module: Any, gpu: int | None) -> None:
-    own = vars(module)
-    if isinstance(places := own.get("hf_device_map"), dict):
-        own["hf_device_map"] = {name: _moved(place, gpu) for name, place in places.items()}
-    if _is_parallel(module):
-        own["device_ids"] = _each_once(_moved(place, gpu) for place in own["device_ids"])
-        own["output_device"] = _moved(own["output_device"], gpu)
-
-
-def with_attributes(value: Any, changes: dict[str, object], reduced: Any = NotImplemented) -> Any:
-    """An object's own reduction, or else `reduced`, with other values for some attributes."""
-    if not changes:
-        return reduced
-    make, arguments, state, *rest = (
-        (*value.__reduce_ex__(5), None)[:5] if reduced is NotImplemented else reduced
-    )
-    if type(state) is not dict or len(rest) < 2:
-        return reduced
-    return make, arguments, {**state, **changes}, *rest
-
-
-def _is_parallel(module: Any) -> bool:
-    is_set_up = "src_device_obj" in own_attributes(module)
-    return is_set_up and issubclass(type(module), sys.modules["torch"].nn.DataParallel)
-
-
-def _place(place: object) -> object:
-    return Renumbered(_new_place, place, [_number(place)]) if _names_a_gpu(place) else place
+    gatherers = {cls: gatherer for cls in set(map(type, opened)) if (gatherer := GATHERERS.get(cls))}
+    for value in opened if gatherers else ():
+        if type(value) in gatherers:
+            gatherers[type(value)](value, gpu)
 
 
 def _names_a_gpu(place: object) -> bool:
@@ -120,10 +64,10 @@ def _number(place: object) -> int | None:
 
 
 def _new_place(place: object) -> object:
-    return _moved(place, deserializer.current().buffers.gpus.target(_number(place)))
+    return moved(place, deserializer.current().buffers.gpus.target(_number(place)))
 
 
-def _moved(place: Any, gpu: int | None) -> object:
+def moved(place: Any, gpu: int | None) -> object:
     """That GPU or the host, spelled as `place` is. What names no GPU by number or text stays."""
     if not _names_a_gpu(place):
         return place
@@ -134,10 +78,9 @@ def _moved(place: Any, gpu: int | None) -> object:
     return f"{devices.GPU_TYPE}:{gpu}" if gpu or ":" in place else place
 
 
-def _device_ids(ids: tuple[Any, ...]) -> list[object]:
-    return _each_once(map(_new_place, ids))
+def _new_places(places: tuple[object, ...]) -> list[object]:
+    return distinct_gpus(map(_new_place, places))
 
 
-def _each_once(places: Iterable[object]) -> list[object]:
-    """The GPUs among these. With none, `DataParallel` simply calls its module."""
+def distinct_gpus(places: Iterable[object]) -> list[object]:
     return list(dict.fromkeys(place for place in places if str(place) != "cpu"))

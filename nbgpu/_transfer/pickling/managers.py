@@ -5,9 +5,15 @@ import multiprocessing
 import sys
 import weakref
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NoReturn
 
-from nbgpu._transfer.pickling.pickler import BasePickler
+from nbgpu._transfer.pickling.pickler import (
+    SEND,
+    STORE,
+    Pickler,
+    reduces,
+)
+from nbgpu._transfer.pickling.serializer import Serializer
 from nbgpu._util.errors import TransferError
 
 
@@ -15,7 +21,8 @@ def is_proxy(value: object) -> bool:
     return issubclass(type(value), getattr(sys.modules.get("multiprocessing.managers"), "BaseProxy", ()))
 
 
-def reduce_proxy(serializer: BasePickler, proxy: Any) -> Any:
+@reduces("multiprocessing", "BaseProxy", SEND)
+def reduce_proxy(serializer: Serializer, proxy: Any) -> Any:
     """The pickle holds the manager's key, so it must never be stored."""
     make, arguments, *rest = proxy.__reduce__()
     if make is not sys.modules["multiprocessing.managers"].RebuildProxy:
@@ -23,6 +30,11 @@ def reduce_proxy(serializer: BasePickler, proxy: Any) -> Any:
     key = bytes(proxy._authkey)
     is_notebooks_key = not serializer.homeward and key == multiprocessing.current_process().authkey
     return _connect, (*arguments, key, is_notebooks_key), *rest
+
+
+@reduces("multiprocessing", "BaseProxy", STORE)
+def _refuse(pickler: Pickler, proxy: object) -> NoReturn:
+    raise TypeError("it holds a proxy, which is of no use once its multiprocessing manager has ended")
 
 
 def _connect(

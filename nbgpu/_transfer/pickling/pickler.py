@@ -1,17 +1,52 @@
-"""What every reducer may ask of the pickler, and which values need no pickler at all."""
+"""The base of all picklers, and the one table of reducers that they consult.
 
-import io
+A *reducer* is what `__reduce__` would be, for a class that is not nbgpu's to change. nbgpu pickles for five
+purposes, and a class may need another reducer for each:
+
+    SEND    between the notebook and a worker. The pickle may name nbgpu's functions, and leaves the memory
+            of arrays beside it.
+    RECORD  the values in a loop's record. What has a reducer only for SEND is left out, and travels whole.
+    STORE   a checkpoint's file. Later releases must open it, so it names nothing private of nbgpu.
+    SPAWN   to a process that `multiprocessing` starts in an item.
+    KEY     the digest by which a checkpoint finds an item. Its reducers must never change.
+
+The reducers of Python's own classes are in this folder, and those of a library in its file:
+
+    @reduces("beartype", "BeartypeConf", SEND, RECORD, STORE)
+    def _reduce_settings(pickler: Pickler, settings: Any) -> Any:
+        return functools.partial(type(settings), **settings.kwargs), ()
+
+The nearest base class that has a reducer for the purpose decides. `NotImplemented` leaves it to pickle.
+"""
+
+import collections
+import gc
+from collections.abc import Callable
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import cloudpickle
 
-from nbgpu._transfer.memory.payload import Route
-from nbgpu._transfer.memory.regions import View
-from nbgpu._transfer.memory.routing import Draft
+from nbgpu._transfer.pickling.rebuilding import lacks
+from nbgpu._transfer.pickling.weak import WEAK
 from nbgpu._util import ATOMS
+from nbgpu._util.libraries import ClassTable
+from nbgpu._util.walk import Walk
 
+SEND, RECORD, STORE, SPAWN, KEY = "send", "record", "store", "spawn", "key"
+PORTABLE = (SEND, RECORD, STORE, KEY)
+"""The purposes of a reducer that only mends an object's own pickle, and names nothing of nbgpu."""
+
+Reducer = Callable[[Any, Any], Any]
+"""Takes the pickler and an object, and gives a reduction. For KEY there is no pickler, and it takes None."""
+
+REDUCERS = ClassTable[dict[str, Reducer]]()
+
+R = TypeVar("R", bound=Reducer)
+_CONTAINERS = (tuple, list, set, frozenset, dict, collections.OrderedDict, collections.deque)
 _LONG = 4096  # a string that is worth sending only once
+
+
 _MANY = 1000
 
 
@@ -28,44 +63,63 @@ def is_bulky(value: Any) -> bool:
     return type(value) in (list, tuple, dict, set, frozenset, str, bytes) and len(value) > _MANY
 
 
-class BasePickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Writes a pickle, and collects the views of memory that it refers to."""
+def reduces(package: str, names: str, *purposes: str) -> Callable[[R], R]:
+    """A decorator that makes a function the reducer of a package's classes, whose names spaces separate."""
 
-    homeward = True
+    def register(reducer: R) -> R:
+        for name in names.split():
+            others = REDUCERS.rows.get((package, name), {})
+            REDUCERS.add(package, name, others | dict.fromkeys(purposes, reducer))
+        return reducer
 
-    def __init__(self, route: Route) -> None:
-        self._file = io.BytesIO()
-        super().__init__(self._file, protocol=5)
-        self.route = route
-        self.on_gpu = False
-        self.gpus: set[int] = set()  # those that the pickle names
-        self.latest: object = None  # after a failure, the likely culprit
-        self.checked_files: dict[int, tuple[bool, object]] = {}  # by the id of a np.memmap, and with it
-        self._views: list[View] = []
+    return register
 
-    def refer_to(self, view: View) -> int:
-        self._views.append(view)
-        return len(self._views) - 1
 
-    def draft(self) -> Draft:
-        return Draft(self._file.getvalue(), self._views, self.on_gpu, gpus=frozenset(self.gpus))
+def reducer_for(cls: type, purpose: str) -> Reducer | None:
+    for row in REDUCERS.all(cls):
+        if purpose in row:
+            return row[purpose]
+    return None
 
-    def notebook_globals(self, function: FunctionType) -> dict[str, Any] | None:
-        """For a function that is to use the receiver's `__main__`: the globals that must be there at once."""
-        return None
 
-    def met(self, definition: FunctionType | type | ModuleType) -> None:
-        """A module goes by name, or a function or class by value."""
+def as_usual(pickler: object, value: object) -> Any:
+    """The reducer that leaves an object to pickle."""
+    return NotImplemented
 
-    def met_import(self, definition: FunctionType | type) -> None:
-        """A function or class goes by name."""
 
-    def has_module(self, name: str) -> bool:
-        """Whether the receiver has this one of the user's modules, in the sender's version and state."""
-        return False
+def by_cloudpickle(pickler: "Pickler", definition: object) -> Any:
+    """cloudpickle's own reduction of a function or class. One that can be imported is left to pickle."""
+    return cloudpickle.Pickler.reducer_override(pickler, definition)
 
-    def met_shared_state(self, description: str, *, unless_own: bool = False) -> None:
-        """Something is copied whose user expects that all who hold it see each other's changes.
 
-        With `unless_own`, that is no surprise where it belongs to a single item.
-        """
+def is_pickled_whole(cls: type) -> bool:
+    """Whether the pickle of an instance has all its attributes."""
+    is_special = issubclass(cls, (type, ModuleType, FunctionType, *WEAK))
+    return not is_special and lacks(cls, "__reduce__", "__reduce_ex__", "__getstate__")
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles with the reducers of one purpose. A subclass names that, and holds what those need."""
+
+    purpose: ClassVar[str]
+    latest: object = None  # the object that was met last: after a failure, the likely culprit
+
+    def dump(self, obj: object) -> None:
+        self._root = obj
+        self._held: dict[int, object] | None = None
+        super().dump(obj)
+
+    def reducer_override(self, obj: object) -> Any:
+        self.latest = obj
+        reducer = reducer_for(type(obj), self.purpose)
+        return NotImplemented if reducer is None else reducer(self, obj)
+
+    def holds(self, referent: object) -> bool:
+        """Whether the copy of the value is sure to hold this object, so that a weak reference need not."""
+        if self._held is None:
+            self._held = Walk([self._root], _pickled_parts).finish()
+        return id(referent) in self._held
+
+
+def _pickled_parts(value: object) -> list[object]:
+    return gc.get_referents(value) if type(value) in _CONTAINERS or is_pickled_whole(type(value)) else []

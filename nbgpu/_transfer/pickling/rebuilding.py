@@ -28,3 +28,15 @@ class After(PickledCall):
     def __call__(self, target: object, state: object) -> None:
         """The pickler takes only a callable."""
         self._setter(target, state)
+
+
+def with_attributes(value: Any, changes: dict[str, object], reduced: Any = NotImplemented) -> Any:
+    """An object's own reduction, or else `reduced`, with other values for some attributes."""
+    if not changes:
+        return reduced
+    make, arguments, state, *rest = (
+        (*value.__reduce_ex__(5), None)[:5] if reduced is NotImplemented else reduced
+    )
+    if type(state) is not dict or len(rest) < 2:
+        return reduced
+    return make, arguments, {**state, **changes}, *rest

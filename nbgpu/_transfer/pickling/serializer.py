@@ -1,89 +1,60 @@
-"""The pickler. It knows arrays, tensors and notebook definitions by name, and so imports no library."""
+"""The pickler for what travels between the notebook and a worker."""
 
-import importlib
-import weakref
-from collections.abc import Callable
+import io
+from types import FunctionType, ModuleType
 from typing import Any
 
 from nbgpu._transfer.memory.payload import Payload, Route
-from nbgpu._transfer.memory.routing import ship
-from nbgpu._transfer.pickling import type_hints
-from nbgpu._transfer.pickling.pickler import BasePickler
-from nbgpu._transfer.pickling.portable import reduce_portably
-from nbgpu._transfer.pickling.weak import Holdings
-
-Reducer = Callable[[BasePickler, Any], Any]
-
-# By the top-level package and the name of a class or of one of its bases.
-_REDUCERS = {
-    ("builtins", "cell"): "definitions.reduce_cell",
-    ("builtins", "function"): "definitions.reduce_function",
-    ("builtins", "module"): "definitions.reduce_module",
-    ("builtins", "type"): "definitions.reduce_class",
-    ("builtins", "BaseException"): "standard.reduce_exception",
-    ("_io", "_IOBase"): "standard.reduce_file",
-    ("dataclasses", "_MISSING_TYPE"): "standard.reduce_missing",
-    ("functools", "_lru_cache_wrapper"): "standard.reduce_cache",
-    ("functools", "cached_property"): "standard.reduce_cached_property",
-    **dict.fromkeys(type_hints.KINDS, "type_hints.reduce_hint"),
-    ("random", "Random"): "standard.reduce_generator",
-    ("numpy", "BitGenerator"): "standard.reduce_generator",
-    ("numpy", "Generator"): "standard.reduce_generator",
-    ("numpy", "RandomState"): "standard.reduce_generator",
-    ("torch", "Generator"): "standard.reduce_generator",
-    ("numpy", "ndarray"): "arrays.reduce_array",
-    ("cupy", "ndarray"): "arrays.reduce_cupy_array",
-    ("pandas", "NDFrame"): "arrays.reduce_frame",
-    ("torch", "Tensor"): "tensors.reduce_tensor",
-    ("torch", "TypedStorage"): "tensors.reduce_storage",
-    ("torch", "UntypedStorage"): "tensors.reduce_storage",
-    ("torch", "device"): "tensors.reduce_device",
-    ("torch", "CustomOpDef"): "custom_ops.reduce_custom_op",
-    ("torch", "ScriptFunction"): "compiled.reduce_script",
-    ("torch", "RecursiveScriptModule"): "compiled.reduce_script",
-    ("torch", "TopLevelTracedModule"): "compiled.reduce_script",
-    ("torch", "OptimizedModule"): "compiled.reduce_compiled_module",
-    ("torch", "Module"): "compiled.reduce_module",
-    ("accelerate", "AlignDevicesHook"): "gpu_numbers.reduce_hook",
-    ("accelerate", "CpuOffload"): "gpu_numbers.reduce_hook",
-    ("accelerate", "OffloadedWeightsLoader"): "gpu_numbers.reduce_hook",
-    ("nbgpu", "Renumbered"): "gpu_numbers.reduce_renumbered",
-    ("beartype", "BeartypeForwardRefMetaclass"): "standard.reduce_forward_reference",
-    ("multiprocessing", "BaseProxy"): "managers.reduce_proxy",
-    ("tqdm", "tqdm"): "bars.reduce_bar",
-    ("triton", "JITFunction"): "compiled.reduce_triton_kernel",
-}
-_found: "weakref.WeakKeyDictionary[type, Reducer | None]" = weakref.WeakKeyDictionary()
+from nbgpu._transfer.memory.regions import View
+from nbgpu._transfer.memory.routing import Draft, ship
+from nbgpu._transfer.pickling.pickler import SEND, Pickler
 
 
-def _search(kind: type) -> Reducer | None:
-    for base in kind.__mro__:
-        if path := _REDUCERS.get((str(base.__module__).partition(".")[0], base.__name__)):
-            module, _, name = path.partition(".")
-            reducer: Reducer = getattr(importlib.import_module(f"nbgpu._transfer.pickling.{module}"), name)
-            return reducer
-    return None
+class Serializer(Pickler):
+    """Writes a pickle without the memory of its arrays, and collects a `View` of each in its place.
 
+    As it is, it pickles what goes back to the notebook. `_capture.graph.Graph` extends it for the way out,
+    and fills in the hooks, through which reducers tell what they meet.
+    """
 
-def reducer_for(kind: type) -> Reducer | None:
-    """How nbgpu pickles the instances of a class, if not as cloudpickle does."""
-    try:
-        return _found[kind]
-    except KeyError:
-        return _found.setdefault(kind, _search(kind))
+    purpose = SEND
+    homeward = True  # from a worker to the notebook
 
+    def __init__(self, route: Route) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, protocol=5)
+        self.route = route
+        self.on_gpu = False
+        self.gpus: set[int] = set()  # those that the pickle names
+        self.checked_files: dict[int, tuple[bool, object]] = {}  # by the id of a np.memmap, and with it
+        self._views: list[View] = []
 
-class Serializer(BasePickler):
-    """Pickles what goes back to the notebook. Capture extends it for the way out."""
+    def refer_to(self, view: View) -> int:
+        self._views.append(view)
+        return len(self._views) - 1
 
-    def dump(self, obj: object) -> None:
-        self._holdings = Holdings(obj)
-        super().dump(obj)
+    def draft(self) -> Draft:
+        return Draft(self._file.getvalue(), self._views, self.on_gpu, gpus=frozenset(self.gpus))
 
-    def reducer_override(self, obj: object) -> Any:
-        self.latest = obj
-        reducer = reducer_for(type(obj))
-        return reduce_portably(obj, self._holdings.has) if reducer is None else reducer(self, obj)
+    def notebook_globals(self, function: FunctionType) -> dict[str, Any] | None:
+        """For a function that is to use the receiver's `__main__`: the globals that must be there at once."""
+        return None
+
+    def met(self, definition: FunctionType | type | ModuleType) -> None:
+        """A module goes by name, or a function or class by value."""
+
+    def met_import(self, definition: FunctionType | type) -> None:
+        """A function or class goes by name."""
+
+    def has_module(self, name: str) -> bool:
+        """Whether the receiver has this one of the user's modules, in the sender's version and state."""
+        return False
+
+    def met_shared_state(self, description: str, *, unless_own: bool = False) -> None:
+        """Something is copied whose user expects that all who hold it see each other's changes.
+
+        With `unless_own`, that is no surprise where it belongs to a single item.
+        """
 
 
 def pack(value: object) -> Payload:

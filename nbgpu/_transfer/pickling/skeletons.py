@@ -3,15 +3,19 @@
 import contextlib
 import enum
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from typing_extensions import is_typeddict
 
 from nbgpu._transfer.pickling import type_hints
+from nbgpu._util.libraries import ClassTable
 
 State = tuple[dict[str, Any], dict[str, dict[str, Any]]]
 """A class's attributes, and those of each of its members if it is an enum."""
+
+CLASS_ATTRIBUTES = ClassTable[Callable[[Mapping[str, Any]], dict[str, Any]]]()
+"""For a library's base class: given a subclass's attributes, those that its copy is to have instead."""
 
 _MADE_BY_PYTHON = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
@@ -37,9 +41,8 @@ def take_apart(kind: type, reduced: Any) -> tuple[Callable[..., type], tuple[Any
         if not (isinstance(value, _MADE_BY_PYTHON) and value.__objclass__ is kind)
     }
     attributes = _with_evaluated_annotations(kind, attributes)
-    # Under IPython 7 pydantic takes a cell for a function, and keeps all the globals.
-    if own.get("__pydantic_complete__") and own.get("__pydantic_parent_namespace__"):
-        attributes["__pydantic_parent_namespace__"] = None
+    for replacements in CLASS_ATTRIBUTES.all(kind):
+        attributes |= replacements(own)
     body = {name: own[name] for name in ("__module__", "__slots__", "__orig_bases__") if name in own}
     if is_typeddict(kind):  # Its metaclass refuses the very base that it has given it.
         make, arguments = type.__new__, (type(kind), kind.__name__, kind.__bases__, body)

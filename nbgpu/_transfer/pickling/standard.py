@@ -1,6 +1,7 @@
 """Everyday objects that pickle would refuse, or would copy when it should not."""
 
 import contextlib
+import copyreg
 import functools
 import io
 import random
@@ -8,15 +9,27 @@ import sys
 from types import MemberDescriptorType
 from typing import Any
 
-from nbgpu._transfer.pickling import deserializer
-from nbgpu._transfer.pickling.definitions import is_importable, reduce_class
-from nbgpu._transfer.pickling.pickler import BasePickler
+from nbgpu._transfer.pickling import deserializer, weak
+from nbgpu._transfer.pickling.definitions import is_importable
+from nbgpu._transfer.pickling.pickler import (
+    PORTABLE,
+    RECORD,
+    SEND,
+    SPAWN,
+    STORE,
+    Pickler,
+    as_usual,
+    reduces,
+)
+from nbgpu._transfer.pickling.serializer import Serializer
+from nbgpu._util.libraries import imported, package_of, private
 
 EXCEPTION_ARGS = vars(BaseException)["args"]  # a subclass may have put anything under that name
 # `AttributeError.obj` may be a whole model; the others travel in their own way.
 _NOT_SENT = {"obj", "message", "exceptions", "__suppress_context__", "__weakref__"}
-# Each process has its own of these. `from random import random` holds the first as its `self`.
-GLOBAL_GENERATORS = (("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator"))
+GLOBAL_GENERATORS = {"random": "_inst"}
+"""By module, the name of the generator behind its functions. Each process has its own, and none is copied."""
+
 COPIED_GENERATOR = "a random generator, so every item draws the same numbers from it"
 
 
@@ -25,21 +38,32 @@ def _attribute(module: str, name: str) -> object:
     return getattr(sys.modules[module], name)
 
 
-def reduce_generator(serializer: BasePickler, generator: object) -> Any:
-    for module, name in GLOBAL_GENERATORS:
-        if getattr(sys.modules.get(module), name, None) is generator:
-            return _attribute, (module, name)
+def global_generator_place(value: object) -> tuple[str, str] | None:
+    """The module and the name of a global generator. For any other value, None."""
+    for home, name in list(GLOBAL_GENERATORS.items()):
+        if (module := imported(home)) is not None and private(module, name) is value:
+            return home, name
+    return None
+
+
+@reduces("random", "Random", SEND)
+def reduce_generator(serializer: Serializer, generator: object) -> Any:
+    """Reduce a random generator. `from random import random` holds the global one as its `self`."""
+    if place := global_generator_place(generator):
+        return _attribute, place
     if type(generator) is random.SystemRandom:
         return random.SystemRandom, ()
     serializer.met_shared_state(COPIED_GENERATOR, unless_own=True)
     return NotImplemented
 
 
-def reduce_missing(serializer: BasePickler, missing: object) -> Any:
+@reduces("dataclasses", "_MISSING_TYPE", SEND)
+def reduce_missing(serializer: Serializer, missing: object) -> Any:
     return _attribute, ("dataclasses", "MISSING")
 
 
-def reduce_file(serializer: BasePickler, file: object) -> Any:
+@reduces("_io", "_IOBase", SEND)
+def reduce_file(serializer: Serializer, file: object) -> Any:
     for name in ("stdout", "stderr"):
         if file is getattr(sys, name) or file is getattr(sys, f"__{name}__"):
             return _attribute, ("sys", name)
@@ -48,7 +72,8 @@ def reduce_file(serializer: BasePickler, file: object) -> Any:
     return NotImplemented
 
 
-def reduce_cache(serializer: BasePickler, cached: Any) -> Any:
+@reduces("functools", "_lru_cache_wrapper", SEND)
+def reduce_cache(serializer: Serializer, cached: Any) -> Any:
     if is_importable(cached):
         return NotImplemented
     own = vars(cached).keys() - {"cache_parameters", "cache_clear"}
@@ -61,19 +86,13 @@ def _new_cache(function: Any, parameters: dict[str, Any]) -> object:
     return functools.lru_cache(**parameters)(function) if keeper is None else keeper(function, parameters)
 
 
-def reduce_cached_property(serializer: BasePickler, prop: "functools.cached_property[object]") -> Any:
+@reduces("functools", "cached_property", SEND, SPAWN, STORE)
+def reduce_cached_property(pickler: object, prop: "functools.cached_property[object]") -> Any:
     return type(prop), (prop.func,), {"attrname": prop.attrname}  # before Python 3.12 it holds a lock
 
 
-def reduce_forward_reference(serializer: BasePickler, reference: type) -> Any:
-    """Reduce beartype's stand-in for a hint in quotes. It looks its class up by name, so that goes too."""
-    named: Any = vars(sys.modules["__main__"]).get(reference.__name__)
-    if issubclass(type(named), type) and not is_importable(named):
-        serializer.met(named)
-    return reduce_class(serializer, reference)
-
-
-def reduce_exception(serializer: BasePickler, error: BaseException) -> Any:
+@reduces("builtins", "BaseException", SEND)
+def reduce_exception(serializer: Serializer, error: BaseException) -> Any:
     """An exception that is data: part of a result, or of a captured variable."""
     if type(error).__module__ == "builtins" or type(error).__reduce__ is not BaseException.__reduce__:
         return NotImplemented
@@ -114,3 +133,21 @@ def without_init(kind: Any, args: tuple[object, ...]) -> BaseException:
 
 def set_attribute(error: BaseException, name: str, value: object) -> None:
     BaseException.__setattr__(error, name, value)  # also on a frozen dataclass
+
+
+def _reduce_partial_method(pickler: object, method: Any) -> Any:
+    """From Python 3.14 on, pickle would call its `__new__` without the function that this requires."""
+    return copyreg._reconstructor, (type(method), object, None), vars(method)  # type: ignore[attr-defined]
+
+
+def _reduce_weak(pickler: Pickler, value: object) -> Any:
+    return weak.reduce_weak(value, pickler.holds)
+
+
+if sys.version_info >= (3, 14):
+    reduces("functools", "partialmethod", *PORTABLE, SPAWN)(_reduce_partial_method)
+for _cls in weak.WEAK:  # Their names differ between Pythons.
+    reduces(package_of(_cls), _cls.__name__, SEND, RECORD, STORE)(_reduce_weak)
+# A loop's record must see into these, as they may hold the notebook's own objects.
+reduces("builtins", "BaseException", RECORD)(as_usual)
+reduces("random", "Random", RECORD)(as_usual)

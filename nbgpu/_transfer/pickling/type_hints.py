@@ -14,15 +14,16 @@ from typing import Any
 
 import typing_extensions
 
+from nbgpu._transfer.pickling.pickler import (
+    PORTABLE,
+    SEND,
+    SPAWN,
+    reduces,
+)
+
 if sys.version_info >= (3, 14):
     import annotationlib
 
-KINDS = [
-    (module, name)
-    for module in ("typing", "typing_extensions")
-    for name in ("NewType", "ParamSpec", "TypeAliasType", "TypeVar", "TypeVarTuple")
-]
-"""The classes that `reduce_hint` takes."""
 
 DEFERRED = ("__annotate__", "__annotate_func__", "__annotations_cache__")
 """Where a class keeps its annotations, from Python 3.14 on."""
@@ -31,6 +32,7 @@ _FUNCTION_ATTRIBUTES = (
     *("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__"),
     *(["__type_params__"] if sys.version_info >= (3, 12) else []),
 )
+_NAMED_HINTS = "NewType ParamSpec TypeAliasType TypeVar TypeVarTuple"
 _NO_DEFAULT = getattr(typing_extensions, "NoDefault", None)
 
 
@@ -75,6 +77,8 @@ def _annotate(annotations: dict[str, Any], format: int) -> dict[str, Any]:
     return dict(annotations)
 
 
+@reduces("typing", _NAMED_HINTS, SEND, SPAWN)
+@reduces("typing_extensions", _NAMED_HINTS, SEND, SPAWN)
 def reduce_hint(serializer: object, hint: Any) -> Any:
     """Reduce an alias, a `NewType` or a type variable. Pickle would look for it by its name."""
     module, name, kind = hint.__module__, hint.__name__, hint.__class__
@@ -173,3 +177,14 @@ def _part(values: list[Any], number: int, *own: object) -> Any:
         return value
     new: list[Any] = [renamed.get(each, each) for each in free]
     return value[tuple(next(iter(each)) if type(each).__name__ == "TypeVarTuple" else each for each in new)]
+
+
+@reduces("annotationlib", "ForwardRef", *PORTABLE, SPAWN)
+def _reduce_forward_reference(pickler: object, reference: Any) -> Any:
+    """Reduce Python 3.14's `ForwardRef`, less the globals and the class's dict in which it was made."""
+    module, owner = reference.__forward_module__, reference.__owner__
+    if module is None and owner is None:
+        module = (reference.__globals__ or {}).get("__name__")
+    options = {"module": module, "owner": owner, "is_class": reference.__forward_is_class__}
+    state = None, {"__extra_names__": reference.__extra_names__}
+    return functools.partial(reference.__class__, **options), (reference.__forward_arg__,), state

@@ -4,12 +4,10 @@ Callbacks do not travel, since the end of a copy is not that of the original. Th
 standard library, so they can be stored.
 """
 
-import collections
 import functools
-import gc
 import weakref
 from collections.abc import Callable, Iterable
-from types import FunctionType, MethodType, ModuleType
+from types import MethodType
 from typing import Any
 
 from nbgpu._transfer.pickling.rebuilding import After, blank, lacks
@@ -19,7 +17,6 @@ PROXIES = (weakref.ProxyType, weakref.CallableProxyType)
 REFERENCES = (weakref.ref, *PROXIES)
 _WEAK_CONTAINERS = (weakref.WeakSet, weakref.WeakKeyDictionary, weakref.WeakValueDictionary)
 WEAK = (*REFERENCES, *_WEAK_CONTAINERS)
-_CONTAINERS = (tuple, list, set, frozenset, dict, collections.OrderedDict, collections.deque)
 _ANCHOR = "_kept_alive"
 
 IsHeld = Callable[[object], bool]
@@ -101,29 +98,3 @@ def _container(container: Any, is_held: IsHeld) -> Any:
     steps = [PickledCall(base.__init__, container)]
     steps += [PickledCall(object.__setattr__, container, *pair) for pair in own.items()]
     return *blank(type(container)), content, None, None, After(steps, base.update)
-
-
-class Holdings:
-    """The objects that are sure to be part of a value's pickle, and to be held by its copy."""
-
-    def __init__(self, root: object) -> None:
-        self._root = root
-
-    def has(self, value: object) -> bool:
-        return id(value) in self._objects
-
-    @functools.cached_property
-    def _objects(self) -> dict[int, object]:
-        found, queue = {}, [self._root]
-        for value in queue:
-            if id(value) not in found:
-                found[id(value)] = value
-                if type(value) in _CONTAINERS or _is_pickled_whole(type(value)):
-                    queue += gc.get_referents(value)
-        return found
-
-
-def _is_pickled_whole(cls: type) -> bool:
-    """Whether the pickle of an instance has all its attributes."""
-    is_special = issubclass(cls, (type, ModuleType, FunctionType, *WEAK))
-    return not is_special and lacks(cls, "__reduce__", "__reduce_ex__", "__getstate__")

@@ -1,4 +1,4 @@
-"""What torch.compile, torch.jit and triton.jit return. It is compiled again where it arrives."""
+"""What torch.compile and torch.jit return. It is compiled again where it arrives."""
 
 import functools
 import io
@@ -8,35 +8,39 @@ from types import FunctionType
 from typing import Any
 
 from nbgpu import _devices as devices
+from nbgpu._objects.kinds import KINDS, MACHINERY, Kind
 from nbgpu._transfer.pickling import deserializer
-from nbgpu._transfer.pickling.gpu_numbers import renumbered_attributes, with_attributes
-from nbgpu._transfer.pickling.pickler import BasePickler
-from nbgpu._transfer.pickling.torch_objects import reduce_parametrized
+from nbgpu._transfer.pickling.definitions import COMPILERS, Compiler
+from nbgpu._transfer.pickling.pickler import (
+    SEND,
+    STORE,
+    Pickler,
+    reduces,
+)
+from nbgpu._transfer.pickling.serializer import Serializer
+from nbgpu._util.libraries import private
 
-_TRITON_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
+_SCRIPTS = "ScriptFunction RecursiveScriptModule TopLevelTracedModule"
+_ORIGINAL = "_torchdynamo_orig_callable"
 
 
-def reduce_compiled_function(function: FunctionType) -> Any:
-    """Reduce what torch.compile made, or give None, also for a decorator that copied its attributes."""
-    if not str(function.__globals__.get("__name__")).startswith("torch._dynamo"):
-        return None
-    original = getattr(function, "_torchdynamo_orig_callable", None)
+def _original(function: FunctionType) -> object:
+    """The user's function inside what torch.compile has made. For another of its functions, None."""
+    is_compiled = hasattr(function, "get_compiler_config")
+    return private(function, _ORIGINAL) if is_compiled else getattr(function, _ORIGINAL, None)
+
+
+def _reduce_compiled_function(function: FunctionType) -> Any:
+    original = _original(function)
     cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
     if original is None or "self" not in cells:
-        return None
+        return NotImplemented
     return _compile, (original, _compile_options(cells["self"].cell_contents))
 
 
-def reduce_compiled_module(serializer: BasePickler, module: Any) -> Any:
+@reduces("torch", "OptimizedModule", SEND)
+def _reduce_compiled_module(serializer: Serializer, module: Any) -> Any:
     return _compile, (module._orig_mod, _compile_options(module.dynamo_ctx))
-
-
-def reduce_module(serializer: BasePickler, module: Any) -> Any:
-    """Reduce a module with its parametrizations, its GPUs' numbers, and what `module.compile()` did."""
-    changes = renumbered_attributes(module)
-    if (compiled := vars(module).get("_compiled_call_impl")) is not None:  # torch drops it
-        changes["_compiled_call_impl"] = compiled
-    return with_attributes(module, changes, reduce_parametrized(module))
 
 
 def _compile_options(context: Any) -> dict[str, Any] | None:
@@ -49,7 +53,7 @@ def _compile_options(context: Any) -> dict[str, Any] | None:
         layers += [inner] if inner else []
     names = [type(layer).__name__ for layer in layers]
     fullgraph = getattr(context, "fullgraph", "ConvertFrame" not in names)
-    options = {"fullgraph": fullgraph, "dynamic": getattr(context, "_dynamic", None)}
+    options = {"fullgraph": fullgraph, "dynamic": private(context, "_dynamic")}
     backend = layers[-1]
     if names[-1] == "_TorchCompileInductorWrapper":
         return {**options, "options": dict(backend.config) or None}
@@ -67,7 +71,17 @@ def _compile(original: Any, options: dict[str, Any] | None) -> Any:
     return torch.compiler.disable(original) if options is None else torch.compile(original, **options)  # type: ignore[no-untyped-call]
 
 
-def reduce_script(serializer: BasePickler, script: Any) -> Any:
+@reduces("torch", "ScriptFunction ScriptModule", STORE)
+def _reduce_stored_script(pickler: Pickler, script: Any) -> Any:
+    import torch
+
+    tensors = script.state_dict().values() if isinstance(script, torch.nn.Module) else ()
+    gpu = next((each.device for each in tensors if each.device.type != "cpu"), None)
+    return torch.jit.load, (io.BytesIO(script.save_to_buffer()), gpu)
+
+
+@reduces("torch", _SCRIPTS, SEND)
+def _reduce_script(serializer: Serializer, script: Any) -> Any:
     import torch
 
     is_module = isinstance(script, torch.nn.Module)
@@ -99,13 +113,7 @@ def _load_script(data: bytes, where: Any, is_module: bool) -> Any:
     return script
 
 
-def reduce_triton_kernel(serializer: BasePickler, kernel: Any) -> Any:
-    options = {name: getattr(kernel, name) for name in _TRITON_OPTIONS if hasattr(kernel, name)}
-    return _triton_kernel, (type(kernel), kernel.fn, options)
-
-
-def _triton_kernel(kind: Any, function: FunctionType, options: dict[str, Any]) -> Any:
-    kept = deserializer.current().buffers.kept
-    if function.__code__ not in kept:  # All items share one, which holds the binaries.
-        kept[function.__code__] = kind(function, **options)
-    return kept[function.__code__]
+COMPILERS["torch"] = Compiler("torch._dynamo", _original, _reduce_compiled_function)
+MACHINERY.extend(["torch._dynamo", "torch._inductor"])  # Their caches and counters change no result.
+KINDS.add("torch", "OptimizedModule", Kind.VISIBLE)
+KINDS.add("torch", "ScriptFunction", Kind.INERT)

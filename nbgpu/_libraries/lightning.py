@@ -1,4 +1,4 @@
-"""Has Lightning's `Trainer` and `Fabric` take the workers of a process group for their devices."""
+"""Lightning. Its `Trainer` and `Fabric` are to take the workers of a process group for their devices."""
 
 import functools
 import importlib
@@ -9,7 +9,7 @@ from typing import Any
 
 from nbgpu._devices import process_group
 from nbgpu._util.errors import Error
-from nbgpu._util.import_hooks import when_imported
+from nbgpu._util.libraries import in_worker
 
 # The modules whose class turns the arguments into a strategy, with that class and its copy of Fabric.
 _CONNECTORS = {
@@ -25,11 +25,6 @@ _CONNECTORS = {
     "lightning_fabric.connector": ("_Connector", "lightning_fabric"),
 }
 _STARTS_PROCESSES = re.compile(r"^ddp_(notebook|fork|spawn)")
-
-
-def adapt_when_imported() -> None:
-    for name in _CONNECTORS:
-        when_imported(name, _adapt)
 
 
 def _adapt(module: ModuleType) -> None:
@@ -126,3 +121,7 @@ def _environment(fabric: str) -> Any:
             """Keep `WORLD_SIZE`, which Lightning would delete. The group outlasts a run."""
 
     return WorkerEnvironment
+
+
+for _module in _CONNECTORS:
+    in_worker(_module)(_adapt)

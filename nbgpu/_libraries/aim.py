@@ -1,0 +1,5 @@
+"""Aim's runs."""
+
+from nbgpu._objects import traits
+
+traits.WRITERS.include("aim", "Run")

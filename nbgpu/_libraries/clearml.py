@@ -1,0 +1,5 @@
+"""ClearML's tasks and loggers."""
+
+from nbgpu._objects import traits
+
+traits.WRITERS.include("clearml", "Logger Task")

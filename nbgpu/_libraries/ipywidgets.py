@@ -1,0 +1,5 @@
+"""Jupyter's widgets."""
+
+from nbgpu._objects import traits
+
+traits.WRITERS.include("ipywidgets", "Widget")

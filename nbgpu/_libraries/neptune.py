@@ -1,0 +1,5 @@
+"""Neptune's runs."""
+
+from nbgpu._objects import traits
+
+traits.WRITERS.include("neptune", "Run")

@@ -1,0 +1,120 @@
+"""tqdm. A bar's copy takes the same calls but draws nothing, since the original is on the screen."""
+
+import sys
+import time
+from collections.abc import Iterator
+from types import MethodType, ModuleType
+from typing import Any, NoReturn
+
+from nbgpu._objects import traits
+from nbgpu._objects.kinds import KINDS, State
+from nbgpu._transfer.pickling.pickler import (
+    KEY,
+    RECORD,
+    SEND,
+    STORE,
+    Pickler,
+    as_usual,
+    is_plain,
+    reduces,
+)
+from nbgpu._transfer.pickling.rebuilding import blank
+from nbgpu._transfer.pickling.serializer import Serializer
+from nbgpu._util import own_attributes
+from nbgpu._util.errors import TransferError
+from nbgpu._util.libraries import in_worker
+
+_DRAWING = {"fp", "sp", "disp", "container", "dynamic_ncols", "lock_args"}
+_MACHINERY = {*_DRAWING, "iterable", "update", "_time", "_ema_dn", "_ema_dt", "_ema_miniters"}
+
+
+def _state_of(bar: Any) -> dict[str, Any]:
+    """A bar's numbers and texts, and what a subclass in the notebook has added."""
+    is_notebooks = type(bar).__module__ == "__main__"
+    return {
+        name: part
+        for name, part in list(own_attributes(bar).items())
+        if name not in _MACHINERY and (is_notebooks or is_plain(part) or name == "postfix")
+    }
+
+
+def _silent_copy(bar: Any) -> Any:
+    """The reduction of a bar, which names nothing of nbgpu. It keeps an iterable only of plain values."""
+    std, iterable = sys.modules["tqdm.std"], own_attributes(bar).get("iterable")
+    is_small = type(iterable) is range or (type(iterable) in (list, tuple) and all(map(is_plain, iterable)))
+    state = _state_of(bar) | {name: std.EMA() for name in ("_ema_dn", "_ema_dt", "_ema_miniters")}
+    state |= {"disable": True, "dynamic_ncols": False, "_time": time.time}
+    state["iterable"] = iterable if is_small else None
+    return *blank(type(bar) if type(bar).__module__ == "__main__" else std.tqdm), state
+
+
+def _is_picklable(bar: Any) -> bool:
+    """Whether it was made with `disable=True`, and so is no more than its iterable."""
+    own = own_attributes(bar)
+    return "_time" not in own and not isinstance(own.get("iterable"), Iterator)
+
+
+@reduces("tqdm", "tqdm", SEND)
+def _reduce_bar(serializer: Serializer, bar: Any) -> Any:
+    if _is_picklable(bar):
+        return NotImplemented
+    make, arguments, state = _silent_copy(bar)
+    if state["iterable"] is None and getattr(bar, "iterable", None) is not None:
+        state["iterable"] = _LeftBehind()
+    if arguments[0].update is sys.modules["tqdm.std"].tqdm.update:
+        state["update"] = MethodType(_count, bar)
+    return make, arguments, state
+
+
+def _count(bar: Any, n: float = 1) -> None:
+    """Stands in for `update`, which does nothing in a disabled bar."""
+    bar.n += n
+
+
+class _LeftBehind:
+    """Stands in for an iterable that may be a whole data set, or a generator."""
+
+    def __iter__(self) -> NoReturn:
+        raise TransferError(
+            "This is a copy of a tqdm bar, and what the bar iterates over has stayed with the original. "
+            "Make the bar where you loop over it: `for batch in tqdm(loader)`."
+        )
+
+
+@reduces("tqdm", "tqdm", STORE)
+def _reduce_to_store(pickler: Pickler, bar: Any) -> Any:
+    return NotImplemented if _is_picklable(bar) else _silent_copy(bar)
+
+
+@reduces("tqdm", "tqdm", KEY)
+def _reduce_to_key(pickler: None, bar: Any) -> Any:
+    """Its times and counts are no part of the work."""
+    return NotImplemented if _is_picklable(bar) else (type(bar), ())
+
+
+@KINDS.register("tqdm", "tqdm")
+def _read_bar(bar: Any) -> State:
+    state = _state_of(bar)
+    return list(state), list(state.values())
+
+
+@in_worker("tqdm.notebook")
+def _use_text_bars(notebook: ModuleType) -> None:
+    """Replace the widget bars, which need a browser. `tqdm.auto` and `tqdm.autonotebook` take theirs here."""
+    from tqdm import std
+
+    class TextBar(std.tqdm):  # type: ignore[misc]
+        def __init__(self, *args: Any, display: bool = True, **options: Any) -> None:
+            super().__init__(*args, **options)
+
+    def text_range(*args: int, **options: Any) -> TextBar:
+        return TextBar(range(*args), **options)
+
+    vars(notebook).update(tqdm=TextBar, tqdm_notebook=TextBar, trange=text_range, tnrange=text_range)
+    vars(notebook).update(IProgress=object)  # Where this is None, tqdm tells the user to install ipywidgets.
+
+
+reduces("tqdm", "tqdm", RECORD)(as_usual)
+traits.OF_THE_PROCESS.add("tqdm", "tqdm", lambda bar: not _is_picklable(bar))
+traits.BARS.include("tqdm", "tqdm")
+traits.WRITERS.include("tqdm", "tqdm")

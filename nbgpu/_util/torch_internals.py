@@ -1,0 +1,68 @@
+"""The private names of torch that the core needs to read tensors and modules.
+
+All others are in `_libraries/torch`, which the core must not import, or belong to CUDA and are in `_devices`.
+A name that torch has dropped raises here. Use these functions only where torch is imported.
+"""
+
+import contextlib
+import ctypes
+import functools
+import sys
+from typing import Any
+
+from nbgpu._util.libraries import imported, private
+
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+"""The dicts in which an `nn.Module` keeps what is assigned to it."""
+
+TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+PARAMETRIZE = "torch.nn.utils.parametrize"
+_COUNT_AT = tuple.__itemsize__  # `c10::intrusive_ptr_target::refcount_`, after the pointer to its methods
+
+
+def is_before(major: int, minor: int) -> bool:
+    """Whether torch is older than that release. A name that such a torch lacks has not been renamed."""
+    return tuple(map(int, sys.modules["torch"].__version__.split(".")[:2])) < (major, minor)
+
+
+def without_overrides() -> Any:
+    """A block in which no subclass and no mode, such as a default device, sees what is read of a tensor."""
+    torch = imported("torch")
+    return contextlib.nullcontext() if torch is None else _core("DisableTorchFunction")()
+
+
+def tensor_base() -> Any:
+    """The class that has the tensors' methods in C."""
+    return _core("TensorBase")
+
+
+def backward_hooks(tensor: Any) -> tuple[object, ...]:
+    """The ids of a tensor's hooks."""
+    return tuple(tensor._backward_hooks or ())
+
+
+def storage_address(storage: Any) -> int:
+    """Where a storage lies in C++. Unlike the storage, this number keeps nothing alive."""
+    return int(storage._cdata)
+
+
+def storage_holders(address: int) -> int:
+    """How many tensors and storage objects use the live storage at a `storage_address`."""
+    return int(_use_count()(address))
+
+
+def is_parametrized(cls: type) -> bool:
+    """Whether it is the class that torch makes for one module, to compute that module's weights."""
+    return getattr(vars(cls).get("__getstate__"), "__module__", None) == PARAMETRIZE
+
+
+@functools.cache
+def _use_count() -> Any:
+    if is_before(2, 10) and not hasattr(sys.modules["torch"]._C, "_storage_Use_Count"):  # a build for the CPU
+        return lambda address: ctypes.c_uint32.from_address(address + _COUNT_AT).value
+    return _core("_storage_Use_Count")
+
+
+@functools.cache
+def _core(name: str) -> Any:
+    return private(sys.modules["torch"], f"_C.{name}")
