@@ -10,13 +10,15 @@ from nbgpu._transfer.pickling.pickler import is_plain
 
 
 class _Object(NamedTuple):
-    """A value in a record that is not plain. Its text stands for it where it cannot travel."""
+    """A value in a record that is not plain data: its pickle, if it has one, and its text as a fallback."""
 
     data: bytes | None
     text: str
 
 
 class Logged(NamedTuple):
+    """The message that carries a `logging.LogRecord`, with its exception if it has one."""
+
     item_id: ItemId | None
     loggers: list[str]  # whose handlers are to get it
     fields: dict[str, Any]
@@ -37,6 +39,7 @@ class Logged(NamedTuple):
         )
 
     def record(self) -> logging.LogRecord:
+        """Rebuild the record in the notebook."""
         record = logging.LogRecord.__new__(logging.LogRecord)
         vars(record).update({name: _unpack(value) for name, value in self.fields.items()})
         if self.error is not None:

@@ -1,4 +1,9 @@
-"""What the notebook and a worker say to each other. The notebook sends its messages in lists."""
+"""The messages between the notebook and a worker: first the notebook's, then the worker's.
+
+The notebook sends a sequence of messages at a time, and a worker sends single ones. A `call` field holds the
+number of a call. A `serial` numbers a batch or a question, so that a late message about an earlier one is not
+taken for one about the present one.
+"""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -14,7 +19,7 @@ ItemId = tuple[int, int]
 """What a worker is running: the number of a call, and the index of an item in it."""
 
 
-# The entries of a graph that are not globals.
+# Names for the entries of a graph that are not globals. No variable can have such a name.
 FUNCTION = "<function>"
 ITEM = "<item>"
 SHARED = "<shared>"
@@ -25,64 +30,69 @@ class Entry(NamedTuple):
     """What a worker is told about one entry of a graph."""
 
     label: str  # for messages: the variable's name, where it has one
-    is_read_only: bool  # by the promise of `share`
+    is_read_only: bool  # `share` names it, so the user has promised that items only read it
     gpu_bytes: int
-    end: int  # of its pickle
+    end: int  # the offset at which its pickle ends, within the graph's
     package: str | None = None  # if set, it is opened only once the worker has imported that
     is_optional: bool = False  # the call goes on if it cannot be opened
-    warns: bool = False  # of that
+    warns: bool = False  # the user is warned if an optional one cannot be opened
 
 
 @dataclass
 class Plan:
-    """All that a worker needs to run a call's items."""
+    """All that a worker needs to run a call's items. It is sent once, with the worker's first `Batch`."""
 
     call: int
     runner: Runner
-    graph: Payload
+    graph: Payload  # the call's variables, pickled together
     entries: list[Entry]
     gpu_use: GpuUse
-    imports: list[str]
-    sources: dict[str, list[str]]
+    imports: list[str]  # submodules that the code may reach as attributes, such as `xml.dom.minidom`
+    sources: dict[str, list[str]]  # the lines of cells, by their file name, for tracebacks
     context: Context
     seed: Seed | None
-    route_home: Route
-    unreplayed: dict[str, dict[int, int]]  # the %%gpu_all call that bound a name, for each worker
-    folder: str  # in which an item's own is named after its index
+    route_home: Route  # how results travel to the notebook
+    unreplayed: dict[str, dict[int, int]]  # by name and then by worker, the %%gpu_all call that bound it
+    folder: str  # holds the items' own folders, each named after its index
     effects: dict[str, list[str]] = field(default_factory=dict)  # by package, the modules to import after it
     modules: frozenset[str] = frozenset()  # the user's own that its code has reached, and their variables
-    unnamed: frozenset[str] = frozenset()  # the definitions that a worker may ask for
-    lasting_read: frozenset[str] = frozenset()
-    stores: frozenset[str] | None = None  # set where the names that it binds are to last
+    unnamed: frozenset[str] = frozenset()  # definitions that were not sent, but that a `Need` can fetch
+    lasting_read: frozenset[str] = frozenset()  # the lasting names that its code reads
+    stores: frozenset[str] | None = None  # the names that it binds for good; None unless its names last
     is_broadcast: bool = False  # each item is for one worker, which acts as a rank if it is in a group
-    returns_names: bool = False
+    returns_names: bool = False  # the value is a dict of further names to bind for good
     returns_value: bool = True
-    stop_at_failure: bool = True
-    announce: bool = False  # send `Started` and `Returned`
+    stop_at_failure: bool = True  # a failed item ends its batch
+    announce: bool = False  # send `Started` and `Returned`, which a timeout needs
     debug: bool = False
     is_single: bool = False  # a worker is to run one item, so nothing is gained by watching its copy
-    isolate: bool = False
+    isolate: bool = False  # each item gets a new process
 
 
 class Hello(NamedTuple):
+    """The first message to a worker: who it is, and which GPUs it has."""
+
     worker: int
     workers: int
     gpus: tuple[int, ...]  # its own, as the notebook counts
     devices: tuple[int, ...]  # the same, as the worker counts
-    usual_places: dict[int, int]  # of the notebook's GPUs, among those
-    variables: dict[str, str]  # its own, which win over the notebook's
+    usual_places: dict[int, int]  # by the notebook's GPU, which of its own stands for that; or empty
+    variables: dict[str, str]  # its own environment variables, which win over the notebook's
 
 
 class Replay(NamedTuple):
-    """Run a setup step. A worker that cannot sends `SetupFailed`, and ends."""
+    """Run a setup step that the worker has missed. If that fails, it sends `SetupFailed`, and ends."""
 
     plan: Plan
     outdated: frozenset[str]  # names that keep the values which earlier steps gave them
-    has_failed: bool  # when it ran. Only what it has changed in place is to last.
+    has_failed: bool  # it failed when it first ran, so only what it changes in place is to last
 
 
 class KeepNames(NamedTuple):
-    """Calls that are older than these setup steps are still open, and go on with the names of their time."""
+    """Keep the lasting names as they were before each of these setup steps, and forget other such versions.
+
+    Calls that began before such a step are still open, and their items must see the names of their own time.
+    """
 
     steps: frozenset[int]
 
@@ -94,7 +104,7 @@ class LeaveGroup(NamedTuple):
 
 
 class WarmUp(NamedTuple):
-    """Load what the other workers' items have needed, before taking one."""
+    """Import what other workers' items have needed, and start CUDA if they did, before taking an item."""
 
     context: Context
     imports: tuple[str, ...]
@@ -102,22 +112,25 @@ class WarmUp(NamedTuple):
 
 
 class Ping(NamedTuple):
-    """Answered by `Ready`."""
+    """Ask for `Ready`. A worker takes messages in order, so that answer means all earlier ones are done."""
 
 
 class Batch(NamedTuple):
+    """Run these items of a call, in order. The last `Report` about them has `over` set."""
+
     serial: int
     call: int
     indices: list[int]
     items: list[object]  # plain values and payloads
-    workers: int
+    workers: int  # how many the pool has at present
     last: int | None = None  # the index of the call's last item, where its runner needs to know
-    known_attempts: dict[
-        int, tuple[int, str]
-    ] = {}  # the attempt and the folder, of items that have them from before
+    # By index, the attempt and the folder of the items that have them from an earlier try or call.
+    known_attempts: dict[int, tuple[int, str]] = {}
 
 
 class Halt(NamedTuple):
+    """Start no further item of that batch. With `interrupt`, drop the running one too."""
+
     serial: int
     interrupt: bool
 
@@ -129,6 +142,8 @@ class Verify(NamedTuple):
 
 
 class Close(NamedTuple):
+    """The call has ended, so drop its plan and its variables."""
+
     call: int
     undo: bool  # forget the names that it has bound
 
@@ -138,16 +153,18 @@ class Finish(NamedTuple):
 
 
 class DropSegment(NamedTuple):
-    """The notebook has dropped the segment with this key."""
+    """The notebook has dropped the shared memory with this key, so drop what is cached of it."""
 
     key: bytes
 
 
 class Received(NamedTuple):
-    """The notebook has copied the GPU memory that the worker lent it."""
+    """The notebook has copied a result out of the worker's GPU memory, which the worker may now free."""
 
 
 class Answer(NamedTuple):
+    """The notebook's reply to an `Ask`."""
+
     serial: int  # of the `Ask`
     content: Any
 
@@ -164,10 +181,14 @@ class Ready(NamedTuple):
 
 
 class Verified(NamedTuple):
+    """The answer to `Verify`. Any warnings have come before it, each as a `Notice`."""
+
     call: int
 
 
 class SetupFailed(NamedTuple):
+    """A `Replay` has raised, with this traceback. The worker ends."""
+
     text: str
 
 
@@ -180,7 +201,10 @@ class Returned(NamedTuple):
 
 
 class Obeying(NamedTuple):
-    """The worker has been interrupted, and needs time: its item is handling that, or had returned."""
+    """The worker has been interrupted, and asks for time before it is killed.
+
+    Either its item is handling the interrupt, or the item had returned and its value is being packed.
+    """
 
     serial: int
     has_returned: bool
@@ -205,10 +229,12 @@ VALUE, PAYLOAD, ERROR, INTERRUPTED = range(4)
 
 @dataclass
 class Report:
+    """The outcomes of the items that have ended since the last report. A batch has one or more."""
+
     outcomes: list[tuple[Any, ...]]  # each an `Outcome` as a plain tuple, which pickles much faster
     seconds: float  # since the last report of this batch, or its start
-    returned: list[int] = field(default_factory=list)
-    over: bool = False
+    returned: list[int] = field(default_factory=list)  # items that it hands back unstarted
+    over: bool = False  # the batch has ended
     broken: bool = False  # the worker is of no more use
     peak: int = 0  # bytes of GPU memory
     imports: tuple[str, ...] = ()  # for the `WarmUp` of further workers
@@ -220,32 +246,39 @@ class Bound(NamedTuple):
     call: int
     names: dict[str, str | None]  # with its import path, where it is one
     needs: frozenset[str]
-    attributes: frozenset[str]  # the labels of the places in modules that it has changed
+    attributes: frozenset[str]  # the labels of the modules' attributes that it has changed
 
 
 class Metrics(NamedTuple):
-    """Entries of `nbgpu.log`. The journal holds one each of these too, so a crash may repeat them."""
+    """Entries of `nbgpu.log`.
 
-    first: int  # counts the worker's entries
-    entries: list[
-        tuple[int, int, int, LogEntry | None]
-    ]  # call, index and attempt; None only shows the attempt
+    Until it is sent, each entry is also in the journal. After a crash the notebook may therefore see an entry
+    twice, and tells so by `first`.
+    """
+
+    first: int  # how many entries the worker has logged before these
+    # Each has the call, the item's index, its attempt, and the entry. None only notes that the attempt ran.
+    entries: list[tuple[int, int, int, LogEntry | None]]
 
 
 class Wrote(NamedTuple):
-    """An item has opened these files to write them anew."""
+    """An item has opened these files to overwrite them. The notebook warns if another worker's did too."""
 
     call: int
     paths: list[str]
 
 
 class Rich(NamedTuple):
+    """Rich output, as the Jupyter message of that `kind` with that `content`."""
+
     item_id: ItemId | None
     kind: str
     content: dict[str, Any]
 
 
 class Notice(NamedTuple):
+    """A line from nbgpu for the user: a Python warning, or else a remark under the cell."""
+
     call: int
     text: str
     is_warning: bool
@@ -268,7 +301,7 @@ Question = tuple[Any, ...]
 
 
 class Ask(NamedTuple):
-    """A thread of the worker waits for the `Answer`."""
+    """A question for the notebook. The thread of the worker that asks waits for the `Answer`."""
 
     serial: int
     call: int

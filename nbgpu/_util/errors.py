@@ -57,11 +57,13 @@ def warn(text: str) -> None:
 
 
 def _is_machinery(frame: FrameType) -> bool:
+    """Whether a frame is nbgpu's or IPython's, and so not the user's line."""
     return is_own(frame) or str(frame.f_globals.get("__name__")).startswith("IPython.")
 
 
 @functools.lru_cache(maxsize=1)
 def _shown_in(cell: int) -> dict[Any, Any]:
+    """The registry of the warnings that this run of a cell has shown. Each run starts with an empty one."""
     return {}
 
 

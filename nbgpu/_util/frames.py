@@ -12,23 +12,24 @@ T = TypeVar("T")
 
 
 def is_own(frame: FrameType) -> bool:
+    """Whether a frame runs code of nbgpu's private modules."""
     return str(frame.f_globals.get("__name__")).startswith("nbgpu._")
 
 
 def trimmed(traceback: TracebackType | None) -> TracebackType | None:
     """A copy of `traceback` without nbgpu's frames."""
-    kept = []
+    users = []
     while traceback is not None:
         if not is_own(traceback.tb_frame):
-            kept.append(traceback)
+            users.append(traceback)
         traceback = traceback.tb_next
-    for entry in reversed(kept):
+    for entry in reversed(users):
         traceback = TracebackType(traceback, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     return traceback
 
 
 def without_own_frames(function: Callable[P, T]) -> Callable[P, T]:
-    """Make what `function` raises look as if it came straight from the user's call."""
+    """Decorate a public function, so that what it raises seems to come straight from the user's call."""
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
@@ -57,11 +58,14 @@ def _set_handled(error: BaseException) -> None:
 
 
 def _is_own_fault(error: BaseException) -> bool:
-    """Whether this is a bug in nbgpu, whose report needs the frames."""
+    """Whether an error is a bug in nbgpu, whose report needs all its frames.
+
+    That is a built-in exception that was raised in nbgpu's own code, and to which nobody has added a note.
+    """
     if isinstance(error, SyntaxError):  # Only the user's code is compiled.
         return False
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next
-    is_meant = hasattr(error, "__notes__") or type(error).__module__ != "builtins"
-    return last is not None and is_own(last.tb_frame) and isinstance(error, Exception) and not is_meant
+    is_deliberate = hasattr(error, "__notes__") or type(error).__module__ != "builtins"
+    return last is not None and is_own(last.tb_frame) and isinstance(error, Exception) and not is_deliberate

@@ -1,4 +1,9 @@
-"""Act on a library when the user imports it, without importing it first."""
+"""Runs a callback when the user imports a library, without importing that library first.
+
+`when_imported` puts `_Finder` at the front of `sys.meta_path`. For a module that is waited for, it wraps the
+real loader in a `_Loader`, which runs the module and then the callbacks. The module and its spec end up with
+the real loader, as if there had been no hook.
+"""
 
 import importlib
 import importlib.util
@@ -21,7 +26,7 @@ _lock = threading.Lock()
 def when_imported(name: str, callback: Callback) -> Callable[[], None]:
     """Call `callback(module)` once: now if the module is imported, else right after its import.
 
-    Gives a function that calls this off.
+    Returns a function that cancels the callback.
     """
 
     def cancel() -> None:
@@ -40,7 +45,7 @@ def when_imported(name: str, callback: Callback) -> Callable[[], None]:
     return cancel
 
 
-def _announce(name: str, module: ModuleType) -> None:
+def _run_callbacks(name: str, module: ModuleType) -> None:
     with _lock:
         callbacks = _waiting.pop(name, [])
     for callback in callbacks:
@@ -51,7 +56,7 @@ def _announce(name: str, module: ModuleType) -> None:
 
 
 class _Finder:
-    """Lets the other finders find a module that is waited for, and borrows its spec's loader."""
+    """Has the other finders find a module that is waited for, and wraps the loader in its spec."""
 
     def __init__(self) -> None:
         self._asking = threading.local()
@@ -75,7 +80,7 @@ class _Finder:
 
 
 class _Loader:
-    """Stands in for a spec's loader, and steps aside before the module's first line runs."""
+    """Wraps a spec's loader. It puts the real one back, has it run the module, and runs the callbacks."""
 
     def __init__(self, spec: ModuleSpec) -> None:
         self._spec = spec
@@ -95,7 +100,7 @@ class _Loader:
             vars(module).update(vars(importlib.util.module_from_spec(spec)))
         else:
             self._loader.exec_module(module)
-        _announce(spec.name, sys.modules.get(spec.name, module))  # A module may replace itself.
+        _run_callbacks(spec.name, sys.modules.get(spec.name, module))  # A module may replace itself.
 
 
 _finder = _Finder()

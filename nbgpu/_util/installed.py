@@ -17,6 +17,7 @@ _OWN = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
 
 
 def source_file(module: object) -> str | None:
+    """A module's `__file__`, or None for one without, and for any other object. No lazy module is woken."""
     file = own_attributes(module).get("__file__") if issubclass(type(module), ModuleType) else None
     return file if isinstance(file, str) else None
 
@@ -27,6 +28,7 @@ def is_installed(module: ModuleType) -> bool:
 
 
 def is_installed_file(file: str) -> bool:
+    """Whether a file belongs to the standard library, to nbgpu, or to a package that pip has installed."""
     if file.startswith((_STANDARD, _OWN)) or any(folder in file for folder in _PACKAGE_FOLDERS):
         return True
     folders = (
@@ -38,7 +40,7 @@ def is_installed_file(file: str) -> bool:
 
 @functools.cache
 def _installed_in(folder: str) -> frozenset[str]:
-    """What `pip install --target` has put there."""
+    """The top-level names that `pip install --target` has put into a folder."""
     names: set[str] = set()
     for record in glob.glob(os.path.join(glob.escape(folder), "*.dist-info", "RECORD")):
         with contextlib.suppress(OSError), open(record, encoding="utf-8", errors="replace") as lines:

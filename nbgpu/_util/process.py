@@ -24,7 +24,10 @@ def current_folder() -> str | None:
 
 
 class Descriptor:
-    """Owns a descriptor, and closes it when dropped. A channel hands the other process its own copy."""
+    """Owns a file descriptor, and closes it when dropped.
+
+    In a message to a local worker, or from one, it arrives as a duplicate of the descriptor.
+    """
 
     def __init__(self, number: int) -> None:
         self.number = number

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 
 @contextlib.contextmanager
 def _handling_interrupts(handler: Callable[..., None]) -> Iterator[None]:
+    """Use `handler` for SIGINT during a block, where that is possible."""
     # Only the main thread is interrupted, and a handler that was set in C cannot be put back.
     if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
         yield
