@@ -1,12 +1,20 @@
-"""Turns what workers do into the scheduler's events, and its instructions into messages. One thread only."""
+"""Joins the scheduler to the workers: turns what workers do into events, and instructions into messages.
+
+Only the engine's thread runs this code. It calls one handler for each thing that was posted, either a request
+of the pool (`submit`, `stop` ...) or an event of a worker (`on_report`, `on_exit` ...). A handler tells the
+scheduler what has happened, and starts no batch itself. After each one the thread calls `advance`, which
+carries out what the scheduler has decided.
+
+Nothing here may wait for a worker, since all of the pool's calls would wait too.
+"""
 
 import functools
 import itertools
+import threading
 from collections.abc import Callable, Iterable
 from time import monotonic
 
 from nbgpu._backends.interface import Backend, Exit
-from nbgpu._engine import questions
 from nbgpu._engine.autoscaler import Autoscaler
 from nbgpu._engine.call import Call
 from nbgpu._engine.lasting import Lasting
@@ -18,18 +26,26 @@ from nbgpu._engine.verification import Verification
 from nbgpu._engine.worker_handle import Outcomes, WorkerHandle
 from nbgpu._engine.worker_set import WorkerSet
 from nbgpu._protocol import messages as m
+from nbgpu._transfer.pickling.exceptions import pack_error
+from nbgpu._util.errors import Error
 
 _RANKS_GRACE = 1.0  # seconds for the other ranks to fail, or finish, by themselves
 _BOOT_TIMEOUT = 300
 
 
 class Dispatcher:
+    """The state of a pool: its open calls, its workers, and the scheduler that matches them.
+
+    `post(handler, *args)` has the engine's thread call a handler. With `auto`, the number of workers is
+    tuned.
+    """
+
     def __init__(self, backend: Backend, lasting: Lasting, post: Callable[..., None], *, auto: bool) -> None:
         self.post = post
         self.calls: dict[int, Call] = {}
         self.workers = WorkerSet(self, backend, lasting)
         self.timers = Timers()
-        self._notices: dict[str, None] = {}  # for the next call to show
+        self._notices: dict[str, None] = {}  # an ordered set of lines, for the next call to show
         self._lasting = lasting
         self._scheduler = Scheduler()
         backlog = self._scheduler.backlog
@@ -43,13 +59,14 @@ class Dispatcher:
     # What the pool asks for.
 
     def submit(self, call: Call, indices: Iterable[int], growing: bool) -> None:
+        """Open a call with these items. If it is `growing`, `extend` will bring more."""
         if call.has_ended:
             return
         self.calls[call.number] = call
         if call.plan is not None:
-            self.workers.follow_segments(call.plan)
+            self.workers.watch_segments(call.plan)
         if call.policy.is_barrier:
-            self._shield_open_inputs(call)
+            self._protect_growing_calls(call)
         self._scheduler.open(call.number, indices, call.policy, growing=growing)
         if self._autoscaler:
             self._autoscaler.admit(call)
@@ -57,8 +74,13 @@ class Dispatcher:
         self.start_workers()
         self._show_notices()
 
-    def _shield_open_inputs(self, setup: Call) -> None:
-        """A setup step cannot wait for a call whose input the caller is still to read."""
+    def _protect_growing_calls(self, setup: Call) -> None:
+        """Keep a setup step from changing the lasting names that older, growing calls read.
+
+        A setup step waits for the calls before it. It cannot wait for one that is growing, as an `imap` is,
+        since the caller that would read on is waiting for the step. So the workers keep the old names for
+        such a call. That does not help against a change inside a lasting object, of which the user is warned.
+        """
         assert setup.plan is not None
         reads = {n: plan.lasting_read for n in self._scheduler.growing() if (plan := self.calls[n].plan)}
         if readers := [number for number, names in reads.items() if names]:
@@ -74,6 +96,7 @@ class Dispatcher:
         self._scheduler.extend(call.number, indices, growing=growing)
 
     def stop(self, call: Call, outcome: str | None, error: BaseException | None = None) -> None:
+        """Interrupt a call's items, and start no more. The first `outcome` and `error` given stand."""
         if call.has_ended:
             return
         call.stopped_as, call.error = call.stopped_as or outcome, call.error or error
@@ -84,9 +107,11 @@ class Dispatcher:
             call.end()
 
     def drain(self, call: Call) -> None:
+        """Let a call's running items finish, and start no more."""
         self._scheduler.stop(call.number, interrupt=False)
 
     def cancel(self, call: Call, index: int) -> None:
+        """Give up one item, whether it is waiting or running."""
         call.cancelled.add(index)
         self._scheduler.cancel(call.number, index)
         for process in self.workers.processes:
@@ -94,6 +119,7 @@ class Dispatcher:
                 self._stopper.watch_cancelled(process, (call.number, index))
 
     def restart(self, error: BaseException) -> None:
+        """End every call with `error`, and replace every worker."""
         for call in list(self.calls.values()):
             self.stop(call, "cancelled", error)
         for process in self.workers.processes:
@@ -108,12 +134,14 @@ class Dispatcher:
         self.start_workers()
 
     def start_workers(self) -> None:
+        """Fill the empty slots, and give each new worker a deadline for its start."""
         for process in self.workers.fill():
             self.timers.set(process, _BOOT_TIMEOUT, functools.partial(self._fail_start, process))
 
     # What workers do.
 
-    def on_notice(self, process: WorkerHandle, message: object) -> None:
+    def on_message(self, process: WorkerHandle, message: object) -> None:
+        """Handle a worker's message that is neither a report nor output."""
         match message:
             case m.Booted() if process.call is None:
                 self.timers.clear(process)
@@ -137,9 +165,10 @@ class Dispatcher:
                 self.calls[number].note_files(process.slot, getattr(process.worker, "node", None), paths)
             case m.Ask(serial, number, question):
                 reply = functools.partial(self.post, process.answer, serial)
-                questions.pass_on(self.calls.get(number), question, reply)
+                _pass_on(self.calls.get(number), question, reply)
 
     def on_report(self, process: WorkerHandle, report: m.Report, outcomes: Outcomes) -> None:
+        """Record what a worker has reported. If its batch is over, free it or end it."""
         process.reports_handled += 1
         done = self._outcomes.record(process, outcomes, report.seconds)
         if report.returned:
@@ -156,6 +185,7 @@ class Dispatcher:
             self._offer(process.slot)
 
     def on_exit(self, process: WorkerHandle, exit: Exit, outcomes: Outcomes) -> None:
+        """Handle a worker's end: record the `outcomes` from its journal, blame an item, and replace it."""
         if call := process.call:
             self._outcomes.record(process, outcomes, sum(seconds for _, seconds, _ in outcomes.successes))
             self._outcomes.blame(process, call, exit)
@@ -168,8 +198,8 @@ class Dispatcher:
             self._scheduler.withdraw(process.slot)
             self._note_loss(process)
         if process.is_ready and not self.calls:
-            self.workers.note_idle_loss(process.slot)
-        if error and not (self._autoscaler and self._autoscaler.does_without(process.slot)):
+            self.workers.count_idle_death(process.slot)
+        if error and not (self._autoscaler and self._autoscaler.give_up_slot(process.slot)):
             others_go_on = exit.node_lost and self.workers.residents
             for waiting in list(self.calls.values()):
                 if not others_go_on or process.slot in (waiting.policy.pins or {}).values():
@@ -182,6 +212,7 @@ class Dispatcher:
         self._scheduler.finished(process.slot)
 
     def _offer(self, slot: int) -> None:
+        """Tell the scheduler whether a slot's idle worker can take a batch. End it if the pool has shrunk."""
         resident = self.workers.residents.get(slot)
         if resident is None or resident.call or slot in self.workers.isolated:
             return
@@ -202,6 +233,7 @@ class Dispatcher:
             self._offer(slot)
 
     def _note_loss(self, process: WorkerHandle) -> None:
+        """Break up a dead worker's process group, and tell the user of the state that has died with it."""
         self._lasting.group = None
         self.workers.end_groups(frozenset([process.slot]))
         had_worked = process.is_ready or process.is_terminated
@@ -212,6 +244,7 @@ class Dispatcher:
             self._tell(f"worker {process.slot} has ended, and with it what its items had added to {names}.")
 
     def _tell(self, text: str) -> None:
+        """Show a line under the latest call that still shows output, or else under the next one."""
         self._notices[text] = None
         self._show_notices()
 
@@ -225,6 +258,7 @@ class Dispatcher:
     # What the scheduler and the timers say.
 
     def advance(self) -> None:
+        """Run the timers that are due, and carry out the scheduler's instructions until it has no more."""
         self.timers.run_due()
         while instructions := self._instructions():
             for instruction in instructions:
@@ -249,6 +283,7 @@ class Dispatcher:
         return self._scheduler.instructions()
 
     def _run(self, slot: int, call: Call, indices: list[int]) -> None:
+        """Send a batch to a slot's worker, behind the call's plan if the worker lacks that."""
         process = self.workers.start_isolated(slot) if call.policy.isolate else self.workers.residents[slot]
         process.call, call.has_started = call, True
         process.has_run_items |= call.policy.pins is None
@@ -270,6 +305,7 @@ class Dispatcher:
         process.worker.kill()
 
     def _fail(self, call: Call, index: int) -> None:
+        """Deliver an item's final failure. Other ranks may wait for that one, so they are stopped soon."""
         failure = call.attempts[index]
         call.failures.append(failure)
         call.sink.fail(call, failure)
@@ -277,13 +313,14 @@ class Dispatcher:
             self.timers.set(call, _RANKS_GRACE, functools.partial(self.stop, call, None))
 
     def _end(self, call: Call) -> None:
+        """Close a call in the workers, and wake its caller. Any that missed a setup step replay it."""
         self.timers.clear(call)
         is_setup = call.policy.is_barrier
         for process in self.workers.processes:
             if call.number in process.opened:
                 process.opened.remove(call.number)
                 process.send(m.Close(call.number, undo=is_setup and call.outcome != "done"))
-        self.calls.pop(call.number).end()  # only now: if the above raises, the engine ends what is listed
+        self.calls.pop(call.number).end()  # Last, so that the engine ends it if a send raises.
         self.workers.release_names(call.number)
         for process in self.workers.residents.values() if is_setup else ():
             self.workers.catch_up(process)
@@ -291,4 +328,23 @@ class Dispatcher:
                 self._scheduler.withdraw(process.slot)
                 self._stopper.dismiss(process)
         if self._autoscaler and not self.calls:
-            self._autoscaler.rest()
+            self._autoscaler.reset()
+
+
+def _pass_on(call: Call | None, question: m.Question, reply: Callable[[object], None]) -> None:
+    """Hand a worker's question to a thread that can answer it, since that may run the user's code.
+
+    `call` is None in the replay of a setup step, and once the call has ended.
+    """
+    if isinstance(question, m.Need):
+        name, supply = question.name, call.supply if call else None
+        if supply is None:
+            return reply(f"The notebook's `{name}` is not known to this setup.")
+        threading.Thread(
+            target=lambda: reply(supply(name)), name=f"nbgpu-packing-{name}", daemon=True
+        ).start()
+    elif isinstance(question, m.Prompt):
+        if call is not None:
+            call.prompts.append((question.text, reply))
+    elif call is None or not call.sink.take_question(question, reply):
+        reply(pack_error(Error("The search that this trial or study belongs to has ended.")))

@@ -1,4 +1,4 @@
-"""Decides what a worker's reports, or its death, mean for the items that it held."""
+"""Decides what a worker's reports, or its death, mean for the items of its batch."""
 
 import sys
 from time import monotonic
@@ -15,6 +15,8 @@ from nbgpu._util.errors import ItemTimeout, WorkerDied, add_note
 
 
 class OutcomeHandler:
+    """Passes each item's outcome to the scheduler, the call's sink and the timeline."""
+
     def __init__(
         self, scheduler: Scheduler, backend: Backend, workers: WorkerSet, autoscaler: Autoscaler | None
     ) -> None:
@@ -24,7 +26,11 @@ class OutcomeHandler:
         self._autoscaler = autoscaler
 
     def record(self, process: WorkerHandle, outcomes: Outcomes, seconds: float) -> int:
-        """Record outcomes, and count the items done. A dead worker's journal may repeat its last report."""
+        """Record the outcomes of a report that took `seconds`, and return the number of successes.
+
+        Only items that the worker still holds count, since a dead worker's journal may repeat its last
+        report.
+        """
         call, slot, held = process.call, process.slot, self._scheduler.held(process.slot)
         if call is None or call is not outcomes.call:
             return 0
@@ -37,13 +43,13 @@ class OutcomeHandler:
             call.note_span(slot, successes[0][0], len(successes), seconds, failed=False)
         for failure in outcomes.failures:
             if failure.position in held:
-                self._failed(process, call, failure)
+                self._record_failure(process, call, failure)
         for failure in outcomes.interruptions:
             if process.has_timed_out:
                 error = _timeout_error(call.policy.timeout, failure.error)
-                self._failed(process, call, failure._replace(error=error))
+                self._record_failure(process, call, failure._replace(error=error))
                 continue
-            _stopped(call, failure)
+            _record_stopped(call, failure)
             if not process.is_interrupted:  # the user has quit the debugger
                 call.stopped_as = call.stopped_as or "cancelled"
                 self._scheduler.stop(call.number, interrupt=True)
@@ -52,7 +58,7 @@ class OutcomeHandler:
         return len(successes)
 
     def blame(self, process: WorkerHandle, call: Call, exit: Exit) -> None:
-        """Fail at most one item for the worker's death."""
+        """Fail at most one item for a worker's death. The scheduler takes back the rest of its batch."""
         running = exit.item_id[1] if exit.item_id and exit.item_id[0] == call.number else None
         error: BaseException = _death_error(process, exit)
         if process.has_timed_out:
@@ -64,7 +70,7 @@ class OutcomeHandler:
             index = self._scheduler.culprit(process.slot, running)
         seconds = monotonic() - process.busy_since
         if index is not None:
-            self._failed(process, call, Failure(index, error, process.slot, seconds))
+            self._record_failure(process, call, Failure(index, error, process.slot, seconds))
         elif running is not None:
             call.note_span(process.slot, running, 0, seconds, failed=False)
             if running in self._scheduler.held(process.slot):
@@ -72,9 +78,14 @@ class OutcomeHandler:
             if call.stopped_as or running in call.cancelled:
                 call.sink.interrupted(running, process.slot, seconds)
 
-    def _failed(self, process: WorkerHandle, call: Call, failure: Failure) -> None:
+    def _record_failure(self, process: WorkerHandle, call: Call, failure: Failure) -> None:
+        """Record a failed attempt, which the scheduler may retry.
+
+        An item that only lacked GPU memory because the autoscaler had added workers goes back without a
+        failure.
+        """
         if failure.position in call.cancelled:  # Its worker holds it until the batch has ended.
-            return _stopped(call, failure)
+            return _record_stopped(call, failure)
         call.sink.tracker.count_attempt(failure.position)
         lacked_room = devices.is_out_of_memory(failure.error) or devices.is_gpu_taken(failure.error)
         if lacked_room and process.shares_gpu and self._autoscaler and self._autoscaler.make_room():
@@ -89,7 +100,8 @@ class OutcomeHandler:
         call.note_span(process.slot, failure.position, int(is_final), failure.seconds, failed=True)
 
 
-def _stopped(call: Call, failure: Failure) -> None:
+def _record_stopped(call: Call, failure: Failure) -> None:
+    """Record an attempt that was cut short, and is no failure."""
     index, _, worker, seconds = failure
     call.sink.tracker.count_attempt(index)
     call.note_span(worker, index, 0, seconds, failed=False)
@@ -97,6 +109,7 @@ def _stopped(call: Call, failure: Failure) -> None:
 
 
 def _shows_notes() -> bool:
+    """Whether this Python and IPython print an exception's notes in a traceback."""
     ipython = sys.modules.get("IPython")
     return sys.version_info >= (3, 11) and (ipython is None or ipython.version_info >= (8, 14))
 

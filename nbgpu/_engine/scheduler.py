@@ -1,4 +1,18 @@
-"""Decides which worker runs which items. Events go in and instructions come out; there is no I/O or clock."""
+"""Decides which worker runs which items. Events go in and instructions come out; there is no I/O or clock.
+
+So a test can play any order of events. In every order, no item ends twice, none is lost, and every call ends.
+
+    scheduler.ready(0)
+    scheduler.open(7, [0], Policy())
+    scheduler.instructions()                # [Run(worker=0, call=7, indices=[0])]
+    scheduler.succeeded(0, [0], seconds=1)
+    scheduler.finished(0)
+    scheduler.instructions()                # [End(call=7)]
+
+Workers, calls and items are only numbers here. An item is *pending* until it goes into a batch, and is then
+*held* by that worker until it has an outcome or is handed back. A call is *growing* while more items may
+come.
+"""
 
 import heapq
 from collections import deque
@@ -8,8 +22,8 @@ from typing import NamedTuple
 
 _SECONDS_PER_BATCH = 0.02
 _SHORTEST_BATCH = 0.005  # below this, a finer split of the last items costs more than it evens out
-_GROWTH = 16
-_LARGEST = 4096
+_GROWTH = 16  # a batch has at most so many times the items of the largest report so far
+_LARGEST = 4096  # items in a batch
 _MOST_EARLY_DEATHS = 3
 
 
@@ -21,15 +35,18 @@ class Batching:
         self._most = 1
 
     def observe(self, count: int, seconds: float) -> None:
+        """Learn from a report of `count` items that took `seconds` in all."""
         latest = max(seconds / count, 1e-6)
         # Slow items count at once, but one quick item among them proves little.
         self._seconds = max(latest, self._seconds / _GROWTH) if count == 1 else latest
         self._most = min(max(count * _GROWTH, self._most), _LARGEST)
 
     def start_over(self) -> None:
+        """Go back to single items, as a worker has handed some back."""
         self._seconds = max(self._seconds, _SECONDS_PER_BATCH)
 
     def size(self, pending: int, workers: int) -> int:
+        """The size of the next batch. Near the end it shrinks, so that the workers end together."""
         if not self._seconds:
             return 1
         share = max(pending / (2 * workers), min(_SHORTEST_BATCH / self._seconds, pending / workers))
@@ -51,6 +68,8 @@ class Policy:
 
 
 class Run(NamedTuple):
+    """The worker is to run these items of the call, as one batch."""
+
     worker: int
     call: int
     indices: list[int]
@@ -95,8 +114,10 @@ class _Call:
     is_stopping: bool = False
     is_queued: bool = False
     workers: set[int] = field(default_factory=set)
-    failures: dict[int, int] = field(default_factory=dict)  # of the items that may still succeed
-    early_deaths: dict[int, int] = field(default_factory=dict)  # workers lost just before they began an item
+    failures: dict[int, int] = field(default_factory=dict)  # failed attempts, of items that may still succeed
+    early_deaths: dict[int, int] = field(
+        default_factory=dict
+    )  # by item, workers that died before they began it
     cancelled: set[int] = field(default_factory=set)
     batching: Batching = field(default_factory=Batching)
 
@@ -117,20 +138,23 @@ class Scheduler:
         self._instructions: list[Instruction] = []
 
     def open(self, number: int, indices: Iterable[int], policy: Policy, *, growing: bool = False) -> None:
+        """Add a call with these items."""
         self._calls[number] = _Call(number, policy, is_growing=True)
         self.extend(number, indices, growing=growing)
 
     def extend(self, number: int, indices: Iterable[int], *, growing: bool) -> None:
+        """Add items to a growing call, and say whether yet more may come."""
         call = self._calls.get(number)
         if call is not None and not call.is_stopping:
             call.pending.extend(indices)
             call.is_growing = growing
-            self._review(call)
+            self._queue_or_end(call)
 
     def stop(self, number: int, *, interrupt: bool) -> None:
+        """Drop a call's pending items, and halt its workers. It ends when their batches have."""
         if call := self._calls.get(number):
             self._stop(call, call.workers, interrupt)
-            self._review(call)
+            self._queue_or_end(call)
 
     def cancel(self, number: int, index: int) -> None:
         """Give up one item. Its worker is interrupted only when it holds no other."""
@@ -145,9 +169,10 @@ class Scheduler:
         if index in call.pending:
             call.pending.remove(index)
         self._instructions.append(Drop(number, index))
-        self._review(call)
+        self._queue_or_end(call)
 
     def ready(self, worker: int) -> None:
+        """Note that a worker can take a batch."""
         if worker not in self._batches:
             self._free[worker] = None
 
@@ -156,6 +181,7 @@ class Scheduler:
         self._free.pop(worker, None)
 
     def held(self, worker: int) -> Collection[int]:
+        """The items of a worker's batch that have no outcome yet, in order."""
         return self._batches[worker].held if worker in self._batches else ()
 
     def growing(self) -> list[int]:
@@ -206,13 +232,16 @@ class Scheduler:
         self._put_back(call, indices)
 
     def finished(self, worker: int) -> None:
-        """The worker has ended its batch, and takes no other until it is `ready`."""
+        """Note that a worker's batch has ended, and take back what it still held. It is not `ready` yet."""
         if batch := self._batches.pop(worker, None):
             batch.call.workers.remove(worker)
             self._put_back(batch.call, list(batch.held))
 
     def culprit(self, worker: int, running: int | None) -> int | None:
-        """The worker has died while it ran that item, or none. Which item, if any, must fail for it?"""
+        """The item, if any, that must fail for a worker's death. `running` is the one that it was running.
+
+        A worker that dies between items costs none, unless that keeps happening before the same item.
+        """
         held = self.held(worker)
         if not held or running in held:
             return running if held else None
@@ -233,19 +262,21 @@ class Scheduler:
             self._instructions.append(Stop(worker, interrupt=True))
 
     def _put_back(self, call: _Call, indices: Sequence[int]) -> None:
+        """Return items to the front of the pending ones, but for those that are cancelled."""
         if call.cancelled:
             self._instructions += [Drop(call.number, index) for index in indices if index in call.cancelled]
             indices = [index for index in indices if index not in call.cancelled]
         if not call.is_stopping:
             call.pending.extendleft(reversed(indices))
-        self._review(call)
+        self._queue_or_end(call)
 
     def _stop(self, call: _Call, workers: Iterable[int], interrupt: bool) -> None:
         call.is_stopping, call.is_growing = True, False
         call.pending.clear()
         self._instructions += [Stop(worker, interrupt) for worker in sorted(workers)]
 
-    def _review(self, call: _Call) -> None:
+    def _queue_or_end(self, call: _Call) -> None:
+        """Queue a call that has pending items, or end one that has nothing left."""
         if call.pending and not call.is_queued:
             call.is_queued = True
             heapq.heappush(self._queue, call.number)
@@ -255,6 +286,10 @@ class Scheduler:
             self._instructions.append(End(call.number))
 
     def _hand_out(self) -> None:
+        """Give batches to the free workers, from the oldest call on.
+
+        A call whose pinned workers are busy lets later calls pass. A barrier that must wait does not.
+        """
         waiting_for_pins = []
         while self._free and self._queue:
             call = self._calls.get(self._queue[0])

@@ -1,4 +1,14 @@
-"""Interrupts workers, gives them time to obey, and ends those that do not."""
+"""Interrupts workers, times items out, and kills the workers that do not obey.
+
+An interrupt is a `Halt` message and a SIGINT. A worker whose batch has not ended after `_GRACE` is killed. If
+the user has stopped the call or cancelled an item, a worker that answers `Obeying` gets `PATIENCE` instead,
+so that its item can save its work.
+
+An item's timeout runs from `Started`, so that imports and the loading of variables do not count. Before that
+it times out only if the worker stops using the CPU, or takes `_LONGEST_LOAD` beyond the timeout.
+
+A worker has one deadline at a time, so each of these stages replaces the deadline of the one before.
+"""
 
 import contextlib
 import functools
@@ -14,14 +24,14 @@ from nbgpu._protocol import messages as m
 
 EXIT_TIMEOUT = 3.0  # seconds for a worker's exit handlers
 _GRACE = 1.5  # between an interrupt and a kill, for a worker that shows no sign of life
-_TO_HAND_BACK = 0.5
+_TO_HAND_BACK = 0.5  # for a worker to hand back the rest of a batch that has a cancelled item
 _LONGEST_LOAD = 300.0  # beyond an item's timeout, for imports and variables
-_LEAST_STALL = 5.0
+_LEAST_STALL = 5.0  # the shortest time without use of the CPU that counts as a stall
 _IDLE_SHARE = 0.02  # of a core; a CUDA context's threads use a little at all times
 
 
 class Stopper:
-    """`tell` shows a line under the cell that is running, or the next one."""
+    """Keeps the deadlines of a pool's workers. `tell` shows the user a line about a kill."""
 
     def __init__(self, timers: Timers, tell: Callable[[str], None], *, is_local: bool) -> None:
         self._timers = timers
@@ -29,7 +39,7 @@ class Stopper:
         self._is_local = is_local
 
     def halt(self, process: WorkerHandle, interrupt: bool) -> None:
-        """Have it start no more of its batch, and with `interrupt` drop its current item."""
+        """Have a worker start no more of its batch, and with `interrupt` drop its current item."""
         if process.call is None or process.is_interrupted or process.is_terminated:
             return
         process.send(m.Halt(process.serial, interrupt))
@@ -54,10 +64,11 @@ class Stopper:
         self._timers.set(process, EXIT_TIMEOUT, process.terminate)
 
     def on_batch(self, process: WorkerHandle, timeout: float) -> None:
-        """Watch a worker that is to load an item's variables. That may take long, if it is working at it."""
+        """Begin to watch a worker that was sent an item with a timeout, and must first load its variables."""
         self._watch_loading(process, max(timeout, _LEAST_STALL), monotonic() + timeout + _LONGEST_LOAD, None)
 
     def on_message(self, process: WorkerHandle, message: m.Started | m.Returned | m.Obeying) -> None:
+        """Move a worker's deadline, as it has reached another stage."""
         call = process.call
         if call is None or process.is_terminated:
             return
@@ -73,6 +84,8 @@ class Stopper:
     def _after(
         self, seconds: float, process: WorkerHandle, action: Callable[..., None], *args: object
     ) -> None:
+        """Set a worker's deadline. It is put off while one of its reports waits for the engine's thread."""
+
         def act() -> None:
             if process.reports_read > process.reports_handled:  # The delay is ours, as with a slow disk.
                 self._after(_GRACE, process, action, *args)
@@ -82,6 +95,10 @@ class Stopper:
         self._timers.set(process, seconds, act)
 
     def _watch_loading(self, process: WorkerHandle, every: float, until: float, used: float | None) -> None:
+        """Time a worker out if it has stalled or `until` has passed, and otherwise look again later.
+
+        `used` is its CPU time at the last look, which was `every` seconds ago.
+        """
         now = self._cpu_seconds(process)
         is_stalled = now is not None and used is not None and now - used < every * _IDLE_SHARE
         if is_stalled or monotonic() > until:
@@ -91,6 +108,7 @@ class Stopper:
             self._timers.set(process, every, again)
 
     def _cpu_seconds(self, process: WorkerHandle) -> float | None:
+        """The CPU time of a worker and its ended children, or None where that is unknown or would mislead."""
         # An isolated process begins with the setup steps, which may wait for anything.
         if self._is_local and not process.is_isolated and process.worker.pid is not None:
             with contextlib.suppress(psutil.Error):

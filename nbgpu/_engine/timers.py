@@ -5,7 +5,7 @@ from time import monotonic
 
 
 class Timers:
-    """Each owner has at most one deadline."""
+    """Actions to run at a later time. Each `owner` has at most one, so setting another replaces it."""
 
     def __init__(self) -> None:
         self._deadlines: dict[object, tuple[float, Callable[[], None]]] = {}

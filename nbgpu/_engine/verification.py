@@ -1,4 +1,9 @@
-"""Holds back the end of a call with `share` until its workers have checked the promise."""
+"""Holds back the end of a call with `share` until its workers have checked the shared variables.
+
+`share` is the user's promise that items only read some variables, so those are not checked after each item.
+Instead each worker checks them when it turns to another call, or when the call has no more items. The call
+waits for the answers, so that a warning about a broken promise appears under its own cell.
+"""
 
 from collections.abc import Callable
 
@@ -8,15 +13,19 @@ from nbgpu._protocol import messages as m
 
 
 class Verification:
-    """Asks each worker as it leaves such a call. It is idle then, so no other item delays the answer."""
+    """Sends `Verify`, counts the answers, and then calls `end`. A call without `share` ends at once.
+
+    A worker is asked between two batches, so that no other item delays its answer.
+    """
 
     def __init__(self, end: Callable[[Call], None]) -> None:
         self._end = end
-        self._working: dict[WorkerHandle, Call] = {}
-        self._asked: list[tuple[WorkerHandle, Call]] = []
-        self._ending: set[Call] = set()
+        self._working: dict[WorkerHandle, Call] = {}  # by worker, the call that it is yet to check
+        self._asked: list[tuple[WorkerHandle, Call]] = []  # the answers that are due
+        self._ending: set[Call] = set()  # calls that wait only for answers
 
     def before_batch(self, worker: WorkerHandle, call: Call) -> None:
+        """Note that a worker gets a batch of `call`. If it leaves a call with `share`, ask it first."""
         if self._working.get(worker, call) is not call:
             self._ask(worker)
         # A process for one isolated item checks unasked, before it ends.
@@ -37,6 +46,7 @@ class Verification:
             self._end_those_answered()
 
     def lose(self, worker: WorkerHandle) -> None:
+        """Stop waiting for a worker that has died."""
         self._working.pop(worker, None)
         self._asked = [pair for pair in self._asked if pair[0] is not worker]
         self._end_those_answered()

@@ -1,4 +1,10 @@
-"""One worker process as the engine sees it. Its results are opened here, in the thread that reads it."""
+"""One worker process as the engine sees it.
+
+A handle is the worker's `Listener`, so its `on_...` methods run in a thread that reads that worker. They do
+the slow work there, such as unpickling results, so that one large result does not hold up the engine. Output
+and metrics go straight to the call's reporter and tracker, which any thread may use. All else is posted to
+the engine's thread.
+"""
 
 import dataclasses
 import itertools
@@ -19,13 +25,17 @@ from nbgpu._util.log_handlers import is_console
 
 
 class Outcomes(NamedTuple):
+    """The unpickled outcomes of one report or journal. `call` is None if there are none, or it has ended."""
+
     call: Call | None
     successes: list[Success]
     failures: list[Failure]
     interruptions: list[Failure]
 
 
-class Owner(Protocol):
+class Supervisor(Protocol):
+    """What a handle needs of the `Dispatcher`. The `on_...` methods are only ever passed to `post`."""
+
     calls: dict[int, Call]
 
     def post(self, handler: Callable[..., None], *args: object) -> None:
@@ -33,15 +43,21 @@ class Owner(Protocol):
 
     def on_report(self, process: "WorkerHandle", report: m.Report, outcomes: Outcomes) -> None: ...
 
-    def on_notice(self, process: "WorkerHandle", message: object) -> None: ...
+    def on_message(self, process: "WorkerHandle", message: object) -> None: ...
 
     def on_exit(self, process: "WorkerHandle", exit: Exit, outcomes: Outcomes) -> None: ...
 
 
 class WorkerHandle:
-    """The engine's state of one worker. An isolated one stands in for its slot's own worker, for one item."""
+    """Starts one worker, receives its events, and holds what the engine knows of it.
 
-    def __init__(self, owner: Owner, backend: Backend, slot: int, *, is_isolated: bool = False) -> None:
+    With `is_isolated` it is a process for a single item of `isolate`, which runs in place of the slot's own
+    worker.
+    """
+
+    def __init__(
+        self, supervisor: Supervisor, backend: Backend, slot: int, *, is_isolated: bool = False
+    ) -> None:
         self.slot = slot
         self.is_isolated = is_isolated
         self.is_ready = self.has_run_items = False
@@ -55,9 +71,9 @@ class WorkerHandle:
         self.reports_read = self.reports_handled = 0  # by the thread that reads it, and by the engine's
         self.is_interrupted = self.has_timed_out = False
         self.shares_gpu = False  # it shared its GPU when it was given its batch
-        self._printed: tuple[ItemId | None, int] = None, 0  # characters, under the latest item
+        self._printed: tuple[ItemId | None, int] = None, 0  # the last item that printed, and its characters
         self._entries_read = 0  # of `nbgpu.log`
-        self._owner = owner
+        self._supervisor = supervisor
         self.worker = backend.start(slot, self)
 
     def send(self, *messages: object) -> None:
@@ -67,6 +83,7 @@ class WorkerHandle:
         self.send(m.Answer(serial, content))
 
     def terminate(self) -> None:
+        """Kill it. Its exit is still reported, but no item is blamed for that."""
         self.is_terminated, self.is_ready = True, False
         self.worker.kill()
 
@@ -76,12 +93,12 @@ class WorkerHandle:
         self.send(m.Finish())
 
     def on_message(self, message: object) -> None:
-        owner = self._owner
+        supervisor = self._supervisor
         if isinstance(message, m.Report):
             self.reports_read += 1
-            outcomes = self._open(message.outcomes)
+            outcomes = self._unpack(message.outcomes)
             message.outcomes = []
-            owner.post(owner.on_report, self, message, outcomes)
+            supervisor.post(supervisor.on_report, self, message, outcomes)
         elif isinstance(message, m.Rich):
             if call := self._call_of(message.item_id):
                 call.reporter.rich(self.slot, _item(message.item_id), message.kind, message.content)
@@ -90,7 +107,7 @@ class WorkerHandle:
         elif isinstance(message, Logged):
             self._log(message)
         else:
-            owner.post(owner.on_notice, self, message)
+            supervisor.post(supervisor.on_message, self, message)
 
     def on_output(self, stream: str, text: str, item_id: ItemId | None) -> None:
         self._printed = item_id, self._printed_under(item_id) + len(text)
@@ -98,6 +115,7 @@ class WorkerHandle:
             call.note_text(self.slot, _item(item_id), stream, text)
 
     def on_exit(self, exit: Exit) -> None:
+        """Recover the outcomes and metrics in the dead worker's journal, and post its end."""
         if exit.item_id:  # What earlier items printed would only mislead.
             earlier = max(len(exit.output) - self._printed_under(exit.item_id), 0)
             exit = dataclasses.replace(exit, output=exit.output[earlier:])
@@ -107,20 +125,22 @@ class WorkerHandle:
             self._add_metrics(each for each in records if isinstance(each, m.Metrics))
             if exit.item_id and (call := self._call_of(exit.item_id)):
                 call.sink.tracker.save_text(exit.item_id[1])
-            outcomes = self._open(each for each in records if not isinstance(each, m.Metrics))
+            outcomes = self._unpack(each for each in records if not isinstance(each, m.Metrics))
         finally:  # A stray write in C code may have spoilt the journal. The call must still hear of the end.
-            self._owner.post(self._owner.on_exit, self, exit, outcomes)
+            self._supervisor.post(self._supervisor.on_exit, self, exit, outcomes)
 
     def _add_metrics(self, messages: Iterable[m.Metrics]) -> None:
+        """Give the trackers the entries that are new. A journal may repeat some that were sent."""
         fresh = []
         for first, entries in messages:
             fresh += entries[max(self._entries_read - first, 0) :]
             self._entries_read = max(self._entries_read, first + len(entries))
         for (number, index, attempt), group in itertools.groupby(fresh, key=lambda fields: fields[:3]):
-            if call := self._owner.calls.get(number):
+            if call := self._supervisor.calls.get(number):
                 call.sink.tracker.add_entries(index, attempt, [entry for *_, entry in group if entry])
 
     def _log(self, message: Logged) -> None:
+        """Pass a log record to the notebook's handlers."""
         record = message.record()
         handlers = log_records.handlers_for(record, message.loggers)
         others = [each for each in handlers if not is_console(each)]
@@ -132,15 +152,17 @@ class WorkerHandle:
         call.reporter.log(record, others)
 
     def _printed_under(self, item_id: ItemId | None) -> int:
+        """How many characters the worker has printed during that item, if it was the last to print."""
         return self._printed[1] if self._printed[0] == item_id else 0
 
     def _call_of(self, item_id: ItemId | None) -> Call | None:
-        return self._owner.calls.get(item_id[0]) if item_id else self.call
+        return self._supervisor.calls.get(item_id[0]) if item_id else self.call
 
-    def _open(self, reported: Iterable[tuple[Any, ...]]) -> Outcomes:
+    def _unpack(self, reported: Iterable[tuple[Any, ...]]) -> Outcomes:
+        """Unpickle reported outcomes. A value that cannot be unpickled becomes its item's failure."""
         call, successes, failures, interruptions = Outcomes(None, [], [], [])
         for number, index, seconds, kind, content in reported:
-            call = call or self._owner.calls.get(number)
+            call = call or self._supervisor.calls.get(number)
             if call is not None and call.sink.tracker.store:
                 call.sink.tracker.save_text(index)
             if kind >= m.ERROR:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from nbgpu._backends.interface import Backend, Exit
 from nbgpu._display.views import WorkerStatus
 from nbgpu._engine.lasting import Lasting
-from nbgpu._engine.worker_handle import Owner, WorkerHandle
+from nbgpu._engine.worker_handle import Supervisor, WorkerHandle
 from nbgpu._protocol import messages as m
 from nbgpu._transfer.memory.payload import Segment
 from nbgpu._util.errors import WorkerDied
@@ -18,19 +18,23 @@ _CRASH_NOISE = re.compile(r'^(Extension modules: .*|  File ".*[/\\]nbgpu[/\\]_.*
 
 
 class WorkerSet:
-    """A pool's workers by slot. Slots below `size` are kept filled; a worker in any other is leaving."""
+    """A pool's workers by slot. Slots below `size` are kept filled; a worker in any other is leaving.
 
-    def __init__(self, owner: Owner, backend: Backend, lasting: Lasting) -> None:
+    `residents` are the slots' own workers. `isolated` are the processes that each run one item of `isolate`,
+    while the resident of their slot waits.
+    """
+
+    def __init__(self, supervisor: Supervisor, backend: Backend, lasting: Lasting) -> None:
         self.size = len(backend.seats)
         self.residents: dict[int, WorkerHandle] = {}
         self.isolated: dict[int, WorkerHandle] = {}
         self.warm_up: m.WarmUp | None = None  # for workers that join the running calls
         self._failed_starts: dict[int, int] = {}
-        self._idle_losses: dict[int, int] = {}
+        self._idle_deaths: dict[int, int] = {}
         self._given_up: set[int] = set()
-        self._followed: weakref.WeakSet[Segment] = weakref.WeakSet()
-        self._kept_for: dict[int, set[int]] = {}  # by setup step, the older calls that are open
-        self._owner = owner
+        self._watched_segments: weakref.WeakSet[Segment] = weakref.WeakSet()
+        self._older_calls: dict[int, set[int]] = {}  # by setup step, the growing calls that began before it
+        self._supervisor = supervisor
         self._backend = backend
         self._lasting = lasting
 
@@ -45,16 +49,18 @@ class WorkerSet:
 
     @property
     def is_shrinking(self) -> bool:
+        """Whether a worker beyond `size` is still alive."""
         return max(self.residents, default=-1) >= self.size
 
     def try_again(self) -> None:
+        """Let `fill` start workers in the slots where they have kept dying."""
         self._given_up.clear()
-        self._idle_losses.clear()
+        self._idle_deaths.clear()
 
-    def note_idle_loss(self, slot: int) -> None:
+    def count_idle_death(self, slot: int) -> None:
         """Count a death while idle. Workers that keep dying so are replaced only by the next call."""
-        self._idle_losses[slot] = self._idle_losses.get(slot, 0) + 1
-        if self._idle_losses[slot] >= _MOST_FAILED_STARTS:
+        self._idle_deaths[slot] = self._idle_deaths.get(slot, 0) + 1
+        if self._idle_deaths[slot] >= _MOST_FAILED_STARTS:
             self._given_up.add(slot)
 
     def fill(self) -> list[WorkerHandle]:
@@ -70,6 +76,7 @@ class WorkerSet:
         return self.isolated[slot]
 
     def catch_up(self, process: WorkerHandle) -> None:
+        """Have a worker replay the setup steps that it has neither run nor been sent."""
         for step in self._lasting.steps:
             if step.plan.call not in process.steps:
                 process.steps.add(step.plan.call)
@@ -77,25 +84,27 @@ class WorkerSet:
 
     def keep_names(self, step: int, calls: Iterable[int]) -> None:
         """Have the workers keep, for these open calls, the lasting names from before a setup step."""
-        self._kept_for[step] = set(calls)
-        self._send_to_all(m.KeepNames(frozenset(self._kept_for)))
+        self._older_calls[step] = set(calls)
+        self._send_to_all(m.KeepNames(frozenset(self._older_calls)))
 
     def release_names(self, call: int) -> None:
-        if any(call in calls for calls in self._kept_for.values()):
-            self._kept_for = {
-                step: rest for step, calls in self._kept_for.items() if (rest := calls - {call})
+        """Let the workers drop the old lasting names that they kept only for this call, which has ended."""
+        if any(call in calls for calls in self._older_calls.values()):
+            self._older_calls = {
+                step: rest for step, calls in self._older_calls.items() if (rest := calls - {call})
             }
-            self._send_to_all(m.KeepNames(frozenset(self._kept_for)))
+            self._send_to_all(m.KeepNames(frozenset(self._older_calls)))
 
-    def follow_segments(self, plan: m.Plan) -> None:
+    def watch_segments(self, plan: m.Plan) -> None:
         """Have the workers drop their mappings of a plan's segments when the notebook drops the segments."""
         for block in plan.graph.blocks:
-            if (segment := block.segment) and segment.key and segment not in self._followed:
-                self._followed.add(segment)
+            if (segment := block.segment) and segment.key and segment not in self._watched_segments:
+                self._watched_segments.add(segment)
                 drop = m.DropSegment(segment.key)
-                weakref.finalize(segment, self._owner.post, self._send_to_all, drop).atexit = False
+                weakref.finalize(segment, self._supervisor.post, self._send_to_all, drop).atexit = False
 
     def end_groups(self, slots: frozenset[int]) -> None:
+        """Have the workers leave any process group that one of these slots is in."""
         self._send_to_all(m.LeaveGroup(slots))
 
     def _send_to_all(self, message: object) -> None:
@@ -107,7 +116,11 @@ class WorkerSet:
         self._failed_starts.pop(process.slot, None)
 
     def remove(self, process: WorkerHandle, exit: Exit) -> WorkerDied | None:
-        """Empty its slot. Where workers keep dying at the start, give the error for the calls that wait."""
+        """Empty a dead worker's slot.
+
+        If workers there keep dying as they start, give the slot up, and return the error for the calls that
+        wait.
+        """
         del (self.isolated if process.is_isolated else self.residents)[process.slot]
         if process.is_isolated or process.is_ready or process.is_terminated:
             return None
@@ -130,10 +143,11 @@ class WorkerSet:
         return rows
 
     def _start(self, slot: int, *, is_isolated: bool) -> WorkerHandle:
-        process = WorkerHandle(self._owner, self._backend, slot, is_isolated=is_isolated)
+        """Start a worker, and queue what it needs before its first batch."""
+        process = WorkerHandle(self._supervisor, self._backend, slot, is_isolated=is_isolated)
         process.send(self._backend.hello(slot, self.size))
-        if self._kept_for:
-            process.send(m.KeepNames(frozenset(self._kept_for)))
+        if self._older_calls:
+            process.send(m.KeepNames(frozenset(self._older_calls)))
         self.catch_up(process)
         if not is_isolated:
             if self.warm_up:
@@ -143,6 +157,7 @@ class WorkerSet:
 
 
 def start_failure(process: WorkerHandle, exit: Exit) -> WorkerDied:
+    """The error for a worker that died before it was ready."""
     cause = process.start_error or exit.cause
     what = cause if cause.startswith("could not") else f"could not start: it {cause}"
     return WorkerDied(f"Worker {process.slot} {what}.{last_output(exit)}")

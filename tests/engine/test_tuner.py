@@ -125,5 +125,5 @@ def test_running_out_of_memory_halves_it_until_the_pool_has_rested():
     tuner.ran_out_of_memory()
     tuner.ran_out_of_memory()
     assert tuner.level == 1
-    tuner.rest()
+    tuner.reset()
     assert levels(tuner, lambda level: 1.0, rounds=1) == [4]
