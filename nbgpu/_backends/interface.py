@@ -1,4 +1,4 @@
-"""The one small interface behind which workers live, on this machine or on a cluster."""
+"""What the engine needs of a backend, and what a backend tells the engine."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Exit:
 
     cause: str  # completes "the worker ...": "exited with code 1", "was killed by SIGSEGV"
     item_id: ItemId | None = None  # what it was running
-    journal: Sequence[bytes] = ()  # records that it had written and not yet cleared
+    journal: Sequence[bytes] = ()  # pickled outcomes and metrics that it may not have sent
     output: str = ""  # the end of what it printed
     node_lost: bool = False  # its whole machine went away, which is no item's fault
     is_final: bool = False  # it could not start, and another try would end alike
@@ -60,21 +60,24 @@ class Backend(Protocol):
 
     seats: Sequence[Seat]
     """The GPUs of each worker that the pool starts with. Further workers take them in turn."""
-    notebook_gpus: Sequence[Gpu]
-    is_local: bool
+    notebook_gpus: Sequence[Gpu]  # those that the notebook itself sees
+    is_local: bool  # the workers are on the notebook's machine
 
     @property
     def is_intact(self) -> bool:
-        """Whether it still has a place for every worker."""
+        """Whether it can still run every worker. A cluster that has lost a node may not."""
 
-    def start(self, index: int, listener: Listener) -> Worker: ...
+    def start(self, index: int, listener: Listener) -> Worker:
+        """Start a worker in that slot, and return at once. A failure to start comes as its exit."""
 
-    def hello(self, index: int, workers: int) -> Hello: ...
+    def hello(self, index: int, workers: int) -> Hello:
+        """The first message for the worker in that slot, in a pool of so many workers."""
 
     def context(self, imports: Iterable[str]) -> context.Context:
         """What the workers are to have of the notebook's surroundings now, for code with these imports."""
 
-    def route_out(self) -> Route: ...
+    def route_out(self) -> Route:
+        """The route by which the notebook's data reaches the workers."""
 
     def route_home(self, gpu: Gpu | None) -> Route:
         """The route for results that are to land on that GPU of the notebook, or for None on its host."""
@@ -82,4 +85,5 @@ class Backend(Protocol):
     def describe(self, index: int, worker: Worker) -> dict[str, Any]:
         """The fields of a `WorkerStatus` that tell of hardware."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """End all workers, and release what they held."""

@@ -1,1 +1,25 @@
-"""Workers on this machine."""
+"""Workers on this machine. Some files here run in the notebook, and some in the worker.
+
+Each worker has three connections to the notebook, and shares none with another worker:
+
+    notebook                                                  worker
+    Sender, Relay    <-- a socket, for messages -->           Link          channel.py
+    Relay            <-- two pipes, for stdout and stderr     stdio.py
+    Relay            <-- a little shared memory -->           Link          shared_status.py
+
+`backend.py` chooses a worker's GPUs and environment, and has the `Spawner` of `posix` or `windows` start the
+process. `boot.py` is how any new interpreter gets to nbgpu's code, and `folder.py` makes the private folder
+for the workers' files. In the worker, `link.py` calls the entry function with its `Link`. In the notebook,
+`relay.py` turns what arrives into calls of the worker's `Listener`.
+
+For example, an item prints "hi" and returns 3:
+
+1. The worker notes the item in the shared memory, runs it, and waits until its pipes have been read.
+2. The notebook reads "hi", finds the item in the shared memory, and calls `on_output` with both.
+3. The worker puts the outcome into the journal, and later sends it in a `Report`. If it dies between the two,
+   the notebook still finds the 3 in the journal.
+
+Output goes through pipes so that what C code and child processes print is caught too.
+
+What differs between systems belongs in `posix` and `windows`, which each offer a `Spawner`.
+"""

@@ -14,7 +14,7 @@ def command(function: str, *args: object) -> list[str]:
 
 
 def _import_path() -> list[str]:
-    """This process's path, arranged so that a user's `random.py` cannot hide the real one."""
+    """This process's `sys.path`, in an order in which a user's `random.py` cannot hide the real one."""
     entries = [entry for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry)]
     with contextlib.suppress(OSError):  # the working directory may have been deleted
         here = os.path.realpath(os.getcwd())

@@ -1,7 +1,12 @@
-"""Messages over a private stream socket.
+"""Pickled messages over a private stream socket, with large buffers and file descriptors beside the pickle.
 
-On the wire a message is: a header; one byte for each batch of descriptors, which carries that batch;
-the sizes of the buffers; the pickle; the buffers.
+`multiprocessing.connection` would not do, for three reasons. An interrupt in the middle of a write must not
+leave half a message on the wire, so a `Frame` knows how far it has got. The engine's thread must never wait
+for a worker to read, so the notebook writes through a `Sender`. And shared memory has no name, so its
+descriptors must travel inside messages.
+
+On the wire a message is: a header; one byte for each batch of descriptors, which carries that batch; the
+sizes of the buffers; the pickle; the buffers.
 """
 
 import bisect
@@ -57,23 +62,26 @@ class _PlainPickler(pickle.Pickler):
 
 
 class _Pickler(pickle.Pickler):
-    """Sets buffers and descriptors aside. Unlike `buffer_callback`, this lets all buffers arrive writable."""
+    """Leaves buffers and descriptors out of the pickle, and lists them.
+
+    Unlike `buffer_callback`, this lets all buffers arrive writable.
+    """
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=5)
         self.buffers: list[pickle.PickleBuffer] = []
         self.descriptors: list[Descriptor] = []
-        self._places: dict[int, tuple[bool, int]] = {}
+        self._ids: dict[int, tuple[bool, int]] = {}
 
     def persistent_id(self, obj: Any) -> tuple[bool, int] | None:
         kind = type(obj)
         if kind is not pickle.PickleBuffer and kind is not Descriptor:
             return None
-        if id(obj) not in self._places:
-            aside: list[Any] = self.descriptors if kind is Descriptor else self.buffers
-            self._places[id(obj)] = kind is Descriptor, len(aside)
-            aside.append(obj)
-        return self._places[id(obj)]
+        if id(obj) not in self._ids:
+            out_of_band: list[Any] = self.descriptors if kind is Descriptor else self.buffers
+            self._ids[id(obj)] = kind is Descriptor, len(out_of_band)
+            out_of_band.append(obj)
+        return self._ids[id(obj)]
 
 
 class _Unpickler(pickle.Unpickler):
@@ -82,8 +90,8 @@ class _Unpickler(pickle.Unpickler):
         self._buffers = buffers
         self._descriptors = descriptors
 
-    def persistent_load(self, place: tuple[bool, int]) -> Descriptor | bytearray:
-        is_descriptor, index = place
+    def persistent_load(self, key: tuple[bool, int]) -> Descriptor | bytearray:
+        is_descriptor, index = key
         return self._descriptors[index] if is_descriptor else self._buffers[index]
 
 
@@ -140,6 +148,7 @@ class Frame:
                 time.sleep(0.005)
 
     def _write_some(self, sock: socket.socket, position: int, flags: int) -> None:
+        """Write as much from that byte on as one system call takes."""
         index = bisect.bisect_right(self._starts, position) - 1
         rest = memoryview(self._parts[index])[position - self._starts[index] :][:_BYTES_PER_CALL]
         if sys.platform == "win32":
@@ -149,12 +158,14 @@ class Frame:
             self._written.extend(map(sock.sendmsg, [parts], [self._rights(index)], [flags]))
 
     def _parts_to_join(self, index: int, position: int) -> list[bytes | memoryview]:
+        """The parts after the one at `index` that can go into the same system call."""
         if self._batches and index <= self._batches:
             return []  # descriptors stick to the first byte of a write, so their byte goes alone
         last = bisect.bisect_right(self._starts, position + _BYTES_PER_CALL) - 1
         return self._parts[index + 1 : min(last, index + _PARTS_PER_WRITE)]
 
     def _rights(self, index: int) -> list[tuple[int, int, bytes]]:
+        """The ancillary data that carries a batch of descriptors, if the part at `index` is for one."""
         if not 1 <= index <= self._batches:
             return []
         batch = self._descriptors[(index - 1) * _DESCRIPTORS_PER_WRITE : index * _DESCRIPTORS_PER_WRITE]
@@ -204,6 +215,7 @@ class Channel:
         self.socket.close()
 
     def close_after_fork(self) -> None:
+        """Close a forked child's copy of the socket, which would keep the connection open."""
         self._sending = threading.Lock()  # the thread that held it is not in this process
         self.close()
 
@@ -234,7 +246,11 @@ class Channel:
 
 
 class Sender:
-    """Sends without ever waiting: the caller writes what fits at once, and a short-lived thread the rest."""
+    """Sends messages in order without ever waiting.
+
+    On Linux the caller writes what fits at once. A short-lived thread writes the rest, and calls `on_error`
+    if that fails for any reason but the other side's end.
+    """
 
     def __init__(self, sock: socket.socket, on_error: Callable[[OSError], None]) -> None:
         self._socket = sock

@@ -1,4 +1,9 @@
-"""A worker's side of its connection to the notebook."""
+"""A worker's side of its connection to the notebook.
+
+Messages and printed text travel apart, but must be shown in the order in which they were made, and text must
+be credited to the item that printed it. So before a worker sends a message or begins another item, it waits
+until the notebook has emptied its pipes.
+"""
 
 import contextlib
 import os
@@ -20,8 +25,8 @@ _DRAIN_TIMEOUT = 5.0
 class Link:
     """A worker's channel, shared status and folder, as its entry function is given them.
 
-    All workers of a launcher share `folder`. Its subfolder that is named after a worker's pid goes when
-    that worker ends.
+    All workers of a launcher share `folder`. Its subfolder that is named after a worker's pid goes when that
+    worker ends. `output_unread` says whether anything is in the worker's pipes.
     """
 
     def __init__(
@@ -55,6 +60,7 @@ class Link:
             self._channel.send(OutputWaiting())
 
     def _wait_for_reader(self) -> bool:
+        """Wait until the notebook has read what is in the pipes. False if that takes too long."""
         # A child that prints without pause never leaves the pipes empty. Then it is enough that the
         # notebook has made one whole round, which the one under way now may not be.
         enough = self.shared_status.output_rounds + 2

@@ -1,4 +1,8 @@
-"""Passes one worker's events to its listener."""
+"""The notebook's side of a local worker, as far as it is the same on every system.
+
+A system's own `LocalWorker` waits for the socket and the pipes, and gives what is ready to a `Relay`, which
+calls the worker's `Listener`.
+"""
 
 import codecs
 import contextlib
@@ -19,19 +23,23 @@ TAIL = 16384
 STREAMS = ("stdout", "stderr")
 
 MESSAGES_BEFORE_OUTPUT = 64
-"""Messages go first, as a worker lets its output pass before it sends. But so many end the output's wait."""
+"""How many messages in a row may be read while output is waiting.
+
+Messages go first, since a worker sends one only after its earlier output was read. The limit keeps a flood
+of messages from starving the output.
+"""
 
 
 @dataclass(frozen=True)
 class ExitCause:
-    """A worker's notice to its relay, not its listener: why it exits, where its exit code says too little."""
+    """A worker's message to its relay: why it is about to exit, where its exit code would say too little."""
 
     cause: str
 
 
 @dataclass(frozen=True)
 class OutputWaiting:
-    """The worker has stopped waiting for its output to be read. That output precedes the next message."""
+    """A worker's message to its relay: read the pipes now, as their text precedes the next message."""
 
 
 def describe_error(error: BaseException) -> str:
@@ -46,9 +54,10 @@ def could_not_start(error: BaseException) -> str:
 
 
 class Relay:
-    """Decodes output, keeps its end, and turns a failure on the notebook's side into the worker's exit.
+    """Passes one worker's messages, output and exit to its listener.
 
-    The caller sees to it that only one thread at a time delivers.
+    If the notebook cannot read or handle something, the relay kills the worker, and gives that as the cause
+    of its exit. Its owner sees to it that only one thread at a time uses it.
     """
 
     def __init__(self, listener: Listener, shared_status: SharedStatus, kill: Callable[[], None]) -> None:
@@ -87,6 +96,7 @@ class Relay:
             self.fail("handle its message", error)
 
     def output(self, stream: str, data: bytes, item_id: ItemId | None, final: bool = False) -> None:
+        """Relay bytes from a pipe as text. A character that is cut off waits for its rest, unless `final`."""
         if text := self._decoders[stream].decode(data, final):
             self._tail = (self._tail + text)[-TAIL:]
             try:
@@ -95,11 +105,13 @@ class Relay:
                 self.fail("handle its output", error)
 
     def fail(self, action: str, error: BaseException) -> None:
+        """Kill the worker because the notebook could not do `action`, such as "read its message"."""
         cause = f"was stopped, as the notebook could not {action}: {describe_error(error)}"
         self._cause = self._cause or cause
         self._kill()
 
     def exit(self, cause: str, more_output: str = "") -> None:
+        """Tell the listener of the worker's end, with its journal and its last output."""
         item_id = self._shared_status.item_id
         for stream in STREAMS:
             self.output(stream, b"", item_id, final=True)

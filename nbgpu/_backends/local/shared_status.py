@@ -1,4 +1,10 @@
-"""A little memory that a worker shares with the notebook, and that outlasts the worker's death."""
+"""A little memory that a worker shares with the notebook, and that outlasts the worker's death.
+
+Quick items go in batches, and their outcomes are sent together. A crash in the middle of a batch must still
+fail only the item that was running, and lose no outcome. A message for each item would cost too much, so the
+worker notes here which item it is running, and keeps a *journal* of the outcomes and metrics that it has not
+sent. The notebook reads the item to label output, and the journal only after the worker has died.
+"""
 
 import mmap
 import struct
@@ -9,9 +15,9 @@ SIZE = 1 << 20
 
 # The memory starts with eight words. Each change is prepared out of sight and then published by
 # storing one word, so a kill at any instant leaves either the old state or the new one.
-_TURN = 0  # counts the items, and its lowest bit picks a slot; 0 while nothing runs
+_SEQUENCE = 0  # counts the items, and its lowest bit picks one of the pairs; 0 while nothing runs
 _JOURNAL_LENGTH = 1
-_SLOTS = 2  # two pairs of (call, index)
+_PAIRS = 2  # two pairs of (call, index)
 _OUTPUT_ROUNDS, _INTERRUPTS = 6, 7  # the only words that the notebook writes
 _JOURNAL_START = 64
 
@@ -24,26 +30,28 @@ class SharedStatus:
     def __init__(self, memory: mmap.mmap) -> None:
         self._memory = memory
         self._words = memoryview(memory)[:_JOURNAL_START].cast("q")
-        self._turn = 0
+        self._sequence = 0
 
     def begin(self, call: int, index: int) -> None:
+        """Publish the item that is about to run."""
         words = self._words
-        turn = self._turn = self._turn + 1
-        slot = _SLOTS + 2 * (turn & 1)
-        words[slot] = call
-        words[slot + 1] = index
-        words[_TURN] = turn
+        sequence = self._sequence = self._sequence + 1
+        pair = _PAIRS + 2 * (sequence & 1)
+        words[pair] = call
+        words[pair + 1] = index
+        words[_SEQUENCE] = sequence
 
     def end(self) -> None:
-        self._words[_TURN] = 0
+        """Publish that no item is running."""
+        self._words[_SEQUENCE] = 0
 
     @property
     def item_id(self) -> ItemId | None:
         words = self._words
-        while turn := words[_TURN]:
-            slot = _SLOTS + 2 * (turn & 1)
-            item_id = words[slot], words[slot + 1]
-            if words[_TURN] == turn:  # otherwise the worker moved on while we read
+        while sequence := words[_SEQUENCE]:
+            pair = _PAIRS + 2 * (sequence & 1)
+            item_id = words[pair], words[pair + 1]
+            if words[_SEQUENCE] == sequence:  # otherwise the worker moved on while we read
                 return item_id
         return None
 
@@ -58,6 +66,7 @@ class SharedStatus:
         return True
 
     def clear(self) -> None:
+        """Empty the journal, once all that is in it has been sent."""
         self._words[_JOURNAL_LENGTH] = 0
 
     def journal(self) -> list[bytes]:

@@ -21,7 +21,7 @@ _fflush = _libc.fflush
 
 
 def prepare() -> None:
-    """Make output live, and crashes talkative. The interpreter was started with `-u`."""
+    """Have output appear line by line, in UTF-8, and a crash print its stack. Python runs with `-u`."""
     for stream in (sys.stdout, sys.stderr):
         assert isinstance(stream, io.TextIOWrapper)
         stream.reconfigure(encoding="utf-8", errors="backslashreplace", newline="\n")
@@ -49,6 +49,7 @@ class Streams:
         self.keep_changes()
 
     def keep_changes(self) -> None:
+        """Make the streams as they are now the ones that `restore` brings back, as after a setup step."""
         self._streams: tuple[Any, Any] = sys.stdout, sys.stderr
         for descriptor, spare in enumerate(self._spares, 1):
             with contextlib.suppress(OSError):  # It is closed.
@@ -64,7 +65,7 @@ class Streams:
 
 
 def _reopened(stream: Any, descriptor: int) -> Any:
-    """Closing a standard stream leaves its descriptor open."""
+    """The stream, or a new one if it is closed. Closing a standard stream leaves its descriptor open."""
     if not getattr(stream, "closed", False):
         return stream
     file = io.FileIO(descriptor, "w", closefd=False)

@@ -1,4 +1,4 @@
-"""A Ray cluster as the place where a pool's workers live."""
+"""The backend that runs a pool's workers on a Ray cluster."""
 
 import atexit
 import contextlib
@@ -11,8 +11,8 @@ from typing import Any
 
 from nbgpu._backends.interface import Listener, Worker
 from nbgpu._backends.ray import reservation
-from nbgpu._backends.ray.actor import Actor, PoolResources, RayWorker, host_class
 from nbgpu._backends.ray.connection import RayConnection
+from nbgpu._backends.ray.host_proxy import HostProxy, PoolResources, RayWorker, host_class
 from nbgpu._backends.ray.sources import Sources
 from nbgpu._backends.ray.store import Store
 from nbgpu._backends.ray.wire import Configure
@@ -49,7 +49,7 @@ class RayBackend:
         self.notebook_gpus: Sequence[Gpu] = visible_gpus()
         self._variables = dict(variables)
         self._hash_seed = seeds.hash_seed()
-        self._actors: dict[int, Actor] = {}
+        self._hosts: dict[int, HostProxy] = {}
         self._reading = threading.Lock()
         self._closing = threading.Lock()
         self._owner = os.getpid()
@@ -73,13 +73,14 @@ class RayBackend:
         return self._shared.is_open and all(self._shared.reservation.placed())
 
     def start(self, index: int, listener: Listener) -> Worker:
-        worker = self._actors[index].start(listener) if index in self._actors else None
+        """Start a worker in the slot's actor, or in a new actor if the slot has none or has lost it."""
+        worker = self._hosts[index].start(listener) if index in self._hosts else None
         if worker is None:
             settings = Configure(
                 self._variables, self._hash_seed, self._gpu(index), self._shared.reservation.share
             )
-            self._actors[index] = Actor(self._shared, index, settings)
-            worker = self._actors[index].start(listener)
+            self._hosts[index] = HostProxy(self._shared, index, settings)
+            worker = self._hosts[index].start(listener)
         assert worker is not None
         return worker
 
@@ -88,6 +89,7 @@ class RayBackend:
         return Hello(index, workers, gpus, (0,) if gpus else (), {}, {})
 
     def context(self, imports: Iterable[str]) -> context.Context:
+        """The notebook's context, less what holds only on its machine. It also reads the user's modules."""
         here = context.snapshot()
         with self._reading:
             self._shared.sources.update([*here.modules, *imports])
@@ -115,10 +117,10 @@ class RayBackend:
                 if shared.connection.is_open:
                     shared.reservation.release()
                 deadline = monotonic() + _CLOSING_TIMEOUT
-                for actor in list(self._actors.values()):
-                    actor.join(deadline)
+                for host in list(self._hosts.values()):
+                    host.join(deadline)
             finally:
-                self._actors = {}
+                self._hosts = {}
                 shared.store.clear()
                 shared.connection.close()
 
@@ -126,5 +128,5 @@ class RayBackend:
         return next((gpu.index for gpu in self.seats[index]), None)
 
     def _forget(self, name: int) -> None:
-        for actor in list(self._actors.values()):
-            actor.forget(name)
+        for host in list(self._hosts.values()):
+            host.forget(name)

@@ -39,6 +39,8 @@ _checked: tuple[str, object] | None = None  # an address that is known to lead t
 
 
 class RayConnection:
+    """One pool's share in the connection. The last one to close disconnects, if nbgpu had connected."""
+
     def __init__(self, address: str) -> None:
         global _own_session, _checked
         with _lock:
@@ -68,6 +70,7 @@ class RayConnection:
 
 
 def _session() -> object:
+    """A value that tells the present connection to Ray from any other, or None without one."""
     if (client := ray.util.client.ray.get_context().client_worker) is not None:
         return client  # Through Ray Client, each question below would cross the network.
     with contextlib.suppress(AssertionError, AttributeError):  # another thread is closing it

@@ -1,4 +1,8 @@
-"""The actor. It hosts the workers of one slot on its node, and passes on what they and the notebook say."""
+"""The Ray actor. It hosts the workers of one slot on its node, and passes on what they and the notebook say.
+
+An actor cannot call the notebook, so the notebook keeps a call of `listen` waiting, which returns what has
+gathered.
+"""
 
 import dataclasses
 import os
@@ -36,7 +40,7 @@ class Host:
 
     def __init__(self) -> None:
         self._mirror = Mirror()
-        self._kept: dict[int, object] = {}
+        self._objects: dict[int, object] = {}
         self._workers: dict[int, Worker] = {}
         self._slot = 0
         self._changed = threading.Condition()
@@ -47,16 +51,20 @@ class Host:
         self._measured = 0.0
 
     def identify(self) -> tuple[str, str, str, str]:
-        """Python's and nbgpu's version, and the node's address and id. Every release must answer alike."""
+        """Python's and nbgpu's version, and the node's address and id.
+
+        A notebook with any other release calls this to learn of the mismatch, so its name and form must stay.
+        """
         python = ".".join(platform.python_version_tuple()[:2])
         node_id = ray.get_runtime_context().get_node_id()
         return python, VERSION, ray.util.get_node_ip_address(), node_id
 
-    def tell(self, orders: list[wire.Order]) -> None:
-        for order in orders:
-            match order:
-                case wire.Send(number, data, aside) if worker := self._workers.get(number):
-                    worker.send(self._open(data, aside))
+    def tell(self, commands: list[wire.Command]) -> None:
+        """Carry out the notebook's commands. One for a worker that has ended is ignored."""
+        for command in commands:
+            match command:
+                case wire.Send(number, data, out_of_band) if worker := self._workers.get(number):
+                    worker.send(self._open(data, out_of_band))
                 case wire.Interrupt(number) if worker := self._workers.get(number):
                     worker.interrupt()
                 case wire.Kill(number) if worker := self._workers.get(number):
@@ -66,9 +74,9 @@ class Host:
                 case wire.UpdateModules(changes):
                     self._mirror.update(changes)
                 case wire.DropObject(name):
-                    self._kept.pop(name, None)
+                    self._objects.pop(name, None)
                 case wire.Configure():
-                    self._backend = _open_backend(order)
+                    self._backend = _open_backend(command)
 
     def listen(self) -> tuple[list[wire.Event], dict[int, wire.WorkerSnapshot]]:
         """Wait for events, or for a change in how the workers look."""
@@ -91,12 +99,13 @@ class Host:
         if self._backend.folder:  # It is removed even if Ray kills this process.
             self._mirror.move_to(Path(self._backend.folder, "modules"))
 
-    def _open(self, data: bytes, aside: list[wire.Stored]) -> object:
-        for name, reference, is_segment, key in aside:
-            if name not in self._kept:
+    def _open(self, data: bytes, out_of_band: list[wire.Stored]) -> object:
+        """Unpickle messages for a worker, fetching from Ray's store what this actor does not have yet."""
+        for name, reference, is_segment, key in out_of_band:
+            if name not in self._objects:
                 array = ray.get(reference)
-                self._kept[name] = wire.to_segment(array, key) if is_segment else array.tobytes()
-        messages = wire.loads(data, [self._kept[stored.name] for stored in aside])
+                self._objects[name] = wire.to_segment(array, key) if is_segment else array.tobytes()
+        messages = wire.loads(data, [self._objects[stored.name] for stored in out_of_band])
         for message in messages:
             plan = message.plan if isinstance(message, m.Replay) else message
             if isinstance(plan, m.Plan):
@@ -116,6 +125,7 @@ class Host:
         }
 
     def _add(self, event: wire.Event, size: int) -> None:
+        """Queue an event for `listen`, and first wait while too much is queued."""
         with self._changed:
             self._changed.wait_for(lambda: self._waiting < _MOST_WAITING)
             self._events.append(event)
@@ -126,6 +136,8 @@ class Host:
 
 
 class _Listener:
+    """Turns what one local worker does into events for the notebook."""
+
     def __init__(self, host: Host, number: int) -> None:
         self._host = host
         self._number = number
@@ -134,7 +146,7 @@ class _Listener:
         if isinstance(message, m.Report):
             for outcome in map(m.Outcome._make, message.outcomes):
                 if outcome.has_failed:
-                    self._host._mirror.name_originals(outcome.content)
+                    self._host._mirror.use_notebook_paths(outcome.content)
         data, segments = wire.dumps(message)
         arrays = [wire.to_array(segment) for segment in segments]
         self._host._add(wire.Message(self._number, data, arrays), len(data) + sum(map(len, arrays)))
@@ -161,6 +173,7 @@ def _open_backend(settings: Configure) -> LocalBackend:
 
 
 def _own_gpu(index: int) -> Gpu:
+    """The GPU that Ray has given this actor, under the index that it has in the pool."""
     mask = os.environ[MASK] = str(ray.get_gpu_ids()[0])
     for gpu in visible_gpus():
         return dataclasses.replace(gpu, index=index)

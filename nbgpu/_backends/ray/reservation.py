@@ -17,6 +17,8 @@ _PRECISION = 10_000  # of Ray's fractions
 
 
 class Demand(NamedTuple):
+    """How many whole GPUs or CPUs (`units`) a pool takes, and how many workers share them."""
+
     resource: str  # "GPU" or "CPU"
     units: int
     workers: int
@@ -45,6 +47,7 @@ def choose(processes: int | None, gpus: object, per_gpu: int | None, *, free_onl
 
 
 def check_options(processes: int | None, gpus: object, per_gpu: int | None) -> None:
+    """Refuse the pool's options that make no sense on a cluster."""
     check_count("processes (-n)", processes)
     check_count("per_gpu (--per-gpu)", per_gpu)
     if gpus is not None and gpus != []:
@@ -68,6 +71,7 @@ class Reservation:
         self.share = _PRECISION // math.ceil(demand.workers / demand.units) / _PRECISION
 
     def actor_options(self, slot: int) -> dict[str, Any]:
+        """The options that put a slot's actor into its group, with its share of the GPU or CPU."""
         on_gpu = self.resource == "GPU"
         return {
             "num_gpus": self.share if on_gpu else 0,

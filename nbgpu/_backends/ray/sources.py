@@ -1,4 +1,8 @@
-"""Finds the source files of the user's own modules, and copies them to the nodes, which lack them."""
+"""Copies the source files of the user's own modules to the nodes, which may lack them.
+
+`Sources` finds and reads them in the notebook. A `Mirror` in each actor writes them into a folder, which
+comes first on its workers' path.
+"""
 
 import ast
 import contextlib
@@ -133,12 +137,14 @@ class Mirror:
         self._sources: dict[str, SourceFile] = {}
 
     def move_to(self, folder: Path) -> None:
+        """Keep the files in this folder from now on. Until there is one, they are only in memory."""
         if folder != self._folder:
             folder.mkdir(exist_ok=True)  # Python never looks again at a folder that it found missing.
             self._folder = folder
             self.update(dict(self._sources))
 
     def update(self, changes: Mapping[str, SourceFile | None]) -> None:
+        """Write these modules, and remove those whose source is None."""
         for name, source in changes.items():
             if name in self._sources and self._folder:
                 self._remove(name)
@@ -149,6 +155,7 @@ class Mirror:
                     self._write(name)
 
     def adapt(self, context: Context) -> None:
+        """Change a plan's context, so that its folder, its path and its modules are those of this node."""
         if context.folder and not os.path.isdir(context.folder):  # The node does not share it.
             context.folder = None
         context.path = [str(self._folder), *sys.path]
@@ -158,8 +165,8 @@ class Mirror:
             if name in self._sources and self._folder
         }
 
-    def name_originals(self, first: PackedError) -> None:
-        """Let the traceback name the notebook's files, whose lines the notebook can show."""
+    def use_notebook_paths(self, first: PackedError) -> None:
+        """Have an error's traceback name the notebook's files, whose lines the notebook can show."""
         originals = {str(self._file(name)): source.file for name, source in list(self._sources.items())}
         errors, seen = [first], {id(first)}  # Several links may lead to one error.
         for error in errors:

@@ -1,4 +1,8 @@
-"""Puts a pool's large data into Ray's object store, once for each content."""
+"""Puts a pool's large data into Ray's object store, once for each content.
+
+An object stays there for as long as the notebook has the segment that it came from. So a later call that
+sends the same unchanged model finds it in the store, and in the actors, and only its name travels.
+"""
 
 import dataclasses
 import itertools
@@ -27,7 +31,7 @@ class _Entry:
 
 
 class _Graph:
-    """Arrives as the payload that it was made from. Its pickle is bulk too, if that is large."""
+    """A plan's graph, pickled once for all workers. It unpickles as the payload that it was made from."""
 
     def __init__(self, plan: Plan) -> None:
         data, self._segments = wire.dumps(plan.graph)
@@ -39,7 +43,7 @@ class _Graph:
 
 
 class Store:
-    """A pool's objects in Ray. One stays while its segment does; then `forget` is called, from any thread."""
+    """A pool's objects in Ray. `forget` is called, from any thread, with the name of each that is dropped."""
 
     def __init__(self, forget: Callable[[int], None]) -> None:
         self._forget = forget
@@ -52,17 +56,18 @@ class Store:
         self._pickling = threading.Lock()
 
     def pack(self, messages: Sequence[object]) -> tuple[bytes, list[wire.Stored]]:
-        data, aside = wire.dumps([self._set_graph_aside(message) for message in messages])
-        return data, [self._put(part) for part in aside]
+        """Pickle messages for an actor, and put their large parts into the store."""
+        data, out_of_band = wire.dumps([self._with_stored_graph(message) for message in messages])
+        return data, [self._put(part) for part in out_of_band]
 
     def clear(self) -> None:
         self._by_part.clear()
         self._pickles.clear()
         self._graphs.clear()
 
-    def _set_graph_aside(self, message: object) -> object:
+    def _with_stored_graph(self, message: object) -> object:
         if isinstance(message, Replay):
-            return message._replace(plan=self._set_graph_aside(message.plan))  # type: ignore[arg-type]
+            return message._replace(plan=self._with_stored_graph(message.plan))  # type: ignore[arg-type]
         if not isinstance(message, Plan):
             return message
         with self._pickling:

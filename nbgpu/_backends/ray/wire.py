@@ -1,6 +1,8 @@
-"""The messages between the notebook and an actor. `worker` counts those that the actor has hosted.
+"""What the notebook and an actor say to each other: `Command`s go to the actor, and `Event`s come back.
 
-A worker's message crosses the network as a pickle, with its bulk set aside for Ray's object store.
+A `worker` field numbers the workers that the actor has hosted. A message to or from a worker crosses the
+network as a pickle. Its segments of shared memory, and any `Bulk`, are *out of band*: they travel beside the
+pickle, as arrays.
 """
 
 import copyreg
@@ -20,7 +22,7 @@ from nbgpu._util.memory_files import memory_file
 
 
 class Bulk:
-    """Bytes that are set aside like a segment. They arrive as plain bytes."""
+    """Large bytes that travel out of band, like a segment. They arrive as plain bytes."""
 
     def __init__(self, data: bytes, key: bytes) -> None:
         self.data = data
@@ -37,35 +39,38 @@ class Stored(NamedTuple):
 
 
 def dumps(message: object) -> tuple[bytes, list[Segment | Bulk]]:
-    aside: list[Segment | Bulk] = []
+    """Pickle a message, and list the parts that were left out of the pickle."""
+    out_of_band: list[Segment | Bulk] = []
 
-    def set_aside(part: Segment | Bulk) -> Any:
-        aside.append(part)
-        return _aside, (len(aside) - 1,)
+    def leave_out(part: Segment | Bulk) -> Any:
+        out_of_band.append(part)
+        return _out_of_band, (len(out_of_band) - 1,)
 
     file = io.BytesIO()
     pickler = pickle.Pickler(file, 5)
-    pickler.dispatch_table = {**copyreg.dispatch_table, Segment: set_aside, Bulk: set_aside}
+    pickler.dispatch_table = {**copyreg.dispatch_table, Segment: leave_out, Bulk: leave_out}
     pickler.dump(message)
-    return file.getvalue(), aside
+    return file.getvalue(), out_of_band
 
 
-def loads(data: bytes, aside: Sequence[object]) -> Any:
+def loads(data: bytes, out_of_band: Sequence[object]) -> Any:
+    """Unpickle a message, with these objects in place of the parts that were left out."""
     unpickler = _Unpickler(io.BytesIO(data))
-    unpickler.aside = aside
+    unpickler.out_of_band = out_of_band
     return unpickler.load()
 
 
-def _aside(position: int) -> object:
+def _out_of_band(position: int) -> object:
+    """Marks, in a pickle, a part that was left out. `_Unpickler` replaces this function."""
     raise pickle.UnpicklingError("Only `loads` has the parts that were set aside.")
 
 
 class _Unpickler(pickle.Unpickler):
-    aside: Sequence[object]
+    out_of_band: Sequence[object]
 
     def find_class(self, module: str, name: str) -> Any:
-        is_aside = (module, name) == (__name__, _aside.__name__)
-        return self.aside.__getitem__ if is_aside else super().find_class(module, name)
+        is_out_of_band = (module, name) == (__name__, _out_of_band.__name__)
+        return self.out_of_band.__getitem__ if is_out_of_band else super().find_class(module, name)
 
 
 def to_array(part: Segment | Bulk) -> Any:
@@ -76,6 +81,7 @@ def to_array(part: Segment | Bulk) -> Any:
 
 
 def to_segment(array: Any, key: bytes | None = None) -> Segment:
+    """Copy an array into new shared memory on this machine."""
     descriptor = memory_file("nbgpu", array.nbytes)
     mapping = host.Mapping(descriptor.number, 0, array.nbytes, private=False)
     host.copy(mapping.address, array.ctypes.data, array.nbytes)
@@ -83,7 +89,7 @@ def to_segment(array: Any, key: bytes | None = None) -> Segment:
 
 
 class Configure(NamedTuple):
-    """The first order to an actor: its workers' settings."""
+    """The first command to an actor: its workers' settings."""
 
     variables: dict[str, str]  # the user's
     hash_seed: str
@@ -99,7 +105,7 @@ class Start(NamedTuple):
 class Send(NamedTuple):
     worker: int
     data: bytes
-    aside: list[Stored]
+    out_of_band: list[Stored]
 
 
 class Interrupt(NamedTuple):
@@ -118,13 +124,13 @@ class DropObject(NamedTuple):
     name: int
 
 
-Order = Configure | Start | Send | Interrupt | Kill | UpdateModules | DropObject
+Command = Configure | Start | Send | Interrupt | Kill | UpdateModules | DropObject
 
 
 class Message(NamedTuple):
     worker: int
     data: bytes
-    aside: list[Any]  # the content of its segments
+    out_of_band: list[Any]  # the content of its segments
 
 
 class Printed(NamedTuple):

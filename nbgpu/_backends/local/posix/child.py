@@ -29,6 +29,8 @@ _READ_EARLY = (
 
 
 class StartRequest(NamedTuple):
+    """The notebook's request to the template for one worker, with all the descriptors that it needs."""
+
     env: dict[str, str]
     status: Descriptor  # carries back the worker's pid (an int), and then the cause of its exit (a str)
     channel: Descriptor
@@ -46,7 +48,7 @@ def run(request: StartRequest, folder: str, entry: str, *, forked: bool) -> NoRe
     ]
     if forked:
         os.environ.update(request.env)
-        _seed_anew()
+        _reseed()
         main(folder, entry, *numbers)
     for number in numbers:
         os.set_inheritable(number, True)
@@ -55,6 +57,7 @@ def run(request: StartRequest, folder: str, entry: str, *, forked: bool) -> NoRe
 
 
 def main(folder: str, entry: str, *numbers: int) -> NoReturn:
+    """Make the worker's `Link` from its descriptors, and run the entry function."""
     for number in numbers:
         os.set_inheritable(number, False)
     connection, memory, stdout, stderr = numbers
@@ -92,12 +95,12 @@ def preload(modules: list[str]) -> bool:
     return threading.active_count() == 1 and not devices.started()
 
 
-def can_adopt(env: Mapping[str, str]) -> bool:
-    """Whether these variables can still take effect in this process."""
+def can_still_set(env: Mapping[str, str]) -> bool:
+    """Whether these variables would take effect in this process, so that no new interpreter is needed."""
     return not any(name.startswith(_READ_EARLY) and os.environ.get(name) != env[name] for name in env)
 
 
-def _seed_anew() -> None:
+def _reseed() -> None:
     """Seed NumPy and torch from the system. `random` does this by itself after a fork."""
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()

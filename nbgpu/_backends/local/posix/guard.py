@@ -24,7 +24,10 @@ _PARENT_CHECK_MS = 1000
 
 
 def main(notebook: int, control: int, folder: str, entry: str, preload: list[str]) -> NoReturn:
-    """Exit as a shell would report the template's end: with its code, or with 128 plus its signal."""
+    """Fork the template, wait for it or the notebook to end, and then kill all descendants.
+
+    It exits as a shell would report the template's end: with its code, or with 128 plus its signal.
+    """
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # workers inherit this, until they set their own handler
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     adopt_orphans()
@@ -58,6 +61,7 @@ def _run_template(guard: int, control: int, folder: str, entry: str, preload: li
 
 
 def _wait(notebook: int, template: int, signals: Signals) -> int:
+    """Wait for a reason to end. Return the template's exit code, minus a signal's number, or else 0."""
     poller = select.poll()
     poller.register(_LIFELINE, select.POLLIN)
     poller.register(signals, select.POLLIN)

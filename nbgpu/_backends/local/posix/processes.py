@@ -26,6 +26,7 @@ def adopt_orphans() -> None:
 
 
 def die_with(parent: int, number: int = signal.SIGKILL) -> None:
+    """Have Linux send this signal when the parent ends. Exit at once if it has ended already."""
     _prctl(_PR_SET_PDEATHSIG, number)
     if os.getppid() != parent:
         os._exit(1)
@@ -57,7 +58,7 @@ def kill_children(spare: Collection[int] = ()) -> None:
 
 
 def reap(child: int, options: int) -> int | None:
-    """The exit code of a child that has ended."""
+    """The exit code of a child that has ended, or None if it runs and `options` has `WNOHANG`."""
     pid, status = os.waitpid(child, options)
     if not pid:
         return None

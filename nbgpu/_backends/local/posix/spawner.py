@@ -38,6 +38,12 @@ _ends: "weakref.WeakSet[socket.socket | io.FileIO]" = weakref.WeakSet()
 
 
 class Spawner:
+    """Starts a guard and its template, and asks that for workers.
+
+    It holds the *lifeline*, a socket whose other end is the guard's standard input. When the lifeline closes,
+    by `close` or by the notebook's death, the guard kills everything.
+    """
+
     def __init__(self, env: Mapping[str, str], entry: str, preload: Sequence[str], folder: str) -> None:
         self._folder = folder
         self._output = b""
@@ -98,6 +104,7 @@ class Spawner:
         return Exit(self._cause, output=self._output.decode(errors="replace"))
 
     def _watch(self) -> None:
+        """Keep the end of what the guard and the template print, and clean up when they have ended."""
         with self._log:
             while data := self._log.read(TAIL):
                 self._output = (self._output + data)[-TAIL:]
@@ -191,6 +198,7 @@ class LocalWorker(RelayedWorker):
         return Exit(str(report))
 
     def _relay_events(self) -> None:
+        """Relay messages and output until the status socket has news, which is the worker's exit."""
         channel, status = self._channel.socket.fileno(), self._status.socket.fileno()
         self._poller.register(channel, select.POLLIN)
         self._poller.register(status, select.POLLIN)
@@ -205,6 +213,7 @@ class LocalWorker(RelayedWorker):
                 self._read_output()
 
     def _read_remains(self) -> None:
+        """Relay what a dead worker has left in its socket and its pipes."""
         with contextlib.suppress(OSError):
             self._channel.socket.setblocking(False)
         while self._relay.read_message(self._channel, self._read_output):

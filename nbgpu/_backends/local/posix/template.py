@@ -36,6 +36,8 @@ class _WorkerSockets:
 
 
 class Template:
+    """Serves `StartRequest`s from the `control` channel, and reaps the workers that end."""
+
     def __init__(self, control: Channel, folder: str, entry: str, preload: list[str]) -> None:
         self._control = control
         self._folder = folder
@@ -79,6 +81,7 @@ class Template:
         self._workers[pid] = ends
 
     def _run_worker(self, request: StartRequest, ends: _WorkerSockets, template: int) -> NoReturn:
+        """In a new fork: let go of all that is the template's or another worker's, and become the worker."""
         try:
             os.setsid()
             processes.die_with(template)
@@ -90,7 +93,7 @@ class Template:
             self._control.close()
             for inherited in (ends, *self._workers.values()):
                 inherited.close()
-            forked = self._forks and child.can_adopt(request.env)
+            forked = self._forks and child.can_still_set(request.env)
             child.run(request, self._folder, self._entry, forked=forked)
         except BaseException:
             traceback.print_exc()
@@ -98,6 +101,7 @@ class Template:
             os._exit(1)
 
     def _reap(self) -> None:
+        """For each worker that has ended, kill what it had started, remove its files, and report its exit."""
         for pid in list(self._workers):
             if (code := processes.reap(pid, os.WNOHANG)) is not None:
                 ends = self._workers.pop(pid)

@@ -31,6 +31,7 @@ class StartInfo(NamedTuple):
 
 
 def main(folder: str, entry: str) -> NoReturn:
+    """Make the worker's `Link` from the `StartInfo`, and run the entry function."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     ctypes.WinDLL("kernel32").SetErrorMode(_NO_ERROR_DIALOGS)
     # This also waits until the process is in its job, and fails if the notebook died before that.

@@ -38,6 +38,8 @@ _LAST_BYTES_TIMEOUT = 0.25
 
 
 class Spawner:
+    """Starts the janitor, and each worker as a new interpreter. Nothing can be preloaded here."""
+
     alive = True  # the workers depend on no other process
 
     def __init__(self, env: Mapping[str, str], entry: str, preload: Sequence[str], folder: str) -> None:
@@ -192,6 +194,7 @@ class LocalWorker(RelayedWorker):
         self.stop("was killed")
 
     def stop(self, cause: str) -> None:
+        """End the worker and its children. `cause` is reported, unless it had ended already."""
         if self._process.returncode is None:
             self._cause = self._cause or cause
         with contextlib.suppress(OSError):
@@ -201,6 +204,7 @@ class LocalWorker(RelayedWorker):
         _winapi.WaitForSingleObject(self._handle.number, int(seconds * 1000))
 
     def _watch(self) -> None:
+        """Wait for the process to end, relay what it has left, and report its exit."""
         readers = [_start_thread(self._follow_messages), _start_thread(self._follow_output)]
         code = self._process.wait()
         self._has_exited = True
@@ -238,7 +242,10 @@ class LocalWorker(RelayedWorker):
                 self._read_output()
 
     def _wait_for_output(self) -> bool:
-        """Wait without taking any: the worker keeps its item id only until then. False when it has ended."""
+        """Wait until a pipe has text, and read none. False when the worker has ended.
+
+        The worker may begin its next item once the pipes are empty, so the item's id must be read first.
+        """
         reads = []
         for pipe in self._pipes.values():
             with contextlib.suppress(BrokenPipeError):

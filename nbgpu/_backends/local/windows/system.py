@@ -40,6 +40,7 @@ class Handle:
         weakref.finalize(self, _winapi.CloseHandle, number).atexit = False
 
     def copy_to(self, process: "Handle") -> int:
+        """Give another process a duplicate, and return its number there."""
         here = _winapi.GetCurrentProcess()
         return _winapi.DuplicateHandle(
             here, self.number, process.number, 0, False, _winapi.DUPLICATE_SAME_ACCESS
@@ -76,7 +77,7 @@ def new_event() -> Handle:
 
 
 def pipe() -> tuple[Handle, int]:
-    """An end that can be waited on, unlike that of `os.pipe`, and the descriptor of the end to write to."""
+    """A new pipe: its read end, which unlike that of `os.pipe` can be waited on, and its write end."""
     name = rf"\\.\pipe\nbgpu-{secrets.token_hex(16)}"
     mode = _winapi.PIPE_ACCESS_INBOUND | _winapi.FILE_FLAG_OVERLAPPED | _winapi.FILE_FLAG_FIRST_PIPE_INSTANCE
     # There is one instance, and the next line takes it, so nobody else can connect.

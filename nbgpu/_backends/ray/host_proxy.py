@@ -1,4 +1,9 @@
-"""The notebook's side of one actor and its workers: one thread places and commands it, one listens."""
+"""The notebook's side of one `Host` actor and of its workers.
+
+Every call to Ray may block, and the engine's thread must not. So a `RayWorker` only queues commands, and each
+actor has two threads here. One starts the actor, and then sends it the commands. The other fetches its
+events, and gives them to the workers' listeners.
+"""
 
 import contextlib
 import dataclasses
@@ -38,15 +43,17 @@ _DISCONNECTED = Exit(f"could not go on: the connection to Ray was closed. {_REST
 
 
 class PendingSend(NamedTuple):
-    """Messages for the actor's thread to pack into a `Send`, as putting data into Ray's store takes time."""
+    """Messages that the sending thread is yet to pack into a `Send`, as filling Ray's store takes time."""
 
     worker: int
     messages: Sequence[object]
 
 
 class RayWorker:
+    """A `Worker` on a node. `number` tells it from the other workers that its actor has hosted."""
+
     def __init__(
-        self, number: int, listener: Listener, post: Callable[[wire.Order | PendingSend], None]
+        self, number: int, listener: Listener, post: Callable[[wire.Command | PendingSend], None]
     ) -> None:
         self.snapshot = wire.WorkerSnapshot()
         self.node: str | None = None
@@ -79,12 +86,15 @@ class RayWorker:
         self._post(wire.Kill(self._number))
 
     def deliver(self, event: wire.Message | wire.Printed) -> None:
+        """Give an event to the listener. If that fails, kill the worker, and keep the cause for its exit."""
         assert self._listener is not None
         try:
             if isinstance(event, wire.Printed):
                 self._listener.on_output(event.stream, event.text, event.item_id)
             else:
-                self._listener.on_message(wire.loads(event.data, list(map(wire.to_segment, event.aside))))
+                self._listener.on_message(
+                    wire.loads(event.data, list(map(wire.to_segment, event.out_of_band)))
+                )
         except BaseException as error:
             cause = f"was stopped, as the notebook could not handle its message: {describe_error(error)}"
             self._cause = self._cause or cause
@@ -96,7 +106,10 @@ class RayWorker:
         listener.on_exit(dataclasses.replace(exit, cause=self._cause or exit.cause))
 
     def lose(self, exit: Exit) -> None:
-        """Report the exit after its actor is gone, and with that the exact record of what was running."""
+        """Report the exit of a worker whose actor is gone.
+
+        The shared status has gone too, so the running item is known only if it was alone in its batch.
+        """
         self.end(dataclasses.replace(exit, item_id=self._only_item))
 
 
@@ -117,17 +130,18 @@ class PoolResources:
 
 
 def host_class() -> Any:
+    """`Host` as a class of Ray actors, in which `tell` and `listen` can run at one time."""
     return ray.remote(max_concurrency=2, max_restarts=0, enable_task_events=False)(Host)  # type: ignore[call-overload]
 
 
-class Actor:
-    """One Ray actor, until it is lost. It outlasts its workers, so that a new one is forked at once."""
+class HostProxy:
+    """Runs one Ray actor, until that is lost. It outlasts its workers, so a new one is forked at once."""
 
     def __init__(self, shared: PoolResources, slot: int, settings: wire.Configure) -> None:
         self._shared = shared
         self._slot = slot
-        self._orders: SimpleQueue[wire.Order | PendingSend | None] = SimpleQueue()
-        self._orders.put(settings)
+        self._commands: SimpleQueue[wire.Command | PendingSend | None] = SimpleQueue()
+        self._commands.put(settings)
         self._numbers = itertools.count()
         self._workers: dict[int, RayWorker] = {}
         self._lock = threading.Lock()
@@ -145,8 +159,8 @@ class Actor:
             if self._is_gone:
                 return None
             number = next(self._numbers)
-            worker = self._workers[number] = RayWorker(number, listener, self._orders.put)
-            self._orders.put(wire.Start(number, self._slot))
+            worker = self._workers[number] = RayWorker(number, listener, self._commands.put)
+            self._commands.put(wire.Start(number, self._slot))
             if number == 0:
                 self._in_thread(self._serve)
             return worker
@@ -154,7 +168,7 @@ class Actor:
     def forget(self, name: int) -> None:
         """Have the actor drop its copy of a stored object. Safe in a finalizer."""
         if name in self._stored:
-            self._orders.put(wire.DropObject(name))
+            self._commands.put(wire.DropObject(name))
 
     def join(self, deadline: float) -> None:
         for thread in self._threads:
@@ -167,8 +181,9 @@ class Actor:
         self._threads.append(thread)
 
     def _serve(self) -> None:
+        """The sending thread."""
         try:
-            refusal = self._place()
+            refusal = self._start_actor()
         except Exception as error:
             refusal = _failed_start(error) if self._shared.is_open else _DISCONNECTED
         if refusal is not None:
@@ -178,13 +193,14 @@ class Actor:
             while self._tell_next():
                 continue
         except RayActorError:
-            self._kill()  # An order may be lost, even if the actor lives. The listener finds the cause.
+            self._kill()  # A command may be lost, even if the actor lives. The listener finds the cause.
         except Exception as error:
             reason = describe_error(getattr(error, "cause", error))
             self._send_error = f"was stopped, as a message could not reach it on {self._address}: {reason}"
             self._kill()
 
-    def _place(self) -> Exit | None:
+    def _start_actor(self) -> Exit | None:
+        """Start the actor, and wait until it answers. If it cannot be used, return its workers' exit."""
         shared, reservation = self._shared, self._shared.reservation
         if not shared.is_open:
             return _DISCONNECTED
@@ -202,33 +218,35 @@ class Actor:
         return _DISCONNECTED
 
     def _tell_next(self) -> bool:
-        """Send the waiting orders in one call. One call at a time keeps them in sequence."""
-        waiting = [self._orders.get()]
-        while not self._orders.empty():
-            waiting.append(self._orders.get())
+        """Send the waiting commands in one call, which keeps their order. False once the actor is gone."""
+        waiting = [self._commands.get()]
+        while not self._commands.empty():
+            waiting.append(self._commands.get())
         if self._is_gone or not self._shared.is_open:
             return False
-        ray.get(self._handle.tell.remote([order for each in waiting for order in self._prepare(each)]))
+        ray.get(self._handle.tell.remote([command for each in waiting for command in self._prepare(each)]))
         return True
 
-    def _prepare(self, order: wire.Order | PendingSend | None) -> Iterator[wire.Order]:
-        if isinstance(order, PendingSend) and order.worker in self._workers:
+    def _prepare(self, command: wire.Command | PendingSend | None) -> Iterator[wire.Command]:
+        """The commands to send for one that was queued. There are none for a worker that has ended."""
+        if isinstance(command, PendingSend) and command.worker in self._workers:
             had, self._modules = self._modules, self._shared.sources.latest
             if had is not self._modules:
                 names = [name for name in had | self._modules if had.get(name) != self._modules.get(name)]
                 yield wire.UpdateModules({name: self._modules.get(name) for name in names})
-            data, aside = self._shared.store.pack(order.messages)
-            self._stored.update(stored.name for stored in aside)
-            yield wire.Send(order.worker, data, aside)
-        elif isinstance(order, wire.DropObject):
-            self._stored.discard(order.name)
-            yield order
-        elif isinstance(order, wire.Configure) or (
-            isinstance(order, wire.Start | wire.Interrupt | wire.Kill) and order.worker in self._workers
+            data, out_of_band = self._shared.store.pack(command.messages)
+            self._stored.update(stored.name for stored in out_of_band)
+            yield wire.Send(command.worker, data, out_of_band)
+        elif isinstance(command, wire.DropObject):
+            self._stored.discard(command.name)
+            yield command
+        elif isinstance(command, wire.Configure) or (
+            isinstance(command, wire.Start | wire.Interrupt | wire.Kill) and command.worker in self._workers
         ):
-            yield order
+            yield command
 
     def _listen(self) -> None:
+        """The listening thread."""
         exit = _DISCONNECTED
         try:
             while self._shared.is_open:
@@ -251,17 +269,18 @@ class Actor:
                 self._workers[event.worker].deliver(event)
 
     def _end(self, exit: Exit) -> None:
+        """Give up the actor, and report that exit for each of its workers."""
         self._kill()
         with self._lock:
             self._is_gone = True
             workers, self._workers = self._workers, {}
-        self._orders.put(None)
+        self._commands.put(None)
         for worker in reversed(workers.values()):  # an isolated one first, while its slot is still filled
             worker.lose(exit)
 
     def _kill(self) -> None:
         if self._handle is not None and self._shared.is_open:
-            with contextlib.suppress(Exception):  # whatever has broken, its workers must deliver of their end
+            with contextlib.suppress(Exception):  # whatever has broken, its workers' exits must be reported
                 ray.kill(self._handle)
 
 
@@ -292,12 +311,12 @@ def _no_room(resource: str) -> Exit:
 
 def _lost(error: BaseException, address: str, node: str) -> Exit:
     """The exit for a lost actor. On a live node the item may be to blame: Ray kills for lack of memory."""
-    if _answers(node):
+    if _node_is_alive(node):
         return Exit(f"was lost with its Ray actor on {address}", output=str(error))
     return Exit(f"was lost with its node {address}", node_lost=True)
 
 
-def _answers(node: str) -> bool:
+def _node_is_alive(node: str) -> bool:
     there = NodeAffinitySchedulingStrategy(node, soft=False)
     try:
         question = ray.remote(lambda: None).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
