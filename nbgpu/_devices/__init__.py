@@ -1,6 +1,21 @@
-"""All that knows a kind of device. The rest of nbgpu uses only the names below and the modules here.
+"""All that knows about hardware: GPUs, host memory and cores.
 
-To add a kind of device, give it a folder beside `cuda` that offers these names, and choose it here.
+The rest of nbgpu uses the names below and the files of this folder, and never imports `cuda` itself.
+
+A GPU goes through the folder like this. In the notebook:
+
+    gpus = visible_gpus()                             # [Gpu(index=0, ...), Gpu(index=1, ...)]
+    seats = placement.place(gpus, None, None, 2)      # two workers on each GPU: 0, 1, 0, 1
+    pinning(seats[1])                                 # {"CUDA_VISIBLE_DEVICES": "1", ...}
+
+The worker that starts with those variables sees that GPU as "cuda:0". `identity.py` holds what it then knows
+of itself, for `nbgpu.worker()` and `nbgpu.device()`, and `process_group.py` makes it a rank of
+`torch.distributed`.
+
+Data moves as addresses and sizes: `host.py` copies, hashes and maps host memory, and `memory` does the
+copying on a GPU. `host_memory.py` says how much host memory there is.
+
+To add a kind of device, give it a folder beside `cuda` that offers the names below, and choose it here.
 """
 
 # ruff: noqa: F401

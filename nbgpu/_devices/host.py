@@ -1,4 +1,7 @@
-"""Host memory in bulk: hashing and copying on several threads, and mappings of anonymous files."""
+"""Host memory in bulk: hashing and copying on several threads, and mappings of anonymous files.
+
+The functions take bare addresses, so the caller must keep the memory's owner alive.
+"""
 
 import contextlib
 import ctypes
@@ -29,20 +32,20 @@ def _in_chunks(work: Callable[[int, int], T], size: int) -> list[T]:
     """Call `work(offset, size)` for each chunk. No thread is still at work when this returns or raises."""
     offsets = range(0, size, _CHUNK)
 
-    def run(share: range) -> list[T]:
-        return [work(offset, min(_CHUNK, size - offset)) for offset in share]
+    def run(chunks: range) -> list[T]:
+        return [work(offset, min(_CHUNK, size - offset)) for offset in chunks]
 
     if len(offsets) < 3:
         return run(offsets)
     each = -(-len(offsets) // _THREADS)
     with threads() as pool:
-        shares = [pool.submit(run, offsets[first : first + each]) for first in range(0, len(offsets), each)]
-        return [result for share in shares for result in share.result()]
+        futures = [pool.submit(run, offsets[first : first + each]) for first in range(0, len(offsets), each)]
+        return [result for future in futures for result in future.result()]
 
 
 @contextlib.contextmanager
 def threads() -> Iterator[ThreadPoolExecutor]:
-    """The working threads, which end with the outermost use. Around many copies, it starts them once."""
+    """A thread pool for copies. Nested uses get the same one, so that a run of copies starts it once."""
     if (pool := getattr(_local, "pool", None)) is not None:
         try:
             yield pool
@@ -59,11 +62,13 @@ def threads() -> Iterator[ThreadPoolExecutor]:
 
 
 def at(address: int, size: int) -> memoryview:
+    """A view of host memory, without a copy."""
     # One array type for every size, because ctypes keeps each type that it has made.
     return memoryview(_ANY_SIZE.from_address(address)).cast("B")[:size]
 
 
 def digest(windows: Iterable[Window]) -> bytes:
+    """One hash of the contents of all these windows."""
     whole = xxhash.xxh3_128()
     for address, size in windows:
         for part in _in_chunks(functools.partial(_digest_chunk, address), size):

@@ -23,7 +23,7 @@ _VERSIONS = (
 
 
 def total() -> int:
-    """The bytes that there are."""
+    """The bytes of the machine's memory, or the container's limit if that is lower."""
     return min([psutil.virtual_memory().total, *(limit for limit, _, _ in _limits())])
 
 
@@ -34,6 +34,7 @@ def available() -> int:
 
 
 def _limits() -> Iterator[tuple[int, Path, _Files]]:
+    """Each limit that a control group sets, with the group's folder and the names of its files."""
     for folder in cgroups.folders("memory"):
         for files in _VERSIONS:
             with contextlib.suppress(OSError, ValueError):  # No such group, or "max".

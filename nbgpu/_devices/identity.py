@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 class ListsGpus:
-    """A base for frozen dataclasses. One that is made or unpickled with only a `gpu` has it in `gpus`."""
+    """A base for frozen dataclasses with `gpu` and `gpus`. If only `gpu` is given, it fills in `gpus`."""
 
     gpu: int | None
     gpus: tuple[int, ...]
@@ -37,8 +37,8 @@ class WorkerInfo(ListsGpus):
     gpus: tuple[int, ...] = ()
 
 
-own: WorkerInfo | None = None
-own_device: int | None = None
+own: WorkerInfo | None = None  # set as a worker starts; None in the notebook
+own_device: int | None = None  # the index by which the worker itself knows its first GPU
 
 
 def worker() -> WorkerInfo | None:

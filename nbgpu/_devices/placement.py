@@ -32,7 +32,11 @@ def place(
     per_gpu: int | None,
     gpus_per_worker: int | None = None,
 ) -> list[Seat]:
-    """The GPUs of each worker. The chosen ones form groups in their order, which the workers take in turn."""
+    """The GPUs of each worker, from the pool's options. Raises `OptionError` if those cannot work.
+
+    The chosen GPUs form groups of `gpus_per_worker`, which the workers take in turn. With four GPUs, groups
+    of two and `per_gpu=2`, the workers get (0, 1), (2, 3), (0, 1) and (2, 3).
+    """
     check_count("processes (-n)", processes)
     check_count("per_gpu (--per-gpu)", per_gpu)
     check_count("gpus_per_worker (--gpus-per-worker)", gpus_per_worker)
@@ -85,9 +89,10 @@ def check_cpu_options(per_gpu: int | None, gpus_per_worker: int | None) -> None:
 
 
 def gpu_for_results(notebook_gpus: Sequence[Gpu], seats: Sequence[Seat]) -> Gpu | None:
-    """The notebook's current GPU, unless results would be the first to start CUDA on one that no seat has.
+    """The notebook's GPU on which CUDA results land, or None if it has no current GPU.
 
-    Then it is the pool's first. None where the notebook has no current GPU.
+    That is its current GPU, unless no worker has that one and the notebook has neither chosen nor used it.
+    Results would then start CUDA on a GPU that may be someone else's, so they go to the pool's first.
     """
     current = next((gpu for gpu in notebook_gpus if gpu.index == libraries.current_gpu()), None)
     used = [gpu for seat in seats for gpu in seat]
@@ -129,7 +134,7 @@ def _what_there_is(available: Sequence[Gpu]) -> str:
 
 
 def thread_variables(workers: int, environ: Mapping[str, str]) -> dict[str, str]:
-    """The variables that share the cores among the workers, less those that `environ` already has."""
+    """The variables that divide the cores among the workers, less those that `environ` already has."""
     # MKL and OpenBLAS fall back on OMP_NUM_THREADS, so a share of our own would overrule the user's.
     chosen = environ.get("OMP_NUM_THREADS", "")
     threads = chosen if chosen.isdecimal() else str(max(1, usable_cores() // workers))
@@ -144,6 +149,7 @@ def usable_cores() -> int:
 
 
 def _quota(folder: Path) -> int | None:
+    """The cores that a control group's CPU quota amounts to, rounded up, or None if it sets none."""
     for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):  # cgroup v2, then v1
         try:
             quota, period = map(int, " ".join((folder / name).read_text() for name in files).split())

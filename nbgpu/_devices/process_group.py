@@ -1,4 +1,11 @@
-"""Makes `torch.distributed` ready in a worker. One rank opens the rendezvous, and then all join it."""
+"""Makes a worker a rank of `torch.distributed`, for %%gpu_all --distributed.
+
+The notebook has the first rank call `host`, which opens the rendezvous, and then has every rank call `join`
+with its address. The group lasts until a member dies or another group is formed.
+
+Between such cells the worker also runs items of maps. Those work alone, and a library that saw the group
+would wait for the other ranks. So `act_as_rank` hides the group from them, and shows it again afterwards.
+"""
 
 import contextlib
 import os
@@ -19,20 +26,22 @@ _members: Sequence[int] = ()  # the workers in it
 _variables: dict[str, str] = {}  # those that make it a rank
 _store: Any = None
 _is_rank = True
-_set_aside: dict[str, Any] = {}  # what the worker has in the role that it is not in: as a rank, or alone
+_other_role: dict[
+    str, Any
+] = {}  # what is swapped out: its state as a rank while it works alone, or the reverse
 
 
 def act_as_rank(is_rank: bool) -> tuple[str, ...]:
-    """Show or hide the worker's group, as the items of a map work alone. Gives the variables to hide too."""
-    global _is_rank, _set_aside
+    """Show or hide the worker's group. Returns the names of the environment variables to hide with it."""
+    global _is_rank, _other_role
     if _name is not None and is_rank != _is_rank:
-        _is_rank, _set_aside = is_rank, _exchange(_set_aside)
+        _is_rank, _other_role = is_rank, _swap_state(_other_role)
         _tell_lightning(int(_variables["RANK"]) if is_rank else 0)
     return () if _is_rank else tuple(_variables)
 
 
-def _exchange(state: dict[str, Any]) -> dict[str, Any]:
-    """Put in a default group and Accelerate's state, and give those that were in place."""
+def _swap_state(state: dict[str, Any]) -> dict[str, Any]:
+    """Install a default group and Accelerate's state, and return those that were installed before."""
     world = sys.modules["torch.distributed"].distributed_c10d._world
     former, group = {"group": world.default_pg}, state.get("group")
     world.default_pg = group if group in world.pg_map else None  # It may have been destroyed meanwhile.
@@ -73,7 +82,10 @@ def variables_read_once(library: str) -> dict[str, str]:
 
 
 def host(on_one_machine: bool) -> tuple[str, int]:
-    """Open the rendezvous. The system picks the port and it stays open, so no other notebook gets it."""
+    """Open the rendezvous, and return its address and port.
+
+    The system picks the port and it stays open, so no other notebook gets it.
+    """
     global _store
     address = LOOPBACK if on_one_machine else os.environ["NBGPU_NODE_ADDRESS"]
     listener = socket.create_server((address, 0))
@@ -83,13 +95,17 @@ def host(on_one_machine: bool) -> tuple[str, int]:
 
 
 def join(group: str, rendezvous: tuple[str, int], backend: str, rank: int, members: Sequence[int]) -> None:
+    """Leave any earlier group, and become that rank of the group named `group`.
+
+    `members` are the workers in it, in the order of their ranks.
+    """
     import torch.distributed as distributed
 
-    global _name, _members, _is_rank, _set_aside
+    global _name, _members, _is_rank, _other_role
     (address, port), ranks = rendezvous, len(members)
     leave(_members)
     _destroy(distributed)  # one that the user's code has made
-    _is_rank, _set_aside = True, _exchange({})  # Accelerate would go on believing that it is alone.
+    _is_rank, _other_role = True, _swap_state({})  # Accelerate would go on believing that it is alone.
     _name, _members = group, members
     numbers = {"RANK": rank, "GROUP_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
     variables = {**numbers, "MASTER_ADDR": address, "MASTER_PORT": port}
@@ -106,7 +122,7 @@ def join(group: str, rendezvous: tuple[str, int], backend: str, rank: int, membe
 
 
 def leave(workers: Collection[int]) -> None:
-    """Work alone from now on, if any of these workers was in this one's group and is there no more.
+    """Destroy this worker's group if any of these workers, which have left it, was a member.
 
     In what is left of a group, a collective would hang, and NCCL prints a stack trace every second.
     """

@@ -1,11 +1,24 @@
-"""Checksums of GPU memory, at the speed at which it can be read, and with no second copy."""
+"""Checksums of GPU memory, by which a worker finds out whether an item has changed a tensor.
+
+Comparing with a second copy would double the memory, and torch's version counter misses some writes. So a
+small kernel reads the memory once, and sums a mix of each word and its position. It is written in PTX, which
+the driver compiles, so that users need no CUDA toolkit.
+
+Where the driver cannot compile it, torch's own operations do the like, but read the memory many times. The
+two ways give different sums, so only sums of one `Checksums` can be compared.
+"""
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import byref, c_size_t, c_uint64, c_void_p
+from typing import Any
 
-from nbgpu._devices.cuda import memory, through_torch, torch_checksum
+import xxhash
+
+from nbgpu._devices.cuda import memory, through_torch
 from nbgpu._devices.host import Window
 
 _CHUNK = 1 << 15  # pairs of words, for one block of threads
@@ -54,6 +67,10 @@ DONE:
 }}
 """
 
+# For torch's own operations.
+_WORDS = 1 << 21  # in one piece; the work needs room for a few such
+_STEP, _MIXER = 0x9E3779B97F4A7C15 - (1 << 64), 0xD6E8FEB86659FD93 - (1 << 64)  # as signed words
+
 
 @functools.cache
 def _kernel(device: int) -> c_void_p | None:
@@ -71,7 +88,10 @@ def _kernel(device: int) -> c_void_p | None:
 
 
 class Checksums:
-    """Sums up windows of one GPU's memory, all in one launch. Each is widened to multiples of 16 bytes."""
+    """Computes a checksum of each of some windows of one GPU's memory, all in one launch.
+
+    Each window is widened to multiples of 16 bytes.
+    """
 
     def __init__(self, device: int, windows: Sequence[Window]) -> None:
         self._device = device
@@ -86,7 +106,7 @@ class Checksums:
         return self.start()()
 
     def start(self) -> Callable[[], list[int]]:
-        """Begin to `read`, and give the function that waits for the sums."""
+        """Launch the kernel, and return a function that waits for the sums. The CPU is free meanwhile."""
         with memory.on(self._device):
             memory.synchronize()
             if self._kernel is None:
@@ -99,17 +119,18 @@ class Checksums:
         return self._download_sums
 
     def _upload_table(self) -> None:
+        """Give the kernel its table: a row for each chunk of each window, and then room for the sums."""
         import numpy
 
         starts, pairs = numpy.array(self._spans, numpy.int64).T
         counts = -(-pairs // _CHUNK)
-        slots = numpy.arange(len(counts)).repeat(counts)
-        firsts = (numpy.arange(len(slots)) - (counts.cumsum() - counts)[slots]) * _CHUNK
-        self._chunks = len(slots)
+        windows = numpy.arange(len(counts)).repeat(counts)
+        firsts = (numpy.arange(len(windows)) - (counts.cumsum() - counts)[windows]) * _CHUNK
+        self._chunks = len(windows)
         self._table = memory.Allocation(self._device, 32 * self._chunks + 8 * len(counts))
         self._sums = self._table.address + 32 * self._chunks
-        sizes = numpy.minimum(_CHUNK, pairs[slots] - firsts)
-        rows = numpy.stack([starts[slots] + 16 * firsts, sizes, firsts, self._sums + 8 * slots], axis=1)
+        sizes = numpy.minimum(_CHUNK, pairs[windows] - firsts)
+        rows = numpy.stack([starts[windows] + 16 * firsts, sizes, firsts, self._sums + 8 * windows], axis=1)
         memory.copy(self._table.address, rows.ctypes.data, rows.nbytes)
         memory.finish_copies()
 
@@ -123,4 +144,34 @@ class Checksums:
         import torch
 
         views = [through_torch.view(self._device, start, 16 * pairs) for start, pairs in self._spans]
-        return torch_checksum.checksums([view.view(torch.int64) for view in views])
+        return checksums_by_torch([view.view(torch.int64) for view in views])
+
+
+def checksums_by_torch(windows: Sequence[Any]) -> list[int]:
+    """A checksum of each of these 1-D tensors of 64-bit words, which lie on one device."""
+    import torch
+
+    pieces = [window.split(_WORDS) for window in windows]
+    keys = torch.arange(1, min(_WORDS, max(map(len, windows))) + 1, device=windows[0].device) * _STEP
+    batches = _batches([piece for each in pieces for piece in each])
+    sums = iter(torch.cat([_sums(batch, keys) for batch in batches]).tolist())
+    return [xxhash.xxh3_64_intdigest(array("q", itertools.islice(sums, len(each)))) for each in pieces]
+
+
+def _batches(pieces: list[Any]) -> Iterator[list[Any]]:
+    """Group small pieces, so that a model of many tensors takes few launches."""
+    ends = itertools.accumulate(map(len, pieces))
+    for _, batch in itertools.groupby(zip(ends, pieces, strict=True), lambda pair: pair[0] // _WORDS):
+        yield [piece for _, piece in batch]
+
+
+def _sums(pieces: list[Any], keys: Any) -> Any:
+    """The sum of each piece, with each word combined with its position and mixed, as in the kernel."""
+    import torch
+
+    words = torch.cat([keys[: len(piece)] for piece in pieces]) ^ torch.cat(pieces)
+    for _ in range(2):
+        words.bitwise_xor_((words >> 32) & 0xFFFFFFFF).mul_(_MIXER)
+    words.bitwise_xor_((words >> 32) & 0xFFFFFFFF)
+    running = torch.cat([words.new_zeros(1), words.cumsum_(0)])
+    return running[[0, *itertools.accumulate(map(len, pieces))]].diff()

@@ -53,6 +53,7 @@ def devices_of_a_new_process() -> list[Device] | None:
 
 @functools.cache
 def _probe(*inherited_variables: str | None) -> list[Device]:
+    """Run this file in a new process, and read its list. The arguments are only the key of the cache."""
     answer = subprocess.run(
         [sys.executable, "-I", "-S", __file__],
         stdin=subprocess.DEVNULL,

@@ -1,4 +1,9 @@
-"""Which GPUs the notebook may use, and who uses them. With NVIDIA's driver, nothing here starts CUDA."""
+"""Which GPUs the notebook may use, and who uses them. With NVIDIA's driver, nothing here starts CUDA.
+
+Starting CUDA would fix the notebook's list of GPUs for good, and spoil its later forks. So NVML lists the
+cards, and `_apply_mask` does to that list what CUDA would do with the *mask*, CUDA_VISIBLE_DEVICES. Where
+only CUDA knows the answer, as with the order of unlike cards, a new process asks the driver.
+"""
 
 import contextlib
 import itertools
@@ -21,8 +26,8 @@ T = TypeVar("T")
 
 MASK = "CUDA_VISIBLE_DEVICES"  # the variable that limits a process to some GPUs
 START_UP = ("CUDA_", "CUBLAS_", "HIP_", "ROCR_")  # the prefixes of variables that act only as CUDA starts
-SET_BY_TORCH = ("CUDA_MODULE_LOADING", "LAZY")
-READ_ANEW = "PYTORCH_NVML_BASED_CUDA_CHECK"  # at each use; Lightning sets it as it is imported
+SET_BY_TORCH = ("CUDA_MODULE_LOADING", "LAZY")  # a variable that torch sets by itself, and its value
+READ_ANEW = "PYTORCH_NVML_BASED_CUDA_CHECK"  # torch reads it at each use; importing Lightning sets it
 
 _ORDER = "CUDA_DEVICE_ORDER"
 _HOST_PID_NAMESPACE = 0xEFFFFFFC  # Linux gives the first namespace this fixed inode.
@@ -45,7 +50,7 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Usage:
-    """Bytes, and the load from 0 to 1. What NVML cannot tell is None."""
+    """How much of a GPU is in use: bytes, and the load from 0 to 1. What NVML cannot tell is None."""
 
     memory: int | None = None
     free: int | None = None
@@ -114,6 +119,7 @@ def _numbers(inventory: _Inventory | None, mask: str | None) -> dict[str, int]:
 
 
 def _chosen_devices(inventory: _Inventory | None, mask: str | None) -> list[Device]:
+    """The devices that a new process would see with this mask, in CUDA's order."""
     if inventory is not None and _nvml_is_enough(inventory, mask):
         return _apply_mask(inventory, mask)
     answer = driver.devices_of_a_new_process()
@@ -137,7 +143,11 @@ def _nvml_is_enough(inventory: _Inventory, mask: str | None) -> bool:
 
 
 def _apply_mask(inventory: _Inventory, mask: str | None) -> list[Device]:
-    """CUDA's rules: the first entry sets the form, an invalid one ends the list, a repeat empties it."""
+    """The devices that a mask selects, by CUDA's rules.
+
+    The first entry decides whether all are numbers or ids. An invalid entry ends the list, and a repeated one
+    empties it.
+    """
     if mask is None:
         return inventory.cards
     entries = [entry.strip() for entry in mask.split(",")]
@@ -152,6 +162,7 @@ def _apply_mask(inventory: _Inventory, mask: str | None) -> list[Device]:
 
 
 def _by_id(devices: Mapping[str, Device], entry: str) -> Device | None:
+    """The device with this id, or the only one whose id begins so."""
     if entry in devices:
         return devices[entry]
     matches = {device for key, device in devices.items() if key.startswith(entry)}
@@ -188,24 +199,23 @@ def _describe(handle: Any) -> Device:
     # Older releases of nvidia-ml-py return bytes.
     uuid, name = os.fsdecode(pynvml.nvmlDeviceGetUUID(handle)), os.fsdecode(pynvml.nvmlDeviceGetName(handle))
     memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)  # Not allowed for a GPU that MIG divides.
-    prefix = (
-        "" if uuid.startswith(("GPU-", "MIG-")) else "GPU-"
-    )  # CUDA needs it, and a Jetson's NVML has none.
+    # CUDA needs the prefix, and a Jetson's NVML gives none.
+    prefix = "" if uuid.startswith(("GPU-", "MIG-")) else "GPU-"
     return Device(prefix + uuid, name, memory.total if memory else 0)
 
 
 def usage(gpu: Gpu, pid: int | None) -> Usage:
-    """How busy the GPU is. `memory` is that process's share where NVML can tell, else all that is used."""
+    """How busy the GPU is. `memory` is that process's part where NVML can tell, else all that is used."""
     handle = _ask(_handle_of, gpu)
     if handle is None:
         return Usage()
     memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
     rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, handle)
-    share = None if pid is None else _share_of(pid, handle)
+    own = None if pid is None else _memory_of(pid, handle)
     load = None if rates is None else rates.gpu / 100
     if memory is None:
-        return Usage(share, load=load)
-    return Usage(memory.used if share is None else share, memory.free, memory.total, load)
+        return Usage(own, load=load)
+    return Usage(memory.used if own is None else own, memory.free, memory.total, load)
 
 
 def is_exclusive(gpu: Gpu) -> bool:
@@ -221,15 +231,15 @@ def holders(gpu: Gpu, known: Mapping[int, str]) -> str:
     if now.free is None or now.total is None:
         return f"NVML cannot tell who holds the memory of {title}; try nvidia-smi."
     lines = [f"{title} has {_size(now.free)} free of {_size(now.total)}."]
-    shares = _ask(lambda: _shares(_handle_of(gpu))) or {}
-    pids_are_ours = _in_host_namespace() or not shares.keys().isdisjoint(known)
-    largest = sorted(shares, key=lambda pid: shares[pid] or 0, reverse=True)
+    by_pid = _ask(lambda: _memory_by_pid(_handle_of(gpu))) or {}
+    pids_are_ours = _in_host_namespace() or not by_pid.keys().isdisjoint(known)
+    largest = sorted(by_pid, key=lambda pid: by_pid[pid] or 0, reverse=True)
     for pid in largest[:_HOLDERS_SHOWN]:
         label = known.get(pid) or (_other_program(pid) if pids_are_ours else f"process {pid}")
-        lines.append(f"  {label}: {_size(shares[pid])}")
+        lines.append(f"  {label}: {_size(by_pid[pid])}")
     if len(largest) > _HOLDERS_SHOWN:
         lines.append(f"  and {len(largest) - _HOLDERS_SHOWN} more")
-    if shares and not pids_are_ours:
+    if by_pid and not pids_are_ours:
         lines.append("These ids come from outside this container: some may be the notebook or its workers.")
     return "\n".join(lines)
 
@@ -240,19 +250,20 @@ def _handle_of(gpu: Gpu) -> Any:
     return handle or pynvml.nvmlDeviceGetHandleByUUID(gpu.uuid.removeprefix("GPU-").encode())
 
 
-def _shares(handle: Any) -> dict[int, int | None]:
+def _memory_by_pid(handle: Any) -> dict[int, int | None]:
     return {entry.pid: entry.usedGpuMemory for entry in pynvml.nvmlDeviceGetComputeRunningProcesses(handle)}
 
 
-def _share_of(pid: int, handle: Any) -> int | None:
-    shares = _ask(_shares, handle)
-    if shares is None:
+def _memory_of(pid: int, handle: Any) -> int | None:
+    by_pid = _ask(_memory_by_pid, handle)
+    if by_pid is None:
         return None
     # In a container, a process that is not listed may be there under another id.
-    return shares.get(pid, 0 if _in_host_namespace() else None)
+    return by_pid.get(pid, 0 if _in_host_namespace() else None)
 
 
 def _in_host_namespace() -> bool:
+    """Whether NVML's process ids are those that this process sees. In most containers they are not."""
     try:
         return os.stat("/proc/self/ns/pid").st_ino == _HOST_PID_NAMESPACE
     except OSError:

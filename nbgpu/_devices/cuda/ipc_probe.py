@@ -1,4 +1,7 @@
-"""Sends a known pattern both ways by CUDA IPC, between this process and a new one.
+"""Tests CUDA IPC by sending a known pattern both ways, between this process and a new one.
+
+On WSL2, IPC is reported to raise no error and yet to give zeros, or even to zero the sender's memory. So each
+side checks both what it reads of the other's, and that its own is intact afterwards.
 
 The new process runs this file as a script, so it imports nothing of nbgpu.
 """
@@ -24,7 +27,7 @@ class ProbeFailed(Exception):
 
 
 class NoRoom(Exception):
-    """The GPU has no room for the trial now, which says nothing about IPC."""
+    """The GPU has no room for the probe now, which says nothing about IPC."""
 
 
 class IpcHandle(ctypes.Structure):
@@ -34,13 +37,13 @@ class IpcHandle(ctypes.Structure):
 
 
 def exchange(driver: ctypes.CDLL, variables: Mapping[str, str]) -> None:
-    """Try it on this thread's GPU, with a process that `variables` pin there.
+    """Run the probe on this thread's GPU, with a new process that `variables` pin to the same GPU.
 
     Raises `ProbeFailed` or `NoRoom`.
     """
-    with _offer(driver, "notebook") as handle, _other_process(handle, variables) as other:
+    with _exported_pattern(driver, "notebook") as handle, _other_process(handle, variables) as other:
         assert other.stdin and other.stdout
-        _check_offer(driver, _answer(other.stdout.readline()), "worker")
+        _check_pattern(driver, _answer(other.stdout.readline()), "worker")
         other.stdin.close()
         _answer(other.stdout.readline())
 
@@ -51,8 +54,8 @@ def _serve(notebooks_handle: str) -> None:
     _call(driver, "cuInit", 0)
     _call(driver, "cuDevicePrimaryCtxRetain", byref(context), 0)
     _call(driver, "cuCtxSetCurrent", context)
-    _check_offer(driver, notebooks_handle, "notebook")
-    with _offer(driver, "worker") as handle:
+    _check_pattern(driver, notebooks_handle, "notebook")
+    with _exported_pattern(driver, "worker") as handle:
         print("=", handle, flush=True)
         sys.stdin.read()
     print("=", _INTACT, flush=True)
@@ -75,18 +78,17 @@ def _other_process(handle: str, variables: Mapping[str, str]) -> Iterator["subpr
 
 
 def _answer(line: str) -> str:
+    """What the other process has said in a line that begins with "= ". Any other line raises."""
     if line.startswith("= "):
         return line[2:].strip()
-    raise (
-        NoRoom
-        if line.strip() == _NO_ROOM
-        else ProbeFailed(line.strip() or "the other process gave no answer")
-    )
+    if line.strip() == _NO_ROOM:
+        raise NoRoom
+    raise ProbeFailed(line.strip() or "the other process gave no answer")
 
 
 @contextlib.contextmanager
-def _offer(driver: ctypes.CDLL, owner: str) -> Iterator[str]:
-    """The handle of new memory that holds the owner's pattern, and must still hold it afterwards."""
+def _exported_pattern(driver: ctypes.CDLL, owner: str) -> Iterator[str]:
+    """Yield the IPC handle of new memory with the owner's pattern. Raise if that changes meanwhile."""
     address, handle = c_uint64(), IpcHandle()
     _call(driver, "cuMemAlloc_v2", byref(address), c_size_t(_SIZE))
     try:
@@ -100,7 +102,8 @@ def _offer(driver: ctypes.CDLL, owner: str) -> Iterator[str]:
         driver.cuMemFree_v2(address)
 
 
-def _check_offer(driver: ctypes.CDLL, handle: str, owner: str) -> None:
+def _check_pattern(driver: ctypes.CDLL, handle: str, owner: str) -> None:
+    """Open the other side's handle, and raise unless the memory has that owner's pattern."""
     address = c_uint64()
     _call(
         driver, "cuIpcOpenMemHandle_v2", byref(address), IpcHandle.from_buffer_copy(bytes.fromhex(handle)), 1
@@ -123,12 +126,11 @@ def _read(driver: ctypes.CDLL, address: c_uint64) -> bytes:
 
 
 def _call(driver: ctypes.CDLL, name: str, *args: object) -> None:
-    if code := getattr(driver, name)(*args):
-        raise (
-            NoRoom
-            if code in (_OUT_OF_MEMORY, _DEVICE_UNAVAILABLE)
-            else ProbeFailed(f"{name} gave error {code}")
-        )
+    code = getattr(driver, name)(*args)
+    if code in (_OUT_OF_MEMORY, _DEVICE_UNAVAILABLE):
+        raise NoRoom
+    if code:
+        raise ProbeFailed(f"{name} gave error {code}")
 
 
 if __name__ == "__main__":

@@ -1,7 +1,10 @@
 """GPU memory through the CUDA driver: sharing it between processes, and copying it to and from the host.
 
-torch's own sharing keeps counters in /dev/shm, which leak when a process is killed. Without the driver,
-torch does the copying, and nothing is shared.
+torch's own sharing keeps counters in /dev/shm, which leak when a process is killed. Without the driver, torch
+does the copying, and nothing is shared.
+
+A GPU copies at full speed only to and from pinned host memory, which is slow to allocate. So large copies go
+in turns through two pinned *staging* buffers: the GPU works on one while the CPU works on the other.
 """
 
 import contextlib
@@ -69,7 +72,10 @@ def _describe(driver: ctypes.CDLL, code: int) -> str:
 
 @_without_driver(through_torch.fault)
 def fault() -> str | None:
-    """Wait for this thread's GPU, if it uses one. What this reports has broken the context for good."""
+    """Wait for this thread's GPU, if it uses one, and return the text of a kernel's error, or None.
+
+    Such an error has broken the context for good.
+    """
     driver = cuda_driver.library()
     code = driver.cuCtxSynchronize() if driver else 0
     return _describe(driver, code) if driver and code and code not in _NO_CONTEXT else None
@@ -92,7 +98,10 @@ def _context(device: int) -> c_void_p:
 @_without_driver(through_torch.on)
 @contextlib.contextmanager
 def on(device: int) -> Iterator[None]:
-    """The functions below work inside this."""
+    """Make that GPU's primary context, which torch uses too, the current one during a block.
+
+    `to_host` does that itself. The other functions below, and making an `Allocation` or an `Import`, need it.
+    """
     call("cuCtxPushCurrent_v2", _context(device))
     try:
         yield
@@ -120,6 +129,7 @@ def copy(target: int, source: int, size: int) -> None:
 
 @_without_driver(through_torch.synchronize)
 def finish_copies() -> None:
+    """Wait for the copies that `copy` has queued."""
     call("cuStreamSynchronize", None)
 
 
@@ -167,6 +177,7 @@ _staging = threading.RLock()
 
 @functools.cache
 def _stages() -> tuple[int, int]:
+    """The addresses of the two staging buffers."""
     address = c_void_p()
     call("cuMemHostAlloc", byref(address), c_size_t(2 * _STAGE), 1)  # pinned for every context
     return address.value or 0, (address.value or 0) + _STAGE
@@ -211,6 +222,7 @@ def from_file(target: int, descriptor: int, start: int, size: int) -> None:
 
 
 def _upload(target: int, size: int, fill: Callable[[int, int, int], None]) -> None:
+    """Copy to the GPU through the staging buffers. `fill(buffer, offset, count)` puts a piece into one."""
     with _staging, host.threads():
         try:
             for turn, offset in enumerate(range(0, size, _STAGE)):

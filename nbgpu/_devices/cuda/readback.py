@@ -1,7 +1,7 @@
-"""Reads single numbers from a GPU without waiting for it.
+"""Reads single numbers from a GPU without waiting for it, so that `nbgpu.log(loss=loss)` stalls no training.
 
-Each is copied into page-locked memory that holds a mark, and has arrived when the mark is gone. Looking
-takes no CUDA call, so another thread can do it even while a graph is being captured.
+Each is copied into pinned memory that holds a mark, and has arrived when the mark is gone. Looking takes no
+CUDA call, so another thread can do it even while a graph is being captured.
 """
 
 import sys
@@ -14,16 +14,18 @@ _SLOTS_PER_PAGE = 256
 
 
 class _Slot(NamedTuple):
+    """One word of pinned memory: as a tensor to copy into, and as `words[position]` to look at."""
+
     tensor: Any
     words: memoryview
-    place: int
+    position: int
 
 
 _free: defaultdict[Any, list[_Slot]] = defaultdict(list)  # by dtype
 
 
 class Readback:
-    """The value that a tensor has at this point of its stream."""
+    """A copy, still on its way to the host, of the value that a tensor has at this point of its stream."""
 
     __slots__ = ("_device", "_slot")
 
@@ -31,7 +33,7 @@ class Readback:
         free = _free[tensor.dtype]
         free += () if free else _new_slots(tensor.dtype)
         self._device, self._slot = tensor.get_device(), free.pop()
-        self._slot.words[self._slot.place] = _MARK
+        self._slot.words[self._slot.position] = _MARK
         source = tensor.detach() if tensor.requires_grad else tensor
         self._slot.tensor.copy_(source.reshape(()) if source.ndim else source, non_blocking=True)
 
@@ -50,7 +52,7 @@ class Readback:
 
     @property
     def has_arrived(self) -> bool:
-        return bool(self._slot.words[self._slot.place] != _MARK)
+        return bool(self._slot.words[self._slot.position] != _MARK)
 
     def wait(self) -> None:
         """Raises RuntimeError if a kernel has broken the context."""
@@ -71,4 +73,4 @@ def _new_slots(dtype: Any) -> list[_Slot]:
         page = torch.empty(_SLOTS_PER_PAGE * _WORD, dtype=torch.uint8, device="cpu", pin_memory=True)
         tensors = page.view(dtype)[:: _WORD // dtype.itemsize].unbind()
     words = memoryview(page.numpy()).cast("Q")
-    return [_Slot(tensor.detach(), words, place) for place, tensor in enumerate(tensors)]
+    return [_Slot(tensor.detach(), words, position) for position, tensor in enumerate(tensors)]

@@ -1,6 +1,6 @@
 """GPUs that only torch can reach, as with ROCm: finding them, and copying their memory through the host.
 
-Each function of memory stands in for its namesake in `memory`.
+The functions from `fault` on stand in for those of the same names in `memory.py`.
 """
 
 import contextlib
@@ -68,7 +68,7 @@ def fault() -> str | None:
 
 
 def uuid(device: int) -> str:
-    """A name that no route has, since nothing can be shared."""
+    """A stand-in for the GPU's UUID. It matches that of no worker's GPU, so IPC is never chosen."""
     return f"cuda:{device}"
 
 

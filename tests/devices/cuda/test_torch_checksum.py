@@ -1,6 +1,6 @@
 import pytest
 
-from nbgpu._devices.cuda import torch_checksum
+from nbgpu._devices.cuda import checksum
 
 torch = pytest.importorskip("torch")
 
@@ -17,18 +17,20 @@ CHANGES = [
 
 @pytest.fixture
 def windows(monkeypatch):
-    monkeypatch.setattr(torch_checksum, "_WORDS", 8)
+    monkeypatch.setattr(checksum, "_WORDS", 8)
     return [torch.arange(1, size + 1) for size in (3, 5, 0, 32, 3, 21)]
 
 
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("changed", [1, 3, 5])
 def test_a_change_shows_in_its_own_window_and_in_no_other(windows, change, changed):
-    before = torch_checksum.checksums(windows)
+    before = checksum.checksums_by_torch(windows)
     exec(change, {"x": windows[changed]})
-    after = torch_checksum.checksums(windows)
+    after = checksum.checksums_by_torch(windows)
     assert [slot for slot in range(len(windows)) if before[slot] != after[slot]] == [changed]
 
 
 def test_a_sum_does_not_depend_on_the_other_windows(windows):
-    assert torch_checksum.checksums(windows) == [torch_checksum.checksums([each])[0] for each in windows]
+    assert checksum.checksums_by_torch(windows) == [
+        checksum.checksums_by_torch([each])[0] for each in windows
+    ]
