@@ -21,7 +21,7 @@ _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class Cell:
-    """One call's part of a cell."""
+    """A `Screen` for one call, under the run of a cell in which this object was made."""
 
     _left_empty_in: str | None = None  # the run of a cell in which a reserved place has not been filled
 
@@ -104,6 +104,7 @@ class Cell:
         self.draw(panel, 0)
 
     def _is_crowded(self) -> bool:
+        """Whether the call has made so many outputs that further ones must be gathered."""
         return self._outputs >= _FREE_OUTPUTS
 
     def _write(self, stream: str, text: str) -> None:

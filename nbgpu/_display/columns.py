@@ -1,4 +1,8 @@
-"""The targets, values and metrics of some rows, spread into named columns, and the text of a cell."""
+"""Spreads the targets, values and metrics of some rows into named columns, and words their cells.
+
+An item that was bound to `lr` and returned `{"loss": 0.3, "val": {"acc": 0.9}}` gets the columns `lr`, `loss`
+and `val.acc`.
+"""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from nbgpu._display import chart, columns, formatting
-from nbgpu._display.axes import Axis, value_axis
 from nbgpu._display.brief import five_digits
+from nbgpu._display.chart import Axis, value_axis
+from nbgpu._display.downsampling import DownsampledSeries, Points
 from nbgpu._display.formatting import Html, counted, markup, muted
-from nbgpu._display.thinning import Points, ThinnedSeries
 from nbgpu._display.views import Trials
 
 _MOST_CHARTS, _MOST_CHARTS_AS_TEXT = 8, 4
@@ -30,7 +30,7 @@ class Curves:
     """Draws the metrics of one call. It is kept between drawings, so that each reads only what is new."""
 
     def __init__(self) -> None:
-        self._thinned: dict[tuple[int, str], ThinnedSeries] = {}
+        self._downsampled: dict[tuple[int, str], DownsampledSeries] = {}
         self._styles: dict[int, int] = {}  # by position: an item keeps its colour as others come and go
 
     def html(self, trials: Trials) -> str:
@@ -42,9 +42,9 @@ class Curves:
         figures = []
         for name, lines in charts.items():
             axis = value_axis([line.values for line in lines.values()])
-            styled = {self._styles[position]: line.thinned(buckets) for position, line in lines.items()}
+            styled = {self._styles[position]: line.downsampled(buckets) for position, line in lines.items()}
             figures.append(_figure(columns.name_text(name), styled, axis))
-            notes += _unseen(name, lines, axis)
+            notes += _off_chart_note(name, lines, axis)
         legend = (
             f'<span style="display:inline-block;margin-right:16px">{chart.swatch(self._styles[position])} '
             f"{muted(f'#{position}')} {markup(label)}</span>"
@@ -66,12 +66,12 @@ class Curves:
         return [*formatting.text_table(header, list(rows.values()), ["#"]), *notes]
 
     def _drawing(self, trials: Trials, most_charts: int) -> _Drawing:
+        """Choose the items and metrics to draw, and read their new points."""
         histories = dict(trials.histories)  # Another thread adds to it.
         logged = [position for position in histories if position < trials.total]
         running = set(trials.running)
-        ranks = {
-            each: (each in running, len(histories[each]), each) for each in logged
-        }  # The pruned go first.
+        # Running items are drawn first, then those with most entries. So pruned ones are the first left out.
+        ranks = {each: (each in running, len(histories[each]), each) for each in logged}
         positions = sorted(heapq.nlargest(chart.STYLES, logged, key=ranks.__getitem__))
         self._assign_styles(positions)
         charts: dict[str, dict[int, Points]] = {}
@@ -79,10 +79,10 @@ class Curves:
         for name in names[:most_charts]:
             for position in positions:
                 if series := histories[position].series.get(name):
-                    thinned = self._thinned.get((position, name))
-                    if thinned is None or thinned.series is not series:
-                        thinned = self._thinned[position, name] = ThinnedSeries(series)
-                    if len((points := thinned.points()).values):
+                    downsampled = self._downsampled.get((position, name))
+                    if downsampled is None or downsampled.series is not series:
+                        downsampled = self._downsampled[position, name] = DownsampledSeries(series)
+                    if len((points := downsampled.points()).values):
                         charts.setdefault(name, {})[position] = points
         notes = []
         if earlier := len(logged) - len(positions):
@@ -96,7 +96,9 @@ class Curves:
         kept = {position: style for position, style in self._styles.items() if position in positions}
         free = (style for style in range(chart.STYLES) if style not in kept.values())
         self._styles = {each: kept[each] if each in kept else next(free) for each in positions}
-        self._thinned = {key: thinned for key, thinned in self._thinned.items() if key[0] in positions}
+        self._downsampled = {
+            key: downsampled for key, downsampled in self._downsampled.items() if key[0] in positions
+        }
 
 
 def _labels(trials: Trials, positions: Sequence[int]) -> dict[int, str]:
@@ -120,12 +122,12 @@ def _figure(name: str, lines: Mapping[int, Points], axis: Axis) -> str:
     return f'<div style="{style}"><div>{title}</div>{chart.chart(lines, axis, f"{name} by step")}</div>'
 
 
-def _unseen(name: str, lines: Mapping[int, Points], axis: Axis) -> list[str]:
+def _off_chart_note(name: str, lines: Mapping[int, Points], axis: Axis) -> list[str]:
     """A note on the items with points that the chart does not show, if there are any."""
-    shares = {f"#{position}": axis.shares(line.values) for position, line in lines.items()}
+    fractions = {f"#{position}": axis.fractions(line.values) for position, line in lines.items()}
     reasons = {
-        "leaves the chart": [item for item, each in shares.items() if ((each < 0) | (each > 1)).any()],
-        "has NaN or inf": [item for item, each in shares.items() if np.isnan(each).any()],
+        "leaves the chart": [item for item, each in fractions.items() if ((each < 0) | (each > 1)).any()],
+        "has NaN or inf": [item for item, each in fractions.items() if np.isnan(each).any()],
     }
     parts = [f"{reason} in {_some(items)}" for reason, items in reasons.items() if items]
     return [f"{columns.name_text(name)} {', and '.join(parts)}"] if parts else []
@@ -137,7 +139,7 @@ def _some(names: Sequence[str]) -> str:
 
 def _sparkline(line: Points, axis: Axis) -> str:
     """Bars for evenly spaced points of the line, and its last value."""
-    places = np.linspace(line.places[0], line.places[-1], min(len(line.places), _MOST_BARS))
-    shares = axis.shares(line.values[np.searchsorted(line.places, places)]).clip(0, 0.999)
-    bars = "".join(" " if np.isnan(share) else _BARS[int(share * len(_BARS))] for share in shares)
+    ordinals = np.linspace(line.ordinals[0], line.ordinals[-1], min(len(line.ordinals), _MOST_BARS))
+    fractions = axis.fractions(line.values[np.searchsorted(line.ordinals, ordinals)]).clip(0, 0.999)
+    bars = "".join(" " if np.isnan(fraction) else _BARS[int(fraction * len(_BARS))] for fraction in fractions)
     return f"{bars} {five_digits(float(line.values[-1]))}"

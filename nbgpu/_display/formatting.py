@@ -26,6 +26,7 @@ class Html(str):
 
 
 def markup(text: str) -> str:
+    """The text as HTML: escaped, unless it is `Html` already."""
     return text if isinstance(text, Html) else escape(text)
 
 
@@ -84,10 +85,12 @@ def text_table(
 
 
 def counted(number: int, noun: str) -> str:
+    """A number with its noun: "1 item", "2,000 items"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def duration(seconds: float) -> str:
+    """A time in the unit that suits it: "3.2 ms", "4.0 s", "2 min 05 s"."""
     if seconds < 0.9995:
         return f"{seconds * 1000:.{1 if seconds < 0.00995 else 0}f} ms"
     if seconds < 9.95:
@@ -99,6 +102,7 @@ def duration(seconds: float) -> str:
 
 
 def device(worker: WorkerStatus) -> str:
+    """A worker's hardware in words: "CPU", or "GPU 1 (Tesla T4)", with its node if it is on a cluster."""
     name = f"GPU{'s' * (len(worker.gpus) > 1)} {','.join(map(str, worker.gpus))}" if worker.gpus else "CPU"
     name += f" ({worker.gpu_name})" if worker.gpu_name else ""
     return f"{name} on {worker.node}" if worker.node else name

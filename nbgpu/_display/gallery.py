@@ -24,7 +24,7 @@ def fits_gallery(display: Display) -> bool:
 
 
 class Gallery:
-    """Holds displays that fit it, and says when it is to be sent."""
+    """Several displays as one piece of HTML. The larger it is, the less often it is sent again."""
 
     def __init__(self) -> None:
         self.display = Display("", {})

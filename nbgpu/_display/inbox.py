@@ -1,4 +1,9 @@
-"""Gathers the text and rich output of workers, from any thread and in bounded memory, until it is shown."""
+"""Gathers the text and rich output of workers, from any thread and in bounded memory, until it is shown.
+
+Workers can print far more than a browser can show. So each kind of output has a `Budget`: a burst that is
+shown at once, and then a steady rate. Of what exceeds that, only the newest is kept, and a line says how much
+was left out. The kinds have budgets of their own, so that a flood of lines cannot hide a failure.
+"""
 
 import itertools
 import threading
@@ -37,8 +42,12 @@ _MOST_OPEN_LINES = 32
 _OPEN_LINE_WIDTH = 160
 
 
-class Backlog(Generic[T]):
-    """A queue that keeps both ends of a flood. Credit comes back only in `take`, which bounds the memory."""
+class Throttle(Generic[T]):
+    """A queue with a token bucket, which keeps both ends of a flood and counts what it drops between.
+
+    Entries join the head while there is credit, and otherwise the tail, whose oldest are dropped. Credit
+    comes back only in `take`, so the memory is bounded even if nobody takes anything.
+    """
 
     def __init__(self, budget: Budget, now: float) -> None:
         self._budget = budget
@@ -77,7 +86,7 @@ class Backlog(Generic[T]):
 
 @dataclass(eq=False)
 class Display:
-    """One place under the cell, and the latest content for it."""
+    """One rich output under the cell, with its latest content. The front end knows it by `id`."""
 
     label: str
     content: dict[str, Any]  # "data" and "metadata", as in the Jupyter protocol
@@ -92,7 +101,11 @@ class Display:
 
 
 class Displays:
-    """Follows one item's display messages. Each display gets its own id, so no item can change another's."""
+    """Follows one item's display messages, and calls `added` or `changed` with the display concerned.
+
+    Each display gets an id of its own, and `clear_output` empties only this item's, so no item can change
+    another's.
+    """
 
     def __init__(
         self, label: str, added: Callable[[Display], None], changed: Callable[[Display], None]
@@ -165,7 +178,7 @@ class _Source(NamedTuple):
 
 
 class Inbox:
-    """The output of one call. Notices and finished bars go to the stream `calm`, as they are no errors."""
+    """The output of one call. `calm` is the stream for notices and finished bars, as in `Screen`."""
 
     def __init__(self, now: float, calm: str) -> None:
         self.has_item_output = False  # anything but notices
@@ -173,11 +186,12 @@ class Inbox:
         self._lock = threading.RLock()
         self._began = now
         self._order = itertools.count()
-        self._backlogs: dict[str, Backlog[_Entry]] = {}
+        self._throttles: dict[str, Throttle[_Entry]] = {}
         self._sources: dict[int, _Source] = {}
         self._changed: dict[str, Display] = {}
 
     def text(self, worker: int, label: str, stream: str, text: str) -> None:
+        """Take any chunk of a worker's stream. A new `label` means that the worker's last item has ended."""
         with self._lock:
             streams = self._source(worker, label).streams
             if stream not in streams:
@@ -202,6 +216,7 @@ class Inbox:
             self._add(kind, Text(self._calm if kind == "notice" else "stderr", text + "\n"), 1)
 
     def end_lines(self) -> None:
+        """Finish every open line, as no more text will come."""
         with self._lock:
             for worker in sorted(self._sources):
                 self._end(worker)
@@ -213,8 +228,8 @@ class Inbox:
             for source in self._sources.values():
                 for lines in source.streams.values():
                     lines.settle(now)
-            for kind, backlog in self._backlogs.items():
-                head, left_out, tail = backlog.take(now, everything=everything)
+            for kind, throttle in self._throttles.items():
+                head, left_out, tail = throttle.take(now, everything=everything)
                 entries += [*head, self._gap(kind, left_out, tail[0]), *tail] if left_out else head + tail
         return [entry.output for entry in sorted(entries, key=lambda entry: entry.order)]
 
@@ -225,6 +240,7 @@ class Inbox:
         return list(changed.values())
 
     def open_lines(self) -> list[str]:
+        """The lines that workers are still drawing, such as progress bars, with their labels."""
         with self._lock:
             found = [
                 f"{source.label} {fit_line(line)}"
@@ -259,11 +275,12 @@ class Inbox:
 
     def _add(self, kind: str, output: Text | Display, cost: float) -> None:
         self.has_item_output |= kind != "notice"
-        if kind not in self._backlogs:
-            self._backlogs[kind] = Backlog(_BUDGETS[kind], self._began)
-        self._backlogs[kind].add(_Entry(next(self._order), output), cost)
+        if kind not in self._throttles:
+            self._throttles[kind] = Throttle(_BUDGETS[kind], self._began)
+        self._throttles[kind].add(_Entry(next(self._order), output), cost)
 
     def _gap(self, kind: str, count: int, following: _Entry) -> _Entry:
+        """The line that says how much was left out, to go just before `following`."""
         # Only lines of one stream are sure to stay in order on the screen.
         stream = following.output.stream if isinstance(following.output, Text) else self._calm
         return _Entry(following.order - 0.5, Text(stream, f"nbgpu: {counted(count, kind)} left out here\n"))

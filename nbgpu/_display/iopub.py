@@ -1,4 +1,8 @@
-"""Sends messages to one cell of a notebook, at a rate that Jupyter's server lets through."""
+"""Sends messages to one cell of a notebook, at a rate that Jupyter's server lets through.
+
+`print` and `display` go to whichever cell is running, but a background call's output belongs under the cell
+that started it. So this writes to the kernel's IOPub socket itself, with that cell's header as the parent.
+"""
 
 import json
 import sys
@@ -19,6 +23,7 @@ class _RateLimit:
         self._lock = threading.Lock()
 
     def spend(self, amount: float) -> None:
+        """Account for an amount that is about to be sent, and sleep if it comes too soon."""
         now = time.monotonic()
         with self._lock:
             self._paid_until = max(self._paid_until, now) + amount / self._per_second
@@ -34,7 +39,7 @@ _MOST_CHARACTERS = 50_000  # in one message; as JSON, a character takes up to si
 
 
 class CellSender:
-    """Sends to the cell that runs when it is made, whereas `print` and `display` follow the running cell."""
+    """Sends to the cell that is running when this object is made. `publisher` is ipykernel's."""
 
     def __init__(self, publisher: Any) -> None:
         self._publisher = publisher
@@ -47,6 +52,7 @@ class CellSender:
         return self._parent.get("msg_id")  # type: ignore[no-any-return]
 
     def is_redirected(self, stream: str) -> bool:
+        """Whether that stream was not the kernel's own when this was made, as under %%capture."""
         return not isinstance(self._streams[stream], sys.modules["ipykernel.iostream"].OutStream)
 
     def write(self, stream: str, text: str) -> None:

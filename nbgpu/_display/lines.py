@@ -16,6 +16,8 @@ _END_OF_BAR = re.compile(r"([\]%|]|\d/\d+)\Z")  # A warning that was written ont
 
 @dataclass(slots=True)
 class _Row:
+    """One row of the emulated terminal. `redrawn` means that it was overwritten, as a progress bar's is."""
+
     text: str = ""
     cut: int = 0  # characters missing after the first _HEAD
     redrawn: bool = False
@@ -81,6 +83,7 @@ class Lines:
             self._finish(self._cursor)
 
     def end(self) -> None:
+        """Finish all rows, as no more text will come."""
         if self._after_newline:  # What lies under a closed bar is only its own stale copy.
             del self._rows[self._cursor :]
         while self._rows and len(self._rows) > self._cursor and not self._rows[-1].text:
@@ -126,6 +129,7 @@ class Lines:
         self._after_newline = False
 
     def _finish(self, count: int) -> None:
+        """Hand the first `count` rows to the callbacks, and forget them."""
         rows, self._rows = self._rows[:count], self._rows[count:]
         self._cursor = max(self._cursor - count, 0)
         for row in rows:

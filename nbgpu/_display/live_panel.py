@@ -1,4 +1,9 @@
-"""Keeps a call's panel up to date: when it is drawn, with what, and under which cells."""
+"""Keeps a call's panel up to date: when it is drawn, with what, and under which cells.
+
+The panel belongs under the cell that made the call. A background call outlives that cell, so a later cell
+that waits for it or shows it gets a copy. Drawings come less often as the call grows old, and as they grow
+large or slow.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -46,7 +51,7 @@ class LivePanel:
         if self._own is not None and self._progress is not None:
             self._own.reserve()
 
-    def insist(self) -> None:
+    def force_summary(self) -> None:
         """Have the summary shown, however quick the call was."""
         if self._own is not None and self._progress is not None and self._own not in self._drawn_on:
             self._own.reserve()
@@ -67,6 +72,7 @@ class LivePanel:
         return now >= self._due_at and bool(self._screens())
 
     def draw(self, open_lines: Sequence[str], waiting_for: str, now: float) -> None:
+        """Draw the panel on all its screens, and choose when the next drawing is due."""
         started = time.thread_time()
         progress = self._progress() if self._progress else None
         if open_lines:  # Where one worker has a bar, the others will soon have theirs.
@@ -85,7 +91,7 @@ class LivePanel:
         self._due_at = now + max(by_age, by_cost, size / _BYTES_PER_SECOND)
 
     def restore(self, now: float) -> None:
-        """Draw the same again, as on a terminal the output has erased it."""
+        """Draw the last panel again, since on a terminal new output erases it."""
         if self._own is not None and self._own in self._drawn_on:
             self._own.draw(self._latest, now)
 

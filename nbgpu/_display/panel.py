@@ -42,7 +42,7 @@ def running(
     bars = _open_lines(open_lines, extras.bar_rows)
     if progress is None:
         return _stacked(bars)._replace(lines=open_lines) if bars.html else Panel()
-    title, details = _count(progress, noun), [*_exceptions(progress), *_pace(progress, noun)]
+    title, details = _count(progress, noun), [*_other_counts(progress), *_pace(progress, noun)]
     blocker = extras.waiting_for
     panel = _stacked(
         _heading(title, [*details, f"as of {extras.drawn_at}"] if extras.drawn_at else details),
@@ -62,9 +62,9 @@ def running(
 def summary(progress: Progress, outcome: str, noun: str, extras: Extras = _NO_EXTRAS) -> Panel:
     """How the call ended, and what each worker did when."""
     title = f"{_ending(progress, outcome)} {duration(progress.seconds)}"
-    details = [_count(progress, noun) + ("" if outcome == "done" else " done"), *_exceptions(progress)]
+    details = [_count(progress, noun) + ("" if outcome == "done" else " done"), *_other_counts(progress)]
     wait = min((span.start for span in progress.spans), default=0.0)
-    if wait > progress.seconds / 10:  # Or the empty start of the timeline would be a riddle.
+    if wait > progress.seconds / 10:  # This explains the empty start of the timeline.
         details.append(f"{duration(wait)} before the first began")
     lanes = timeline.lanes(progress)
     shown = dict(sorted(lanes.items())[:_MOST_WORKERS])
@@ -128,12 +128,13 @@ def _count(progress: Progress, noun: str) -> str:
     return f"{have:,} of {counted(progress.total, noun)}"
 
 
-def _exceptions(progress: Progress) -> list[str]:
+def _other_counts(progress: Progress) -> list[str]:
     counts = {"failed": progress.failed, "cancelled": progress.cancelled, "reused": progress.reused}
     return [f"{count:,} {name}" for name, count in counts.items() if count]
 
 
 def _pace(progress: Progress, noun: str) -> list[str]:
+    """The rate, the time so far and the time left, as far as each is known."""
     elapsed = f"{duration(progress.seconds)} elapsed"
     ended = progress.done + progress.failed
     if not ended:
@@ -146,15 +147,15 @@ def _pace(progress: Progress, noun: str) -> list[str]:
     rate = f"{1 / each:,.{0 if each < 0.1 else 1}f} {noun}s/s"
     pace = [rate if each <= 1 else f"{duration(each)} per {noun}", elapsed]
     if progress.total is not None:
-        left = (progress.total - progress.reused - progress.cancelled - ended) * each - (
-            progress.seconds - last
-        )
+        remaining = progress.total - progress.reused - progress.cancelled - ended
+        left = remaining * each - (progress.seconds - last)
         if left > 0:
             pace.append(f"about {duration(max(left, 1))} left")
     return pace
 
 
 def _rest(workers: int) -> str:
+    """The note on the workers that have no row, if there are any."""
     return f"and {counted(workers - _MOST_WORKERS, 'more worker')}" if workers > _MOST_WORKERS else ""
 
 

@@ -1,4 +1,4 @@
-"""How a pool's status looks."""
+"""The list that `Pool.status()` returns, which shows itself as a table."""
 
 from collections.abc import Iterable, Mapping
 

@@ -28,7 +28,12 @@ class Reporter:
     """Shows a call's output and progress under the cell, or on the terminal, where it was made.
 
     The methods that take something only gather it, and suit any thread. `refresh` and `close` show it.
-    `waiting_for` names the other calls that hold this one up, if there are any.
+
+    Args:
+        progress: Gives the call's state for the panel. With None, the panel has only the workers' open lines.
+        quiet: Show no panel and none of the items' output.
+        noun: What one of the call's items is called: "item", "worker" or "call".
+        waiting_for: Names the other calls that hold this one up, if there are any.
     """
 
     def __init__(
@@ -120,7 +125,7 @@ class Reporter:
         with self._showing:
             self._closed, self._waiting_for = True, str
             if has_metrics:
-                self._panel.insist()
+                self._panel.force_summary()
             self._hand_over_records()
             self._inbox.end_lines()
             self._show_output(monotonic())
@@ -200,6 +205,7 @@ def _batched(outputs: list[Text | Display]) -> Iterator[Text | Display]:
 
 
 def _joined(lines: list[Text]) -> Iterator[Text]:
+    """Merge each run of lines of one stream. If the streams alternate too often, stdout goes first."""
     if sum(one.stream != other.stream for one, other in itertools.pairwise(lines)) > _MOST_STREAM_CHANGES:
         lines = sorted(lines, key=lambda line: line.stream == "stderr")
     for stream, run in itertools.groupby(lines, key=lambda line: line.stream):

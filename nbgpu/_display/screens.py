@@ -10,7 +10,9 @@ from nbgpu._util.process import current_shell
 
 
 class Screen(Protocol):
-    calm: str  # the stream for what is neither an error nor the user's own text
+    """What shows a call's output and its panel. One thread at a time uses it."""
+
+    calm: str  # "stdout" or "stderr": where notices and finished bars go, which are no errors
 
     def write(self, stream: str, text: str) -> None:
         """Add whole lines."""

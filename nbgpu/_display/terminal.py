@@ -16,7 +16,7 @@ _NO_WRAP, _WRAP = "\x1b[?7l", "\x1b[?7h"
 
 
 class Terminal:
-    """The standard streams. On a terminal the panel is redrawn; a log gets a line now and then."""
+    """A `Screen` on the standard streams. A terminal's panel is redrawn; a log gets a line now and then."""
 
     calm = "stderr"  # A program's stdout is its own.
 
@@ -62,6 +62,7 @@ class Terminal:
         self.write("stderr", f"nbgpu: {panel.text}\n" if panel.text else "")
 
     def _erase(self) -> str:
+        """The codes that erase the panel, if one is drawn. It then counts as erased."""
         drawn, self._drawn = self._drawn, False
         return _ERASE_DOWN if drawn and self._can_redraw() else ""
 
@@ -77,7 +78,7 @@ class Terminal:
 
 
 def _drawing(lines: Sequence[str]) -> str:
-    """Draw from the cursor's row down, and return to that row.
+    """The codes that draw these lines from the cursor's row down, and return to that row.
 
     Erasing then never moves up, where it could meet a line that the program has printed meanwhile.
     """

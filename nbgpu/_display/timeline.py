@@ -39,7 +39,7 @@ _KINDS = (_DONE, _STOPPED, _RETRIED, _FAILED)  # A later one is drawn on top.
 
 
 def lanes(progress: Progress) -> Lanes:
-    """Empty if the time went into waiting for the workers, and a timeline would be blank."""
+    """The spans of each worker. Empty if the workers were hardly busy, so that a timeline would be blank."""
     if sum(span.end - span.start for span in progress.spans) < min(_seconds(progress) / 20, 1):
         return {}
     found: defaultdict[int, list[Span]] = defaultdict(list, {w.index: [] for w in progress.workers})

@@ -133,7 +133,7 @@ def _red(text: str) -> Html:
 
 
 def _at_most(named: dict[str, Column], most: int) -> dict[str, Column]:
-    """The first columns. Where there are too many, those that are the same in every row go first."""
+    """At most so many columns, in their order. The first to be dropped are those alike in every row."""
     if len(named) <= most:
         return named
     kept = sorted(named, key=lambda name: not columns.varies(named[name]))[:most]
@@ -171,6 +171,7 @@ def _ranges(positions: Sequence[int]) -> str:
 
 
 def _tally(trials: Trials) -> str:
+    """The line under the table that counts the items by status."""
     counts = trials.counts()
     older = f" ({trials.outdated:,} made by older code)" if trials.outdated else ""
     if counts.get("done", 0) == trials.total:

@@ -37,10 +37,10 @@ class Span(NamedTuple):
 
 
 class Row(NamedTuple):
-    """One slot of a `Results`."""
+    """One item of a `Results`, as a table shows it."""
 
     position: int
-    targets: Mapping[str, Any]  # the loop's by name, with a dict's keys in its place; or else only "item"
+    targets: Mapping[str, Any]  # the loop's variables, with a dict spread into its keys; or else "item"
     value: Any  # the exception where the status is "failed"
     status: str  # "done", "failed", "running", "interrupted", "cancelled", "pruned" or "not run"
     worker: int | None
@@ -50,11 +50,11 @@ class Row(NamedTuple):
 
 
 class Trials(NamedTuple):
-    """The slots of a `Results`. There may be millions, so rows and counts are made on request."""
+    """A view of all items of a `Results`. There may be millions, so rows and counts are made on request."""
 
     total: int
     row: Callable[[int], Row]
-    counts: Callable[[], Mapping[str, int]]  # by status, "done" first; this looks at every slot
+    counts: Callable[[], Mapping[str, int]]  # by status, "done" first; this looks at every item
     failed: Sequence[int] = ()  # positions in order, here and in the next
     running: Sequence[int] = ()
     outdated: int = 0  # how many values older code has made
@@ -73,5 +73,5 @@ class Progress:
     workers: Sequence[WorkerStatus]
     spans: Sequence[Span]  # at most a few thousand: neighbours are merged as a call grows
     advice: str | None = None  # a line for the summary
-    trials: Trials | None = None  # None for a call that keeps no slots
+    trials: Trials | None = None  # None for a call that keeps no `Results`
     cancelled: int = 0  # items that the user has given up

@@ -7,9 +7,9 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
-from nbgpu._display.axes import Axis, value_axis
+from nbgpu._display.chart import Axis, value_axis
 from nbgpu._display.curves import Curves
-from nbgpu._display.thinning import ThinnedSeries
+from nbgpu._display.downsampling import DownsampledSeries
 from nbgpu._tracking.history import History
 from tests.display.made_up import row, trials_of
 
@@ -113,7 +113,7 @@ def test_a_diverged_run_leaves_the_chart_to_the_others(peak):
 
 
 def test_the_only_run_that_learns_has_not_diverged():
-    assert axis_for([1, 1.1], [1, 0.9], [1, 80]).shares(np.array([80.0])) < 1
+    assert axis_for([1, 1.1], [1, 0.9], [1, 80]).fractions(np.array([80.0])) < 1
 
 
 def test_of_many_items_the_running_and_the_longest_are_drawn_and_keep_their_colours():
@@ -145,11 +145,11 @@ def test_thinning_as_the_points_come_keeps_spikes_gaps_and_ends():
     values = np.random.default_rng(0).random(100_000)
     values[[123, 45_678, 70_001]] = 9, -9, math.nan
     history = logged(values[:1])
-    thinned = ThinnedSeries(history.series["loss"])
+    downsampled = DownsampledSeries(history.series["loss"])
     for start in range(1, len(values), 3000):
         history.add(0, [(step, {"loss": values[step]}) for step in range(start, min(start + 3000, 100_000))])
-        points = thinned.points()
-    few = points.thinned(50)
+        points = downsampled.points()
+    few = points.downsampled(50)
     assert len(points.steps) <= 4000 and len(few.steps) <= 103
     assert {0, 123, 45_678, 70_001, 99_999} <= set(few.steps) and np.diff(few.steps).max() < 4100
     np.testing.assert_array_equal(few.values, values[few.steps.astype(int)])
@@ -164,23 +164,23 @@ def test_a_line_breaks_where_its_steps_begin_again():
 
 def test_points_are_read_once():
     history = logged([1, 2])
-    thinned = ThinnedSeries(history.series["loss"])
-    thinned.points()
+    downsampled = DownsampledSeries(history.series["loss"])
+    downsampled.points()
     history.series["loss"].values[0] = 7
     history.add(0, [(2, {"loss": 3})])
-    assert thinned.points().values.tolist() == [1, 2, 3]
+    assert downsampled.points().values.tolist() == [1, 2, 3]
 
 
 def test_a_later_attempt_replaces_the_steps_that_it_does_again():
     history = logged([10, 11, 12, 13])
-    thinned = ThinnedSeries(history.series["loss"])
-    assert thinned.points().values.tolist() == [10, 11, 12, 13]
+    downsampled = DownsampledSeries(history.series["loss"])
+    assert downsampled.points().values.tolist() == [10, 11, 12, 13]
     history.add(1, [(2, {"loss": 22})])
-    assert thinned.points().values.tolist() == [10, 11, 22]
+    assert downsampled.points().values.tolist() == [10, 11, 22]
     history.add(2, [(3, {"loss": 33})])
-    assert thinned.points().values.tolist() == [10, 11, 22, 33]
+    assert downsampled.points().values.tolist() == [10, 11, 22, 33]
     history.add(3, [(0, {"loss": 40})])
-    assert thinned.points().values.tolist() == [40]
+    assert downsampled.points().values.tolist() == [40]
 
 
 def test_an_item_that_is_run_anew_is_drawn_anew():

@@ -1,4 +1,8 @@
-"""A series of any length as a few hundred points that look the same when drawn."""
+"""Reduces a series of any length to few enough points to draw, and keeps its look.
+
+The points are divided into buckets, and each keeps its lowest and its highest. So a spike stays in sight,
+which taking every n-th point would lose.
+"""
 
 import math
 from typing import NamedTuple
@@ -10,23 +14,23 @@ from nbgpu._tracking.history import Series
 
 Floats = NDArray[np.float64]
 
-_KEPT_BUCKETS = 1000
+_STORED_BUCKETS = 1000
 
 
 class Points(NamedTuple):
     """Some points of a series, in the order in which they were logged."""
 
-    places: Floats  # among all of its points, so that thinning twice is as even as thinning once
+    ordinals: Floats  # each one's number in the whole series, so that downsampling twice stays even
     steps: Floats
     values: Floats
 
-    def thinned(self, buckets: int) -> "Points":
-        """The ends, and of each of `buckets` stretches the lowest point, the highest, and one gap."""
+    def downsampled(self, buckets: int) -> "Points":
+        """Both ends, and of each bucket the lowest point, the highest, and one that is not finite."""
         count = len(self.values)
         if count <= 2 * buckets:
             return self
-        edges = np.linspace(self.places[0], self.places[-1], buckets, endpoint=False)
-        starts = np.unique(np.searchsorted(self.places, edges))
+        edges = np.linspace(self.ordinals[0], self.ordinals[-1], buckets, endpoint=False)
+        starts = np.unique(np.searchsorted(self.ordinals, edges))
         is_gap = ~np.isfinite(self.values)
         finite = np.where(is_gap, np.nan, self.values)
         sizes = np.diff(starts, append=count)
@@ -42,7 +46,7 @@ class Points(NamedTuple):
 _NO_POINTS = Points(np.empty(0), np.empty(0), np.empty(0))
 
 
-class ThinnedSeries:
+class DownsampledSeries:
     """Follows a series that another thread adds to. Each look reads only the points that are new."""
 
     def __init__(self, series: Series) -> None:
@@ -68,8 +72,10 @@ class ThinnedSeries:
         steps = np.frombuffer(self.series.steps[self._read : end])
         values = np.frombuffer(self.series.values[self._read : end])
         stands = np.isfinite(steps) & (steps < before_step)
-        first = self._points.places[-1] + 1 if len(self._points.places) else 0.0
+        first = self._points.ordinals[-1] + 1 if len(self._points.ordinals) else 0.0
         new = first + np.arange(np.count_nonzero(stands)), steps[stands], values[stands]
         points = Points._make(map(np.concatenate, zip(self._points, new, strict=True)))
-        self._points = points.thinned(_KEPT_BUCKETS) if len(points.values) > 4 * _KEPT_BUCKETS else points
+        self._points = (
+            points.downsampled(_STORED_BUCKETS) if len(points.values) > 4 * _STORED_BUCKETS else points
+        )
         self._read = end
