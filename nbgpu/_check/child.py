@@ -20,7 +20,7 @@ from nbgpu._util import errors
 
 
 def main(notebook: int, folder: str, done: list[str]) -> None:
-    """Run the steps but those that are `done`. The ones that the others need run in any case."""
+    """Run the steps that are not `done`, and those that the others need in any case."""
     threading.Thread(target=_end_with, args=(psutil.Process(notebook),), daemon=True).start()
     with (
         open(os.dup(1), "w", encoding="ascii") as events,
@@ -41,7 +41,7 @@ def main(notebook: int, folder: str, done: list[str]) -> None:
 
 
 def _attempt(run: Callable[[], str]) -> dict[str, Any]:
-    """Run a step. Gives fields of its `Outcome`."""
+    """Run a step, and return fields for its `StepOutcome`."""
     outcome: dict[str, Any] = {}
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("ignore")
@@ -68,6 +68,7 @@ def _describe(error: Exception) -> dict[str, str]:
 
 
 def _end_with(notebook: psutil.Process) -> None:
+    """Exit when the notebook has ended, so that this process and its workers do not outlive it."""
     with contextlib.suppress(psutil.Error):
         while notebook.is_running() and notebook.status() != psutil.STATUS_ZOMBIE:
             time.sleep(0.2)

@@ -22,6 +22,8 @@ _INDENT = " " * 8
 
 @dataclass(frozen=True)
 class CheckStep:
+    """One thing that the check tries."""
+
     name: str
     seconds: float  # after which it counts as hung
     advice: str  # for a failure that brings none of its own
@@ -30,6 +32,8 @@ class CheckStep:
 
 @dataclass(frozen=True)
 class StepOutcome:
+    """How a step ended. It has passed if `error` is empty."""
+
     step: CheckStep
     seconds: float
     detail: str = ""
@@ -39,6 +43,7 @@ class StepOutcome:
 
 
 def header() -> str:
+    """The top of the report: the versions, the system, and the environment variables that matter."""
     conda = " (conda)" if os.path.isdir(os.path.join(sys.base_prefix, "conda-meta")) else ""
     system = f"{platform.system()} {platform.release()} {platform.machine()}"
     variables = [f"{name}={redact(os.environ[name])}" for name in _VARIABLES if name in os.environ]

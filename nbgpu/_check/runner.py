@@ -57,7 +57,10 @@ def _run_child(folder: Path, outcomes: dict[str, StepOutcome]) -> bool:
 
 
 def _record(outcome: StepOutcome, outcomes: dict[str, StepOutcome]) -> None:
-    """A new child repeats the steps that the others need. Those are shown again only if they now fail."""
+    """Keep and show a step's outcome.
+
+    A new child repeats the steps that the others need. Those are shown again only if they now fail.
+    """
     if outcome.step.name not in outcomes or outcome.error:
         outcomes[outcome.step.name] = outcome
         _show(report.lines(outcome))
@@ -68,7 +71,7 @@ def _show(text: str) -> None:
 
 
 class _Lost(Exception):
-    """The child has died, as the text says, or without a text it is silent."""
+    """The child has died, and the text says how; or it has missed its deadline, and there is no text."""
 
 
 class _Child:
@@ -88,6 +91,7 @@ class _Child:
         threading.Thread(target=self._read, name="nbgpu-check", daemon=True).start()
 
     def next_event(self, deadline: float) -> tuple[str, dict[str, Any]]:
+        """The kind and the fields of the child's next event. Raises `_Lost` if none comes in time."""
         while True:
             try:
                 line = self._lines.get(timeout=_POLL)

@@ -62,7 +62,11 @@ class Machine:
         self._patterns = itertools.count(step=1000)
 
     def steps(self) -> Iterator[tuple[CheckStep, Callable[[], str]]]:
-        """Each must have run before the next is asked for. This process uses a GPU only in the last ones."""
+        """Yield each step, with the function that runs it.
+
+        Later steps depend on what earlier ones find, so each must have run before the next is asked for. This
+        process uses a GPU only in the last ones.
+        """
         yield FIND, self._find
         yield START, self._start
         for worker, gpu in enumerate(self._gpus):

@@ -24,7 +24,10 @@ def is_pattern(tensors: list[torch.Tensor], number: int, device: torch.device) -
 
 
 def answer(tensors: list[torch.Tensor], number: int, reply: int, on_gpu: bool) -> tuple[bool, bool, Any]:
-    """Whether the pattern has arrived whole, whether in shared memory, and this worker's own pattern."""
+    """Check a pattern that was sent to this worker, and reply with another.
+
+    Returns whether it has arrived whole, whether it came in shared memory, and this worker's own pattern.
+    """
     device = identity.device() if on_gpu else torch.device("cpu")
     return is_pattern(tensors, number, device), bool(host.Mapping.alive), pattern(reply + _index(), device)
 
@@ -45,6 +48,7 @@ def sum_ranks() -> tuple[str, list[float]]:
 
 
 def wait_for_interrupt(mark: Path) -> None:
+    """Run until interrupted, and write to the file `mark` how far that has got."""
     try:
         mark.write_text("waiting")
         while True:

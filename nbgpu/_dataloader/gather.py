@@ -38,33 +38,36 @@ class Table:
         self._length = min(map(len, tensors)) if rows is None else len(rows)
 
     @staticmethod
-    def behind(dataset: Any) -> "Table | None":
-        """Its table, or None where a gather might differ from `__getitem__` and `default_collate`."""
+    def of(dataset: Any) -> "Table | None":
+        """A dataset's table, or None where a gather might differ from `__getitem__` and `default_collate`."""
         if type(dataset) is TensorDataset:
             is_plain = len(dataset.tensors) > 0 and all(map(_is_plain, dataset.tensors))
             return Table(dataset.tensors, None) if is_plain else None
-        if type(dataset) is Subset and (table := Table.behind(dataset.dataset)) is not None:
+        if type(dataset) is Subset and (table := Table.of(dataset.dataset)) is not None:
             rows = table._checked(dataset.indices)
             tensors = tuple(tensor for tensor, _ in table._columns)
-            return None if rows is None else Table(tensors, table._mapped(rows))
+            return None if rows is None else Table(tensors, table._tensor_rows(rows))
         return None
 
     def batches(self, batch_sampler: Any) -> Iterator[Any]:
         """`Rows` for each batch, or the sampler's own indices where they are not plain and in range."""
-        if type(batch_sampler) is BatchSampler and self._covers(batch_sampler.sampler):
+        if type(batch_sampler) is BatchSampler and self._reads_each_row_once(batch_sampler.sampler):
             return self._whole_epoch(batch_sampler.sampler, batch_sampler.batch_size, batch_sampler.drop_last)
         return map(self._one_batch, batch_sampler)
 
     def gather(self, rows: Rows) -> list[torch.Tensor]:
         return [_select(tensor, rows.by_device[device]) for tensor, device in self._columns]
 
-    def _covers(self, sampler: Any) -> bool:
+    def _reads_each_row_once(self, sampler: Any) -> bool:
         is_shuffle = type(sampler) is RandomSampler and not sampler.replacement
         is_known = is_shuffle or type(sampler) is SequentialSampler
         return is_known and len(sampler) == len(sampler.data_source) == self._length > 0
 
     def _whole_epoch(self, sampler: Any, size: int, drop_last: bool) -> Iterator[Rows]:
-        """Copies the order to the GPU once. Draws what `RandomSampler` draws, at the same moments."""
+        """Yield an epoch's batches, from one order that is copied to each device once.
+
+        It draws what `RandomSampler` draws, at the same moments.
+        """
         count, is_shuffle = self._length, type(sampler) is RandomSampler
         if not is_shuffle:
             order = np.arange(count, dtype=np.int64)
@@ -72,7 +75,7 @@ class Table:
             order = _permutation(count, torch.Generator().manual_seed(draw_seed(None)))
         else:
             order = _permutation(count, sampler.generator)
-        placed = self._placed(order).by_device
+        placed = self._on_devices(order).by_device
         # One split is quicker than a slice for each batch.
         parts = zip(*(torch.split(rows, size) for rows in placed.values()), strict=True)
         batches = (Rows(dict(zip(placed, part, strict=True))) for part in parts)
@@ -84,7 +87,7 @@ class Table:
 
     def _one_batch(self, indices: Any) -> Any:
         rows = self._checked(indices)
-        return indices if rows is None else self._placed(rows)
+        return indices if rows is None else self._on_devices(rows)
 
     def _checked(self, indices: Any) -> Indices | None:
         """The indices as an array, or None unless all are in range: one outside would break a GPU context."""
@@ -98,11 +101,12 @@ class Table:
             return None
         return rows.astype(np.int64) % self._length
 
-    def _mapped(self, rows: Indices) -> Indices:
+    def _tensor_rows(self, rows: Indices) -> Indices:
+        """Turn indices of the dataset into rows of its tensors. They differ for a `Subset`."""
         return rows if self._rows is None else self._rows[rows]
 
-    def _placed(self, rows: Indices) -> Rows:
-        on_host = torch.from_numpy(self._mapped(rows))
+    def _on_devices(self, rows: Indices) -> Rows:
+        on_host = torch.from_numpy(self._tensor_rows(rows))
         # A blocking copy would wait for the training step that is still running on the GPU.
         return Rows(
             {device: on_host.to(device, non_blocking=device.type == GPU_TYPE) for device in self._devices}
@@ -116,6 +120,7 @@ def draw_seed(generator: torch.Generator | None) -> int:
 
 
 def _select(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """Those rows of a tensor. NumPy takes them at the sizes for which torch's threads would be slower."""
     if tensor.is_cpu and tensor.is_contiguous() and not (tensor.requires_grad or tensor.is_complex()):
         width = tensor.nbytes // len(tensor)
         if width * len(rows) in _ONE_THREAD_BYTES:
@@ -131,6 +136,7 @@ def _permutation(count: int, generator: torch.Generator) -> Indices:
 
 
 def _is_plain(tensor: Any) -> bool:
+    """Whether it is an ordinary dense tensor, of a dtype that `index_select` takes on every device."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
         return False
     return tensor.layout == torch.strided and not tensor.is_nested and tensor.dtype in _DTYPES

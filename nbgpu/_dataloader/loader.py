@@ -59,7 +59,7 @@ class DataLoader(data.DataLoader[_Sample]):
         if not (self.persistent_workers and self._has_drawn_base_seed):
             draw_seed(self.generator)
             self._has_drawn_base_seed = True
-        return _Batches(self, table, indices, pin=self.pin_memory and not on_gpu and devices.is_available())
+        return _Epoch(self, table, indices, pin=self.pin_memory and not on_gpu and devices.is_available())
 
     def check_worker_number_rationality(self) -> None:
         """Warn of too many worker processes only if any will start."""
@@ -68,7 +68,7 @@ class DataLoader(data.DataLoader[_Sample]):
 
     def _table(self) -> Table | None:
         is_stacked = self.batch_sampler is not None and self.collate_fn is data.default_collate
-        return Table.behind(self.dataset) if is_stacked else None
+        return Table.of(self.dataset) if is_stacked else None
 
     def _get_iterator(self) -> Any:
         is_pipe = isinstance(self.dataset, data.IterDataPipe | data.MapDataPipe)
@@ -81,9 +81,9 @@ class DataLoader(data.DataLoader[_Sample]):
         )
 
     def _torch_iterator(self, **changed: object) -> Any:
-        twin = copy.copy(self)
-        vars(twin).update(changed)
-        return data.DataLoader._get_iterator(twin)
+        changed_loader = copy.copy(self)
+        vars(changed_loader).update(changed)
+        return data.DataLoader._get_iterator(changed_loader)
 
 
 def _children_have_main(context: Any) -> bool:
@@ -94,8 +94,8 @@ def _children_have_main(context: Any) -> bool:
     return is_script or (method or multiprocessing.get_all_start_methods()[0]) == "fork"
 
 
-class _Batches:
-    """One epoch, read in this process."""
+class _Epoch:
+    """The iterator over one epoch that is read in this process. `indices` has an entry for each batch."""
 
     def __init__(
         self, loader: DataLoader[Any], table: Table | None, indices: Iterator[Any], pin: bool
@@ -105,7 +105,7 @@ class _Batches:
         ahead = loader.num_workers * (loader.prefetch_factor or 0)
         self._waiting = collections.deque(itertools.islice(indices, ahead))
 
-    def __iter__(self) -> "_Batches":
+    def __iter__(self) -> "_Epoch":
         return self
 
     def __len__(self) -> int:
@@ -120,6 +120,7 @@ class _Batches:
         return [tensor.pin_memory() for tensor in batch] if self._pin else batch
 
     def _fetch(self, index: Any) -> Any:
+        """Make a batch as torch does, by looking up its samples and collating them."""
         dataset: Any = self._loader.dataset
         if self._loader.batch_sampler is None:
             return self._loader.collate_fn(dataset[index])
@@ -129,7 +130,10 @@ class _Batches:
 
 
 def holds_gpu_tensors(dataset: object) -> bool:
-    """Whether a tensor on a GPU is in its attributes, or in the notebook's globals that its methods read."""
+    """Whether a dataset holds a GPU's tensor: in its attributes, or in notebook globals that it reads.
+
+    Of a long list or dict it looks only at a sample.
+    """
     waiting, seen = collections.deque([dataset]), {id(dataset): dataset}
     while waiting:
         value = waiting.popleft()

@@ -6,7 +6,10 @@ from types import CodeType, FunctionType
 
 
 class CodeVersion:
-    """A body, and the user's functions that it reaches. Taking one is cheap; comparing does the work."""
+    """A snapshot of a call's code: its body, and the user's functions that it reaches.
+
+    Every call takes one, so that is cheap; the work is left to `differs_from`.
+    """
 
     def __init__(self, body: object, definitions: Iterable[object]) -> None:
         while isinstance(body, functools.partial):
@@ -18,7 +21,10 @@ class CodeVersion:
         self._known: dict[CodeVersion, bool] = {}
 
     def differs_from(self, earlier: "CodeVersion") -> bool:
-        """Only names that both have count: a function that is new to the call has a changed caller."""
+        """Whether any function that both have, by name, has been edited.
+
+        One that only this version has need not count, since its caller has changed too.
+        """
         if earlier is not self and earlier not in self._known:
             old, new = earlier._by_name, self._by_name
             self._known[earlier] = any(old[name].isdisjoint(new[name]) for name in old.keys() & new.keys())
@@ -28,7 +34,7 @@ class CodeVersion:
     def _by_name(self) -> dict[str, set[object]]:
         found: dict[str, set[object]] = {}  # Lambdas have one name.
         for name, code, defaults in self._parts:
-            found.setdefault(name, set()).add((_essence(code), defaults))
+            found.setdefault(name, set()).add((_fingerprint(code), defaults))
         return found
 
 
@@ -37,6 +43,7 @@ def _defaults(function: FunctionType) -> tuple[object, ...]:
     return tuple(repr(each) for each in values if type(each) in (bool, int, float, str))
 
 
-def _essence(code: CodeType) -> object:
-    constants = (_essence(each) if type(each) is CodeType else repr(each) for each in code.co_consts)
+def _fingerprint(code: CodeType) -> object:
+    """A code object's instructions, names and constants, without its line numbers and its file's name."""
+    constants = (_fingerprint(each) if type(each) is CodeType else repr(each) for each in code.co_consts)
     return code.co_code, code.co_names, tuple(constants)

@@ -31,6 +31,8 @@ class ItemInfo:
 
 
 class RunningItem(Protocol):
+    """What `nbgpu.item` and `nbgpu.log` call: a worker's recorder, or a pass that the notebook replays."""
+
     def info(self) -> ItemInfo | None: ...
 
     def log(self, step: object, numbers: Mapping[str, object]) -> None: ...

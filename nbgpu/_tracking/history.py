@@ -14,7 +14,7 @@ class Series:
     """One metric of one item. The arrays only grow, `values` last, so another thread may read slices."""
 
     def __init__(self) -> None:
-        self.entries = array("q")  # the places of its points among the item's entries
+        self.entries = array("q")  # for each point, the position of its entry in the `History`
         self.steps = array("d")
         self.values = array("d")
         self.is_whole = True  # every value was an int
@@ -28,6 +28,7 @@ class Series:
         return self.entries, self.steps, self.values
 
     def at(self, point: int) -> Number:
+        """The value of a point: an int if every value was one."""
         return int(self.values[point]) if self.is_whole else self.values[point]
 
 
@@ -62,13 +63,13 @@ class History:
         return {name: series.at(len(series) - 1) for name, series in self.series.items() if series}
 
     def by_attempt(self) -> Iterator[tuple[int, list[LogEntry]]]:
-        """The entries as `add` takes them."""
+        """Each attempt with its entries, as `add` takes them."""
         count = len(self)
         numbers: list[dict[str, Number]] = [{} for _ in range(count)]
         for name, series in self.series.items():
-            for point, place in enumerate(series.entries[: len(series)]):
-                if place < count:
-                    numbers[place][name] = series.at(point)
+            for point, position in enumerate(series.entries[: len(series)]):
+                if position < count:
+                    numbers[position][name] = series.at(point)
         grouped: dict[int, list[LogEntry]] = {}
         for attempt, step, each in zip(self.attempts[:count], self.steps, numbers, strict=False):
             grouped.setdefault(attempt, []).append((int(step) if step.is_integer() else step, each))
@@ -80,11 +81,7 @@ class History:
             "steps": _text(self.steps),
             "attempts": _text(self.attempts),
             "series": {
-                name: (
-                    *map(_text, each.columns),
-                    each.is_whole,
-                    each.attempt_starts,
-                )
+                name: (*map(_text, each.columns), each.is_whole, each.attempt_starts)
                 for name, each in self.series.items()
             },
         }

@@ -1,4 +1,4 @@
-"""An item's values under the names of the loop's targets."""
+"""Names an item's parts after the loop's targets, as `for lr, size in ...` does with `(0.1, 32)`."""
 
 import ast
 import functools
@@ -9,7 +9,10 @@ _MOST_PARTS = 64
 
 
 def unpacked(target: str | None, item: object) -> dict[str, Any]:
-    """What `for TARGET in [item]` would bind. An item that unpacking would use up is left whole."""
+    """What `for TARGET in [item]` would bind, by name.
+
+    It is `{"item": item}` where there is no target, or unpacking would fail or use the item up.
+    """
     try:
         found = dict(_bindings(_parsed(target), item)) if target else {}
     except Exception:  # The item has failed for the same reason.
@@ -45,9 +48,9 @@ def _bindings(target: ast.expr, value: Any) -> Iterator[tuple[str, Any]]:
     if not isinstance(value, Sized) or isinstance(value, Iterator) or len(value) > _MOST_PARTS:
         raise ValueError
     parts: list[Any] = list(value)  # type: ignore[call-overload]
-    for place, each in enumerate(target.elts):
+    for position, each in enumerate(target.elts):
         if isinstance(each, ast.Starred):
-            end = max(len(parts) - len(target.elts) + place + 1, place)
-            parts[place:end] = [parts[place:end]]
+            end = max(len(parts) - len(target.elts) + position + 1, position)
+            parts[position:end] = [parts[position:end]]
     for each, part in zip(target.elts, parts, strict=True):
         yield from _bindings(each, part)

@@ -1,4 +1,7 @@
-"""What the notebook knows of a list's items, beside their values. It outlasts a call."""
+"""What the notebook knows of the items of one `Results`, beside their values.
+
+A tracker outlasts a call, since `retry` fills the same `Results` again.
+"""
 
 import contextlib
 import copy
@@ -29,27 +32,32 @@ class LogStore(Protocol):
 
 
 class Tracker:
-    """All is kept by the item's index, and only for items that have any. Any thread may use it."""
+    """The metrics, text, attempts and folders of items, by index. Any thread may use it.
+
+    Only an item that has something takes room. Without `keeps_output`, metrics and text are dropped.
+    """
 
     def __init__(self, *, keeps_output: bool = True) -> None:
         self.histories: dict[int, History] = {}
-        self.attempts: dict[int, int] = {}  # the number of the present or next one
+        self.attempts: dict[int, int] = {}  # the number of each item's present or next attempt
         self.folders: dict[int, str] = {}  # those that are not named after the index, in `root`
         self.code: CodeVersion | None = None  # of the latest call
-        self.made_by: dict[int, CodeVersion | None] = {}  # for values from earlier calls; None is older code
+        self.made_by: dict[
+            int, CodeVersion | None
+        ] = {}  # for earlier calls' values; None: unknown older code
         self.store: LogStore | None = None
         self.store_error: OSError | None = None
         self._keeps_output = keeps_output
         self._transcripts: dict[int, Transcript] = {}
         self._characters = 0
-        self._unsaved: dict[int, float] = {}  # since when
-        self._texts: list[str] = []  # as last asked for
+        self._unsaved: dict[int, float] = {}  # since when an item has text that the store lacks
+        self._texts: list[str] = []  # the cache of `texts`
         self._from_workers: dict[int, History] = {}  # as they were before `add_from_notebook`
         self._lock = threading.RLock()
 
     @functools.cached_property
     def root(self) -> str:
-        """The folder for the items' own. It is made only when one of them is."""
+        """The folder that holds the items' own folders. It is made only when one of them is."""
         path = os.path.join("nbgpu-items", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}")
         with contextlib.suppress(OSError):  # The working directory has been deleted.
             path = os.path.abspath(path)
@@ -76,6 +84,7 @@ class Tracker:
             self._storing(store.add_entries, index, attempt, entries)
 
     def restore_entries(self, index: int, attempt: int, entries: Sequence[LogEntry]) -> None:
+        """Add entries to an item's history, and not to the store."""
         if entries and self._keeps_output:
             with self._lock:
                 self.histories.setdefault(index, History()).add(attempt, entries)
@@ -125,11 +134,12 @@ class Tracker:
             return self._texts.copy()
 
     def keep_values(self, indices: Iterable[int]) -> None:
-        """Note, before a further call, that these values are from the calls so far."""
+        """Before a further call: note which code has made the values that these items have now."""
         if self.code is not None:
             self.made_by = dict.fromkeys(indices, self.code) | self.made_by
 
     def outdated(self) -> list[int]:
+        """The items whose values were made by code that differs from the latest call's."""
         made_by = self.made_by.copy()
         versions = {each: index for index, each in made_by.items()}
         older = {each for each, index in versions.items() if self.is_outdated(index)}
@@ -142,24 +152,29 @@ class Tracker:
         return self.code is not None and self.code.differs_from(version)
 
     def adopt(
-        self, index: int, earlier: "Tracker", place: int, *, has_value: bool, replays: bool = False
+        self, index: int, earlier: "Tracker", earlier_index: int, *, has_value: bool, replays: bool = False
     ) -> None:
-        """Take over what an earlier run knew of the same item, which it had at `place`."""
-        self.folders[index] = earlier.folder(place)
-        if place in earlier.attempts:
-            self.attempts[index] = earlier.attempts[place]
-        if has_value and (place in earlier.made_by or earlier.code is not None):
-            self.made_by[index] = earlier.made_by.get(place, earlier.code)
-        from_worker = earlier._from_workers.get(place)
-        if history := from_worker if replays and from_worker is not None else earlier.histories.get(place):
+        """Take over what an earlier run knew of the same item, which it had at `earlier_index`.
+
+        `has_value` says that its value is reused too. `replays` says that a loop's bookkeeping will run
+        again, and log again, so that only the worker's entries are taken.
+        """
+        self.folders[index] = earlier.folder(earlier_index)
+        if earlier_index in earlier.attempts:
+            self.attempts[index] = earlier.attempts[earlier_index]
+        if has_value and (earlier_index in earlier.made_by or earlier.code is not None):
+            self.made_by[index] = earlier.made_by.get(earlier_index, earlier.code)
+        from_worker = earlier._from_workers.get(earlier_index)
+        history = from_worker if replays and from_worker is not None else earlier.histories.get(earlier_index)
+        if history:
             self.histories[index] = copy.deepcopy(history)
         if from_worker is not None and not replays:
             self._from_workers[index] = from_worker
-        if text := earlier.text(place):
+        if text := earlier.text(earlier_index):
             self.restore_text(index, text)
 
     def forget_from(self, count: int) -> None:
-        """Drop the metrics of the items whose slots have gone."""
+        """Drop the metrics of the items from that index on, as the `Results` were cut short there."""
         with self._lock:
             self.histories = {index: each for index, each in self.histories.items() if index < count}
 
@@ -193,6 +208,7 @@ class Tracker:
         self._characters, self._texts = self._characters + len(text), []
 
     def _storing(self, action: Any, *arguments: object) -> None:
+        """Call a method of the store. Its error is kept for `detach_store`, and fails no item."""
         try:
             action(*arguments)
         except OSError as error:

@@ -6,7 +6,7 @@ _OVERDRAWN = re.compile(r"\r[^\r\n]*(?=\r[^\r\n])")  # a state of a progress bar
 
 
 class Transcript:
-    """Beyond `limit` characters it drops the earlier states of progress bars, and then its middle."""
+    """Gathers text. Beyond `limit` characters it drops the old states of progress bars, then its middle."""
 
     __slots__ = ("_head", "_left_out", "_limit", "_parts", "_size")
 
