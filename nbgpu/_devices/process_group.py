@@ -15,6 +15,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from nbgpu._devices.cuda.inventory import Gpu
+from nbgpu._util.libraries import private, unsupported
 
 LOOPBACK = "127.0.0.1"
 
@@ -42,7 +43,7 @@ def act_as_rank(is_rank: bool) -> tuple[str, ...]:
 
 def _swap_state(state: dict[str, Any]) -> dict[str, Any]:
     """Install a default group and Accelerate's state, and return those that were installed before."""
-    world = sys.modules["torch.distributed"].distributed_c10d._world
+    world = private(sys.modules["torch.distributed"], "distributed_c10d._world")
     former, group = {"group": world.default_pg}, state.get("group")
     world.default_pg = group if group in world.pg_map else None  # It may have been destroyed meanwhile.
     for kind in _ACCELERATE_STATES if "accelerate.state" in sys.modules else ():
@@ -144,9 +145,12 @@ def loopback_variables() -> dict[str, str]:
 
 def keep_rendezvous_local(torch: Any) -> None:
     """Have a rendezvous at a loopback address listen only there. torch's listens on every interface."""
-    if (rendezvous := sys.modules.get("torch.distributed.rendezvous")) is None:
+    rendezvous = sys.modules.get("torch.distributed.rendezvous")
+    if rendezvous is None:
+        if torch.distributed.is_available():
+            raise unsupported("torch", "it has no `torch.distributed.rendezvous`")
         return
-    usual = rendezvous.TCPStore
+    usual = private(rendezvous, "TCPStore")
 
     def store(*args: Any, **options: Any) -> Any:
         given = dict(zip(("host_name", "port", "world_size", "is_master"), args, strict=False)) | options

@@ -1,11 +1,12 @@
 """Where a call's output goes: under a notebook's cell, or to a terminal or a log."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from nbgpu._display.cell import Cell
 from nbgpu._display.inbox import Display
 from nbgpu._display.panel import Panel
 from nbgpu._display.terminal import Terminal
+from nbgpu._util.libraries import private
 from nbgpu._util.process import current_shell
 
 
@@ -42,6 +43,18 @@ class Screen(Protocol):
 def current_screen() -> Screen:
     """The screen of the code that is running now. It stays the same when other cells run later."""
     publisher = getattr(current_shell(), "display_pub", None)
-    if getattr(publisher, "session", None) is not None:
+    if _has(publisher, "session", known_from="ZMQDisplayPublisher"):
         return Cell(publisher)
-    return Terminal(publisher if hasattr(publisher, "outputs") else None)
+    is_capture = _has(publisher, "outputs", known_from="CapturingDisplayPublisher")
+    return Terminal(publisher if is_capture else None)
+
+
+def _has(publisher: Any, name: str, *, known_from: str) -> bool:
+    """Whether a display publisher has a value under that name.
+
+    Raises if it is of the class `known_from` and lacks the name. To take it for a terminal's would lose all
+    rich output without a word.
+    """
+    if any(cls.__name__ == known_from for cls in type(publisher).__mro__):
+        return private(publisher, name) is not None
+    return getattr(publisher, name, None) is not None
