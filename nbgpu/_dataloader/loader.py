@@ -18,6 +18,7 @@ from nbgpu._code.names import closure_of, code_facts
 from nbgpu._dataloader.by_value import by_value
 from nbgpu._dataloader.gather import Rows, Table, draw_seed
 from nbgpu._util import own_attributes
+from nbgpu._util.walk import Walk
 
 _Sample = TypeVar("_Sample", covariant=True)
 # Enough for any nesting of datasets, and still quick on a list of a million paths.
@@ -134,21 +135,12 @@ def holds_gpu_tensors(dataset: object) -> bool:
 
     Of a long list or dict it looks only at a sample.
     """
-    waiting, seen = collections.deque([dataset]), {id(dataset): dataset}
-    while waiting:
-        value = waiting.popleft()
-        if isinstance(value, torch.Tensor):
-            if not value.is_cpu:
-                return True
-        elif len(seen) < _MAX_OBJECTS:
-            parts = {id(part): part for part in _parts(value) if id(part) not in seen}
-            seen |= parts
-            waiting += parts.values()
-    return False
+    walk = Walk([dataset], _parts, most=_MAX_OBJECTS)
+    return any(isinstance(value, torch.Tensor) and not value.is_cpu for value in walk)
 
 
 def _parts(value: Any) -> Iterable[object]:
-    if isinstance(value, str | int | float | ModuleType | logging.Logger):
+    if isinstance(value, torch.Tensor | str | int | float | ModuleType | logging.Logger):
         return ()
     if isinstance(value, list | tuple):
         return [*value[:_SAMPLE], *value[-1:]]

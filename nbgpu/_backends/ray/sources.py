@@ -19,6 +19,7 @@ from nbgpu._environment.modules.user_modules import Stamp, stamp
 from nbgpu._transfer.pickling.exceptions import PackedError
 from nbgpu._util import own_attributes
 from nbgpu._util.installed import is_installed_file, source_file
+from nbgpu._util.walk import Walk
 
 
 class SourceFile(NamedTuple):
@@ -168,13 +169,8 @@ class Mirror:
     def use_notebook_paths(self, first: PackedError) -> None:
         """Have an error's traceback name the notebook's files, whose lines the notebook can show."""
         originals = {str(self._file(name)): source.file for name, source in list(self._sources.items())}
-        errors, seen = [first], {id(first)}  # Several links may lead to one error.
-        for error in errors:
-            error.frames = [(originals.get(file, file), *rest) for file, *rest in error.frames]  # type: ignore[misc]
-            for other in (error.cause, error.context, *(error.members or ())):
-                if other is not None and id(other) not in seen:
-                    seen.add(id(other))
-                    errors.append(other)
+        for error in Walk([first], lambda each: (each.cause, each.context, *(each.members or ()))):
+            error.frames = [(originals.get(file, file), *rest) for file, *rest in error.frames]
 
     def _file(self, name: str) -> Path:
         assert self._folder is not None
