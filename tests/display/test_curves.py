@@ -141,7 +141,7 @@ def test_100_000_noisy_points_stay_small(items, metrics):
     assert ("and 2 more metrics (i, j)" in page) == (metrics == 10)
 
 
-def test_thinning_as_the_points_come_keeps_spikes_gaps_and_ends():
+def test_downsampling_as_the_points_come_keeps_spikes_gaps_and_ends():
     values = np.random.default_rng(0).random(100_000)
     values[[123, 45_678, 70_001]] = 9, -9, math.nan
     history = logged(values[:1])

@@ -2,10 +2,9 @@
 
 Each worker has three connections to the notebook, and shares none with another worker:
 
-    notebook                                                  worker
-    Sender, Relay    <-- a socket, for messages -->           Link          channel.py
-    Relay            <-- two pipes, for stdout and stderr     stdio.py
-    Relay            <-- a little shared memory -->           Link          shared_status.py
+- a socket, for messages both ways (`channel.py`)
+- two pipes, for its stdout and stderr (`stdio.py`)
+- a little shared memory, for its current item and its journal (`shared_status.py`)
 
 `backend.py` chooses a worker's GPUs and environment, and has the `Spawner` of `posix` or `windows` start the
 process. `boot.py` is how any new interpreter gets to nbgpu's code, and `folder.py` makes the private folder

@@ -1,8 +1,7 @@
 """Local workers on Windows, which has no fork, no Unix sockets and no signals between processes.
 
-    notebook ---starts--> workers, each in a job object of its own
-    spawner.py            child.py
-             ---starts--> janitor
+    notebook (spawner.py) ---starts--> workers (child.py), each in a job object of its own
+                          ---starts--> janitor
 
 The life of one worker:
 
