@@ -14,7 +14,7 @@ from nbgpu._capture.graph import Graph
 from nbgpu._capture.surroundings import add_module_state
 from nbgpu._code.body import Body
 from nbgpu._code.names import code_facts
-from nbgpu._code.write_backs import Writes, writes_of_function
+from nbgpu._code.write_backs import WriteBacks, write_backs_of_function
 from nbgpu._environment.modules import history
 from nbgpu._environment.modules.module_objects import ModuleObjects
 from nbgpu._protocol.messages import FUNCTION
@@ -102,19 +102,19 @@ class Work:
     def write_backs(self) -> frozenset[str]:
         """The globals that it plainly changes."""
         if self.body is not None:
-            return self.body.writes.changed
+            return self.body.write_backs.changed
         function = self._notebook_function()
         return code_facts(function.__code__).write_backs if function else frozenset()
 
     def _indirect_writes(self, graph: Graph) -> set[str]:
         """The globals that it rebinds, or changes through other functions, and that no other code reads."""
         helpers = {name: each.__code__ for name, each in graph.captured.items() if self._is_notebooks(each)}
-        blocks: list[tuple[Set[str], Writes]] = (
-            [(self.body.reads.keys(), self.body.writes)] if self.body else []
+        blocks: list[tuple[Set[str], WriteBacks]] = (
+            [(self.body.reads.keys(), self.body.write_backs)] if self.body else []
         )
         function = self._notebook_function()
         for code in {*helpers.values(), *([function.__code__] if function else ())}:
-            blocks.append((code_facts(code).reads, writes_of_function(code)))
+            blocks.append((code_facts(code).reads, write_backs_of_function(code)))
         codes = {each.__code__ for each in graph.definitions if self._is_notebooks(each)}
         readers = Counter(name for code in codes for name in code_facts(code).reads)
         readers.update(self.body.reads.keys() if self.body else ())

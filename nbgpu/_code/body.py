@@ -23,7 +23,7 @@ from typing import Any, TypeVar
 
 from nbgpu._code.flow import Flow
 from nbgpu._code.names import Facts, code_facts
-from nbgpu._code.write_backs import Writes, writes_of_cell
+from nbgpu._code.write_backs import WriteBacks, write_backs_of_cell
 
 # No identifiers, so that they cannot clash with the user's names.
 ITEM = "<item>"
@@ -48,7 +48,7 @@ class Body:
     reads: Mapping[str, frozenset[str]]
     """Each global that may be read before it is assigned, with the names surely assigned by then."""
     stores: frozenset[str]
-    writes: Writes
+    write_backs: WriteBacks
     facts: Facts
     has_value: bool
     hiding_call: str | None = None
@@ -70,11 +70,11 @@ def compile_body(source: str, target: str | None, transform: Callable[[str], str
         code = compile(module, filename, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     flow, facts = Flow(), code_facts(code)
     flow.run(flow.assigned, bound, *tree.body)
-    writes = writes_of_cell(tree, flow.early_reads)
+    write_backs = write_backs_of_cell(tree, flow.early_reads)
     has_unused = any(isinstance(each, ast.Expr) and _is_only_a_value(each.value) for each in tree.body[:-1])
     after_loop = next((each.lineno for each in tree.body if each.col_offset < tree.body[0].col_offset), None)
     endings = has_value, _hiding_call(tree.body), has_unused, after_loop
-    return Body(source, target, filename, lines, code, flow.reads, facts.stores, writes, facts, *endings)
+    return Body(source, target, filename, lines, code, flow.reads, facts.stores, write_backs, facts, *endings)
 
 
 def _hiding_call(block: list[ast.stmt]) -> str | None:

@@ -7,14 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-Dotted = tuple[str, ...]
+from nbgpu._code.paths import AccessPath, Dotted, Via, callee_word, path_of
+from nbgpu._code.writes import ADDING, writes_in_tree
 
 _REGISTERS = re.compile(
     r"(?i)register(?!_(buffer|parameter|module|\w*hook)$)|^register_module_"
     r"|^(custom_op|triton_op|pandas|add_safe_globals|add_(multi_)?(representer|constructor))$"
 )
 _PATCHES = re.compile(r"(?i)patch|^setattr$")
-_ADDS = ("append", "extend", "insert", "update")
+_ADDING = ADDING - {"add", "setdefault"}
 _LONGEST_KEY = 100
 _RUN_IN_WORKERS = ("gpu_setup", "gpu_all")
 
@@ -47,14 +48,6 @@ class CellEdits(Edits):
     words: set[str] = field(default_factory=set)  # the names that it reads
     attributes: dict[str, set[str]] = field(default_factory=dict)  # each with the names before its dot
     strings: set[str] = field(default_factory=set)  # its short ones
-
-
-def dotted(node: ast.AST) -> Dotted:
-    """The parts of `a.b.c`, or none if the node is anything else."""
-    if isinstance(node, ast.Attribute):
-        start = dotted(node.value)
-        return start and (*start, node.attr)
-    return (node.id,) if isinstance(node, ast.Name) else ()
 
 
 def edits_of(source: str, transform: Callable[[str], str]) -> CellEdits:
@@ -110,20 +103,19 @@ class _Reader(ast.NodeVisitor):
         self.visit(node.value)
 
     def visit_Attribute(self, node: ast.Attribute) -> None:
-        self.cell.attributes.setdefault(node.attr, set()).update(dotted(node.value)[-1:])
+        self.cell.attributes.setdefault(node.attr, set()).update(path_of(node.value).dotted[-1:])
         self.visit(node.value)
 
     def visit_Assign(self, node: ast.Assign | ast.AugAssign | ast.AnnAssign) -> None:
-        for target in node.targets if isinstance(node, ast.Assign) else [node.target]:
-            for each in target.elts if isinstance(target, ast.Tuple | ast.List) else [target]:
-                self._assign(each, node.value or each)
+        for write in writes_in_tree([node]):
+            if len(write.unpacking) <= 1:
+                self._assign(write.path, node.value or write.target or node)
         self.generic_visit(node)
 
     visit_AugAssign = visit_AnnAssign = visit_Assign
 
     def visit_Call(self, node: ast.Call) -> None:
-        path = dotted(node.func)
-        word = path[-1] if path else getattr(node.func, "attr", "")
+        path, word = path_of(node.func).dotted, callee_word(node)
         texts = [each.value if isinstance(each, ast.Constant) else None for each in node.args]
         self._scope.calls.add(word)
         if word == "run_cell_magic" and len(texts) == 3 and isinstance(texts[2], str):
@@ -136,12 +128,9 @@ class _Reader(ast.NodeVisitor):
             and len(texts) == 3
             and isinstance(texts[1], str)
         ):
-            self._assign(ast.Attribute(node.args[0], texts[1]), node.args[2])
-        elif word == "setattr" and node.args and (owner := dotted(node.args[0])):
+            self._assign(path_of(node.args[0]).then(Via.ATTRIBUTE, texts[1]), node.args[2])
+        elif word == "setattr" and node.args and (owner := path_of(node.args[0]).dotted):
             self._scope.targets.append(DottedAssignment(owner, (...,), False, frozenset()))
-        elif word in _ADDS and len(path) > 1:
-            keys = () if word != "update" and len(path) > 2 else (...,)
-            self._scope.targets.append(DottedAssignment(path[:-1], keys, False, frozenset()))
         elif _REGISTERS.search(word):
             named = [each.value for each in node.keywords if each.arg in ("id", "name")]
             literals = [each.value for each in [*node.args[:1], *named] if isinstance(each, ast.Constant)]
@@ -149,19 +138,22 @@ class _Reader(ast.NodeVisitor):
             self._scope.registrars.append(path)
             if any(isinstance(each, ast.Name) for each in node.args) and word == "register_envs":
                 return  # Gymnasium's way of saying that an import is made for its effect.
+        for write in writes_in_tree([node]):
+            if write.callee in _ADDING and (owner := write.path.dotted):
+                keys = (...,) if write.callee == "update" or len(owner) == 1 else ()
+                self._scope.targets.append(DottedAssignment(owner, keys, False, frozenset()))
         self._scope.has_hidden_target |= bool(_PATCHES.search(word))
         self.generic_visit(node)
 
-    def _assign(self, target: ast.AST, value: ast.AST) -> None:
-        keys: tuple[object, ...] = ()
-        while isinstance(target, ast.Subscript):
-            keys = (target.slice.value,) if isinstance(target.slice, ast.Constant) else (...,)
-            target = target.value
-        path, parts = dotted(target), list(ast.walk(value))
-        names = frozenset(each.id for each in parts if isinstance(each, ast.Name))
-        is_lambda = any(isinstance(each, ast.Lambda) for each in parts)
+    def _assign(self, target: AccessPath, value: ast.AST) -> None:
+        container = target.container
+        path = container.dotted
+        keys = tuple(key for _, key in target.accesses[len(container.accesses) :][:1])
         if len(path) + len(keys) > 1 and path[0] != "self":
+            parts = list(ast.walk(value))
+            names = frozenset(each.id for each in parts if isinstance(each, ast.Name))
+            is_lambda = any(isinstance(each, ast.Lambda) for each in parts)
             is_certain = self._scope is self.cell
             self._scope.targets.append(DottedAssignment(path, keys, is_certain, None if is_lambda else names))
-        elif not path and isinstance(target, ast.Attribute) and isinstance(target.value, ast.Call):
+        elif container.ends_with(Via.ATTRIBUTE) and container.parent.ends_with(Via.CALL):
             self._scope.has_hidden_target = True

@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Iterable
 
 from nbgpu._code.names import code_facts
+from nbgpu._code.writes import stored_names
 
 Assigned = frozenset[str] | None
 """The names surely assigned at a place, or None if no path leads there."""
@@ -233,12 +234,6 @@ class Flow(ast.NodeVisitor):
             elif isinstance(part, ast.MatchMapping):
                 self._assign(part.rest)
         self._then(node.guard, *node.body)
-
-
-def stored_names(target: ast.expr) -> set[str]:
-    return {
-        part.id for part in ast.walk(target) if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Store)
-    }
 
 
 def globals_of(definition: ast.stmt) -> frozenset[str]:

@@ -3,20 +3,19 @@
 import ast
 import functools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from nbgpu._code.edits import Dotted, dotted
+from nbgpu._code.paths import AccessPath, Dotted, Via, path_of
+from nbgpu._code.writes import ADDING, OF_MODELS, REMOVING, Write, WriteKind, declared_global, writes_in_tree
 
 _OF_THE_PROCESS = {
     *("environ", "getenv", "getpid", "worker", "get_rank", "get_world_size"),
     *("mkdtemp", "mkstemp", "mktemp", "TemporaryDirectory", "NamedTemporaryFile"),
 }
 _OF_THE_MACHINE = {"__file__", "is_available", "device_count", "cpu_count", "gethostname", "nbgpu", "home"}
-_FILLING = re.compile("update|setdefault|append|extend|add")
-_CHANGING = re.compile(
-    rf"{_FILLING.pattern}|insert|pop|remove|clear|(partial_)?fit\w*|load_\w+|add_\w+|step|[a-z]+_"
-)
+_FILLING = ADDING - {"insert"}
+_ONE_WORD_IN_PLACE = re.compile("[a-z]+_")  # `mul_`, and not `requires_grad_`
 _CONSTRUCTORS = ("__init__", "__post_init__")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -44,11 +43,10 @@ def module_facts(source: bytes) -> ModuleFacts:
     functions = {node.name: node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS)}
     definitions = {node.name: node for node in ast.walk(tree) if isinstance(node, ast.ClassDef)} | functions
     statements = list(_outside_functions(tree.body))
-    declared = (node.names for node in ast.walk(tree) if isinstance(node, ast.Global))
     return ModuleFacts(
-        assigned=frozenset(name for names in declared for name in names),
+        assigned=frozenset(declared_global(ast.walk(tree))),
         written=frozenset(
-            name for each in _changers(tree) for name in _lasting_writes([each], each, _CHANGING)
+            name for each in _changers(tree) for name in _lasting_writes([each], each, _changes)
         ),
         caches=_caches(tree, functions),
         borrowed=dict(_borrowed(node for node, _ in statements)),
@@ -74,7 +72,7 @@ def _borrowed(statements: Iterable[ast.AST]) -> Iterator[tuple[str, Dotted]]:
         if isinstance(node, ast.ImportFrom) and node.module and not node.level:
             for alias in node.names:
                 yield alias.asname or alias.name, (node.module, alias.name)
-        elif isinstance(node, ast.Assign) and len(path := dotted(node.value)) > 1:
+        elif isinstance(node, ast.Assign) and len(path := path_of(node.value).dotted) > 1:
             yield from ((target.id, path) for target in node.targets if isinstance(target, ast.Name))
 
 
@@ -92,7 +90,7 @@ def _made_from(
     for node, tests in statements:
         value = getattr(node, "value", None)
         if value is not None and (sources | found) & _words(value, *tests):
-            found |= {name.lstrip(".") for name, _ in _writes([node])}
+            found |= {name.lstrip(".") for name in _names(filter(_fills, writes_in_tree(ast.walk(node))))}
     return frozenset(found)
 
 
@@ -108,29 +106,45 @@ def _changers(tree: ast.Module) -> Iterator[ast.AST]:
     )
 
 
+def _last_name(path: AccessPath) -> str:
+    """The `a` of `a` and `a[key]`, or the `.b` of `a.b` and `a.b[key]`. Any other path has the empty name."""
+    container = path.container
+    if container.ends_with(Via.ATTRIBUTE):
+        return f".{container.accesses[-1].key}"
+    return "" if container.accesses else container.root
+
+
 def _name(node: ast.AST) -> str:
-    """The last name in `a`, `a.b`, `a.b[key]` and the like."""
-    while isinstance(node, ast.Subscript):
-        node = node.value
-    return f".{node.attr}" if isinstance(node, ast.Attribute) else getattr(node, "id", "")
+    return _last_name(path_of(node))
 
 
-def _writes(nodes: Iterable[ast.AST], methods: re.Pattern[str] = _FILLING) -> Iterator[tuple[str, ast.AST]]:
-    """The names that the nodes assign, or call one of `methods` on, each with the node that does."""
-    for part in (part for node in nodes for part in ast.walk(node)):
-        if isinstance(getattr(part, "ctx", None), ast.Store):
-            yield _name(part), part
-        elif isinstance(part, ast.Call) and methods.fullmatch(getattr(part.func, "attr", "")):
-            yield _name(part.func.value), part  # type: ignore[attr-defined]
+def _names(writes: Iterable[Write]) -> set[str]:
+    """The last names of the places written. The `a, b` of an unpacking is one too, with the empty name."""
+    names = set()
+    for write in writes:
+        names.add(_last_name(write.path))
+        if write.unpacking:
+            names.add("")
+    return names
 
 
-def _lasting_writes(code: list[ast.AST], function: ast.AST, methods: re.Pattern[str] = _FILLING) -> set[str]:
+def _fills(write: Write) -> bool:
+    return write.is_store or write.callee in _FILLING
+
+
+def _changes(write: Write) -> bool:
+    method = write.callee
+    is_in_place = _ONE_WORD_IN_PLACE.fullmatch(method)
+    return write.is_store or method in ADDING | REMOVING or bool(is_in_place or OF_MODELS.fullmatch(method))
+
+
+def _lasting_writes(code: list[ast.AST], function: ast.AST, counts: Callable[[Write], bool]) -> set[str]:
     """The names that the code writes, but for local variables."""
-    parts = [part for node in [function, *code] for part in ast.walk(node)]
-    declared = {name for part in parts if isinstance(part, ast.Global) for name in part.names}
+    inner = [part for node in code for part in ast.walk(node)]
+    parts = [*ast.walk(function), *inner]
     own = {part.arg for part in parts if isinstance(part, ast.arg)}
-    own |= {name for name, node in _writes([function, *code]) if isinstance(node, ast.Name)}
-    return {name for name, _ in _writes(code, methods)} - (own - declared)
+    own |= {write.name for write in writes_in_tree(parts) if write.is_store and write.rebinds}
+    return _names(filter(counts, writes_in_tree(inner))) - (own - declared_global(parts))
 
 
 def _tested(test: ast.AST, function: ast.AST) -> set[str]:
@@ -187,10 +201,11 @@ def _caches(
     tree: ast.Module, functions: dict[str, ast.FunctionDef | ast.AsyncFunctionDef]
 ) -> dict[str, frozenset[str]]:
     # What is counted up, or added to under a key, is a result and no cache.
-    growing = {_name(node.target) for node in ast.walk(tree) if isinstance(node, ast.AugAssign)}
-    for name, node in _writes([tree]):
-        if isinstance(node, ast.Call) and isinstance(getattr(node.func, "value", None), ast.Subscript):
-            growing.add(name)
+    growing = _names(
+        write
+        for write in writes_in_tree(ast.walk(tree))
+        if write.kind is WriteKind.AUGMENT or (write.callee in _FILLING and write.path.is_item)
+    )
     caches: dict[str, frozenset[str]] = {}
     for function in (node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS)):
         for tested, filling in _first_uses(function):
@@ -198,7 +213,7 @@ def _caches(
             for node in code:
                 called = (functions[name] for name in _words(node) & functions.keys())
                 code += [each for each in called if each not in code]
-            filled = _lasting_writes(code, function) - growing
+            filled = _lasting_writes(code, function, _fills) - growing
             if tested & filled:
                 caches.update({name: caches.get(name, frozenset()) | (tested & filled) for name in filled})
     return caches

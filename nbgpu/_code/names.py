@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 
-from nbgpu._code.write_backs import changed_by_code
+from nbgpu._code.paths import Via
+from nbgpu._code.write_backs import is_write_back
+from nbgpu._code.writes import Write, writes_in_bytecode
 
 # torch.compile puts these among a function's globals, and its compiled code needs them for the next item too.
 COMPILERS_OWN = re.compile(r"^__import_|^__.*\d|_\d{8,}_c\d+$")  # The long number is an `id`.
@@ -49,15 +51,19 @@ def code_facts(code: CodeType) -> Facts:
     scan = _Scan()
     scan.add(code, is_nested=False)
     dynamic = bool(scan.reads & {"eval", "exec", "globals"}) or "vars" in scan.called_bare
+    stores = [write.name for write in scan.writes if write.rebinds]
+    set_attributes = [
+        each.path for each in scan.writes if each.is_store and each.path.ends_with(Via.ATTRIBUTE)
+    ]
     return Facts(
         # The names that nbgpu compiles into a cell body are not identifiers.
         reads=frozenset(filter(str.isidentifier, scan.reads)),
-        stores=frozenset(filter(str.isidentifier, scan.stores)),
+        stores=frozenset(filter(str.isidentifier, stores)),
         words=frozenset(scan.attributes | _dotted_parts(scan.strings)),
-        attribute_stores=frozenset(scan.attribute_stores),
+        attribute_stores=frozenset(path.accesses[-1].key for path in set_attributes),
         hinted=frozenset(_hints(scan, dynamic)),
         dynamic=dynamic,
-        write_backs=frozenset(scan.write_backs & scan.reads),
+        write_backs=frozenset(write.name for write in scan.writes if is_write_back(write)),
         imports=frozenset(scan.imports),
     )
 
@@ -74,40 +80,35 @@ class _Scan:
 
     def __init__(self) -> None:
         self.reads: set[str] = set()
-        self.stores: set[str] = set()
+        self.writes: list[Write] = []
         self.attributes: set[str] = set()
-        self.attribute_stores: set[str] = set()
         self.strings: set[str] = set()
-        self.write_backs: set[str] = set()
         self.imports: set[str] = set()
         # `vars()` and `frame.eval(text)` look up names; `vars(args)` and `model.eval()` do not.
         self.called_bare: set[str] = set()
         self.methods_with_arguments: set[str] = set()
 
     def add(self, code: CodeType, *, is_nested: bool) -> None:
-        instructions = [each for each in dis.get_instructions(code) if each.opname != "EXTENDED_ARG"]
-        self._add_globals(instructions, is_nested)
+        instructions = list(dis.get_instructions(code))
+        self.writes += writes_in_bytecode(code, instructions, is_nested=is_nested)
+        self._add_names(instructions, is_nested)
         self._add_calls(instructions)
         self._add_imports(instructions)
-        self.write_backs |= changed_by_code(code)
         for constant in _flatten(code.co_consts):
             if isinstance(constant, str):
                 self.strings.add(constant)
             elif isinstance(constant, CodeType):
                 self.add(constant, is_nested=True)
         if is_nested and not code.co_flags & inspect.CO_OPTIMIZED:
-            self.reads.update(_class_body_reads(code))
+            self.reads.update(_class_body_reads(instructions))
 
-    def _add_globals(self, instructions: list[dis.Instruction], is_nested: bool) -> None:
+    def _add_names(self, instructions: list[dis.Instruction], is_nested: bool) -> None:
         for instruction in instructions:
             op, name = instruction.opname, instruction.argval
             if op in _GLOBAL_READS or (op in ("LOAD_NAME", "DELETE_NAME") and not is_nested):
                 self.reads.add(name)
-            elif op == "STORE_GLOBAL" or (op == "STORE_NAME" and not is_nested):
-                self.stores.add(name)
             elif op in _ATTRIBUTE_READS or op in ("STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM"):
                 self.attributes.add(name)
-                self.attribute_stores.update([name] if op == "STORE_ATTR" else [])
 
     def _add_imports(self, instructions: list[dis.Instruction]) -> None:
         module = ""
@@ -118,7 +119,7 @@ class _Scan:
                 self.imports.add(f"{module}.{instruction.argval}")
 
     def _add_calls(self, instructions: list[dis.Instruction]) -> None:
-        steps = [each for each in instructions if each.opname != "PUSH_NULL"]
+        steps = [each for each in instructions if each.opname not in ("PUSH_NULL", "EXTENDED_ARG")]
         for load, following in zip(steps, steps[1:], strict=False):
             is_bare_call = following.opname in _CALLS and following.arg == 0
             if load.opname in ("LOAD_GLOBAL", "LOAD_NAME") and is_bare_call:
@@ -127,10 +128,10 @@ class _Scan:
                 self.methods_with_arguments.add(load.argval)
 
 
-def _class_body_reads(code: CodeType) -> Iterator[str]:
+def _class_body_reads(instructions: list[dis.Instruction]) -> Iterator[str]:
     """The names that a class body may find among the globals, because it has not just bound them itself."""
     own: set[str] = set()
-    for instruction in dis.get_instructions(code):
+    for instruction in instructions:
         op, name = instruction.opname, instruction.argval
         if instruction.is_jump_target or op in ("PUSH_EXC_INFO", "DELETE_NAME"):
             own.clear()

@@ -4,17 +4,15 @@ They only feed a warning, so the search looks for the plain cases and stays sile
 """
 
 import ast
-import dis
 import functools
 import inspect
 import textwrap
 from collections.abc import Callable, Iterator, Mapping, Set
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-_COLLECTING_METHODS = {"append", "extend", "add", "update", "insert", "setdefault"}
-_LOOKUPS = {"BINARY_SUBSCR", "BINARY_SLICE"}
-_JUMPS = {*dis.hasjrel, *dis.hasjabs}
+from nbgpu._code.paths import start_of
+from nbgpu._code.writes import ADDING, Write, WriteKind, declared_global, stored_names, writes_in_tree
 
 
 class Argument(NamedTuple):
@@ -25,7 +23,7 @@ class Argument(NamedTuple):
     place: int | str  # its position, or its keyword
 
 
-class Writes(NamedTuple):
+class WriteBacks(NamedTuple):
     """What a block does to the variables from outside it, without using them afterwards."""
 
     changed: frozenset[str] = frozenset()
@@ -38,21 +36,30 @@ class Writes(NamedTuple):
         filled = {
             each.variable
             for each, code in calls
-            if _parameter(code, each.place) in writes_of_function(code).changed
+            if _parameter(code, each.place) in write_backs_of_function(code).changed
         }
         return {*self.changed, *self.rebound, *filled}
 
 
-def writes_of_cell(tree: ast.Module, early_reads: Set[ast.Name]) -> Writes:
+def is_write_back(write: Write) -> bool:
+    """Whether it is like `out[i] = v`, `out.losses.append(v)` or `out += v`."""
+    if write.kind is WriteKind.METHOD:
+        is_change = write.callee in ADDING and not write.is_value_used
+    else:
+        is_change = write.kind is WriteKind.AUGMENT or (_is_plain_assignment(write) and write.path.is_item)
+    return is_change and bool(write.path.variable)
+
+
+def write_backs_of_cell(tree: ast.Module, early_reads: Set[ast.Name]) -> WriteBacks:
     """Find a cell's write-backs.
 
     `early_reads` are the places where a name may still have the notebook's value.
     """
-    return _writes(tree, early_reads.__contains__)
+    return _write_backs(tree, early_reads.__contains__)
 
 
 @functools.lru_cache(maxsize=1024)
-def writes_of_function(code: CodeType) -> Writes:
+def write_backs_of_function(code: CodeType) -> WriteBacks:
     """Find a function's write-backs.
 
     Its parameters count as variables from outside. Without its source, nothing is found.
@@ -60,15 +67,13 @@ def writes_of_function(code: CodeType) -> Writes:
     try:
         tree = ast.parse(textwrap.dedent(inspect.getsource(code)))
     except (OSError, TypeError, SyntaxError, ValueError):
-        return Writes()
+        return WriteBacks()
     kind = ast.Lambda if code.co_name == "<lambda>" else ast.FunctionDef
     found = [node for node in ast.walk(tree) if isinstance(node, kind)]
     if not found or (kind is ast.Lambda and len(found) > 1):
-        return Writes()
-    names = [node for node in ast.walk(found[0]) if isinstance(node, ast.Name)]
-    declared = {name for node in ast.walk(found[0]) if isinstance(node, ast.Global) for name in node.names}
-    own = {node.id for node in names if isinstance(node.ctx, ast.Store)} - declared
-    return _writes(found[0], lambda node: node.id not in own)
+        return WriteBacks()
+    own = stored_names(found[0]) - declared_global(ast.walk(found[0]))
+    return _write_backs(found[0], lambda node: node.id not in own)
 
 
 def _parameter(code: CodeType, place: int | str) -> str | None:
@@ -78,129 +83,47 @@ def _parameter(code: CodeType, place: int | str) -> str | None:
     return place if place in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] else None
 
 
-def _writes(tree: ast.AST, is_outer: Callable[[ast.Name], bool]) -> Writes:
+def _write_backs(tree: ast.AST, is_outer: Callable[[ast.Name], bool]) -> WriteBacks:
     nodes = list(ast.walk(tree))
-    changes = {root: node for node in nodes if isinstance(node, ast.stmt) for root in _changed_roots(node)}
+    writes = list(writes_in_tree(nodes))
+    changes = {start_of(each.target): each.node for each in writes if each.target and is_write_back(each)}
     names = [node for node in nodes if isinstance(node, ast.Name)]
     uses = [node for node in names if isinstance(node.ctx, ast.Load) and node not in changes]
     loops = [set(ast.walk(node)) for node in nodes if isinstance(node, ast.For | ast.While)]
 
-    def is_left_alone(name: str, change: ast.stmt | ast.expr) -> bool:
-        end, own = (change.end_lineno or 0, change.end_col_offset or 0), set(ast.walk(change))
-        again = set().union(*(loop for loop in loops if change in loop)) - own
+    def is_left_alone(name: str, change: Any) -> bool:
+        """Whether no use of the name comes after this statement or call, not even in a loop's next round."""
+        end = change.end_lineno or 0, change.end_col_offset or 0
+        again = set().union(*(loop for loop in loops if change in loop)) - set(ast.walk(change))
         return not any(
             use.id == name and ((use.lineno, use.col_offset) >= end or use in again) for use in uses
         )
 
-    read = {use.id for use in uses if is_outer(use)}
-    assigned = [(each, node) for node in nodes if isinstance(node, ast.Assign) for each in _targets(node)]
-    return Writes(
-        frozenset(
-            root.id for root, node in changes.items() if is_outer(root) and is_left_alone(root.id, node)
-        ),
-        frozenset(
-            each.id
-            for each, node in assigned
-            if isinstance(each, ast.Name) and each.id in read and is_left_alone(each.id, node)
-        ),
-        frozenset(
-            Argument(each.id, call.func.id, place)
-            for call in nodes
-            if isinstance(call, ast.Call) and isinstance(call.func, ast.Name)
-            for place, each in _arguments(call)
-            if isinstance(each, ast.Name) and is_outer(each) and is_left_alone(each.id, call)
-        ),
-    )
-
-
-def _targets(statement: ast.Assign) -> list[ast.expr]:
-    return [
-        part for each in statement.targets for part in (each.elts if isinstance(each, ast.Tuple) else [each])
+    changed = [
+        name.id
+        for name in names
+        if name in changes and is_outer(name) and is_left_alone(name.id, changes[name])
     ]
+    read = {use.id for use in uses if is_outer(use)}
+    assignments = [each for each in writes if each.rebinds and _is_plain_assignment(each)]
+    rebound = [each.name for each in assignments if each.name in read and is_left_alone(each.name, each.node)]
+    passed = [
+        Argument(each.id, call.func.id, position)
+        for call in nodes
+        if isinstance(call, ast.Call) and isinstance(call.func, ast.Name)
+        for position, each in _arguments(call)
+        if isinstance(each, ast.Name) and is_outer(each) and is_left_alone(each.id, call)
+    ]
+    return WriteBacks(frozenset(changed), frozenset(rebound), frozenset(passed))
+
+
+def _is_plain_assignment(write: Write) -> bool:
+    """Whether it is written as `x = v` or `x, y = v`."""
+    is_plain = write.unpacking in ((), (ast.Tuple,)) and not isinstance(write.node, ast.AnnAssign)
+    return write.kind is WriteKind.ASSIGN and is_plain
 
 
 def _arguments(call: ast.Call) -> Iterator[tuple[int | str, ast.expr]]:
     if not any(isinstance(each, ast.Starred) for each in call.args):
         yield from enumerate(call.args)
     yield from ((each.arg, each.value) for each in call.keywords if each.arg)
-
-
-def _changed_roots(statement: ast.stmt) -> Iterator[ast.Name]:
-    """The `out` of a statement like `out[i] = v`, `out.losses.append(v)` or `out += v`."""
-    match statement:
-        case ast.Assign():
-            changed: list[ast.expr] = [
-                part for part in _targets(statement) if isinstance(part, ast.Subscript)
-            ]
-        case ast.AugAssign(target):
-            changed = [target]
-        case ast.Expr(ast.Call(ast.Attribute(owner, method))) if method in _COLLECTING_METHODS:
-            changed = [owner]
-        case _:
-            changed = []
-    for part in changed:
-        while isinstance(part, ast.Subscript | ast.Attribute):
-            part = part.value
-        if isinstance(part, ast.Name):
-            yield part
-
-
-def changed_by_code(code: CodeType) -> set[str]:
-    """The globals that a function changes, not counting the code nested in it."""
-    instructions = list(dis.get_instructions(code))
-    # A lambda has no statements: `lambda v: out.append(v)` returns what a statement would drop.
-    drop = "RETURN_VALUE" if code.co_name == "<lambda>" else "POP_TOP"
-    return {
-        load.argval
-        for position, load in enumerate(instructions)
-        if load.opname == "LOAD_GLOBAL" and _is_changed(load.argval, _path(instructions, position + 1), drop)
-    }
-
-
-def _path(instructions: list[dis.Instruction], start: int) -> Iterator[tuple[dis.Instruction, int]]:
-    """One way through the code from `start`, taking every forward jump, with each step's stack effect."""
-    resume_at = 0
-    for position in range(start, len(instructions)):
-        step = instructions[position]
-        if step.offset < resume_at or step.opname == "EXTENDED_ARG":
-            continue
-        jumps = step.opcode in _JUMPS and step.argval > step.offset
-        if jumps:
-            resume_at = step.argval
-        yield step, dis.stack_effect(step.opcode, step.arg, jump=jumps)
-
-
-def _is_changed(name: str, path: Iterator[tuple[dis.Instruction, int]], drop: str) -> bool:
-    """Follow a value that was just loaded, and its items and attributes, to the step that uses it up."""
-    above = 0  # how many values lie on top of it
-    method = previous = None
-    for step, effect in path:
-        if _stores_item(step, previous, above):
-            return True
-        previous = step
-        above += effect
-        if step.opname in ("LOAD_ATTR", "LOAD_METHOD") and above == effect:
-            method = step.argval
-        elif above < 0 or (above == 0 and not _is_lookup(step) and step.opcode not in _JUMPS):
-            after, _ = next(path, (step, 0))
-            if step.opname.startswith("CALL"):
-                return method in _COLLECTING_METHODS and after.opname == drop
-            is_arithmetic = step.opname.startswith(("BINARY_", "INPLACE_"))
-            return is_arithmetic and (after.opname, after.argval) == ("STORE_GLOBAL", name)
-    return False
-
-
-def _is_lookup(step: dis.Instruction) -> bool:
-    return step.opname in _LOOKUPS or (step.opname, step.argrepr) == ("BINARY_OP", "[]")
-
-
-def _stores_item(step: dis.Instruction, previous: dis.Instruction | None, above: int) -> bool:
-    """Whether this step belongs to `value[key] = v` or `value[key] += v`, with the key on top."""
-    if above == 1:
-        return step.opname in ("STORE_SUBSCR", "DUP_TOP_TWO")
-    # `+=` copies the value, then the key. A single copy would be a chained comparison.
-    return above == 2 and (step.opname == "STORE_SLICE" or _is_copy(step) and _is_copy(previous))
-
-
-def _is_copy(step: dis.Instruction | None) -> bool:
-    return step is not None and (step.opname, step.arg) == ("COPY", 2)

@@ -65,7 +65,7 @@ def test_a_target_may_read_names_too():
     ],
 )
 def test_write_backs(source, changed):
-    assert compile_body(source, "i").writes.changed == set(changed.split())
+    assert compile_body(source, "i").write_backs.changed == set(changed.split())
 
 
 NAMES = "abcd"

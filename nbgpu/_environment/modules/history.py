@@ -7,7 +7,8 @@ import threading
 from types import FunctionType, ModuleType
 from typing import Any
 
-from nbgpu._code.edits import CellEdits, Dotted, DottedAssignment, Edits, edits_of
+from nbgpu._code.edits import CellEdits, DottedAssignment, Edits, edits_of
+from nbgpu._code.paths import Dotted
 from nbgpu._environment.modules import user_modules
 from nbgpu._environment.modules.places import ABSENT, Home
 from nbgpu._transfer.pickling.definitions import is_importable

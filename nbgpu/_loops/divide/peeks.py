@@ -7,6 +7,7 @@ So the worker peeks into its copy, and the notebook later confirms that it has t
 import ast
 from collections.abc import Iterator, Mapping, Set
 
+from nbgpu._code.writes import OF_CONTAINERS
 from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.survey import LoopSurvey
 
@@ -70,7 +71,7 @@ class Peeks:
         is_read = isinstance(getattr(node, "ctx", None), ast.Load)
         match node:
             case ast.Call(ast.Attribute(owner, method), arguments, keywords):
-                is_write = method in syntax.MUTATORS and syntax.root(owner, through_calls=True) == name
+                is_write = method in OF_CONTAINERS and syntax.root(owner, through_calls=True) == name
                 parts, is_lookup = [*([] if is_write else [owner]), *arguments, *keywords], False
             case ast.Compare(_, [ast.In() | ast.NotIn()], [ast.Name(container)]):
                 is_lookup = container in fresh

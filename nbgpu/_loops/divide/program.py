@@ -9,7 +9,7 @@ from typing import Any
 
 from nbgpu._code.body import Body
 from nbgpu._code.names import code_facts
-from nbgpu._code.write_backs import Writes
+from nbgpu._code.write_backs import WriteBacks
 from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.division import Division
 from nbgpu._loops.divide.variables import VariableKind
@@ -54,7 +54,7 @@ class Program:
         facts = code_facts(code)
         reads = dict.fromkeys(facts.reads - plan.withheld, plan.withheld)
         lines = list(division.lines)
-        self.body = Body(source, None, filename, lines, code, reads, facts.stores, Writes(), facts, True)
+        self.body = Body(source, None, filename, lines, code, reads, facts.stores, WriteBacks(), facts, True)
 
     def _plan(self) -> LoopPlan:
         survey, roles = self._survey, self._roles

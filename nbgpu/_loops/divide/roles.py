@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Set
 
+from nbgpu._code.writes import WriteKind
 from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.peeks import Peeks
 from nbgpu._loops.divide.survey import LoopSurvey
@@ -102,8 +103,9 @@ class Roles:
                 and self.needs(call)
             ):
                 return True
-        owners = (getattr(write.node, "func", write.node) for write in survey.writes(statement))
-        return any(isinstance(getattr(each, "value", None), ast.Subscript) for each in owners)
+        writes = survey.writes(statement)
+        owners = (write.path if write.kind is WriteKind.METHOD else write.path.parent for write in writes)
+        return any(owner.is_item for owner in owners)
 
     def _keep_headings_with_their_lines(self) -> None:
         """Leave printed headings in the notebook.
@@ -121,7 +123,7 @@ class Roles:
         for statement in syntax.statements(survey.body):
             for write in survey.writes(*syntax.heading(statement)):
                 name = write.name
-                if name in owners and not isinstance(write.node, ast.Name):
+                if name in owners and (write.path.accesses or write.kind is WriteKind.METHOD):
                     name = owners[name]
                 if name not in survey.bound and name not in self.outlets and name not in self.copied:
                     written.setdefault(name, []).append(statement)

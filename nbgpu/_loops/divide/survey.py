@@ -5,12 +5,11 @@ import builtins
 from collections.abc import Iterator, Set
 
 from nbgpu._code.flow import Assigned, Flow
+from nbgpu._code.writes import OF_CONTAINERS, Write, WriteKind
 from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.variables import Describe, Variable, VariableKind
 
-_BUILTIN_METHODS = {
-    name for kind in (str, list, dict, set, int, float) for name in dir(kind)
-} | syntax.MUTATORS
+_BUILTIN_METHODS = {name for kind in (str, list, dict, set, int, float) for name in dir(kind)} | OF_CONTAINERS
 _OWN_FIGURE = {"figure", "subplots", "subplot_mosaic", "show", "close", "clf"}
 _OWN_RUN = {"init", "start_run"}
 _DRAWING = {"plot", "hist", "boxplot"}  # pandas's methods
@@ -114,18 +113,19 @@ class LoopSurvey:
         variables = filter(None, map(self.variable, self.reads(*nodes)))
         return {name for variable in variables for name in variable.stores if name in self.bound}
 
-    def writes(self, *nodes: ast.AST) -> Iterator[syntax.Write]:
+    def writes(self, *nodes: ast.AST) -> Iterator[Write]:
         """The writes that change what a variable holds. `np.add(a, b)` is none."""
         for write in syntax.writes(*nodes):
             kind = self.kind(write.name)
-            if isinstance(write.node, ast.Call) and kind in (
+            if write.kind is WriteKind.METHOD and kind in (
                 VariableKind.IMPORT,
                 VariableKind.PYPLOT,
                 VariableKind.TRACKER,
             ):
                 continue
+            # Where a call's value is used, only a container's method is known to write.
             if kind is not VariableKind.LASTING and (
-                write.is_certain or kind is VariableKind.CONTAINER or self._is_own(write)
+                not write.is_value_used or kind is VariableKind.CONTAINER or self._is_own(write)
             ):
                 yield write
 
@@ -147,7 +147,7 @@ class LoopSurvey:
             if names & (self.reads(*parts) | syntax.names_bound(*parts))
         ]
 
-    def _is_own(self, write: syntax.Write) -> bool:
+    def _is_own(self, write: Write) -> bool:
         return write.name in self.rebound and write.name not in self.carried
 
     def _is_builtin(self, call: ast.Call) -> bool:

@@ -4,9 +4,11 @@ import ast
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
 
-from nbgpu._code.flow import globals_of, stored_names
+from nbgpu._code.flow import globals_of
+from nbgpu._code.paths import Via, path_of
+from nbgpu._code.paths import callee_word as callee_word
+from nbgpu._code.writes import IN_PLACE, OF_CONTAINERS, Write, WriteKind, stored_names, writes_in_tree
 
 if sys.version_info >= (3, 12):
     DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda, ast.TypeAlias)
@@ -14,20 +16,6 @@ else:
     DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 LOOPS = (ast.For, ast.While)
-MUTATORS = {
-    *("append", "appendleft", "extend", "extendleft", "insert", "add", "update", "setdefault", "subtract"),
-    *("pop", "popleft", "popitem", "remove", "discard", "clear", "sort", "reverse", "rotate", "move_to_end"),
-    *("fill", "paste", "difference_update", "intersection_update"),
-}
-_WRITE_TO_FIRST = {"heappush", "heappushpop", "heappop", "heapreplace", "insort", "at"}
-
-
-class Write(NamedTuple):
-    """A change to what a name holds, as in `out[i] = v`, `out += v` or `out.append(v)`."""
-
-    name: str
-    node: ast.expr  # the target, or the call
-    is_certain: bool  # False for a call whose value is used: only a container's method is known to write
 
 
 def walk(*nodes: ast.AST) -> Iterator[ast.AST]:
@@ -114,59 +102,33 @@ def names_in_strings(*nodes: ast.AST) -> set[str]:
 
 def names_bound(*nodes: ast.AST) -> set[str]:
     """The globals that the nodes assign or delete."""
-    parts = list(walk(*nodes))
-    own = {name for part in parts if isinstance(part, ast.comprehension) for name in ast.walk(part.target)}
-    names = set()
-    for part in parts:
-        match part:
-            case ast.Name(name, ast.Store() | ast.Del()) if part not in own:
-                names.add(name)
-            case ast.alias(name, alias):
-                names.add(alias or name.partition(".")[0])
-            case ast.MatchMapping(rest=str(name)):
-                names.add(name)
-            case _ if name := getattr(part, "name", ""):  # a definition, a handler or a pattern
-                names.add(name.id if isinstance(name, ast.Name) else name)
-    return names
+    found = writes_in_tree(walk(*nodes))
+    return {write.name for write in found if write.rebinds and write.kind is not WriteKind.LOCAL}
 
 
 def root(node: ast.expr, *, through_calls: bool = False) -> str | None:
     """The `out` of `out.rows[i]`, and with `through_calls` of `out.get(key).rows`."""
-    while isinstance(node, ast.Attribute | ast.Subscript) or (through_calls and isinstance(node, ast.Call)):
-        node = node.func if isinstance(node, ast.Call) else node.value
-    return node.id if isinstance(node, ast.Name) else None
-
-
-def callee_word(call: ast.Call) -> str:
-    return getattr(call.func, "attr", None) or getattr(call.func, "id", "")
+    path = path_of(node)
+    return (path.root if through_calls else path.variable) or None
 
 
 def writes(*nodes: ast.AST) -> Iterator[Write]:
-    parts = list(walk(*nodes))
-    unused = {part.value for part in parts if isinstance(part, ast.Expr)}
-    for part in parts:
-        match part:
-            case ast.Attribute(ctx=ast.Store() | ast.Del()) | ast.Subscript(ctx=ast.Store() | ast.Del()):
-                if name := root(part, through_calls=True):
-                    yield Write(name, part, True)
-            case ast.AugAssign(ast.Name(name) as target):
-                yield Write(name, target, True)
-            case ast.Call(args=[first, *_]) if part in unused and callee_word(part) in _WRITE_TO_FIRST:
-                if name := root(first):
-                    yield Write(name, first, True)
-            case ast.Call(ast.Attribute(owner, method)):
-                is_in_place = part in unused and re.fullmatch(r"[a-z]\w*_", method) is not None
-                if (method in MUTATORS or is_in_place) and (name := root(owner, through_calls=True)):
-                    yield Write(name, part, part in unused)
+    """The changes to what a name holds, as in `out[i] = v`, `out += v` or `out.append(v)`."""
+    return (write for write in writes_in_tree(walk(*nodes)) if write.name and _changes_value(write))
+
+
+def _changes_value(write: Write) -> bool:
+    if write.kind is WriteKind.ARGUMENT:
+        return bool(write.path.variable) and not write.is_value_used
+    if write.kind is WriteKind.METHOD:
+        is_in_place = bool(IN_PLACE.fullmatch(write.callee)) and not write.is_value_used
+        return write.callee in OF_CONTAINERS or is_in_place
+    return write.kind is WriteKind.AUGMENT or not write.rebinds
 
 
 def is_fixed_place(target: ast.expr) -> bool:
     """Whether a target such as `CFG.lr` or `params["lr"]` is the same place in every pass."""
-    while isinstance(target, ast.Attribute) or (
-        isinstance(target, ast.Subscript) and isinstance(target.slice, ast.Constant)
-    ):
-        target = target.value
-    return isinstance(target, ast.Name)
+    return path_of(target).has_only(Via.ATTRIBUTE, Via.KEY)
 
 
 def at(place: ast.AST, source: str, **parts: ast.AST | list[ast.stmt]) -> list[ast.stmt]:
