@@ -10,9 +10,9 @@ from nbgpu._calls import background
 from nbgpu._calls.call import REFRESH, Request
 from nbgpu._calls.feed import Feed, Reader
 from nbgpu._calls.inputs import Input
+from nbgpu._calls.item_states import YieldedItems
 from nbgpu._calls.results import NOT_RUN, ResultList
 from nbgpu._calls.sinks import ListSink
-from nbgpu._calls.yielded import Yielded
 from nbgpu._capture.graph import Graph
 from nbgpu._capture.guard import Guard
 from nbgpu._engine.engine import Engine
@@ -37,7 +37,7 @@ class LiveMap:
         self._feed, self._results = _ListFeed(results), results
         self._packer = packer = self._feed.open(engine, request)
         self.call = self._feed.call
-        self._yielded = results._yielded = Yielded(items, packer.is_as_sent)
+        self._yielded = results._yielded = YieldedItems(items, packer.is_as_sent)
         self._reader = Reader(self._feed, items, packer, self._note)
         lent = _lent_arrays(packer.graph, self.call.lent)
         self._has_lent, self._lent = bool(lent), Guard[str]()

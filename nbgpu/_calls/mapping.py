@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from nbgpu._calls import worker_pool
 from nbgpu._calls.call import CallHandle, Request
 from nbgpu._calls.inputs import Input
+from nbgpu._calls.item_states import ListedItems, read_first
 from nbgpu._calls.live_map import LiveMap
 from nbgpu._calls.options import Options, anchored, with_defaults
 from nbgpu._calls.pool_options import say
@@ -16,8 +17,6 @@ from nbgpu._calls.results import ResultList, remember
 from nbgpu._calls.resume import take_over
 from nbgpu._calls.sinks import ListSink
 from nbgpu._calls.worker_pool import WorkerPool
-from nbgpu._calls.yielded import read_first
-from nbgpu._capture.item_states import ItemStates
 from nbgpu._capture.work import Work
 from nbgpu._environment.seeds import choose_seed, peek
 from nbgpu._util.errors import Error, OptionError, warn
@@ -59,7 +58,7 @@ def new_map(
         results._seed = choose_seed(options["seed"])
     call = _fill(pool, work, results, options)
     if is_named or options["checkpoint"] is not None:
-        results._states = ItemStates(results._items or [], work.namespace)
+        results._states = ListedItems(results._items or [], work.namespace)
         call.meanwhile = functools.partial(results._states.note, range(len(results)))
     for text in notices:
         call.reporter.notice(text)

@@ -5,9 +5,9 @@ from time import perf_counter
 from typing import Any
 
 from nbgpu._calls.inputs import Input
+from nbgpu._calls.item_states import YieldedItems
 from nbgpu._calls.options import DEFAULTS, Options
 from nbgpu._calls.results import ResultList, failed
-from nbgpu._calls.yielded import Yielded
 from nbgpu._capture.work import Work
 from nbgpu._devices import identity
 from nbgpu._util.errors import OptionError
@@ -16,7 +16,7 @@ from nbgpu._util.errors import OptionError
 def run_all(work: Work, items: Input, results: ResultList, options: Options) -> None:
     _check(options)
     items.length()
-    results._yielded = yielded = Yielded(items)
+    results._yielded = yielded = YieldedItems(items)
     for index, item in enumerate(items):
         yielded.add(item, may_change=items.is_live)
         results._grow()

@@ -7,8 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from typing_extensions import Self, TypeVar
 
-from nbgpu._calls.yielded import Yielded
-from nbgpu._capture.item_states import ItemStates
+from nbgpu._calls.item_states import ListedItems, YieldedItems
 from nbgpu._display.brief import brief, brief_error
 from nbgpu._engine.call import Call
 from nbgpu._tracking.tracker import Tracker
@@ -64,7 +63,9 @@ class ResultList(list[T]):
     def __init__(self, values: Iterable[Any] = ()) -> None:
         super().__init__(values)
         self._listed: list[Any] | None = list(range(len(self)))
-        self._yielded: Yielded | None = None  # in place of that list, where a live input has made the items
+        self._yielded: YieldedItems | None = (
+            None  # in place of that list, where a live input has made the items
+        )
         self._target: str | None = None  # the loop's, as written
         self._labels: list[dict[str, Any]] | None = None  # each item by name, where no target unpacks it
         self._tracker_data: dict[str, Any] | None = None  # from a pickle
@@ -77,7 +78,7 @@ class ResultList(list[T]):
         self._origin: Any = None  # what `retry` runs
         self._style: Any = "item"  # how a function takes an item
         self._progress: Any = None  # what `--resume` goes on from, where the values are not enough
-        self._states: ItemStates | None = None  # where its values may be reused
+        self._states: ListedItems | None = None  # where its values may be reused
         self._rerun: Rerun | None = None
         self._filling: Call | None = None
         self._before_shown: Callable[[], None] = NoneType  # keeps its table from standing twice in a cell
@@ -152,8 +153,8 @@ class ResultList(list[T]):
 
     def _edited(self) -> set[int]:
         """The positions of the items that are no longer as they were when they ran."""
-        record = self._yielded or self._states
-        return record.edited() if record else set()
+        states = self._yielded or self._states
+        return states.edited() if states else set()
 
     def _lacking(self) -> list[int]:
         return [index for index, value in enumerate(self) if type(value) is Missing]

@@ -6,7 +6,7 @@ from types import FunctionType, ModuleType
 from typing import Any
 
 from nbgpu._capture.graph import Graph
-from nbgpu._capture.kept import content_key
+from nbgpu._capture.mementos import content_key
 from nbgpu._protocol.messages import ITEM, SHARED
 from nbgpu._transfer.memory.chunks import chunked
 from nbgpu._transfer.memory.routing import Draft
@@ -65,7 +65,7 @@ class Generators:
         """Add the item's generators. If an earlier item had one, tell the graph which."""
         for generator in graph.generators:
             _, first, was = self._latest.pop(id(generator), (None, label, None))
-            state = self._is_live and content_key(generator, lambda _: False)
+            state = self._is_live and content_key(generator)
             if state == was and COPIED_GENERATOR not in graph.shared_state.values():
                 graph.shared_state.setdefault(first, COPIED_GENERATOR)
             self._latest[id(generator)] = generator, first if state == was else label, state

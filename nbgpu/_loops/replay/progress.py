@@ -4,7 +4,7 @@ import io
 from collections.abc import Iterable
 from typing import Any
 
-from nbgpu._capture.kept import content_key
+from nbgpu._capture.mementos import content_key
 from nbgpu._environment.seeds import Seed
 from nbgpu._loops.divide.program import Program
 from nbgpu._loops.divide.variables import VariableKind
@@ -160,7 +160,7 @@ class LoopProgress:
     def _mark(self, name: str) -> object:
         value = self._namespace.get(name)
         try:
-            return _Same(value) if name in self._roles.outlets else content_key(value, lambda _: False)
+            return _Same(value) if name in self._roles.outlets else content_key(value)
         except Exception:
             return id(value)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from nbgpu._capture.kept import content_key
+from nbgpu._capture.mementos import content_key
 from nbgpu._checkpoint.keys import keys_of
 from nbgpu._engine.call import Failure
 from nbgpu._loops.divide.program import Program
