@@ -1,13 +1,19 @@
 import compileall
 import functools
+import gc
 import os
 
 import pytest
 
 from tests.kernel import ROOT, Notebook
 
-# These start first in a parallel run, so that none of them runs alone at its end.
-LONGEST_FILES = ["test_benchmarks.py", "test_example_notebooks.py", "test_lasting_names.py", "test_docs.py"]
+# These start first in a parallel run. The longest must not run alone at its end. The others replace the
+# shared pool's workers, which is cheap only until later tests have had those import their libraries.
+FIRST_FILES = [
+    *("test_benchmarks.py", "test_docs.py", "test_example_notebooks.py", "test_random_sessions.py"),
+    *("test_interrupts.py", "test_lasting_names.py", "test_timeouts.py", "test_setup_cells.py"),
+    *("test_worker_deaths.py", "test_check.py", "test_steering.py", "test_user_modules.py"),
+]
 
 # Undoes whatever a test did to the shared kernel, but leaves its pool warm. `%reset` collects garbage,
 # which is slow with torch loaded, so newly imported libraries are frozen out of later collections.
@@ -51,15 +57,19 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """In a parallel run, start with the longest files, and leave the quick unit tests to the end."""
+    """In a parallel run, start with `FIRST_FILES`, and leave the quick unit tests to the end."""
 
     def rank(item):
-        if item.path.name in LONGEST_FILES:
-            return LONGEST_FILES.index(item.path.name)
-        return len(LONGEST_FILES) + (item.path.parent.name != "stories")
+        if item.path.name in FIRST_FILES:
+            return FIRST_FILES.index(item.path.name)
+        return len(FIRST_FILES) + (item.path.parent.name != "stories")
 
     if hasattr(config, "workerinput"):
         items.sort(key=rank)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # The garbage collector need not look through the libraries and the tests again and again.
 
 
 def pytest_runtest_setup(item):

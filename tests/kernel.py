@@ -92,7 +92,10 @@ class ThisPython(KernelManager):
 
     @property
     def kernel_spec(self):
-        return KernelSpec(argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"])
+        history = "--HistoryManager.hist_file=:memory:"  # A file costs a third of a short cell's time.
+        return KernelSpec(
+            argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}", history]
+        )
 
 
 def private_address():
@@ -123,10 +126,17 @@ class Notebook:
         content |= {"allow_stdin": stdin, "stop_on_error": False}
         metadata = {"cellId": cell_id} if cell_id else {}
         request = self.client.session.msg("execute_request", content, metadata=metadata)
+        self._drop_replies()
         self.client.shell_channel.send(request)
         cell = Cell(request["header"]["msg_id"])
         self.cells[cell.id] = cell
         return cell
+
+    def _drop_replies(self):
+        """A kernel sends no more replies once some thousands are unread, and a few tests wait for one."""
+        socket = self.client.shell_channel.socket
+        while socket.poll(0):
+            socket.recv_multipart()
 
     def wait_for(self, condition):
         """Take in messages until `condition()` holds."""

@@ -11,6 +11,7 @@ import pytest
 from nbgpu._backends.local import boot
 from nbgpu._check import runner
 from tests.kernel import IMPORT_FAKE_NVML, ROOT, is_running, wait_until
+from tests.stories import inside
 
 ON_ANY_MACHINE = ["shared memory", "collective", "interrupt", "replacement"]
 ON_THE_CPU = ["find the GPUs", "start the workers", *ON_ANY_MACHINE]
@@ -66,8 +67,8 @@ def test_workers_that_cannot_start_end_it_with_the_cause_and_a_failing_status():
 
 
 def test_the_magic_leaves_the_notebook_and_its_pool_as_they_were(new_notebook):
-    notebook = new_notebook(CUDA_VISIBLE_DEVICES="-1", NBGPU_START="spawn")
-    notebook.run("import nbgpu, random, sys\n%gpu_pool -n 1")
+    notebook = new_notebook(CUDA_VISIBLE_DEVICES="-1")
+    notebook.run(f"{inside.POOLS_WITHOUT_TORCH}import nbgpu, random, sys\n%gpu_pool -n 1")
     notebook.run("%%gpu_all\nkept = 7")
     notebook.run("before = nbgpu.map(abs, [-1])\nstate = random.getstate()")
     family = set(notebook.descendants())
@@ -79,7 +80,7 @@ def test_the_magic_leaves_the_notebook_and_its_pool_as_they_were(new_notebook):
     assert notebook.value("list(nbgpu.map(lambda _: kept, [0]))") == [7]
 
 
-@pytest.mark.parametrize("end", ["interrupt", "kill"])
+@pytest.mark.parametrize("end", ["interrupt", pytest.param("kill", marks=pytest.mark.slow)])
 def test_nothing_of_it_outlives_the_cell(new_notebook, end):
     notebook = new_notebook(CUDA_VISIBLE_DEVICES="-1")
     notebook.run(f"""
@@ -99,6 +100,7 @@ boot.command = lambda function, *args: [sys.executable, "-c", code % (args,)]"""
     wait_until(lambda: not any(map(is_running, family)))
 
 
+@pytest.mark.slow
 def test_a_step_that_hangs_or_crashes_does_not_stop_the_others(check_with):
     before = set(psutil.Process().children())
     passed, report = check_with("""
@@ -139,6 +141,7 @@ steps.Machine._sum_ranks, steps.Machine._interrupt = warning, error""")
     assert re.search("unavailable: <secret>\n +fix: .*exclusive-process", below(report, "interrupt"))
 
 
+@pytest.mark.slow
 def test_it_lists_each_gpu_and_says_when_torch_cannot_use_them(check_with, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a2000000,GPU-a0000000")
     passed, report = check_with(f"""{IMPORT_FAKE_NVML}
@@ -155,6 +158,7 @@ cards[0].compute_mode, cards[0].processes[1] = 3, 2**32""")
     assert [verdicts(report)[name] for name in ("shared memory", "interrupt", "replacement")] == ["ok"] * 3
 
 
+@pytest.mark.slow
 def test_it_sends_from_each_gpu_to_each_by_both_routes_and_names_the_pair_at_fault(check_with, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a0000000,GPU-a1000000")
     monkeypatch.delenv("NBGPU_TRANSFER", raising=False)

@@ -5,6 +5,7 @@ import time
 
 import pytest
 
+from tests.stories import inside
 from tests.stories.marks import Marks
 
 # It needs Windows, or Wine: see scripts/test-wine.sh.
@@ -14,6 +15,25 @@ collect_ignore = [] if sys.platform == "win32" else ["test_windows.py"]
 @pytest.fixture
 def marks(notebook):
     return Marks(notebook)
+
+
+@pytest.fixture
+def forget(notebook):
+    """Afterwards, the shared pool has new workers, and none of the test's setup steps and lasting names."""
+    yield
+    notebook.run(inside.FORGET_WHAT_LASTS)
+
+
+@pytest.fixture
+def light_notebook(new_notebook):
+    """Like `new_notebook`, for a test that needs no torch: its pools start in half the time."""
+
+    def start(**env):
+        kernel = new_notebook(**env)
+        kernel.run(inside.POOLS_WITHOUT_TORCH)
+        return kernel
+
+    return start
 
 
 _ticks = itertools.count(1)

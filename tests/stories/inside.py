@@ -46,9 +46,23 @@ sys.chosen = 0
 
 # Shorter waits
 
-# Importing torch takes seconds.
-POOLS_WITHOUT_TORCH = _set(
-    "nbgpu._backends.local.backend", "template_modules", "lambda: ['nbgpu._worker.main']"
+# Acts as `%gpu_pool stop` and a new start do, but forks the new workers from the template that is there.
+FORGET_WHAT_LASTS = """
+__import__("nbgpu").default_pool()._workers._lasting.__init__()
+%gpu_pool restart
+"""
+
+# The template of later pools does not import torch, which takes most of a start. A worker still can.
+POOLS_WITHOUT_TORCH = """
+from nbgpu._backends.local import backend as _backend
+_backend.template_modules = lambda usual=_backend.template_modules: usual()[-1:]
+del _backend
+"""
+
+
+# A panel is drawn at each refresh, and each drawing samples the GPUs' load.
+REDRAW_AT_ONCE = "\n".join(
+    _set("nbgpu._display.live_panel", name, 0.01) for name in ("QUICK_SECONDS", "_SHORTEST_PAUSE")
 )
 
 

@@ -72,8 +72,8 @@ plain = [load.cache_clear() or item(j) for j in range(9)]""")
     assert notebook.value("list(nbgpu.map(item, range(9))) == plain, plain[0] != plain[1]") == (True, True)
 
 
-def test_a_cached_value_follows_the_lasting_object_that_it_is_made_from(new_notebook):
-    notebook = new_notebook(CUDA_VISIBLE_DEVICES="")
+def test_a_cached_value_follows_the_lasting_object_that_it_is_made_from(light_notebook):
+    notebook = light_notebook(CUDA_VISIBLE_DEVICES="")
     notebook.run("%gpu_pool -n 1")
     notebook.run("%%gpu_setup\nstate = {}")
     notebook.run("import functools\n@functools.cache\ndef load(): return [state['j']]")

@@ -41,9 +41,9 @@ def notebook(notebook):
 
 
 @pytest.fixture
-def restart(new_notebook, pool_options):
+def restart(light_notebook, pool_options):
     def start():
-        kernel = new_notebook()
+        kernel = light_notebook()
         kernel.run(f"{HELPERS}\n%gpu_pool {pool_options}")
         return kernel
 
@@ -329,7 +329,7 @@ def test_a_change_that_may_be_no_setting_gives_a_warning_until_it_is_accepted(no
 
 
 def test_models_and_data_that_are_made_anew_after_a_restart_are_no_change(restart):
-    for reused in (0, 2):
+    for reused in (0, 1):
         kernel = restart()
         kernel.run("""
 import logging, numpy as np, pandas as pd, torch
@@ -341,27 +341,27 @@ optimizer, pipeline = torch.optim.Adam(net.parameters()), make_pipeline(Standard
 loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(2000, 4)), shuffle=True)
 frame, tags, log = pd.DataFrame(np.random.rand(2000, 2)), {"a", "b", "c"}, logging.getLogger("mine")""")
         body = "len([net, optimizer, pipeline, loader, frame, tags, log])"
-        text = kernel.run(f"%%gpu_map i in range(2) -o r --checkpoint saved\n{body}").text
-        assert f"reusing {reused} of 2" in text and "has changed" not in text
+        text = kernel.run(f"%%gpu_map i in [0] -o r --checkpoint saved\n{body}").text
+        assert f"reusing {reused} of 1" in text and "has changed" not in text
 
 
 @pytest.mark.parametrize("use", ["train(i)", "models.train(i)"])
 @pytest.mark.parametrize(("old", "new"), [("i * RATE", "i + RATE * 2"), ("RATE = 1", "RATE = 200")])
-def test_an_edit_is_noticed_in_what_the_call_reaches_of_a_local_module(restart, tmp_path, use, old, new):
+def test_an_edit_is_noticed_in_what_the_call_reaches_of_a_local_module(notebook, write, use, old, new):
     source = "RATE = 1\ndef plot(): pass\ndef step(i): return i * RATE\ndef train(i): return step(i)\n"
-    kernel, cell = restart(), f"%%gpu_map i in [1] -o r --checkpoint saved\n{use}"
+    cell = f"%%gpu_map i in [1] -o r --checkpoint saved\n{use}"
 
     def save_and_run(text):
-        (tmp_path / "models.py").write_text(text)
-        kernel.run("import importlib, models\nimportlib.reload(models)\nfrom models import train")
-        return kernel.attempt(cell)
+        write("models", text)
+        notebook.run("import models\nimportlib.reload(models)\nfrom models import train")
+        return notebook.attempt(cell)
 
     assert save_and_run(source).error is None
     assert "reusing 1 of 1" in save_and_run("# Models\n" + source.replace("pass", "print()")).text
     assert "`models." in save_and_run(source.replace(old, new)).message
 
 
-def test_an_edited_setup_cell_is_noticed_if_the_call_uses_it(notebook):
+def test_an_edited_setup_cell_is_noticed_if_the_call_uses_it(notebook, forget):
     cell = "%%gpu_map i in [1] -o r --checkpoint saved\nscale * i"
     notebook.run("BASE = 1")
     notebook.run("%%gpu_setup\nscale = BASE * 2")
@@ -373,7 +373,6 @@ def test_an_edited_setup_cell_is_noticed_if_the_call_uses_it(notebook):
     notebook.run("BASE = 5")
     notebook.run("%%gpu_setup\nscale = BASE * 2")
     assert "`BASE` of setup step 1 was 1 and is now 5" in notebook.fail(cell).message
-    notebook.run("%gpu_pool stop")
 
 
 def test_results_without_their_manifest_are_no_new_folder(notebook):

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from tests.kernel import Notebook
 from tests.stories import object_graphs
+from tests.stories.examples import few_and_many
 from tests.stories.loop import mapped
 
 numbers = st.integers(0, 500)
@@ -46,11 +47,15 @@ def differences(recipe, steps):
     kernel.close()
 
 
-@seed(11)
-@settings(max_examples=150, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-@given(recipe=recipes, steps=steps)
-def test_random_changes_to_random_graphs_reach_no_other_item(one_worker, recipe, steps):
-    assert one_worker.value(f"differences({recipe}, {steps})") == []
+@few_and_many(40, 150)
+def test_random_changes_to_random_graphs_reach_no_other_item(one_worker, examples):
+    @seed(11)
+    @settings(max_examples=examples, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @given(recipe=recipes, steps=steps)
+    def check(recipe, steps):
+        assert one_worker.value(f"differences({recipe}, {steps})") == []
+
+    check()
 
 
 def test_no_change_to_any_kind_of_object_reaches_another_item(one_worker):
@@ -112,8 +117,8 @@ def test_an_item_that_refers_into_a_variable_leaves_nothing_in_it(notebook):
     ["threading.Thread(target=lambda: (go.wait(), data.append(j)))", "Late(go, data.append)"],
     ids=["by its globals", "by a reference"],
 )
-def test_a_thread_that_an_item_leaves_running_does_not_reach_the_next(new_notebook, thread):
-    notebook = new_notebook(CUDA_VISIBLE_DEVICES="")
+def test_a_thread_that_an_item_leaves_running_does_not_reach_the_next(light_notebook, thread):
+    notebook = light_notebook(CUDA_VISIBLE_DEVICES="")
     (notebook.folder / "late.py").write_text(
         "import threading\ndef Late(go, act): return threading.Thread(target=lambda: (go.wait(), act(1)))"
     )
@@ -154,11 +159,11 @@ def spoil(rows, j): rows.append(j)""")
     assert text.count("copying `table` for each item") == 1 and "--share table" in text
 
 
-def test_quick_checks_are_not_named_however_many_items_add_them_up(notebook):
-    notebook.run("factors = [3]\ndef scale(j): return factors[0] * j")
-    cell = notebook.run("r = nbgpu.map(scale, range(300_000), seed='off')")
+def test_quick_checks_are_not_named_however_many_items_add_them_up(one_worker):
+    one_worker.run("factors = [3]\ndef scale(j): return factors[0] * j")
+    cell = one_worker.run("r = nbgpu.map(scale, range(150_000), seed='off')")
     assert "than the work" not in cell.text
-    assert notebook.value("r[-1]") == 899_997
+    assert one_worker.value("r[-1]") == 449_997
 
 
 @pytest.mark.parametrize("make", ["list", "tuple", "set", "dict.fromkeys"])

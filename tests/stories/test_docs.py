@@ -68,7 +68,14 @@ def links(page):
     return [link for link in re.findall(r"\]\(([^)]+)\)", prose(page)) if "://" not in link]
 
 
-@pytest.mark.parametrize("page", list(filter(runnable, PAGES)), ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [
+        pytest.param(page, marks=[pytest.mark.slow] * (page.parent == DOCS))
+        for page in filter(runnable, PAGES)
+    ],
+    ids=lambda page: page.name,
+)
 def test_a_pages_samples_run_and_print_what_they_say(page, new_notebook):
     notebook = new_notebook(CUDA_VISIBLE_DEVICES="")
     if not any("import nbgpu" in sample.code for sample in runnable(page)):

@@ -9,6 +9,7 @@ ADVICE = "The GPU was mostly idle. `%gpu_pool --per-gpu auto` runs several items
 MACHINE = f"""
 import os, pathlib, pynvml
 {inside.POOLS_WITHOUT_TORCH}
+{inside.REDRAW_AT_ONCE}
 {inside.idle_gpu_advice_after(0.2)}
 {inside.cores(4)}
 (card,) = fake_nvml.install(1)

@@ -175,8 +175,8 @@ def test_an_isolated_item_goes_with_its_process(notebook, marks):
     assert not any(map(psutil.pid_exists, guests)) and worker_pids(notebook) == before
 
 
-def test_while_the_workers_start(new_notebook, tmp_path):
-    notebook = new_notebook()
+def test_while_the_workers_start(light_notebook, tmp_path):
+    notebook = light_notebook()
     marks = Marks(notebook)
     (tmp_path / "slow").mkdir()
     (tmp_path / "slow" / "sitecustomize.py").write_text(
@@ -212,8 +212,10 @@ def test_items_that_save_their_work_outlast_the_prompt_and_keep_their_workers(no
     assert (marks.count("saved"), worker_pids(notebook)) == (2, before)
 
 
-def test_an_item_that_never_stops_is_killed_in_the_end_and_the_next_call_says_so(new_notebook, pool_options):
-    notebook = new_notebook()
+def test_an_item_that_never_stops_is_killed_in_the_end_and_the_next_call_says_so(
+    light_notebook, pool_options
+):
+    notebook = light_notebook()
     marks = Marks(notebook)
     notebook.run(f"%gpu_pool {pool_options}\n{inside.kill_stopping_items_after(4)}")
     deaf = "while True:\n    try: mark('deaf'), time.sleep(600)\n    except BaseException: pass"

@@ -56,8 +56,8 @@ warnings.warn("too few rows")""")
     assert re.search(r"^\[item 0\] .*UserWarning: too few rows$", cell.stderr, re.M)
 
 
-def test_the_notebooks_logging_level_and_format_hold(new_notebook):
-    notebook = new_notebook()
+def test_the_notebooks_logging_level_and_format_hold(light_notebook):
+    notebook = light_notebook()
     notebook.run("%gpu_pool -n 1")
     notebook.run("""import logging
 logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")

@@ -4,10 +4,9 @@ import pytest
 
 
 @pytest.fixture
-def fresh(notebook):
+def fresh(notebook, forget):
     """The shared notebook, whose workers forget afterwards what the test has left in them."""
-    yield notebook
-    notebook.run("%gpu_pool stop")
+    return notebook
 
 
 def test_items_and_notebook_functions_see_the_very_objects(fresh):

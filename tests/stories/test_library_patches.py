@@ -56,8 +56,8 @@ def test_a_flag_of_a_library_arrives(patched):
     check_like_the_loop(patched, setup, "Image.MAX_IMAGE_PIXELS")
 
 
-def test_a_library_is_patched_only_when_an_item_imports_it(new_notebook, pool_options):
-    patched = new_notebook()
+def test_a_library_is_patched_only_when_an_item_imports_it(light_notebook, pool_options):
+    patched = light_notebook()
     patched.run(f"import sys\n%gpu_pool {pool_options}")
     patched.run("import tabnanny, wave\nGREY = [0.5]\ntabnanny.check = lambda *_: GREY[0]\nwave.FLAG = 1")
     assert mapped(patched, "'tabnanny' in sys.modules or 'wave' in sys.modules") == [False] * 3

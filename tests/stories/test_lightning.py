@@ -64,6 +64,8 @@ def notebook(tmp_path_factory, pool_options):
     try:
         kernel.run(f"%gpu_pool {pool_options}")
         kernel.run(DEFINE)
+        # A worker collects garbage after each %%gpu_all cell, which is slow among so many objects.
+        kernel.run("%%gpu_setup\n__import__('lightning'), __import__('gc').freeze()")
         yield kernel
     finally:
         kernel.close()

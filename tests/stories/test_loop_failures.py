@@ -229,13 +229,10 @@ def test_the_other_options_work(notebook):
     assert [row[:2] for row in out[:2]] == [row[:2] for row in out[2:]] and out[2][2] != out[3][2]
 
 
-def test_a_lasting_name_is_the_workers(notebook):
-    try:
-        notebook.run("%%gpu_setup\nscale, calls = 3, []")
-        notebook.run("%%gpu_map\nfor i in range(3):\n  calls.append(i)\n  out.append(scale)\n  os.getpid()")
-        assert notebook.value("out, 'scale' in globals()") == ([3, 3, 3], False)
-    finally:
-        notebook.run("%gpu_pool stop")
+def test_a_lasting_name_is_the_workers(notebook, forget):
+    notebook.run("%%gpu_setup\nscale, calls = 3, []")
+    notebook.run("%%gpu_map\nfor i in range(3):\n  calls.append(i)\n  out.append(scale)\n  os.getpid()")
+    assert notebook.value("out, 'scale' in globals()") == ([3, 3, 3], False)
 
 
 def test_the_debugger_opens_in_a_failed_pass(notebook, marks):

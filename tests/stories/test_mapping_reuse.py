@@ -27,8 +27,8 @@ def test_a_view_that_an_item_has_kept_is_not_lent_again(notebook):
     assert notebook.value("sum(r, [])") == [0] * 6
 
 
-def test_workers_let_go_when_the_notebook_drops_the_array(new_notebook):
-    notebook = new_notebook()
+def test_workers_let_go_when_the_notebook_drops_the_array(light_notebook):
+    notebook = light_notebook()
     notebook.run("%gpu_pool -n 1\nimport nbgpu, numpy; A = numpy.ones(2_000_000)")
     notebook.run("%%gpu_map i in range(3) -o r\nfloat(A.sum())")
     assert notebook.value(f"list({MAPPED})") == [1, 1]
@@ -59,8 +59,8 @@ def held():
 
 
 @pytest.mark.local
-def test_an_idle_worker_holds_no_descriptor_of_the_last_calls_data(new_notebook):
-    notebook = new_notebook()
+def test_an_idle_worker_holds_no_descriptor_of_the_last_calls_data(light_notebook):
+    notebook = light_notebook()
     notebook.run(f"%gpu_pool -n 2{HELD_BY_WORKERS}")
     for cell in [
         "%%gpu_map i in range(4)\nfloat(X.sum())",

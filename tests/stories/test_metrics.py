@@ -38,13 +38,12 @@ def test_a_function_has_the_column_item_and_a_dict_its_keys(notebook):
     assert rows(notebook) == [["item", "step"]]
 
 
-def test_outside_an_item_log_does_nothing_and_there_is_no_item(notebook):
+def test_outside_an_item_log_does_nothing_and_there_is_no_item(notebook, forget):
     assert notebook.value("nbgpu.log(loss='anything'), nbgpu.item()") == (None, None)
     notebook.run("%%gpu_setup\nnbgpu.log(loss=1)\nin_setup = nbgpu.item()")
     notebook.run("%%gpu_all -o r\nnbgpu.log(loss=2)\n(in_setup, nbgpu.item())")
     assert notebook.value("list(r)") == [(None, None)] * 2
     assert rows(notebook) == [["item", "step", "loss"], [0, 0, 2], [1, 0, 2]]
-    notebook.run("%gpu_pool stop")
 
 
 @pytest.mark.parametrize(

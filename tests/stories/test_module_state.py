@@ -187,28 +187,22 @@ def test_what_the_import_makes_for_its_own_process_stays(notebook, write):
     assert "`ranked.PID` is" in cell.stderr
 
 
-def test_what_a_setup_cell_has_changed_lasts(notebook, project):
+def test_what_a_setup_cell_has_changed_lasts(notebook, project, forget):
     notebook.run("from project import cfg, width")
     notebook.run("%%gpu_setup\nproject.LR = 0.2\nproject.cfg.width = 8")
-    try:
-        notebook.run("project.NAME = 'b'")
-        assert mapped(notebook, "project.f(), width(), cfg.width, project.NAME") == [(0.2, 8, 8, "b")] * 3
-        notebook.run("project.LR = 0.5")
-        text = notebook.run("%%gpu_map j in [0]\nproject.f()").stderr
-        assert text.count("`project.LR` is 0.5 in the notebook but 0.2") == 1
-    finally:
-        notebook.run("%gpu_pool stop")
+    notebook.run("project.NAME = 'b'")
+    assert mapped(notebook, "project.f(), width(), cfg.width, project.NAME") == [(0.2, 8, 8, "b")] * 3
+    notebook.run("project.LR = 0.5")
+    text = notebook.run("%%gpu_map j in [0]\nproject.f()").stderr
+    assert text.count("`project.LR` is 0.5 in the notebook but 0.2") == 1
 
 
-def test_a_lasting_object_reads_the_modules_present_state(notebook, write):
+def test_a_lasting_object_reads_the_modules_present_state(notebook, write, forget):
     write("nets", "cfg = {'lr': 1}\nclass Net:\n    def lr(self): return cfg['lr']")
     notebook.run("import nets")
     notebook.run("%%gpu_setup\nnet = nets.Net()")
-    try:
-        notebook.run("nets.cfg['lr'] = 2")
-        assert mapped(notebook, "net.lr()") == [2] * 3
-    finally:
-        notebook.run("%gpu_pool stop")
+    notebook.run("nets.cfg['lr'] = 2")
+    assert mapped(notebook, "net.lr()") == [2] * 3
 
 
 def test_an_object_that_cannot_be_copied_is_the_workers_own(notebook, project):

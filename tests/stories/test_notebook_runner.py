@@ -1,11 +1,13 @@
+import json
 import os
 import subprocess
 import sys
 
-import nbformat
 import pytest
 
 from tests.kernel import PATIENCE, ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def run(folder, *arguments, **env):
@@ -14,7 +16,6 @@ def run(folder, *arguments, **env):
     return subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=PATIENCE)
 
 
-@pytest.mark.slow
 def test_the_quickstart_prints_its_sums_and_draws_a_figure(tmp_path):
     done = run(tmp_path, ROOT / "notebooks" / "quickstart.ipynb")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -27,8 +28,10 @@ def test_it_uses_this_interpreter_and_stops_at_an_error(tmp_path):
     spec.parent.mkdir(parents=True)
     spec.write_text('{"argv": ["another-python"], "display_name": "Other", "language": "python"}')
     sources = ["import sys; print(sys.executable)", "1 / 0", "print('too far')"]
-    notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, sources)))
-    nbformat.write(notebook, tmp_path / "broken.ipynb")
+    empty = {"cell_type": "code", "metadata": {}, "outputs": [], "execution_count": None}
+    cells = [empty | {"source": source} for source in sources]
+    notebook = {"nbformat": 4, "nbformat_minor": 4, "metadata": {}, "cells": cells}
+    (tmp_path / "broken.ipynb").write_text(json.dumps(notebook))
 
     done = run(tmp_path, "broken.ipynb", JUPYTER_PATH=str(tmp_path))
     assert done.stdout.splitlines()[0] == sys.executable

@@ -10,13 +10,6 @@ def pids(notebook):
     return set(in_workers(notebook, "__import__('os').getpid()"))
 
 
-def run_as_cell(notebook, cell_id, code):
-    """Run `code` as JupyterLab does, which sends the cell's id along."""
-    content = {"code": code, "silent": False, "store_history": True, "allow_stdin": False}
-    request = notebook.client.session.msg("execute_request", content, metadata={"cellId": cell_id})
-    notebook.client.shell_channel.send(request)
-
-
 def test_loading_status_and_stop_start_nothing(new_notebook):
     notebook = new_notebook()
     notebook.run("%reload_ext nbgpu")
@@ -26,8 +19,8 @@ def test_loading_status_and_stop_start_nothing(new_notebook):
     assert notebook.value("'torch' in __import__('sys').modules") is False
 
 
-def test_the_life_of_the_default_pool(new_notebook):
-    notebook = new_notebook()
+def test_the_life_of_the_default_pool(light_notebook):
+    notebook = light_notebook()
     line = "-n 2 --gpus none --env CACHE=$name/{worker}"
     notebook.run(f"def start(name):\n    %gpu_pool {line}\nstart('cache')")
     notebook.run("%%gpu_setup\nimport os")
@@ -54,21 +47,21 @@ def test_the_life_of_the_default_pool(new_notebook):
     assert notebook.fail("%%gpu_all\nos").error == "NameError"
 
 
-def test_an_edited_setup_cell_takes_its_old_place(new_notebook):
-    notebook = new_notebook()
+def test_an_edited_setup_cell_takes_its_old_place(light_notebook):
+    notebook = light_notebook()
     notebook.run("%gpu_pool -n 1")
-    run_as_cell(notebook, "first", "%%gpu_setup\nsteps = ['old']")
-    run_as_cell(notebook, "second", "%%gpu_setup\nsteps.append('second')")
-    run_as_cell(notebook, "first", "%%gpu_setup\nsteps = ['new']\nedited = True")
+    notebook.run("%%gpu_setup\nsteps = ['old']", cell_id="first")
+    notebook.run("%%gpu_setup\nsteps.append('second')", cell_id="second")
+    notebook.run("%%gpu_setup\nsteps = ['new']\nedited = True", cell_id="first")
     # These share a cell, and so its id, but are two setup cells.
     loop = "for n in (1, 2):\n    get_ipython().run_cell_magic('gpu_setup', '', f'steps.append({n})')"
-    run_as_cell(notebook, "third", loop)
+    notebook.run(loop, cell_id="third")
     notebook.run("%gpu_pool restart")
     assert in_workers(notebook, "steps") == [["new", "second", 1, 2]]
 
 
-def test_gpu_all_shows_a_value_only_where_there_is_one(new_notebook):
-    notebook = new_notebook()
+def test_gpu_all_shows_a_value_only_where_there_is_one(light_notebook):
+    notebook = light_notebook()
     notebook.run("import nbgpu\n%gpu_pool -n 2")
     assert notebook.run("%%gpu_all\nmine = 10 + nbgpu.worker().index").contents("execute_result") == []
     assert notebook.run("%%gpu_all\nprint(mine)").contents("execute_result") == []
@@ -77,8 +70,8 @@ def test_gpu_all_shows_a_value_only_where_there_is_one(new_notebook):
     assert in_workers(notebook, "mine", "--on 1") == [11]
 
 
-def test_each_cell_magic_can_use_another_pool(new_notebook):
-    notebook = new_notebook()
+def test_each_cell_magic_can_use_another_pool(light_notebook):
+    notebook = light_notebook()
     notebook.run("import nbgpu\nother = nbgpu.Pool(1)")
     notebook.run("%%gpu_setup --pool other\nbase = 100")
     notebook.run("%%gpu_map --pool other i in range(2) -o r\nbase + i")

@@ -6,6 +6,7 @@ import re
 import pytest
 from hypothesis import HealthCheck, given, seed, settings
 
+from tests.stories.examples import few_and_many
 from tests.stories.loop_bodies import BEFORE, CHECK, loops
 
 # One cell does it all, since a round trip to the kernel takes longer than these loops.
@@ -28,13 +29,14 @@ def compare(loop):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize(("is_independent", "least_accepted"), [(True, 0.9), (False, 0.3)])
-def test_a_random_loop_is_right_or_refused(notebook, is_independent, least_accepted):
+@few_and_many(20, 60)
+def test_a_random_loop_is_right_or_refused(notebook, examples, is_independent, least_accepted):
     notebook.run(COMPARE)
     accepted = []
 
     @seed(int(os.environ.get("NBGPU_TEST_SEED", 12)))
     @settings(
-        max_examples=int(os.environ.get("NBGPU_TEST_EXAMPLES", 60)),
+        max_examples=examples,
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),

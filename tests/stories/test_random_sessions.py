@@ -16,6 +16,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from tests.stories.examples import few_and_many
 from tests.stories.marks import worker_pids
 
 pytestmark = [pytest.mark.local, pytest.mark.skipif(sys.platform == "win32", reason="needs Unix signals")]
@@ -142,10 +143,11 @@ class Session(RuleBasedStateMachine):
 
 
 @pytest.mark.timeout(1200)
-def test_every_value_is_what_the_notebook_says(notebook, marks):
+@few_and_many(2, 10)
+def test_every_value_is_what_the_notebook_says(notebook, marks, forget, examples):
     folders = (f"saved-{number}" for number in itertools.count())
     limits = settings(
-        max_examples=int(os.environ.get("NBGPU_TEST_EXAMPLES", 10)),
+        max_examples=examples,
         stateful_step_count=25,
         deadline=None,
         database=None,
@@ -153,7 +155,4 @@ def test_every_value_is_what_the_notebook_says(notebook, marks):
         phases=[Phase.generate],  # Which items finish before a failure differs from run to run.
     )
     start = seed(int(os.environ.get("NBGPU_TEST_SEED", 13)))(lambda: Session(notebook, marks, next(folders)))
-    try:
-        run_state_machine_as_test(start, settings=limits)
-    finally:
-        notebook.run("%gpu_pool stop")
+    run_state_machine_as_test(start, settings=limits)

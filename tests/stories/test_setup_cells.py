@@ -11,12 +11,6 @@ import pytest
 from tests.kernel import wait_until
 
 
-@pytest.fixture
-def notebook(notebook):
-    yield notebook
-    notebook.run("%gpu_pool stop")
-
-
 def set_up(notebook, *cells):
     for cell_id, code in cells:
         notebook.run(f"%%gpu_setup\n{code}", cell_id=cell_id)
@@ -27,7 +21,7 @@ def in_every_worker(notebook, expression):
     return notebook.value("list(r)")
 
 
-def test_a_replacement_replays_the_steps_as_they_ran_and_a_restart_as_they_stand(notebook):
+def test_a_replacement_replays_the_steps_as_they_ran_and_a_restart_as_they_stand(notebook, forget):
     set_up(notebook, ("a", "scale = 2"), ("b", "weight = scale * 10"), ("a", "scale = 3"))
     notebook.fail("nbgpu.map(os._exit, [3])")
     assert in_every_worker(notebook, "scale, weight") == [(3, 20)] * 2
@@ -37,13 +31,13 @@ def test_a_replacement_replays_the_steps_as_they_ran_and_a_restart_as_they_stand
     assert in_every_worker(notebook, "scale, weight") == [(3, 30)] * 2
 
 
-def test_an_edit_that_was_undone_stays_undone(notebook):
+def test_an_edit_that_was_undone_stays_undone(notebook, forget):
     set_up(notebook, ("a", "modes = []"), *[("b", f"modes.append({mode})") for mode in (1, 2, 1)])
     notebook.run("%gpu_pool restart")
     assert in_every_worker(notebook, "modes") == [[1]] * 2
 
 
-def test_a_restart_does_not_run_code_that_was_removed(notebook):
+def test_a_restart_does_not_run_code_that_was_removed(notebook, forget):
     set_up(notebook, ("a", "size, debug = 2, True"), ("a", "size = 3"))
     notebook.run("%gpu_pool restart")
     assert in_every_worker(notebook, "size, 'debug' in globals()") == [(3, False)] * 2
@@ -51,19 +45,19 @@ def test_a_restart_does_not_run_code_that_was_removed(notebook):
     assert in_every_worker(notebook, "debug") == ["the notebook has it"] * 2
 
 
-def test_a_cell_that_is_rewritten_to_use_what_it_had_bound_is_a_further_step(notebook):
+def test_a_cell_that_is_rewritten_to_use_what_it_had_bound_is_a_further_step(notebook, forget):
     set_up(notebook, ("a", "modes = []"), ("a", "modes.append(1)"), ("a", "modes.append(2)"))
     notebook.run("%gpu_pool restart")
     assert in_every_worker(notebook, "modes") == [[2]] * 2
 
 
-def test_a_model_that_was_loaded_several_times_is_loaded_once_by_a_new_process(notebook, marks):
+def test_a_model_that_was_loaded_several_times_is_loaded_once_by_a_new_process(notebook, forget, marks):
     set_up(notebook, *[("a", "model = mark('loaded')")] * 3)
     notebook.run("nbgpu.map(abs, [0], isolate=True)")
     assert marks.count("loaded") == 3 * 2 + 1
 
 
-def test_a_later_setup_cell_does_not_reach_the_retry_of_an_earlier_call(notebook, marks):
+def test_a_later_setup_cell_does_not_reach_the_retry_of_an_earlier_call(notebook, forget, marks):
     set_up(notebook, ("a", "weights = ['old']"))
     notebook.run("""
 def predict(i):
@@ -80,7 +74,7 @@ job = nbgpu.map(predict, [0], retries=1, background=True)""")
     )
 
 
-def test_an_open_imap_goes_on_with_the_names_of_its_time(notebook):
+def test_an_open_imap_goes_on_with_the_names_of_its_time(notebook, forget):
     set_up(notebook, ("a", "weights = 'old'\ndef predict(): return weights"))
     notebook.run("values = nbgpu.imap(lambda i: predict(), range(3000))\nfirst = next(values)")
     for version in ("newer", "newest"):
@@ -90,7 +84,7 @@ def test_an_open_imap_goes_on_with_the_names_of_its_time(notebook):
     assert notebook.value("{first, *values}") == {"old"}
 
 
-def test_what_a_failed_setup_cell_has_changed_in_place_is_in_every_worker(notebook):
+def test_what_a_failed_setup_cell_has_changed_in_place_is_in_every_worker(notebook, forget):
     set_up(notebook, ("a", "modes = []"))
     notebook.fail("%%gpu_setup\nmodes.append(1)\nother = 2\ntypo")
     notebook.fail("nbgpu.map(os._exit, [3])")
@@ -99,7 +93,7 @@ def test_what_a_failed_setup_cell_has_changed_in_place_is_in_every_worker(notebo
     assert in_every_worker(notebook, "modes") == [[]] * 2
 
 
-def test_a_setup_cell_that_fails_in_one_worker_leaves_all_alike(notebook):
+def test_a_setup_cell_that_fails_in_one_worker_leaves_all_alike(notebook, forget):
     set_up(notebook, ("a", "modes = []"))
     cell = notebook.fail("%%gpu_setup\nmodes.append(1 / nbgpu.worker().index)")
     assert "so the workers are replaced" in cell.text
@@ -111,27 +105,27 @@ def test_a_setup_cell_that_fails_in_one_worker_leaves_all_alike(notebook):
     assert in_every_worker(notebook, "trained") == [1] * 2
 
 
-def test_a_setup_cell_tells_of_an_open_imap_that_it_may_reach(notebook):
+def test_a_setup_cell_tells_of_an_open_imap_that_it_may_reach(notebook, forget):
     set_up(notebook, ("a", "weights = ['old']"))
     notebook.run("values = nbgpu.imap(lambda i: weights, range(10_000))\nnext(values)")
     assert "imap" not in notebook.run("%%gpu_setup\nunrelated = 1").text
     assert "An imap that uses `weights`" in notebook.run("%%gpu_setup\nweights[0] = 'new'").stderr
 
 
-def test_an_item_that_rebinds_a_lasting_name_is_told_so(notebook):
+def test_an_item_that_rebinds_a_lasting_name_is_told_so(notebook, forget):
     set_up(notebook, ("a", "total, parts = 0, []\nfor step in range(2): pass"))
     assert "lasting name `total`" in notebook.run("%%gpu_map i in range(1, 3)\ntotal += i\ni").stderr
     assert not notebook.run("%%gpu_map i in range(2) -o r\nparts += [i]\nstep = i\nstep").stderr
 
 
-def test_a_replacement_tells_what_items_had_built_up(notebook):
+def test_a_replacement_tells_what_items_had_built_up(notebook, forget):
     set_up(notebook, ("a", "seen = []"))
     notebook.run("%%gpu_map i in range(4)\nseen.append(i)")
     assert "its items had added to `seen`" in notebook.fail("nbgpu.map(os._exit, [1])").text
 
 
 @pytest.mark.parametrize("edit", ["config['size'] = 2", "config = dict(size=2)"])
-def test_a_variable_that_has_changed_since_a_setup_cell_copied_it_is_named_once(notebook, edit):
+def test_a_variable_that_has_changed_since_a_setup_cell_copied_it_is_named_once(notebook, forget, edit):
     notebook.run("config = dict(size=1)")
     set_up(notebook, ("a", "model = [config['size']]"), ("b", "other = 1"))
     notebook.run("config = dict(size=1)")
@@ -144,8 +138,8 @@ def test_a_variable_that_has_changed_since_a_setup_cell_copied_it_is_named_once(
 
 
 @pytest.mark.local
-def test_a_changed_variable_does_not_destroy_what_gpu_all_has_built(new_notebook):
-    notebook = new_notebook()
+def test_a_changed_variable_does_not_destroy_what_gpu_all_has_built(light_notebook):
+    notebook = light_notebook()
     notebook.run("import os\n%gpu_pool -n 2")
     notebook.run("%%gpu_all\ntrained = 1")
     notebook.run("os.environ['PYTORCH_NVML_BASED_CUDA_CHECK'] = '1'")
@@ -158,7 +152,9 @@ def test_a_changed_variable_does_not_destroy_what_gpu_all_has_built(new_notebook
 
 
 @pytest.mark.parametrize("ending", ["%gpu_pool stop", "%gpu_pool restart"])
-def test_a_worker_that_is_stopped_closes_its_files_and_runs_its_exit_handlers(notebook, marks, ending):
+def test_a_worker_that_is_stopped_closes_its_files_and_runs_its_exit_handlers(
+    notebook, forget, marks, ending
+):
     notebook.run("import atexit, gzip")
     notebook.run(
         "%%gpu_all\natexit.register(mark, 'left')\nlog = gzip.open(f'{nbgpu.worker().index}.gz', 'wt')"
@@ -169,7 +165,7 @@ def test_a_worker_that_is_stopped_closes_its_files_and_runs_its_exit_handlers(no
     assert (sorted(written.decode()), marks.count("left")) == (list("0123"), 2)
 
 
-def test_an_isolated_process_flushes_its_files_and_runs_its_exit_handlers(notebook, marks):
+def test_an_isolated_process_flushes_its_files_and_runs_its_exit_handlers(notebook, forget, marks):
     notebook.run("import atexit")
     notebook.run(
         "%%gpu_map i in range(2) --isolate\natexit.register(mark, 'left')\n"
@@ -183,8 +179,8 @@ def test_an_isolated_process_flushes_its_files_and_runs_its_exit_handlers(notebo
 
 @pytest.mark.local
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_stopped_pool_frees_what_its_setup_captured(new_notebook):
-    notebook = new_notebook()
+def test_a_stopped_pool_frees_what_its_setup_captured(light_notebook):
+    notebook = light_notebook()
     notebook.run("import gc, nbgpu, numpy as np\ndata = np.random.rand(4 << 20)\npool = nbgpu.Pool(1)")
     notebook.run("%%gpu_setup --pool pool\nmine = data")
     descriptors = Path(f"/proc/{notebook.process.pid}/fd")
@@ -202,6 +198,6 @@ def test_a_stopped_pool_frees_what_its_setup_captured(new_notebook):
     wait_until(lambda: not has_shared_memory())
 
 
-def test_a_name_that_looks_like_one_of_torch_compiles_lasts_too(notebook):
+def test_a_name_that_looks_like_one_of_torch_compiles_lasts_too(notebook, forget):
     set_up(notebook, ("a", "resnet_18_c10 = 'lasting'"))
     assert in_every_worker(notebook, "resnet_18_c10") == ["lasting"] * 2

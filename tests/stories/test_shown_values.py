@@ -14,7 +14,7 @@ def test_results_show_as_a_table(notebook):
 
 
 def test_many_results_and_large_tensors_make_a_small_table(notebook):
-    shown = notebook.run("nbgpu.map(abs, range(100_000))").displays[-1]
+    shown = notebook.run("nbgpu.map(abs, range(100_000), seed='off')").displays[-1]
     assert "99999" in shown["text/plain"] and "100,000 results" in shown["text/plain"]
     assert len(shown["text/plain"].splitlines()) < 20 and len(shown["text/html"]) < 30_000
     shown = notebook.run("%%gpu_map n in [2000]\nimport torch\n{'w': torch.ones(n, n)}").displays[-1]

@@ -155,7 +155,7 @@ item.dir"""
     "cell",
     ["%%gpu_map i in [7] --checkpoint saved\n{}", "%%gpu_map --checkpoint saved\nfor i in [7]:\n    {}"],
 )
-def test_a_checkpoint_keeps_the_folder_when_the_kernel_is_killed(new_notebook, cell):
+def test_a_checkpoint_keeps_the_folder_when_the_kernel_is_killed(light_notebook, cell):
     setup = """import nbgpu, time
 %gpu_pool -n 1
 def train():
@@ -163,14 +163,14 @@ def train():
     print("found", item.attempt, [file.name for file in item.dir.iterdir()])
     (item.dir / "weights").touch()
     time.sleep(0 if item.attempt else 999)"""
-    first = new_notebook()
+    first = light_notebook()
     first.run(setup)
     first.start(cell.format("train()"))
     wait_until(
         lambda: list(first.folder.glob("saved/**/*.jsonl")) and list(first.folder.glob("saved/**/weights"))
     )
     first.process.kill()
-    second = new_notebook()
+    second = light_notebook()
     second.run(setup)
     assert "found 1 ['weights']" in second.run(cell.format("train()")).stdout
 

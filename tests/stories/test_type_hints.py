@@ -193,8 +193,8 @@ def test_annotated_variables_in_a_whole_loop(notebook):
     assert notebook.value("out, k, n") == ([0, 3, 6], 4, 2)
 
 
-def test_an_annotated_variable_of_a_setup_cell_lasts_alone(new_notebook):
-    notebook = new_notebook()
+def test_an_annotated_variable_of_a_setup_cell_lasts_alone(light_notebook):
+    notebook = light_notebook()
     notebook.run("%gpu_pool -n 1")
     cell = notebook.run("%%gpu_setup\nsize: int = 3")
     assert "__" not in cell.text + str(cell.displays) + str(notebook.run("%gpu_pool").displays)

@@ -34,13 +34,13 @@ def test_a_reload_of_an_unchanged_file_runs_it_again(notebook, write):
     assert on_every_worker(notebook, "reader.words[0]") == {"new"}
 
 
-def test_autoreload_reaches_the_modules_that_import_the_changed_one(new_notebook, tmp_path):
+def test_autoreload_reaches_the_modules_that_import_the_changed_one(light_notebook, tmp_path):
     (tmp_path / "pack").mkdir()
     (tmp_path / "pack/__init__.py").write_text("from .outer import g")
     (tmp_path / "pack/outer.py").write_text("from .inner import f\ndef g(): return f()")
     inner = tmp_path / "pack/inner.py"
     inner.write_text("def f(): return 1")
-    notebook = new_notebook()
+    notebook = light_notebook()
     notebook.run("%load_ext autoreload\n%autoreload 2\n%gpu_pool -n 1\nfrom pack import g\nimport pack")
     assert mapped(notebook, "g(), pack.g()") == [(1, 1)] * 3
     inner.write_text("def f(): return 22")
@@ -62,10 +62,10 @@ def test_a_file_newer_than_the_import_gives_one_warning(notebook, write, is_warm
     assert notebook.value("list(r)") == [2] * 4
 
 
-def test_autoreload_reaches_lasting_objects(new_notebook, tmp_path):
+def test_autoreload_reaches_lasting_objects(light_notebook, tmp_path):
     source = "class Net:\n    def f(self): return {0}\ndef g(): return {0}\n"
     (file := tmp_path / "edited.py").write_text(source.format(1))
-    notebook = new_notebook()
+    notebook = light_notebook()
     notebook.run("%load_ext autoreload\n%autoreload 2\n%gpu_pool -n 1\nimport edited")
     notebook.run("%%gpu_setup\nfrom edited import Net, g\nnet = Net()")
     for version in (22, 333):
@@ -95,22 +95,21 @@ def test_an_edit_does_not_reach_a_call_that_has_been_made(notebook, marks, write
 
 
 @pytest.mark.local
-def test_a_restart_runs_the_setup_with_the_module_as_it_is_now(notebook, write):
+def test_a_restart_runs_the_setup_with_the_module_as_it_is_now(notebook, write, forget):
     write("builder", "def build(): return 'old'")
     notebook.run("import builder")
     notebook.run("%%gpu_setup\nmodel = builder.build()")
     write("builder", "def build(): return 'edited'")
     notebook.run("importlib.reload(builder)\n%gpu_pool restart")
     assert on_every_worker(notebook, "model") == {"edited"}
-    notebook.run("%gpu_pool stop")
 
 
 @pytest.mark.local
-def test_a_package_that_was_upgraded_after_its_import_is_named(new_notebook, tmp_path):
+def test_a_package_that_was_upgraded_after_its_import_is_named(light_notebook, tmp_path):
     package = tmp_path / "site-packages" / "upgraded.py"
     package.parent.mkdir()
     package.write_text("__version__ = '9'")
-    notebook = new_notebook()
+    notebook = light_notebook()
     notebook.run("%gpu_pool -n 1\nimport sys\nsys.path.append('site-packages')\nimport upgraded")
     package.write_text("__version__ = '10.0'")
     assert (

@@ -81,7 +81,7 @@ def test_workers_that_die_while_idle_are_replaced_unnoticed(notebook, marks):
 
 
 def test_a_worker_that_keeps_dying_while_idle_waits_for_the_next_call(notebook, marks):
-    notebook.run("pool = nbgpu.Pool(1, gpus=[], env={'OWN': '1'})")
+    notebook.run("pool = nbgpu.Pool(1, gpus=[])")
     killed = []
     while len(killed) < 3:
         idle = f"[each.pid for each in pool.status() if each.state == 'idle' and each.pid not in {killed}]"
@@ -93,7 +93,7 @@ def test_a_worker_that_keeps_dying_while_idle_waits_for_the_next_call(notebook, 
 
 @posix_only
 def test_many_workers_that_die_before_they_read_their_batch_fail_no_item(notebook, marks):
-    notebook.run("pool = nbgpu.Pool(4, gpus=[], env={'OWN': '1'})")
+    notebook.run("pool = nbgpu.Pool(4, gpus=[])")
     notebook.run("%%gpu_all -o pids --pool pool\nos.getpid()")
     victims = [psutil.Process(pid) for pid in notebook.value("list(pids)")]
     for victim in victims:
@@ -137,10 +137,8 @@ until("child"), os._exit(1)""")
     wait_until(lambda: not psutil.pid_exists(marks.pids("child")[0]))
 
 
-def test_workers_that_keep_dying_at_the_start_end_the_call_and_are_not_started_for_ever(
-    new_notebook, tmp_path
-):
-    notebook = new_notebook(NBGPU_START="spawn")
+def test_workers_that_keep_dying_at_the_start_end_the_call_and_are_not_started_for_ever(light_notebook):
+    notebook = light_notebook()
     marks = Marks(notebook)
     notebook.run("%gpu_pool -n 2 --gpus none")
     notebook.run("""%%gpu_setup

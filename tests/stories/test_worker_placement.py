@@ -6,6 +6,7 @@ import pytest
 
 from tests.fake_nvml import GIB, gpu_uuid, mig_uuid
 from tests.kernel import IMPORT_FAKE_NVML, Notebook
+from tests.stories import inside
 from tests.stories.marks import Marks
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="Windows has no empty variables")
@@ -17,16 +18,15 @@ MASKS = "%%gpu_all -o seen\nnbgpu.worker().gpu, os.environ['CUDA_VISIBLE_DEVICES
 def four_gpus(tmp_path_factory):
     kernel = Notebook(tmp_path_factory.mktemp("placement"), {"CUDA_VISIBLE_DEVICES": None})
     Marks(kernel)
-    kernel.run(IMPORT_FAKE_NVML)
+    kernel.run(IMPORT_FAKE_NVML + inside.POOLS_WITHOUT_TORCH)
     yield kernel
     kernel.close()
 
 
 @pytest.fixture
 def notebook(four_gpus):
-    # Where torch is not needed, spawning is quicker than a template that imports it.
     four_gpus.run("%gpu_pool stop\nos.environ.pop('CUDA_VISIBLE_DEVICES', None)\nfake_nvml.install()")
-    four_gpus.run("os.environ['NBGPU_START'] = 'spawn'")
+    four_gpus.run("os.environ.pop('NBGPU_START', None)")
     return four_gpus
 
 
