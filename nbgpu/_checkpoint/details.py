@@ -60,7 +60,7 @@ def details(
     body: Body | None, fn: object | None, variables: Mapping[str, object], setup: Sequence[Details] = ()
 ) -> Details:
     """Describe a call that uses the notebook's `variables`, and what the `setup` steps have made."""
-    found = _Walk(body.facts.words if body else ()).run({**variables, FUNCTION: fn})
+    found = _Describer(body.facts.words if body else ()).run({**variables, FUNCTION: fn})
     if setup:
         found.values["the number of setup steps"] = str(len(setup))
     for number, step in enumerate(setup, 1):
@@ -78,7 +78,7 @@ def with_surroundings(found: Details, settings: Mapping[str, str], patches: Mapp
 
 
 def details_of_step(body: Body | None, fn: object | None, variables: Mapping[str, object]) -> Details:
-    """All of a setup step, as a recipe has nothing of it."""
+    """Describe a setup step. A recipe has nothing of one, so this includes its code."""
     found = details(body, fn, variables)
     with contextlib.suppress(Exception):  # An odd object must not cost a setup that no checkpoint may need.
         found.code.update(recipe(None, fn, variables).code)
@@ -86,8 +86,12 @@ def details_of_step(body: Body | None, fn: object | None, variables: Mapping[str
     return found
 
 
-class _Walk:
-    """Visits the parts of small things first, so that data cannot crowd out a setting."""
+class _Describer:
+    """Fills `Details` from some variables.
+
+    It has a budget of visits, and takes the parts of small things first, so that data cannot crowd out a
+    setting. A part's `siblings` is the product of the lengths of the containers on the way to it.
+    """
 
     def __init__(self, words: Iterable[str]) -> None:
         self._found = Details()

@@ -37,6 +37,8 @@ class Damaged(Exception):
 
 @dataclasses.dataclass(frozen=True)
 class Manifest:
+    """What has computed the results in a folder."""
+
     seed: Seed
     recipe: Recipe
     item_classes: Recipe
@@ -91,11 +93,13 @@ class _NoRoom(Exception):
 
 
 class Checkpoint:
-    """Opens or creates the folder. Raises `Error` if its results are not this call's, unless `resume`.
+    """A checkpoint folder, as one call uses it.
 
-    There is no lock. Each recipe writes to a folder of its own, so when two calls race to
-    create the manifest, the loser's results cannot pass for the winner's.
-    `undefined` are the names that the call reads, and the notebook lacks.
+    Making one opens or creates the folder. It raises `Error` if the results there are of another call, unless
+    `resume` accepts that. `undefined` are the names that the call reads, and the notebook lacks.
+
+    There is no lock. Each recipe writes to a subfolder of its own, so when two calls race to create the
+    manifest, the loser's results cannot pass for the winner's.
     """
 
     def __init__(
@@ -227,6 +231,7 @@ class Checkpoint:
         return values
 
     def _read(self, wanted: Manifest) -> Manifest | None:
+        """The stored manifest, or None for a new folder. With `resume`, a lost one is written anew."""
         try:
             manifest = read_manifest(self.path)
             if manifest is not None or not any(self.path.glob(f"results-{'?' * 12}/*.pkl")):
@@ -247,6 +252,7 @@ class Checkpoint:
         return mended
 
     def _reconcile(self, stored: Manifest, wanted: Manifest, seed_given: bool) -> Manifest:
+        """The manifest to go on with. Raises if the call differs from the stored one, unless `resume`."""
         old, new = stored.details or Details(), wanted.details or Details()
         found = changes(stored.recipe, wanted.recipe) or old.changes(new)
         if seed_given and wanted.seed != stored.seed:
@@ -268,7 +274,10 @@ class Checkpoint:
         return Manifest(seed, wanted.recipe, stored.item_classes, results, wanted.details)
 
     def _check_defined(self, stored: Recipe, undefined: Set[str]) -> None:
-        """After a restart, `resume` would record a recipe that lacks what has not been defined again."""
+        """Raise for a name that has not been defined again after a restart.
+
+        The usual error would advise `resume`, which would record a recipe without that name.
+        """
         if not self._resume and (names := sorted(undefined & {*stored.code, *stored.values})):
             raise Error(
                 f"`{names[0]}` is not defined, but the checkpoint in {self.path} was made with it. "

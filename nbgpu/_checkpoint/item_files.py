@@ -12,7 +12,7 @@ from nbgpu._tracking.tracker import Tracker
 
 
 class ItemFiles:
-    """The `LogStore` of a tracker. `keys` has the key of each item."""
+    """Stores what a `Tracker` learns of each item, under the item's key in `keys`."""
 
     def __init__(self, checkpoint: Path, keys: Sequence[str]) -> None:
         self._logs, self._folders, self._keys = checkpoint / "logs", checkpoint / "items", keys

@@ -163,6 +163,7 @@ class _Hasher:
         return None
 
     def _table(self, value: Any) -> bytes | None:
+        """Digest an object whose library says what its content is, as a data frame's does."""
         content = traits.KEY_CONTENTS.get(type(value))
         return None if content is None else self._parts(*content(value))
 
@@ -180,7 +181,7 @@ class _Hasher:
 
 
 def reduction(value: Any) -> Any:
-    """What an object's pickle is made from. Of one that has no pickle of its own, what travels."""
+    """The reduction from which an object's key is made: its own, unless it has a reducer for KEY."""
     cls = type(value)
     if released.own_name(cls) == "Results":  # Its metrics and text are no part of what it is.
         build, arguments, state = value.__reduce_ex__(4)

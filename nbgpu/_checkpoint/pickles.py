@@ -21,6 +21,7 @@ from nbgpu._checkpoint.files import make_folder, retrying, writing
 from nbgpu._transfer.pickling import gpu_numbers, type_hints
 from nbgpu._transfer.pickling.definitions import is_importable
 from nbgpu._transfer.pickling.pickler import STORE, Pickler, by_cloudpickle, reduces
+from nbgpu._util.libraries import unsupported
 
 _PROTOCOL = 5
 _CHUNK = 1 << 20
@@ -186,7 +187,9 @@ class StoringPickler(Pickler):
             )
         if is_class:
             # Given the id under which it tracks a class, cloudpickle overwrites that class on loading.
-            build, (*arguments, _tracking_id, extra), *rest = reduced
+            build, (*arguments, tracking_id, extra), *rest = reduced
+            if type(tracking_id) is not str:
+                raise unsupported("cloudpickle", "it reduces a class in an unknown way")
             return build, (*arguments, None, extra), *rest
         return reduced
 

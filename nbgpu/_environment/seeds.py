@@ -139,9 +139,10 @@ class Seeder:
 
     @contextlib.contextmanager
     def apart(self, stream: int | None) -> Iterator[set[str]]:
-        """Run a block on the streams of this number, which no item has; or for None on the item's own.
+        """Run a block on random streams that no item has, so that its draws are the same in every item.
 
-        A library that the item has already drawn from, or seeded, goes on as it is. Gives the others.
+        `stream` numbers them; None leaves the item's own. A library that the item has already drawn from, or
+        seeded, goes on as it is. Yields the names of the others.
         """
         if stream is None:
             yield set()
@@ -169,6 +170,7 @@ class Seeder:
         return states
 
     def _unused(self) -> set[str]:
+        """The libraries whose generators are still as this item's seeding has left them."""
         now = self.states()
         self._seed_some({"random", "numpy"}, self._index)
         if self._torch:  # Before CUDA has started, a seed for it would replace one that the item has given.
@@ -208,7 +210,7 @@ class Seeder:
 
 
 class Draws:
-    """What some code, which begins now, does to the generators."""
+    """Records what some code does to the global generators, from now until `end`, so as to repeat that."""
 
     def __init__(self, seeder: Seeder) -> None:
         self._seeder, self._before = seeder, seeder.states()

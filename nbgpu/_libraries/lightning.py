@@ -1,4 +1,8 @@
-"""Lightning. Its `Trainer` and `Fabric` are to take the workers of a process group for their devices."""
+"""Lightning. Its `Trainer` and `Fabric` are to take the workers of a process group for their devices.
+
+In a notebook Lightning forks its ranks, which CUDA forbids, or refuses. Under `%%gpu_all --distributed` the
+ranks are running already. So a worker wraps the step in which Lightning chooses its devices, and tells it so.
+"""
 
 import functools
 import importlib

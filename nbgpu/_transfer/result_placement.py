@@ -15,9 +15,11 @@ _SHARE_OF_FREE_MEMORY = 4
 
 
 class ResultPlacement:
-    """Opens results, from any thread. `gpu` is the one for them, if the notebook has any.
+    """Unpickles a call's results, from any thread, onto the device where they belong.
 
-    Where results are handed over one by one (`streaming`), none can be taken back, so the first decides.
+    Unless `to` has chosen, they land on the notebook's `gpu` until they have taken a quarter of its free
+    memory. Then all go to the host, the earlier ones too, so that a list never mixes devices. Where results
+    are handed over one by one (`streaming`), none can be taken back, and the first decides.
     """
 
     def __init__(self, gpu: int | None, to: str | None, *, streaming: bool = False) -> None:
@@ -61,6 +63,7 @@ class ResultPlacement:
         self._landed, self.moved, self.earlier = {}, {}, {}
 
     def _make_room(self, size: int) -> None:
+        """Count a result against the room on the GPU. If that is used up, move all to the host."""
         if self._room is None:
             self._room = devices.free_memory(self._gpu or 0) // _SHARE_OF_FREE_MEMORY
         self._room -= size

@@ -34,6 +34,20 @@ def saved(session, open_checkpoint):
     return lambda: open_checkpoint().load(["a", "b"], device=None)
 
 
+def test_a_local_class_with_a_cached_property_is_stored(session, open_checkpoint):
+    session.run("""
+import functools
+def make():
+    class Lazy:
+        @functools.cached_property
+        def answer(self): return 42
+    return Lazy()
+""")
+    open_checkpoint().save("a", session.value("make()"))
+    session.restart()
+    assert open_checkpoint().load(["a"], device=None)[0].answer == 42
+
+
 def test_results_take_the_notebooks_class_and_leave_it_as_it_is(session, saved):
     session.restart()
     session.run(CLASSES.replace("* UNIT", "* -1"))

@@ -50,7 +50,10 @@ class WorkerSettings:
 
     @contextlib.contextmanager
     def importing(self, module: str) -> Iterator[None]:
-        """Tell what a module sets as it is imported from what the item sets. It is imported only once."""
+        """A block around an import, after which the settings that it made are not taken for the item's.
+
+        A module is imported only once, so undoing them after the item would lose them for all later ones.
+        """
         before = {library: library.now() for library in self._libraries}
         yield
         for library in list(self._libraries):
@@ -79,7 +82,11 @@ class _SetByImport(NamedTuple):
 
 
 class _Library:
-    """One library's settings: its defaults, under the notebook's, under imports', under setup cells'."""
+    """One library's settings in a worker.
+
+    They lie in four layers, of which a later one wins: the library's defaults, the notebook's values, what
+    imports have set that only workers have made, and what setup cells have set.
+    """
 
     def __init__(self, adapter: Adapter, origins: Origins) -> None:
         self.name = adapter.name
@@ -131,7 +138,10 @@ class _Library:
         self._own |= self.changes()
 
     def after_import(self, module: str, before: Settings, is_repeat: bool) -> None:
-        """Undo what an import has set if the notebook has made it too, and else make it last."""
+        """Sort out what an import has set.
+
+        If the notebook has made that import too (`is_repeat`), its values stand. Otherwise the import's last.
+        """
         undone = {}
         for name, value in _differences(self.now(), before).items():
             if name not in self._defaults:  # The module has defined it.

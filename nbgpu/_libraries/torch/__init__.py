@@ -1,6 +1,7 @@
 """torch. It has more to tell than one file holds, so it has a folder, of which every file is loaded.
 
-None of them imports torch at its top: a whole loop uses `settings` in a notebook that may have no torch.
+None of them imports torch at its top: a whole loop uses `settings.py` in a notebook that may have no torch.
+The few private names that the core itself needs to read a tensor are in `_util/torch_internals.py`.
 """
 
 import importlib

@@ -56,7 +56,7 @@ def _registered(module: str, name: str) -> Any:
 
 
 def _define(namespace: str, name: str, schema: str, casts: dict[str, Any]) -> Any:
-    """The same object for each copy of an operator, since compiled code refers to it."""
+    """Make an operator without its kernels. All copies get one object, since compiled code refers to it."""
     op = _defined.get(key := f"{namespace}::{name}")
     if op is None or (op._schema, _casts(op)) != (schema, casts):
         op = importlib.import_module("torch._library.custom_ops").CustomOpDef(namespace, name, schema, None)

@@ -1,4 +1,8 @@
-"""Gives the blocks of a payload memory in this process, on the host or on one of its GPUs."""
+"""Gives the blocks of a payload memory in the receiving process, on the host or on one of its GPUs.
+
+A worker opens the same block again whenever an item has written to it. So a `BufferCache` keeps what makes
+the second time quick: the imported IPC handles, and an untouched copy on the GPU of what came by the host.
+"""
 
 import functools
 import itertools
@@ -20,7 +24,10 @@ _SHARE_FOR_ORIGINALS = 4  # all second copies on the GPU together may take a qua
 
 
 class Memory:
-    """One opened block, as NumPy and as torch see it. On the host, whoever asks first allocates it."""
+    """The memory of one opened block, as a NumPy array and as a torch storage.
+
+    On the host it is allocated by the library that asks first, and the other gets a view of it.
+    """
 
     def __init__(self, block: Block | None, storage: Any = None, *, repeated: bool = False) -> None:
         self.size: int = storage.nbytes() if block is None else block.size
@@ -110,10 +117,12 @@ class Memory:
 
 
 class BufferCache:
-    """Opens blocks, and holds what is worth keeping between two openings.
+    """Opens blocks, and keeps what speeds up a second opening.
 
-    GPU data goes where `gpus` says. `gpu` is a device that may be used to reach exported memory even
-    if that is the host.
+    Args:
+        gpus: Where GPU data lands.
+        gpu: A GPU through which exported memory can be read, where it is to land on the host.
+        repeated: Whether the same blocks will be opened for many items.
     """
 
     def __init__(self, gpus: GpuMap, *, gpu: int | None = None, repeated: bool = False) -> None:
@@ -156,7 +165,7 @@ class BufferCache:
         self._fill(memory.address, block)
 
     def _keep_original(self, block: Block) -> None:
-        """A block that is needed a second time, and came through the host, stays on the GPU if it fits."""
+        """Keep an untouched copy of a block on the GPU, if it fits, so that it need not be uploaded again."""
         is_exported = block.export is not None and block.export.handle in self.kept
         if (device := self.device_of(block)) is None or is_exported or block in self.kept:
             return

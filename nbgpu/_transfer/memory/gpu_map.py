@@ -22,10 +22,11 @@ class GpuMap(NamedTuple):
 
 
 def usual_places(seats: Sequence[Sequence[int]], gpus: Sequence[int]) -> dict[int, int]:
-    """Where each of the notebook's `gpus` belongs in a worker, if the workers have the GPUs in `seats`.
+    """Which of a worker's GPUs, counted from 0, takes each of the notebook's `gpus`.
 
-    One that a worker has keeps its position there, so that this worker can read the notebook's memory
-    in place. All workers get the same table, so that no item depends on the worker that runs it.
+    `seats` has the GPUs of each worker. One that a worker has keeps its position there, so that this worker
+    can read the notebook's memory in place. All workers get the same table, so that no item depends on the
+    worker that runs it.
     """
     if (count := len(seats[0])) < 2:
         return {}

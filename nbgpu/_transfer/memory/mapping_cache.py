@@ -1,6 +1,8 @@
-"""Private mappings of shared memory that serve one item after another, and one call after another.
+"""Copy-on-write mappings of shared memory, kept to serve one item after another and one call after another.
 
-Mapping the pages of 512 MiB again, and unmapping them, takes about half as long as reading them.
+Mapping the pages of 512 MiB again, and unmapping them, takes about half as long as reading them. A mapping
+can serve again if nothing has written to it. Linux's page table tells that without a look at the content:
+a write gives the process a page of its own, which is no longer the file's.
 """
 
 import contextlib
@@ -25,7 +27,10 @@ _spares: dict[bytes, dict[tuple[int, int], Mapping]] = {}  # by the segment's ke
 
 
 class Loan:
-    """A private mapping of a block. Arrays refer to this, so that it is known when the last one has gone."""
+    """A copy-on-write mapping of one block.
+
+    Arrays hold this object. When the last has gone, an unwritten mapping goes back into the cache.
+    """
 
     def __init__(self, block: Block) -> None:
         segment, place = block.segment, (block.offset, block.size)
@@ -47,10 +52,10 @@ class Loan:
         return _look(self._mapping.address, self._size)[0]
 
     def renew(self, seconds: float) -> bool:
-        """After `seconds` of work, see to it that it has the segment's content. False if that has failed.
+        """Make sure that it has the segment's content, after an item that took `seconds`. Say whether it has.
 
-        Nothing may view it but the objects that are to have that content again. Where items read a small part
-        each, dropping the pages is quicker than looking at them.
+        Only the objects that are to have that content again may view it. Where items read a small part each,
+        dropping the pages is quicker than looking at them.
         """
         is_quick = seconds * _BYTES_CHECKED_PER_SECOND < self._size
         if self._share_present is not None and (is_quick or self._share_present < 0.5):
@@ -69,11 +74,12 @@ def page_faults() -> object:
 
 
 def forget(key: bytes) -> None:
-    """The notebook has dropped that segment."""
+    """Unmap the spare mappings of a segment that the notebook has dropped."""
     _spares.pop(key, None)
 
 
 def _take_back(key: bytes, place: tuple[int, int], mapping: Mapping, since: float) -> None:
+    """Put a mapping that no array views into the cache, if it is unwritten and was worth the look."""
     was_worked_on = (perf_counter() - since) * _BYTES_CHECKED_PER_SECOND > place[1]
     with contextlib.suppress(KeyError):  # The segment is forgotten
         if was_worked_on and _look(mapping.address, place[1])[0] is False:
@@ -81,10 +87,7 @@ def _take_back(key: bytes, place: tuple[int, int], mapping: Mapping, since: floa
 
 
 def _look(address: int, size: int) -> tuple[bool | None, float]:
-    """Whether a mapping is written, and the share of its pages that are present.
-
-    A write gives a private mapping a page of its own, which is no longer the file's.
-    """
+    """Whether a mapping has been written to, and the share of its pages that are present."""
     pages = -(-size // mmap.PAGESIZE)
     at(address, 1)[0]  # Where a sandbox answers with zeros, not even this page counts as present.
     try:

@@ -21,6 +21,7 @@ class Route:
     same_gpus: bool = False  # each receiver has all of `gpus`
 
     def by_host(self) -> "Route":
+        """The same without CUDA IPC. The receivers then get a snapshot, which the sender cannot change."""
         return Route(self.shared, same_files=self.same_files)
 
 
@@ -52,7 +53,10 @@ open_segments: "weakref.WeakSet[Segment]" = weakref.WeakSet()
 
 @dataclass(eq=False, slots=True)
 class Block:
-    """A stretch of memory. It is in `data`, or in `segment`, or exported; the last may come with either."""
+    """A stretch of memory on its way. Its content is in `data` or in `segment`, or `export` leads to it.
+
+    An export comes with one of the others if some receiver is on another GPU.
+    """
 
     size: int
     gpu: int | None  # where the sender has it
@@ -76,7 +80,10 @@ class ViewLocation(NamedTuple):
 
 
 class Payload(NamedTuple):
-    """One or more pickles, its entries. They refer to their arrays by position in `locations`."""
+    """One or more pickles in a row, with the memory of their arrays.
+
+    A pickle names an array by a number, and `locations` says where in `blocks` that lies.
+    """
 
     data: bytes
     blocks: list[Block]
@@ -101,4 +108,5 @@ def reference(entry: int, position: int) -> int:
 
 
 def referred(number: int) -> tuple[int, int]:
+    """The entry and the position that a `reference` stands for."""
     return divmod(number, 1 << 32)

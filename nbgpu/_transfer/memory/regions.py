@@ -1,4 +1,8 @@
-"""Which memory must travel for a set of arrays, so that those that overlap still do on arrival."""
+"""Works out which memory must travel for some arrays, so that those that overlap still do on arrival.
+
+`X` and `X[2:5]` travel as one region. One column of a large matrix travels as a dense copy, without the
+rest. This file only computes with addresses, and so serves the host and the GPUs alike.
+"""
 
 import bisect
 import itertools
@@ -27,6 +31,7 @@ class View(NamedTuple):
     compact: "Callable[[], View]"  # a dense copy; this also keeps the array itself alive
 
     def bounds(self) -> tuple[int, int]:
+        """The address of its first byte, and the one after its last."""
         start, end = self.address, self.address + self.itemsize
         for count, stride in zip(self.shape, self.strides, strict=True):
             if stride < 0:
@@ -73,7 +78,10 @@ def arrange(views: list[View]) -> tuple[list[Region], list[ViewLocation]]:
 
 
 def common_views(captured: list[View], items: Iterable[list[View]]) -> list[View]:
-    """The views of items that must lie with the captured ones, or that would send the same memory often."""
+    """The views of items that are to travel with the call's variables, and not with their item.
+
+    These overlap a `captured` view, or cover memory that many items would each send anew.
+    """
     spans = [(_side(r.device), r.start, r.end) for r in (_overlapping(captured) if captured else ())]
     common, large = [], []
     for group in (group for views in items if views for group in _overlapping(views)):
@@ -87,7 +95,7 @@ def common_views(captured: list[View], items: Iterable[list[View]]) -> list[View
 
 
 def windows(regions: list[Region]) -> Iterator[tuple[Region, list[Region]]]:
-    """Each stretch of memory that small regions cover many times over, with those regions."""
+    """Find sliding windows: each stretch that small regions cover many times over, with those regions."""
     for whole, run in _runs(regions) if len(regions) > 2 else ():
         parts = [part for part in run if part.size * _LARGE_PART < whole.size or part.size < _WORTH_JOINING]
         if sum(part.size for part in parts) > 2 * whole.size:
@@ -117,10 +125,12 @@ def _runs(regions: list[Region]) -> Iterator[tuple[Region, list[Region]]]:
 
 
 def _side(device: int | None) -> int:
+    """A number by which to sort devices, with the host first."""
     return -1 if device is None else device
 
 
 def _overlapping(views: list[View]) -> Iterator[Region]:
+    """Join the views that overlap into regions, in the order of their addresses."""
     singles = [Region(*view.bounds(), view.device, [view]) for view in views]
     singles.sort(key=lambda region: (_side(region.device), region.start))
     group = singles[0]

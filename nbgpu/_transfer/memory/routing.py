@@ -1,4 +1,9 @@
-"""Turns pickles and their arrays into payloads, choosing a way for each stretch of memory."""
+"""Makes payloads: chooses, for each region of memory, the way by which it travels.
+
+GPU memory is exported by CUDA IPC if some receiver is on its GPU. What any receiver must get through the
+host goes into shared memory if it is large, and into the message as bytes otherwise. Every step that can be
+refused, by a driver or for lack of descriptors, falls back to the next.
+"""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -36,14 +41,18 @@ class Draft(NamedTuple):
 
 
 class Shipment(NamedTuple):
+    """Payloads, and the GPU memory that their receivers will read in place."""
+
     payloads: list[Payload]
     lent: list[object]  # must live until the receivers have done with the payloads
 
 
 def ship(drafts: Sequence[Draft], route: Route, *, again: bool) -> Shipment:
-    """Memory that several drafts use goes once. `again` says that the same content may be sent later.
+    """Give each draft the memory of its arrays. Memory that several of them use travels once.
 
-    A later draft must be opened with the first as its `shared`.
+    The first draft is a call's variables, and the others are its items. An item may view memory of the first,
+    so it must be opened with that one as its `source`. `again` says that the same content may be sent later,
+    so that its shared memory is worth keeping.
     """
     cargo: dict[tuple[int | None, int, int], tuple[Region, Block]] = {}
     payloads = []
@@ -76,7 +85,10 @@ def gpu_use(drafts: Sequence[Draft]) -> GpuUse:
 
 
 def _arrange_all(drafts: Sequence[Draft]) -> Iterator[tuple[list[Region], list[ViewLocation]]]:
-    """An item that views captured memory, as a row of `X` does, lies in the first draft's blocks."""
+    """The regions of each draft, and where its views lie.
+
+    An item that views captured memory, as a row of `X` does, lies in the first draft's regions.
+    """
     first, *rest = drafts
     guests = common_views(first.views, (draft.views for draft in rest)) if rest else []
     regions, locations = arrange(first.views + guests)
@@ -92,7 +104,11 @@ def _arrange_all(drafts: Sequence[Draft]) -> Iterator[tuple[list[Region], list[V
 
 
 def _export(device: int, cargo: Cargo) -> list[object]:
-    """Export the regions where they lie. One copy takes a few small ones, and any that refuse."""
+    """Export the regions by CUDA IPC, and give what must stay alive meanwhile.
+
+    A large one is exported where it lies. The small ones, and any that the driver refuses, are copied into
+    one allocation, since each handle takes time to open.
+    """
     lent: list[object] = []
     handles: dict[int, bytes] = {}
     small = sum(region.size for region, _ in cargo if region.size < _WORTH_OWN_EXPORT)
@@ -118,6 +134,7 @@ def _export(device: int, cargo: Cargo) -> list[object]:
 
 
 def _put_on_host(cargo: Cargo, route: Route, again: bool) -> None:
+    """Fill the blocks with their content: large ones in shared memory, and the others as bytes."""
     cargo = _without_windows(cargo)
     large = [load for load in cargo if load[0].size >= _WORTH_MAPPING]
     if route.shared and sum(region.size for region, _ in large) >= _WORTH_A_SEGMENT:
@@ -143,6 +160,7 @@ def _without_windows(cargo: Cargo) -> Cargo:
 
 
 def _share(bundle: Cargo, again: bool) -> None:
+    """Write the regions into one segment, and tell their blocks where they lie."""
     regions = [region for region, _ in bundle]
     segment = segments.write_or_reuse(regions) if again else segments.write(regions)
     for (_, block), offset in zip(bundle, segments.offsets(regions), strict=False):
@@ -150,6 +168,7 @@ def _share(bundle: Cargo, again: bool) -> None:
 
 
 def read(region: Region) -> bytes:
+    """A copy of the content of a region, from the host or from a GPU."""
     if region.device is None:
         return bytes(host.at(region.start, region.size))
     import numpy

@@ -20,13 +20,13 @@ _MOST_KEPT = 32  # each costs a descriptor
 _SHARE_OF_MEMORY = 4  # what is kept stays below a quarter of the machine's or container's memory
 
 
-class _Kept(NamedTuple):
+class _Cached(NamedTuple):
     segment: Segment
     places: set[tuple[int, int]]  # where the content lay
     watchers: list["weakref.ref[object]"]
 
 
-_kept: OrderedDict[bytes, _Kept] = OrderedDict()
+_kept: OrderedDict[bytes, _Cached] = OrderedDict()
 _lock = threading.RLock()
 
 
@@ -39,7 +39,11 @@ def offsets(regions: list[Region]) -> list[int]:
 
 
 def write(regions: list[Region], key: bytes | None = None, hashed: Iterable[bytes] = ()) -> Segment:
-    """The segment gets `key` if what was written has the digests `hashed`: a thread may be writing too."""
+    """Copy the regions into new shared memory.
+
+    Another thread may be writing to them. So the segment gets its `key` only if what was copied from the
+    host has the digests in `hashed`, from which the key was made.
+    """
     *starts, size = offsets(regions)
     descriptor = memory_file("nbgpu", size)
     mapping = host.Mapping(descriptor.number, 0, size, private=False)
@@ -78,16 +82,18 @@ def write_or_reuse(regions: list[Region]) -> Segment:
         return segment
     watchers = [weakref.ref(region.views[0].owner, lambda _: _kept.pop(key, None)) for region in regions]
     with _lock:
-        _kept[key] = _Kept(segment, places, watchers)
+        _kept[key] = _Cached(segment, places, watchers)
         _trim()
     return segment
 
 
 def forget_all() -> None:
+    """Stop keeping any segment for later calls."""
     _kept.clear()
 
 
 def digests(regions: list[Region]) -> Iterator[bytes]:
+    """Digests that change with the content of the regions. Neighbours on one GPU share one."""
     for device, group in itertools.groupby(regions, lambda region: region.device):
         run = list(group)
         if device is None:
@@ -102,6 +108,7 @@ def _digest(region: Region) -> bytes:
 
 
 def _trim() -> None:
+    """Drop the least recently used segments, until the rest are within the bounds."""
     room = host_memory.total() // _SHARE_OF_MEMORY
     for count, (key, kept) in enumerate(reversed(list(_kept.items()))):
         room -= kept.segment.size

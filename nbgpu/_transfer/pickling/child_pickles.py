@@ -43,6 +43,8 @@ def loads(content: bytes) -> Any:
 
 
 class _ChildPickler(Pickler):
+    """Pickles the notebook's definitions by value, but for those whose names the child has in `known`."""
+
     purpose = SPAWN
     # With multiprocessing's reducers, tensors go through shared memory, as in torch's own loader.
     dispatch_table = collections.ChainMap(

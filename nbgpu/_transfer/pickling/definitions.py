@@ -1,4 +1,12 @@
-"""Functions and classes that cannot be imported. One that returns to its sender is the original again."""
+"""Pickles the functions and classes that cannot be imported, as the notebook's cannot.
+
+They travel by value, as with cloudpickle, but with two differences:
+
+- A notebook function gets the worker's `__main__` as its globals. So it sees the item's variables, as it
+  would see the loop's.
+- Each has a random *token*, by which it is known in both processes. An instance that a worker returns is
+  then of the notebook's own class. cloudpickle would overwrite that class with the worker's copy.
+"""
 
 import functools
 import importlib
@@ -54,6 +62,7 @@ def compiler_of(function: FunctionType) -> Compiler | None:
 
 
 def _token(definition: object) -> str:
+    """The token of a definition, which is made on first use."""
     token = _tokens.setdefault(definition, uuid.uuid4().hex)
     if token not in _copied_classes:
         _originals[token] = definition
@@ -61,10 +70,12 @@ def _token(definition: object) -> str:
 
 
 def _is_copy(definition: object) -> bool:
+    """Whether a definition has come from another process."""
     return definition in _tokens and _tokens[definition] not in _originals
 
 
 def _original(token: str, name: str) -> Any:
+    """The definition that a token stands for in this process."""
     try:
         return _originals[token] if token in _originals else _copied_classes[token]
     except KeyError:
@@ -72,6 +83,7 @@ def _original(token: str, name: str) -> Any:
 
 
 def is_importable(definition: Any) -> bool:
+    """Whether the receiver would find this very function or class under its module and name."""
     name = getattr(definition, "__module__", None)
     if not isinstance(name, str) or name == "__main__" or _is_registered_by_value(name):
         return False
@@ -194,7 +206,11 @@ def _register_all(dispatcher: Any, registry: dict[type, Any]) -> None:
 def _home_and_globals(
     serializer: Serializer, function: FunctionType
 ) -> tuple[str | dict[str, Any], dict[str, Any]]:
-    """A module's inner function finds its globals by import. Any other takes along those that it uses."""
+    """The globals of a function that is not the notebook's, and the values that must travel for them.
+
+    The inner function of a module that the receiver has too names that module. Any other gets a new dict
+    with the globals that it reads.
+    """
     own = function.__globals__
     name = str(own.get("__name__"))
     module = sys.modules.get(name)
@@ -210,7 +226,10 @@ def _home_and_globals(
 
 @functools.lru_cache(maxsize=4096)
 def _marshalled(code: CodeType, address: int) -> bytes:
-    """The same bytes each time. marshal's own depend on reference counts, which running the code changes."""
+    """The bytes of some code, cached by its `address` so that they are the same each time.
+
+    marshal's own depend on reference counts, which running the code changes.
+    """
     return marshal.dumps(code)
 
 
@@ -245,7 +264,7 @@ def reduce_class(serializer: Serializer, kind: type) -> Any:
     if serializer.homeward and _is_copy(kind):
         return _original, (_tokens[kind], kind.__name__)
     reduced = by_cloudpickle(serializer, kind)
-    if reduced is NotImplemented or len(reduced) < 6:  # it can be imported, or is built in
+    if reduced is NotImplemented or len(reduced) == 2:  # it can be imported, or is built in
         serializer.met_import(kind)
         return reduced
     serializer.met(kind)
@@ -257,6 +276,7 @@ def reduce_class(serializer: Serializer, kind: type) -> Any:
 def _class(
     token: str, qualname: str, meta: type, bases: tuple[type, ...], make: Any, arguments: tuple[object, ...]
 ) -> type:
+    """The class with this token. The first time, it is made without its attributes."""
     kind: type | None = _originals.get(token, _copied_classes.get(token))
     if kind is None:
         kind = skeletons.make_empty(qualname, meta, bases, make, arguments, _is_copy)
@@ -267,6 +287,7 @@ def _class(
 
 
 def _fill_class(kind: type, filling: tuple[skeletons.State, bool]) -> None:
+    """Give a copied class its attributes. A class that has come home is left as it is."""
     state, homeward = filling
     if _is_copy(kind) and not (homeward and kind in _born_with):
         skeletons.fill(kind, state, _born_with.setdefault(kind, frozenset(vars(kind))))

@@ -1,4 +1,8 @@
-"""Opens a payload. Each opening gives new objects over memory of their own."""
+"""Unpickles a payload. Each opening gives new objects over memory of their own.
+
+The functions that a pickle calls take no context. So those that rebuild an array find the deserializer that
+is at work through `current()`, and ask it for their memory.
+"""
 
 import contextvars
 import io
@@ -19,7 +23,7 @@ class _Unpickler(pickle.Unpickler):
     shared: Callable[[int], object]
 
     def persistent_load(self, stand_in: object) -> object:
-        """Look up a number as a reference. Anything else has already been opened as the object itself."""
+        """A number names an object of the source. Anything else was pickled in an object's place."""
         return self.shared(stand_in) if type(stand_in) is int else stand_in
 
     def find_class(self, module: str, name: str) -> Any:
@@ -37,7 +41,15 @@ class OpenedGraph(Protocol):
 
 
 class Deserializer:
-    """One opening of a payload's pickles from the byte `start` on. They share a memo."""
+    """Reads a payload's pickles one after another, with one memo.
+
+    Args:
+        payload: What to read.
+        buffers: Gives its blocks their memory.
+        source: The call's variables, whose objects and memory an item's pickle may name.
+        memories: The blocks that are open already, by number. It adds those that it opens.
+        start: The byte at which to begin.
+    """
 
     def __init__(
         self,
@@ -94,4 +106,5 @@ class Deserializer:
 
 
 def unpack(payload: Payload, device: int | None = None) -> Any:
+    """The value in a payload, with its CUDA data on that GPU, or for None on the host."""
     return Deserializer(payload, BufferCache(GpuMap(device))).load()

@@ -1,4 +1,11 @@
-"""Exceptions, with their tracebacks and chains, even those that pickle cannot put together again."""
+"""Carries an item's exception to the notebook, with its traceback and its chain of causes.
+
+Many exceptions do not survive pickle: their `__init__` takes other arguments than they store, or they hold a
+lock. So each part is packed by itself, and the notebook tries in turn: the exception's own pickle, if that
+gives the same text; its class with the parts that have arrived; and a `RemoteError`.
+
+Frames cannot travel. The traceback is rebuilt from code that raises at the same file and line.
+"""
 
 import ast
 import contextlib

@@ -51,7 +51,7 @@ _MANY = 1000
 
 
 def is_plain(value: object) -> bool:
-    """Whether it can go as it is: nobody can change it, and it is small."""
+    """Whether it is a number, a short text, or a tuple of such: it can go into a message as it is."""
     kind = type(value)
     if kind is tuple:
         return all(map(is_plain, value))  # type: ignore[call-overload]
@@ -76,6 +76,7 @@ def reduces(package: str, names: str, *purposes: str) -> Callable[[R], R]:
 
 
 def reducer_for(cls: type, purpose: str) -> Reducer | None:
+    """The reducer of a class for one purpose, if it has any."""
     for row in REDUCERS.all(cls):
         if purpose in row:
             return row[purpose]

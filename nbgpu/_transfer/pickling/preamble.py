@@ -8,7 +8,7 @@ from typing import Any
 
 
 class Preamble:
-    """Brings both with an item that was read after the call's plan was made. Opening it installs them."""
+    """Travels with an item that was read after the call began. Unpickling it installs both."""
 
     def __init__(self, sources: dict[str, list[str]], submodules: list[str]) -> None:
         self._arguments = sources, submodules

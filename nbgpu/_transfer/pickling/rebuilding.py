@@ -1,4 +1,4 @@
-"""Parts for reductions whose pickles must name nothing of nbgpu."""
+"""Parts from which reducers are built. What they put into a pickle names nothing of nbgpu."""
 
 import copyreg
 import operator
@@ -26,7 +26,7 @@ class After(PickledCall):
         self._setter = setter
 
     def __call__(self, target: object, state: object) -> None:
-        """The pickler takes only a callable."""
+        """Never called: it is here because pickle takes only a callable for a state setter."""
         self._setter(target, state)
 
 

@@ -30,35 +30,37 @@ class Serializer(Pickler):
         self._views: list[View] = []
 
     def refer_to(self, view: View) -> int:
+        """Have the memory of an array travel, and give the number by which the pickle is to name it."""
         self._views.append(view)
         return len(self._views) - 1
 
     def draft(self) -> Draft:
+        """The pickles so far, with their views."""
         return Draft(self._file.getvalue(), self._views, self.on_gpu, gpus=frozenset(self.gpus))
 
     def notebook_globals(self, function: FunctionType) -> dict[str, Any] | None:
-        """For a function that is to use the receiver's `__main__`: the globals that must be there at once."""
+        """The globals that must arrive together with a function of the notebook's. None for any other."""
         return None
 
     def met(self, definition: FunctionType | type | ModuleType) -> None:
-        """A module goes by name, or a function or class by value."""
+        """Told of each module that is pickled, and of each function or class that is pickled by value."""
 
     def met_import(self, definition: FunctionType | type) -> None:
-        """A function or class goes by name."""
+        """Told of each function or class that is pickled by its name."""
 
     def has_module(self, name: str) -> bool:
         """Whether the receiver has this one of the user's modules, in the sender's version and state."""
         return False
 
     def met_shared_state(self, description: str, *, unless_own: bool = False) -> None:
-        """Something is copied whose user expects that all who hold it see each other's changes.
+        """Told of an object whose holders expect to see each other's changes, which a copy cannot give.
 
-        With `unless_own`, that is no surprise where it belongs to a single item.
+        `unless_own` says that this does no harm where the object belongs to a single item.
         """
 
 
 def pack(value: object) -> Payload:
-    """A payload of plain bytes."""
+    """A payload of plain bytes, which any process can open."""
     serializer = Serializer(Route())
     serializer.dump(value)
     return ship([serializer.draft()], serializer.route, again=False).payloads[0]

@@ -21,7 +21,10 @@ _MADE_BY_PYTHON = (types.MemberDescriptorType, types.GetSetDescriptorType)
 
 
 def take_apart(kind: type, reduced: Any) -> tuple[Callable[..., type], tuple[Any, ...], State]:
-    """Improves on cloudpickle's `reduced`, which loses slots, order, and what an enum's members hold."""
+    """A function that makes the empty class, its arguments, and the `State` to fill it with.
+
+    It starts from cloudpickle's `reduced`, which loses slots, order, and what an enum's members hold.
+    """
     make, arguments, (attributes, _), *_ = reduced
     own = vars(kind)
     if isinstance(kind, enum.EnumMeta):

@@ -1,4 +1,4 @@
-"""Everyday objects that pickle would refuse, or would copy when it should not."""
+"""Reducers for objects of the standard library that pickle would refuse, or would copy when it should not."""
 
 import contextlib
 import copyreg
@@ -59,11 +59,13 @@ def reduce_generator(serializer: Serializer, generator: object) -> Any:
 
 @reduces("dataclasses", "_MISSING_TYPE", SEND)
 def reduce_missing(serializer: Serializer, missing: object) -> Any:
+    """Dataclasses compare with `MISSING` by identity, so it must arrive as the receiver's own."""
     return _attribute, ("dataclasses", "MISSING")
 
 
 @reduces("_io", "_IOBase", SEND)
 def reduce_file(serializer: Serializer, file: object) -> Any:
+    """The standard streams become the receiver's own. Any other open file is refused."""
     for name in ("stdout", "stderr"):
         if file is getattr(sys, name) or file is getattr(sys, f"__{name}__"):
             return _attribute, ("sys", name)
@@ -74,6 +76,7 @@ def reduce_file(serializer: Serializer, file: object) -> Any:
 
 @reduces("functools", "_lru_cache_wrapper", SEND)
 def reduce_cache(serializer: Serializer, cached: Any) -> Any:
+    """Reduce a function under `functools.cache`. It arrives with an empty cache."""
     if is_importable(cached):
         return NotImplemented
     own = vars(cached).keys() - {"cache_parameters", "cache_clear"}
@@ -112,6 +115,7 @@ def _set_all(error: BaseException, attributes: dict[str, object]) -> None:
 
 
 def exception_attributes(error: BaseException) -> dict[str, object]:
+    """The attributes and the filled slots of an exception."""
     members = (vars(base).items() for base in type(error).__mro__)
     slots = {name for items in members for name, each in items if isinstance(each, MemberDescriptorType)}
     found = {}
@@ -122,6 +126,7 @@ def exception_attributes(error: BaseException) -> dict[str, object]:
 
 
 def without_init(kind: Any, args: tuple[object, ...]) -> BaseException:
+    """Make an exception without its `__init__`, which may take other arguments than it stores."""
     builtin: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
     try:
         error: BaseException = builtin.__new__(kind, *args)

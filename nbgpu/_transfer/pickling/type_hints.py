@@ -145,7 +145,10 @@ class _Parts:
         return str(text)
 
     def reduction(self, make: Callable[..., object], *arguments: str) -> Any:
-        """The statement runs first. The values, which may hold what it makes, join it in the state."""
+        """The reduction that runs the statement first, and gives it its values afterwards.
+
+        They must wait, as they may hold the hint that it makes.
+        """
         later: list[object] = []
         return make, (*arguments, later), (later, self._values), None, None, _fill
 

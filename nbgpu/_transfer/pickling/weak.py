@@ -69,7 +69,10 @@ def _anchor(referents: list[object]) -> Callable[[object], object]:
 
 
 def _dead(make: Any, wrap: Any = None) -> Any:
-    """An unpickler keeps all that it opens. So the referent is made and dropped within one call."""
+    """The reduction of a dead reference.
+
+    An unpickler keeps all that it opens alive. So the referent is made and dropped within one call.
+    """
     referents: Iterable[object] = map(set, [()])
     return next, (map(make, referents if wrap is None else map(wrap, referents)),)
 
