@@ -11,7 +11,7 @@ import contextlib
 import os
 import socket
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from nbgpu._devices.cuda.inventory import Gpu
@@ -19,7 +19,13 @@ from nbgpu._util.libraries import private, unsupported
 
 LOOPBACK = "127.0.0.1"
 
-_ACCELERATE_STATES = ("PartialState", "AcceleratorState", "GradientState")
+SHARED_STATES: dict[str, Callable[[Any], Any]] = {}
+"""For each library that remembers its place in a group: installs such a state, and gives the one before.
+None stands for a fresh one."""
+
+RANK_LISTENERS: list[Callable[[int], None]] = []
+"""Each tells a library the rank that this process now acts as."""
+
 _READ_ONCE = ("NCCL_", "TORCH_NCCL_")
 
 _name: str | None = None
@@ -27,9 +33,7 @@ _members: Sequence[int] = ()  # the workers in it
 _variables: dict[str, str] = {}  # those that make it a rank
 _store: Any = None
 _is_rank = True
-_other_role: dict[
-    str, Any
-] = {}  # what is swapped out: its state as a rank while it works alone, or the reverse
+_other_role: dict[str, Any] = {}  # its state as a rank while it works alone, or the reverse
 
 
 def act_as_rank(is_rank: bool) -> tuple[str, ...]:
@@ -37,26 +41,21 @@ def act_as_rank(is_rank: bool) -> tuple[str, ...]:
     global _is_rank, _other_role
     if _name is not None and is_rank != _is_rank:
         _is_rank, _other_role = is_rank, _swap_state(_other_role)
-        _tell_lightning(int(_variables["RANK"]) if is_rank else 0)
+        _announce_rank(int(_variables["RANK"]) if is_rank else 0)
     return () if _is_rank else tuple(_variables)
 
 
 def _swap_state(state: dict[str, Any]) -> dict[str, Any]:
-    """Install a default group and Accelerate's state, and return those that were installed before."""
+    """Install a default group and the libraries' states, and return those that were installed before."""
     world = private(sys.modules["torch.distributed"], "distributed_c10d._world")
     former, group = {"group": world.default_pg}, state.get("group")
     world.default_pg = group if group in world.pg_map else None  # It may have been destroyed meanwhile.
-    for kind in _ACCELERATE_STATES if "accelerate.state" in sys.modules else ():
-        cls = getattr(sys.modules["accelerate.state"], kind)
-        # An `Accelerator` that exists keeps the dict that it was made with.
-        former[kind], cls._shared_state = cls._shared_state, state.get(kind, {})
-    return former
+    return former | {library: swap(state.get(library)) for library, swap in SHARED_STATES.items()}
 
 
-def _tell_lightning(rank: int) -> None:
-    """Set the rank by which Lightning decides whether this process logs and saves."""
-    if module := sys.modules.get("lightning_utilities.core.rank_zero"):
-        module.rank_zero_only.rank = rank
+def _announce_rank(rank: int) -> None:
+    for listener in RANK_LISTENERS:
+        listener(rank)
 
 
 def name() -> str | None:
@@ -106,13 +105,13 @@ def join(group: str, rendezvous: tuple[str, int], backend: str, rank: int, membe
     (address, port), ranks = rendezvous, len(members)
     leave(_members)
     _destroy(distributed)  # one that the user's code has made
-    _is_rank, _other_role = True, _swap_state({})  # Accelerate would go on believing that it is alone.
+    _is_rank, _other_role = True, _swap_state({})  # A library would go on believing that it is alone.
     _name, _members = group, members
     numbers = {"RANK": rank, "GROUP_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_RANK": 0, "LOCAL_WORLD_SIZE": 1}
     variables = {**numbers, "MASTER_ADDR": address, "MASTER_PORT": port}
     _variables.update({key: str(value) for key, value in variables.items()})
     os.environ.update(_variables)
-    _tell_lightning(rank)
+    _announce_rank(rank)
     if address == LOOPBACK:
         for key, value in loopback_variables().items():
             os.environ.setdefault(key, value)

@@ -34,6 +34,7 @@ from nbgpu._util import libraries
 _OTHER_PACKAGES = {
     "jaxlib": "jax",
     "lightning_fabric": "lightning",
+    "lightning_utilities": "lightning",
     "pylab": "matplotlib",
     "pytorch_lightning": "lightning",
 }

@@ -1,13 +1,15 @@
-"""Accelerate: the hooks and the device map of a model that it has spread over several devices.
+"""Accelerate: its state as a rank, and the hooks and the device map of a model that it has spread out.
 
-They name GPUs by number, and so are renumbered on arrival. A model keeps its map even where Accelerate is
+Those name GPUs by number, and so are renumbered on arrival. A model keeps its map even where Accelerate is
 not imported, so torch's reducer of modules asks this file about each.
 """
 
+import sys
 from collections.abc import Callable, Mapping
 from types import FunctionType
 from typing import Any
 
+from nbgpu._devices import process_group
 from nbgpu._objects import traits
 from nbgpu._transfer.pickling.gpu_numbers import GATHERERS, moved, renumbered
 from nbgpu._transfer.pickling.pickler import (
@@ -18,6 +20,7 @@ from nbgpu._transfer.pickling.pickler import (
 )
 from nbgpu._transfer.pickling.rebuilding import with_attributes
 from nbgpu._util import own_attributes
+from nbgpu._util.libraries import private
 
 _HOOKS = "AlignDevicesHook CpuOffload OffloadedWeightsLoader"
 _PLACES = ("execution_device", "input_device", "device")  # each a number, a text, or a `torch.device`
@@ -73,3 +76,15 @@ def _is_noted_at_each_call(hook: object, name: str) -> bool:
 @traits.SCRATCH.register("accelerate", "AlignDevicesHook")
 def _scratch(hook: object) -> tuple[str, ...]:
     return ("input_device",) if vars(hook).get("io_same_device") else ()
+
+
+def _swap_state(states: dict[str, Any] | None) -> dict[str, Any]:
+    """An `Accelerator` that exists keeps the dict that it was made with."""
+    former, module = {}, sys.modules.get("accelerate.state")
+    for kind in ("PartialState", "AcceleratorState", "GradientState") if module else ():
+        cls = getattr(module, kind)
+        former[kind], cls._shared_state = private(cls, "_shared_state"), (states or {}).get(kind, {})
+    return former
+
+
+process_group.SHARED_STATES["accelerate"] = _swap_state

@@ -8,6 +8,7 @@ import functools
 import importlib
 import os
 import re
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -127,5 +128,12 @@ def _environment(fabric: str) -> Any:
     return WorkerEnvironment
 
 
+def _set_rank(rank: int) -> None:
+    """Set the rank by which Lightning decides whether this process logs and saves."""
+    if module := sys.modules.get("lightning_utilities.core.rank_zero"):
+        module.rank_zero_only.rank = rank
+
+
+process_group.RANK_LISTENERS.append(_set_rank)
 for _module in _CONNECTORS:
     in_worker(_module)(_adapt)

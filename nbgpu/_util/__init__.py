@@ -1,4 +1,8 @@
-"""Small helpers that know nothing of the rest of nbgpu."""
+"""Small helpers that know nothing of the rest of nbgpu. No data goes through this folder.
+
+Three of its files hold mechanisms that all layers share: `walk.py` the walk over object graphs,
+`libraries.py` the tables that the libraries' files fill, and `errors.py` nbgpu's exceptions.
+"""
 
 import numbers
 from typing import Any
