@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from nbgpu._code.paths import AccessPath, Dotted, Via, path_of
 from nbgpu._code.writes import ADDING, OF_MODELS, REMOVING, Write, WriteKind, declared_global, writes_in_tree
+from nbgpu._util.walk import Walk
 
 _OF_THE_PROCESS = {
     *("environ", "getenv", "getpid", "worker", "get_rank", "get_world_size"),
@@ -206,13 +207,14 @@ def _caches(
         for write in writes_in_tree(ast.walk(tree))
         if write.kind is WriteKind.AUGMENT or (write.callee in _FILLING and write.path.is_item)
     )
+
+    def called_by(node: ast.AST) -> list[ast.AST]:
+        return [functions[name] for name in _words(node) & functions.keys()]
+
     caches: dict[str, frozenset[str]] = {}
     for function in (node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS)):
         for tested, filling in _first_uses(function):
-            code: list[ast.AST] = [*filling]
-            for node in code:
-                called = (functions[name] for name in _words(node) & functions.keys())
-                code += [each for each in called if each not in code]
+            code = list(Walk(filling, called_by))
             filled = _lasting_writes(code, function, _fills) - growing
             if tested & filled:
                 caches.update({name: caches.get(name, frozenset()) | (tested & filled) for name in filled})

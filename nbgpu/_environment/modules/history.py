@@ -14,6 +14,7 @@ from nbgpu._environment.modules.places import ABSENT, Home
 from nbgpu._transfer.pickling.definitions import is_importable
 from nbgpu._util import own_attributes
 from nbgpu._util.process import current_shell
+from nbgpu._util.walk import Walk
 
 
 class CellHistory:
@@ -83,10 +84,10 @@ class CellHistory:
         self.plain_imports |= cell.plain_imports
 
     def _calls_suspect(self, cell: Edits, namespace: dict[str, Any]) -> bool:
-        called = list(cell.calls & self._functions.keys())
-        for name in called:
-            called += self._functions[name].calls & self._functions.keys() - {*called}
-        verdicts = [self._resolve(self._functions[name], namespace) for name in called]
+        def called_by(code: Edits) -> list[Edits]:
+            return [self._functions[name] for name in code.calls & self._functions.keys()]
+
+        verdicts = [self._resolve(function, namespace) for function in Walk(called_by(cell), called_by)]
         for name, module in user_modules.own().items() if cell.calls else ():
             functions = _module_edits(user_modules.current_source(name) or b"").functions
             verdicts += [

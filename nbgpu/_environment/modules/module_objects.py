@@ -25,6 +25,7 @@ from nbgpu._transfer.pickling.definitions import is_importable
 from nbgpu._transfer.pickling.pickler import is_plain
 from nbgpu._util import ATOMS, PickledCall, own_attributes
 from nbgpu._util.installed import is_installed
+from nbgpu._util.walk import Walk
 
 _CONTAINERS = (dict, list, set, collections.OrderedDict, collections.defaultdict)
 _SIMPLE = {*_CONTAINERS, object, SimpleNamespace, abc.ABC, typing.Generic, *argparse.Namespace.__mro__}
@@ -41,10 +42,10 @@ class InPlace:
     def __init__(
         self, container: Any, address: Address, facts: ModuleFacts, objects: "ModuleObjects"
     ) -> None:
-        self.container, self._address, self._facts, self._objects = container, address, facts, objects
+        self.container, self.address, self._facts, self._objects = container, address, facts, objects
 
     def __reduce__(self) -> tuple[Any, ...]:
-        value, address = self.container, self._address
+        value, address = self.container, self.address
         attributes, elements, *_ = in_place.state_of(value)
         lazy = frozenset(() if type(value) in _CONTAINERS else self._lazy(attributes))
         attributes = {name: self._part((True, name), part) for name, part in attributes.items()}
@@ -72,7 +73,7 @@ class InPlace:
         if id(part) not in self._objects.left or not is_plain(step[1]):
             return part
         self._objects.parts_left.append(part)
-        return PickledCall(in_place.own_part, self._address.at(step), type(part).__name__)
+        return PickledCall(in_place.own_part, self.address.at(step), type(part).__name__)
 
 
 class ModuleObjects:
@@ -148,15 +149,23 @@ class ModuleObjects:
 
     def _walk(self, start: Address, variable: object, facts: ModuleFacts) -> Iterator[tuple[Address, object]]:
         """Note the small objects in a variable, and give its other changeable parts."""
-        found = [(start, variable)]
-        for address, value in found:
+        # It walks over pairs, since an object that is not filled is judged at each of its addresses.
+        walk = Walk([(start, variable)], self._addressed_parts)
+        for address, value in walk:
             if id(value) in self.stand_ins or is_inert(value):
                 continue
-            if len(found) > _MOST_OBJECTS or id(value) in self._copied or not _is_small(value):
+            if len(walk.found) > _MOST_OBJECTS or id(value) in self._copied or not _is_small(value):
                 yield address, value
-                continue
-            self.stand_ins[id(value)] = InPlace(value, address, facts, self)
-            found += [(address.at(step), part) for step, part in _steps(value) if type(part) not in ATOMS]
+            else:
+                self.stand_ins[id(value)] = InPlace(value, address, facts, self)
+
+    def _addressed_parts(self, found: tuple[Address, object]) -> list[tuple[Address, object]]:
+        """The parts of an object that is filled at this very address, each after its own."""
+        address, value = found
+        stand_in = self.stand_ins.get(id(value))
+        if stand_in is None or stand_in.address is not address:
+            return []
+        return [(address.at(step), part) for step, part in _steps(value) if type(part) not in ATOMS]
 
     def _may_have_changed(self, address: Address, value: object, facts: ModuleFacts) -> bool:
         kind, names = type(value), _names(address)

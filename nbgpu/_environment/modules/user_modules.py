@@ -14,6 +14,7 @@ import psutil
 
 from nbgpu._util.installed import is_installed, source_file
 from nbgpu._util.process import current_shell
+from nbgpu._util.walk import Walk
 
 Stamp = tuple[int, int] | None
 
@@ -214,18 +215,15 @@ def _matches_file(module: ModuleType, file: str, now: Stamp) -> bool:
         return True
     try:
         with open(file, "rb") as source:
-            on_disk = set(_nested(compile(source.read(), file, "exec", dont_inherit=True)))
+            on_disk = set(Walk([compile(source.read(), file, "exec", dont_inherit=True)], _nested))
     except (OSError, SyntaxError, ValueError):
         return False
     functions = _functions(module)
     return all(f.__code__ in on_disk for f in functions if f.__code__.co_filename == file)
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield constant
-            yield from _nested(constant)
+def _nested(code: CodeType) -> list[CodeType]:
+    return [constant for constant in code.co_consts if isinstance(constant, CodeType)]
 
 
 def _functions(module: ModuleType) -> Iterator[FunctionType]:

@@ -6,13 +6,14 @@ import re
 import sys
 from collections.abc import Callable, Container, Iterable, Iterator
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbgpu._environment.modules.places import Home
 from nbgpu._objects.parts import WRAPPERS
 from nbgpu._transfer.pickling.definitions import is_importable
-from nbgpu._util import own_attributes
+from nbgpu._util import ATOMS, own_attributes
 from nbgpu._util.installed import is_installed
+from nbgpu._util.walk import Walk
 
 Place = tuple[Home, Any]
 
@@ -47,25 +48,46 @@ def is_library(name: str) -> bool:
 
 
 def authors(value: Any, depth: int = 0) -> Iterator[str]:
-    """The modules that have defined a value, and to some depth its parts."""
+    """The modules that have defined a value, and to some depth its parts. The value's own comes first."""
+    for inner in _unwrapped(value):
+        has_parts = depth and not issubclass(type(inner), _DEFINITIONS)
+        yield from map(_author, Walk([inner], _parts, deepest=depth) if has_parts else [inner])
+
+
+class _EntryPoint(NamedTuple):
+    """Stands for a string such as `my_envs:Maze`, by which a registry names what it is to import."""
+
+    module: str
+
+
+_DEFINITIONS = (FunctionType, type, _EntryPoint)
+
+
+def _unwrapped(value: Any) -> list[object]:
+    """What has an author in a value: itself, or the functions in a wrapper, or nothing."""
+    kind = type(value)
+    if kind in WRAPPERS:
+        return [inner for name in WRAPPERS[kind] for inner in _unwrapped(getattr(value, name))]
+    if kind is str and len(value) < 200 and ":" in value and (match := _ENTRY_POINT.fullmatch(value)):
+        return [_EntryPoint(match[1])]
+    return [] if kind in ATOMS or issubclass(kind, ModuleType) else [value]
+
+
+def _author(value: Any) -> str:
     kind = type(value)
     if kind is FunctionType:
-        yield str(value.__globals__.get("__name__"))
-    elif issubclass(kind, type):
-        yield str(vars(value).get("__module__"))
-    elif kind is str:
-        if len(value) < 200 and ":" in value and (match := _ENTRY_POINT.fullmatch(value)):
-            yield match[1]
-    elif kind in WRAPPERS:
-        for name in WRAPPERS[kind]:
-            yield from authors(getattr(value, name), depth)
-    elif not issubclass(kind, ModuleType):
-        yield str(kind.__module__)
-        parts = (
-            value if kind in (list, tuple) else (value if kind is dict else own_attributes(value)).values()
-        )
-        for part in list(itertools.islice(parts, _MOST_PARTS)) if depth else ():
-            yield from authors(part, depth - 1)
+        return str(value.__globals__.get("__name__"))
+    if kind is _EntryPoint:
+        return str(value.module)
+    return str(vars(value).get("__module__") if issubclass(kind, type) else kind.__module__)
+
+
+def _parts(value: Any) -> list[object]:
+    kind = type(value)
+    if issubclass(kind, _DEFINITIONS):
+        return []
+    parts = value if kind in (list, tuple) else (value if kind is dict else own_attributes(value)).values()
+    return [inner for part in list(itertools.islice(parts, _MOST_PARTS)) for inner in _unwrapped(part)]
 
 
 def attributes(is_wanted: Callable[[str], bool]) -> Iterator[tuple[Place, str]]:
@@ -144,10 +166,4 @@ def _modules() -> list[ModuleType]:
 
 def classes() -> list[type]:
     """Every class in this process."""
-    found: list[type] = [object]
-    seen: set[int] = set()
-    for cls in found:
-        subclasses: list[type] = type.__subclasses__(cls)
-        found += [each for each in subclasses if id(each) not in seen]
-        seen.update(map(id, subclasses))
-    return found
+    return list(Walk([object], type.__subclasses__))
