@@ -60,9 +60,9 @@ def add_patches(graph: Graph, *, is_lasting: bool) -> None:
     # To open one, a worker opens all before it. So those come first that the call is likely to need.
     found.sort(key=lambda each: each.binding.home.package not in words)
     captured, graph.assigned = dict(graph.captured), graph.targets
-    for operator in known.operators(cells):
-        graph.package, label = "torch", operator._qualname
-        _note(graph, graph.add_if_possible(SHARED, operator, label, warns=True), label, is_edited=True)
+    for package, label, value in known.self_registering(cells):
+        graph.package = package
+        _note(graph, graph.add_if_possible(SHARED, value, label, warns=True), label, is_edited=True)
     for each in found:
         graph.package = each.binding.home.package
         _add(graph, each)

@@ -23,13 +23,15 @@ from nbgpu._environment.modules.places import ABSENT, Home, contents
 from nbgpu._objects.kinds import is_inert
 from nbgpu._transfer.pickling.definitions import is_importable
 from nbgpu._transfer.pickling.pickler import is_plain
-from nbgpu._util import ATOMS, PickledCall, own_attributes
+from nbgpu._util import ATOMS, PickledCall, libraries, own_attributes
 from nbgpu._util.installed import is_installed
 from nbgpu._util.walk import Walk
 
+COMPILERS = {"triton", "numba", "jax", "jaxlib"}
+"""Packages whose callable objects count as code, since a copy would be compiled again."""
+
 _CONTAINERS = (dict, list, set, collections.OrderedDict, collections.defaultdict)
 _SIMPLE = {*_CONTAINERS, object, SimpleNamespace, abc.ABC, typing.Generic, *argparse.Namespace.__mro__}
-_COMPILERS = ("triton", "numba", "jax", "jaxlib")  # A copy of what they make would be compiled again.
 _OF_THE_PROCESS = ("_thread", "threading", "_io", "socket", "sqlite3", "logging", "tempfile")
 _FEW_NUMBERS = 1 << 24
 _MOST_PARTS = 256  # of one object
@@ -300,8 +302,11 @@ def is_code(value: object) -> bool:
     kind = type(value)
     if issubclass(kind, ModuleType | type) or hasattr(kind, "__get__") and kind is not functools.partial:
         return True
-    is_compiled = str(kind.__module__).partition(".")[0] in _COMPILERS
-    return callable(value) and (is_compiled or "__wrapped__" in own_attributes(value) or is_inert(value))
+    if not callable(value):
+        return False
+    package = libraries.package_of(kind)
+    libraries.load(package)
+    return package in COMPILERS or "__wrapped__" in own_attributes(value) or is_inert(value)
 
 
 def is_borrowed(name: str, value: object, module: ModuleType, facts: ModuleFacts) -> bool:

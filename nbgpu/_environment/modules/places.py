@@ -52,6 +52,10 @@ class Home(NamedTuple):
         return vars(holder) if issubclass(type(holder), ModuleType) else holder
 
 
+Place = tuple[Home, Any]
+"""A home, and the key of one value in it."""
+
+
 class _Setting:
     """One attribute of a library's object, such as `torch._dynamo.config.cache_size_limit`."""
 

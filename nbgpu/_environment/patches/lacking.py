@@ -7,13 +7,11 @@ import traceback
 
 from nbgpu._environment.modules import history
 from nbgpu._environment.patches import library_search as search
-from nbgpu._environment.patches import patches
+from nbgpu._environment.patches import patches, tables
 from nbgpu._util import own_attributes
 from nbgpu._util.errors import type_and_text
 
-_ATTRIBUTE = re.compile(
-    r"(module|type object)? ?'([\w.]+)'(?: '(\w+)')?(?: object)? has no attribute '(\w+)'"
-)
+_ATTRIBUTE = re.compile(r"(module|type object)? ?'([\w.]+)'(?: object)? has no attribute '(\w+)'")
 _LOOK_UP = re.compile(r"(?i)^KeyError|unknown|unrecogni[sz]ed|not registered|n[o']t exist")
 _QUOTED = re.compile(r"[`'\"]([\w./-]+)[`'\"]")
 _PACKAGE = re.compile(r"(?:site|dist)-packages[/\\](\w+)")
@@ -44,11 +42,11 @@ def note_for(error: BaseException) -> str | None:
 @functools.lru_cache(maxsize=16)  # Many items may fail alike.
 def _only_here(text: str, package: str | None, turn: int) -> str | None:
     """The attribute or registry key whose lack the text reports, if this process has it."""
+    for pattern, find in tables.LOOKUP_ERRORS.items():
+        if match := pattern.match(text):
+            return find(match)
     if text.startswith("AttributeError") and (match := _ATTRIBUTE.search(text)):
-        kind, owner, operators, name = match.groups()
-        if operators:
-            is_here = hasattr(getattr(getattr(sys.modules.get("torch"), "ops", None), operators, None), name)
-            return f"torch.ops.{operators}.{name}" if is_here else None
+        kind, owner, name = match.groups()
         if kind == "module":
             return f"{owner}.{name}" if name in own_attributes(sys.modules.get(owner)) else None
         classes = [cls for cls in search.classes() if cls.__name__ == owner]

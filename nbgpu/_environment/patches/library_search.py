@@ -8,24 +8,19 @@ from collections.abc import Callable, Container, Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from nbgpu._environment.modules.places import Home
+from nbgpu._environment.modules.places import Home, Place
+from nbgpu._environment.patches import tables
 from nbgpu._objects.parts import WRAPPERS
 from nbgpu._transfer.pickling.definitions import is_importable
 from nbgpu._util import ATOMS, own_attributes
 from nbgpu._util.installed import is_installed
 from nbgpu._util.walk import Walk
 
-Place = tuple[Home, Any]
-
 # These serve the process itself: its display, its channels, its threads and its imports.
 _OF_THE_PROCESS = re.compile(
     r"(__main__|IPython|ipykernel|nbgpu|google\.colab|debugpy|cloudpickle|psutil|pynvml|ray)\b"
     r"|(io|threading|asyncio|signal|importlib|multiprocessing|os\.environ|logging\.(root|lastResort))\b"
     r"|sys\.(?!argv)|builtins\.(open|input|breakpoint|display|get_ipython|_)"
-)
-# These go with the libraries' settings, which a setup cell or an item may change.
-_SETTINGS = re.compile(
-    r"torch\.backends|pandas\.options|jax\.config|.*\brcParams\b|warnings\.filters|logging.*\.level"
 )
 _ENTRY_POINT = re.compile(r"([\w.]+):[\w.]+")
 _MOST_ENTRIES = 20_000
@@ -35,7 +30,9 @@ _MOST_PARTS = 32
 def is_carried(home: Home, key: object) -> bool:
     """Whether it is a place in a library where a worker should have the notebook's value."""
     label = home.label(key)
-    return is_library(home.module) and not (_OF_THE_PROCESS.match(label) or _SETTINGS.match(label))
+    if not is_library(home.module) or _OF_THE_PROCESS.match(label):
+        return False
+    return not re.match("|".join(tables.SETTINGS), label)
 
 
 def is_library(name: str) -> bool:
@@ -128,7 +125,7 @@ def _members(holder: object) -> dict[Any, Any]:
 def registry_entries(packages: Container[str]) -> Iterator[tuple[Place, object]]:
     """The entries of the dicts that these packages keep in globals, or in those globals' attributes."""
     seen: set[int] = set()
-    tables: set[int] = set()
+    listed: set[int] = set()
     for name, module in list(sys.modules.items()):
         package = name.partition(".")[0]
         if package not in packages or not is_library(name):
@@ -141,9 +138,9 @@ def registry_entries(packages: Container[str]) -> Iterator[tuple[Place, object]]
             if next(authors(value), "").partition(".")[0] == package:
                 held += [((key, inner), part) for inner, part in _public(own_attributes(value).items())]
             for steps, table in held:
-                is_new = issubclass(type(table), dict) and id(table) not in tables
+                is_new = issubclass(type(table), dict) and id(table) not in listed
                 if is_new and dict.__len__(table) < _MOST_ENTRIES:
-                    tables.add(id(table))
+                    listed.add(id(table))
                     yield from (((Home(name, steps), at), entry) for at, entry in list(dict.items(table)))
 
 

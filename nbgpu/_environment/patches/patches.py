@@ -4,21 +4,16 @@ import sys
 import threading
 from collections.abc import Iterator, Set
 from types import FunctionType, ModuleType
-from typing import Any
 
 from nbgpu._environment.modules import user_modules
 from nbgpu._environment.modules.history import CellHistory
 from nbgpu._environment.modules.module_state import Found
-from nbgpu._environment.modules.places import ABSENT, Binding, Home, contents
+from nbgpu._environment.modules.places import ABSENT, Binding, Home, Place, contents
 from nbgpu._environment.patches import library_search as search
-from nbgpu._environment.patches.library_search import Place
+from nbgpu._environment.patches import tables
 from nbgpu._transfer.pickling.pickler import is_plain
+from nbgpu._util.libraries import load_imported
 from nbgpu._util.process import collector_paused
-
-_PATCHES_ON_REQUEST = "tqdm"  # `tqdm.pandas()` adds methods of its own to another library's classes
-_EVERYONES = {"torch", "numpy"}  # So much registers with these that it shows no need of it.
-_GLOBAL_HOOKS = "torch.nn.modules.module"  # torch's other tables fill by themselves, as it compiles
-_SAFE_GLOBALS = Home("torch._weights_only_unpickler")  # what `torch.load` accepts
 
 
 class Patches:
@@ -34,13 +29,15 @@ class Patches:
         self._lock = threading.Lock()
 
     def update(self, history: CellHistory) -> None:
+        load_imported()
         with self._lock, collector_paused():
             own = tuple(user_modules.own())
-            if (history.suspicions, own) != self._searched:
-                self._searched = history.suspicions, own
+            searched = history.suspicions, own
+            if searched != self._searched:
                 for name in own:
                     history.add_module(name)
                 self._found = dict.fromkeys(_users_places(history, {"__main__", *own}))
+                self._searched = searched  # Only now, so that a search that fails does so in every call.
             if self._looked == (now := (history.cells, len(sys.modules), own)):
                 return
             self._looked, idle = now, sorted(_idle_imports(history))
@@ -80,11 +77,11 @@ class Patches:
         found = (each for each in self.bindings(history, frozenset(), frozenset()) if each.is_edited)
         return {each.label: value for each in found for value in each.binding.values.values()}
 
-    def operators(self, history: CellHistory) -> list[Any]:
-        """The notebook's custom operators. Code may name them only through `torch.ops`."""
-        module = sys.modules.get("torch._library.custom_ops") if "torch" in history.registrars else None
-        defined = list(getattr(module, "OPDEFS", {}).values())
-        return [operator for operator in defined if "__main__" in search.authors(operator._init_fn)]
+    def self_registering(self, history: CellHistory) -> Iterator[tuple[str, str, object]]:
+        """The notebook's objects that a library knows by name, each after that package and its label."""
+        for package, find in tables.SELF_REGISTERING.items():
+            if package in history.registrars:
+                yield from ((package, label, value) for label, value in find().items())
 
 
 def _is_of_own_function(home: Home) -> bool:
@@ -94,22 +91,25 @@ def _is_of_own_function(home: Home) -> bool:
 
 def _users_places(history: CellHistory, users: Set[str]) -> Iterator[Place]:
     def is_wanted(author: str) -> bool:
-        return author in users or author.partition(".")[0] == _PATCHES_ON_REQUEST
+        return author in users or author.partition(".")[0] in tables.PATCHES_ON_REQUEST
 
     for (home, key), author in search.attributes(is_wanted):
-        if author in users or (home.package == "pandas" and _PATCHES_ON_REQUEST in history.registrars):
+        package = author.partition(".")[0]
+        is_requested = (
+            package in history.registrars and tables.PATCHES_ON_REQUEST.get(package) == home.package
+        )
+        if author in users or is_requested:
             yield home, key
     for (home, key), entry in search.registry_entries(history.registrars):
         is_named = type(key) is str and key in history.keys and "::" not in key  # Operators go apart.
         # Under a class of the user's, anything but a definition is the library's own note about that class.
         of_key = search.authors(key) if issubclass(type(entry), type | FunctionType) else ()
         is_users = is_named or not users.isdisjoint([*of_key, *search.authors(entry, depth=2)])
-        if is_users and (home.package != "torch" or home.module == _GLOBAL_HOOKS):
+        if is_users and tables.ONLY_REGISTRIES.get(home.package, home.module) == home.module:
             yield home, key
-    if "add_safe_globals" in history.registrars.get("torch", ()):
-        yield from (
-            (_SAFE_GLOBALS, name) for name in ("_marked_safe_globals_set", "_marked_safe_globals_list")
-        )
+    for package, find in tables.FURTHER_PLACES.items():
+        if package in history.registrars:
+            yield from find(history.registrars[package])
 
 
 def _idle_imports(history: CellHistory) -> Iterator[str]:
@@ -139,9 +139,9 @@ def _effects(history: CellHistory, idle: list[str], own: tuple[str, ...]) -> dic
 
     held = (each for name in own for each in list(vars(sys.modules[name]).values()))
     paths = [*history.aliases.values(), *(each.__name__ for each in held if type(each) is ModuleType)]
-    libraries = {path.partition(".")[0] for path in paths} - _EVERYONES - sys.stdlib_module_names
+    libraries = {path.partition(".")[0] for path in paths} - tables.UBIQUITOUS - sys.stdlib_module_names
     libraries = set(filter(search.is_library, libraries))
-    foreign = by_package.keys() - _EVERYONES
+    foreign = by_package.keys() - tables.UBIQUITOUS
     if libraries and (own or foreign):
         for (home, _), author in (
             search.attributes(lambda name: name.partition(".")[0] in foreign) if foreign else ()
