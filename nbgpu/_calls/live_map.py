@@ -118,7 +118,7 @@ def _lent_arrays(graph: Graph, lent: list[object]) -> dict[str, list[object]]:
     cupy_array = getattr(sys.modules.get("cupy"), "ndarray", ())
     arrays = defaultdict(list)
     obj: Any
-    for entry, obj in graph.objects() if addresses else ():
+    for entry, obj in graph.index.objects() if addresses else ():
         if issubclass(type(obj), tensor) and str(obj.layout) == "torch.strided" and not obj.is_nested:
             if obj.data_ptr() in addresses:  # Only its memory is lent: a new `grad`, say, does no harm.
                 arrays[graph.labels[entry]].append(obj.detach())

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from nbgpu._capture.entries import EntrySerializer
+from nbgpu._capture.entries import CONTAINERS, EntryIndex
 from nbgpu._code.names import Facts, code_facts
 from nbgpu._environment.modules.module_objects import ModuleObjects
 from nbgpu._environment.modules.module_state import ModuleState
@@ -22,10 +22,11 @@ from nbgpu._objects.kinds import is_inert
 from nbgpu._protocol.messages import Entry
 from nbgpu._transfer.memory.payload import Route
 from nbgpu._transfer.memory.routing import Draft
-from nbgpu._transfer.pickling.pickler import is_plain
+from nbgpu._transfer.pickling.pickler import is_bulky, is_plain
+from nbgpu._transfer.pickling.serializer import Serializer
 from nbgpu._util import ATOMS, PickledCall
 from nbgpu._util.errors import OptionError, TransferError
-from nbgpu._util.process import current_shell
+from nbgpu._util.process import collector_paused, current_shell
 
 _WORKERS_OWN = {"__name__", "__builtins__", "__builtin__", "__spec__", "__loader__", "__package__", "__doc__"}
 _SHELLS_OWN = {"get_ipython", "exit", "quit", "open"}
@@ -38,15 +39,31 @@ _REDUCERS = ("__reduce__", "__reduce_ex__")
 _ADVICE = "Create it there with %%gpu_setup, or use only the parts that the cell needs."
 
 
-class Graph(EntrySerializer):
-    """A run of entries, each the pickle of a (name, value). Names in `lasting` are the workers' own."""
+class Graph(Serializer):
+    """A run of entries, each the pickle of a (name, value). Names in `lasting` are the workers' own.
+
+    With `one_memo` the entries are one pickler's output, for a worker that opens them all in one go.
+    """
 
     homeward = False
 
     def __init__(
-        self, route: Route, namespace: dict[str, Any], lasting: Set[str], objects: ModuleObjects
+        self,
+        route: Route,
+        namespace: dict[str, Any],
+        lasting: Set[str],
+        objects: ModuleObjects,
+        *,
+        one_memo: bool = False,
     ) -> None:
         super().__init__(route)
+        self.index = EntryIndex()
+        self._entry_of = self.index.entry_of
+        self._has_one_memo = one_memo
+        self._is_in_entry = self._is_optional = (
+            False  # the latest entry is not yet in the index; it is optional
+        )
+        self._is_probe = False  # it is made only to see whether some globals can be sent
         self.namespace = namespace
         self.lasting = lasting
         self.assigned: Set[str] = frozenset()  # by the cell, before the code that is now being followed runs
@@ -61,7 +78,7 @@ class Graph(EntrySerializer):
         self.dynamic = False
         self.stores: set[str] = set()  # the attributes that its code may assign
         self.modules = ModuleState(objects)
-        self.stand_ins = objects.stand_ins
+        self.stand_ins: Mapping[int, Any] = objects.stand_ins  # by id, what is pickled in an object's place
         self.package: str | None = None  # as in `Entry`, for those that are added from now on
         self.left_behind: list[str] = []  # warnings
         self.by_reference: list[str] = []  # the variables for which a worker takes its own module's object
@@ -102,6 +119,18 @@ class Graph(EntrySerializer):
                 self.captured[name] = self.namespace[name]
                 self._dump(name, self.namespace[name], name)
         self.assigned, self._read_only = frozenset(), (len(self.labels), len(self._views))
+
+    def end_entry(self) -> None:
+        """Let what is pickled from now on refer to the objects of the entries so far."""
+        if self._is_in_entry:
+            with collector_paused():
+                memo, self._is_in_entry = self.memo.copy(), False
+            self.clear_memo()
+            self.index.add(memo, self.stand_ins, is_optional=self._is_optional)
+
+    def entry_of(self, obj: object) -> int | None:
+        """The number of the finished entry that has this object."""
+        return self._entry_of.get(id(obj))
 
     def draft(self) -> Draft:
         return super().draft()._replace(read_only=self._read_only[1])
@@ -190,6 +219,14 @@ class Graph(EntrySerializer):
                     modules.append(child)
         return [module.__name__ for module in modules[own:]]
 
+    def persistent_id(self, obj: object) -> object:
+        """What to pickle in place of an object, if anything. The pickler asks about every one."""
+        if id(obj) in self._entry_of:
+            return self.index.reference_to(obj)
+        if type(obj) in CONTAINERS and is_bulky(obj):
+            return self.index.flattened(obj)
+        return self.stand_ins.get(id(obj)) if self.stand_ins else None
+
     def reducer_override(self, obj: object) -> Any:
         # A module's sentinel means something only as that very object.
         if type(obj) is object and (place := self.modules.place_of(obj)):
@@ -271,10 +308,12 @@ class Graph(EntrySerializer):
 
     def _obstacle(self, names: Iterable[str]) -> str | None:
         """Why these globals cannot be sent, if they cannot."""
-        trial = _Trial(self.route, self.namespace, self.lasting, self.modules.objects)
-        trial.captured, trial.assigned = dict(self.captured), self.assigned
+        if self._is_probe:
+            return "a probe leaves out what is only hinted at"
+        probe = Graph(self.route, self.namespace, self.lasting, self.modules.objects)
+        probe.captured, probe.assigned, probe._is_probe = dict(self.captured), self.assigned, True
         try:
-            trial.add_globals(names)
+            probe.add_globals(names)
         except TransferError as error:
             return str(error).partition(": ")[2].partition(".\n")[0]
         return None
@@ -307,7 +346,9 @@ class Graph(EntrySerializer):
         self.labels.append(label)
         self.starts.append((views, value))
         try:
-            self.dump_entry((name, value), is_optional=is_optional)
+            self.end_entry()
+            self._is_in_entry, self._is_optional = not self._has_one_memo, is_optional
+            self.dump((name, value))
             reason = self._obstacle(self._wanted) if is_optional and self._wanted else None
         except Exception as error:
             shown = next(iter(value.values.values()), None) if isinstance(value, Binding) else value
@@ -315,18 +356,14 @@ class Graph(EntrySerializer):
         if reason is None:
             self._options.append((self._file.tell(), self.package, is_optional, warns))
             return None
-        self.drop_entry(start, views)
-        del self.labels[-1], self.starts[-1], self._wanted[wanted:]
+        self._is_in_entry = False
+        self.index.forget_unfinished()
+        self.clear_memo()
+        self._file.truncate(self._file.seek(start))
+        del self._views[views:], self.labels[-1], self.starts[-1], self._wanted[wanted:]
         self.captured = dict(itertools.islice(self.captured.items(), captured))
         self.shared_state.pop(label, None)
         return reason
-
-
-class _Trial(Graph):
-    """A throwaway graph that shows whether a name can be sent, with all that it needs in turn."""
-
-    def _obstacle(self, names: Iterable[str]) -> str | None:
-        return "a trial leaves out what is only hinted at"
 
 
 def _variable(value: object, namespace: dict[str, Any]) -> str | None:

@@ -23,7 +23,9 @@ class ItemGraph(Graph):
     """An item, and those of its globals that the call's graph lacks."""
 
     def __init__(self, shared: Graph, is_as_sent: Callable[[object], bool] | None = None) -> None:
-        super().__init__(shared.route, shared.namespace, shared.lasting, shared.modules.objects)
+        super().__init__(
+            shared.route, shared.namespace, shared.lasting, shared.modules.objects, one_memo=True
+        )
         self._is_as_sent = is_as_sent
         self.assigned = shared.targets
         self.checked_files = shared.checked_files
@@ -32,14 +34,11 @@ class ItemGraph(Graph):
         shared.end_entry()
 
     def persistent_id(self, obj: object) -> object:
-        """Refer to an object of the call's graph, unless it has changed. The item's entries share a memo."""
-        reference = self._shared.reference_to(obj)
+        """Refer to an object of the call's graph, unless it has changed."""
+        reference = self._shared.index.reference_to(obj)
         if reference is not None and (self._is_as_sent is None or self._is_as_sent(obj)):
             return reference
-        return self.flattened(obj) or self.stand_ins.get(id(obj))
-
-    def end_entry(self) -> None:
-        pass
+        return self.index.flattened(obj) or self.stand_ins.get(id(obj))
 
     def met_shared_state(self, description: str, *, unless_own: bool = False) -> None:
         if not unless_own:

@@ -76,7 +76,7 @@ class LateItems:
     def is_captured(self, value: object) -> bool:
         """Whether it is one of the call's objects, to which an item only refers."""
         self.graph.end_entry()
-        return self.graph.reference_to(value) is not None
+        return self.graph.index.reference_to(value) is not None
 
     def is_as_sent(self, value: object) -> bool:
         """Whether it is one of the call's objects, and a live input has left it as the workers have it."""

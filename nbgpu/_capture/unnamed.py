@@ -12,13 +12,6 @@ from nbgpu._transfer.pickling.preamble import Preamble
 from nbgpu._util.errors import TransferError, type_and_text
 
 
-class _WholeGraph(Graph):
-    """A graph whose entries have one memo, as they are opened together."""
-
-    def end_entry(self) -> None:
-        pass
-
-
 class Unnamed:
     """The notebook's functions and classes that a call's graph lacks, as they were when it was made."""
 
@@ -34,7 +27,7 @@ class Unnamed:
 
     def pack(self, name: str) -> Payload | str:
         """The definition with the globals that it needs, or why they cannot be sent."""
-        graph = _WholeGraph(Route(), self._namespace, self._there, self._objects)
+        graph = Graph(Route(), self._namespace, self._there, self._objects, one_memo=True)
         graph.stand_ins = {}  # The running item may have changed the worker's own.
         try:
             graph.captured[name] = self.definitions[name]
