@@ -13,10 +13,12 @@ from typing import Any
 from nbgpu._devices import host_memory
 from nbgpu._util import ATOMS
 from nbgpu._util.errors import OptionError
+from nbgpu._util.walk import Walk
 
 _BYTES_PER_ITEM = 100  # the least that its slots in the notebook's lists take
 _SURE_TO_FIT = 1 << 20
-_MOST_NESTED = 8
+_MOST_NESTED = 8  # iterators, within each other or side by side
+_MOST_SEARCHED = 256
 _DICTS: tuple[dict[int, int], ...] = ({}, collections.OrderedDict())
 _VIEWS = [view for each in _DICTS for view in (each, each.values(), each.items())]
 _CONTAINERS: list[Any] = [[], (), range(0), "", "é", b"", bytearray(), set(), collections.deque(), *_VIEWS]
@@ -121,19 +123,21 @@ def _shortest(lengths: list[float | None]) -> float | None:
 
 def _sources_of(item: Any) -> dict[int, object]:
     """By id, the iterators that an item, or a part of a tuple, reads from."""
-    level: list[Any] = [
-        part for part in (item if type(item) is tuple else [item]) if isinstance(part, Iterator)
+    iterators = [part for part in (item if type(item) is tuple else [item]) if isinstance(part, Iterator)]
+    if not iterators:
+        return {}
+    first = [source for each in iterators[:_MOST_NESTED] for source in _direct_sources(each)]
+    found = Walk(first, _direct_sources, most=_MOST_SEARCHED, deepest=_MOST_NESTED - 1).finish()
+    return {key: each for key, each in found.items() if type(each) not in (tuple, itertools.repeat)}
+
+
+def _direct_sources(value: object) -> list[object]:
+    """The iterators that it holds, and the short tuples, since that is how `zip` and `map` hold theirs."""
+    return [
+        part
+        for part in gc.get_referents(value)
+        if isinstance(part, Iterator) or (type(part) is tuple and len(part) <= _MOST_NESTED)
     ]
-    sources: dict[int, object] = {}
-    for _ in range(_MOST_NESTED if level else 0):
-        parts = [part for part in gc.get_referents(*level[:_MOST_NESTED]) if id(part) not in sources]
-        level = [
-            part
-            for part in parts
-            if isinstance(part, Iterator) or (type(part) is tuple and len(part) <= _MOST_NESTED)
-        ]
-        sources |= {id(part): part for part in level if type(part) not in (tuple, itertools.repeat)}
-    return sources
 
 
 def _with_groups_read(item: Any) -> Any:

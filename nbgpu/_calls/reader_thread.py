@@ -14,6 +14,7 @@ from typing import Any
 from nbgpu import _devices as devices
 from nbgpu._environment.settings import torch_settings
 from nbgpu._util.installed import is_installed
+from nbgpu._util.walk import Walk
 
 _PER_THREAD = ("grad", "device", "autocast")  # how the names of such settings of torch begin
 # Objects of these work only in the thread that made them, or only in the main one.
@@ -92,21 +93,15 @@ def _torch_state() -> Settings:
 
 def is_bound_to_thread(iterator: object) -> bool:
     """Whether it holds, or its code names, something that another thread cannot use, as a SQLite cursor."""
-    found, seen = [iterator], {id(iterator)}
-    for value in found:
-        kind = type(value)
-        package = str(kind.__module__).partition(".")[0]
-        if (
-            package in _BOUND_PACKAGES
-            or issubclass(kind, threading.local)
-            or value is sys.modules.get("signal")
-        ):
-            return True
-        for part in _parts(value) if len(found) < _MOST_SEARCHED else ():
-            if id(part) not in seen and type(part) not in (str, int, float):
-                seen.add(id(part))
-                found.append(part)
-    return False
+    return any(map(_is_bound, Walk([iterator], _parts, most=_MOST_SEARCHED)))
+
+
+def _is_bound(value: object) -> bool:
+    kind = type(value)
+    package = str(kind.__module__).partition(".")[0]
+    return (
+        package in _BOUND_PACKAGES or issubclass(kind, threading.local) or value is sys.modules.get("signal")
+    )
 
 
 def _parts(value: Any) -> Iterable[object]:

@@ -8,7 +8,7 @@ import linecache
 import os
 import re
 import sys
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -27,6 +27,7 @@ from nbgpu._transfer.pickling.serializer import Serializer
 from nbgpu._util import ATOMS, PickledCall
 from nbgpu._util.errors import OptionError, TransferError
 from nbgpu._util.process import collector_paused, current_shell
+from nbgpu._util.walk import Walk
 
 _WORKERS_OWN = {"__name__", "__builtins__", "__builtin__", "__spec__", "__loader__", "__package__", "__doc__"}
 _SHELLS_OWN = {"get_ipython", "exit", "quit", "open"}
@@ -209,15 +210,8 @@ class Graph(Serializer):
 
     def submodules(self) -> list[str]:
         """The submodules that the code may reach as attributes, such as `xml.dom.minidom` from `xml`."""
-        modules = list(dict.fromkeys(self._modules))
-        own = len(modules)
-        for module in modules:
-            for word in self.words:
-                child = sys.modules.get(name := f"{module.__name__}.{word}")
-                is_attribute = child is vars(module).get(word)
-                if child is not None and is_attribute and getattr(child, "__name__", "") == name:
-                    modules.append(child)
-        return [module.__name__ for module in modules[own:]]
+        first = [child for module in dict.fromkeys(self._modules) for child in self._named_children(module)]
+        return [module.__name__ for module in Walk(first, self._named_children)]
 
     def persistent_id(self, obj: object) -> object:
         """What to pickle in place of an object, if anything. The pickler asks about every one."""
@@ -279,14 +273,27 @@ class Graph(Serializer):
 
     def _all_reads(self, function: FunctionType) -> list[str]:
         """The globals that it reads, and that the notebook's functions among them read in turn."""
-        names: dict[str, None] = {}
-        functions = [function]
-        for each in functions:
-            new = sorted(code_facts(each.__code__).reads - names.keys())
-            names.update(dict.fromkeys(new))
-            values = map(self.namespace.get, new)
-            functions += [f for f in values if type(f) is FunctionType and f.__globals__ is self.namespace]
-        return list(names)
+
+        def functions_read(reader: FunctionType) -> list[FunctionType]:
+            values = map(self.namespace.get, sorted(code_facts(reader.__code__).reads))
+            return [
+                each for each in values if type(each) is FunctionType and each.__globals__ is self.namespace
+            ]
+
+        reads = (sorted(code_facts(each.__code__).reads) for each in Walk([function], functions_read))
+        return list(dict.fromkeys(itertools.chain.from_iterable(reads)))
+
+    def _named_children(self, module: ModuleType) -> Iterator[ModuleType]:
+        """The submodules that are attributes of `module`, under a word that the code uses."""
+        for word in self.words:
+            name = f"{module.__name__}.{word}"
+            child: Any = sys.modules.get(name)
+            if (
+                child is not None
+                and child is vars(module).get(word)
+                and getattr(child, "__name__", "") == name
+            ):
+                yield child
 
     def _note(self, facts: Facts) -> None:
         self.words |= facts.words

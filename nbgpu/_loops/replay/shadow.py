@@ -1,7 +1,9 @@
 """Decides whether a loop's items can be read ahead, though its bookkeeping may change their source."""
 
 import ast
+import functools
 import gc
+from collections.abc import Set
 from types import FunctionType, GeneratorType, ModuleType
 from typing import Any
 
@@ -11,7 +13,7 @@ from nbgpu._loops.divide.division import Division
 from nbgpu._loops.divide.refusals import quoted, refusal
 from nbgpu._loops.replay.variable_kinds import is_outlet
 from nbgpu._objects.kinds import is_inert
-from nbgpu._util import ATOMS
+from nbgpu._util.walk import Walk
 
 _MOST_SEARCHED = 500
 _MOST_PARTS = 50  # of one object
@@ -46,31 +48,41 @@ def names_behind(
 ) -> tuple[set[str], bool]:
     """The variables that an iterator may yet read, and whether the notebook's code makes its items."""
     by_id = {id(value): name for name, value in variables.items() if not is_inert(value)}
-    names, runs_code = set(), False
-    found, seen = [iterator], {id(iterator)}
-    for value in found:
+    names: set[str] = set()
+    runs_code = False
+    for value in Walk([iterator], functools.partial(_within_reach, namespace), most=_MOST_SEARCHED):
         if id(value) in by_id:
             names.add(by_id[id(value)])
-        parts: list[Any] = gc.get_referents(value)[:_MOST_PARTS]
-        frame = value.gi_frame if type(value) is GeneratorType else None
-        home = frame.f_globals if frame else value.__globals__ if type(value) is FunctionType else None
-        if home is namespace:
-            reads = code_facts(frame.f_code if frame else value.__code__).reads  # type: ignore[attr-defined]
+        reads = _notebook_reads(value, namespace)
+        if reads is not None:
             names |= reads & variables.keys()
-            parts += [namespace[name] for name in reads if name in namespace]
             runs_code = True
-        elif type(value).__module__ == "__main__":
-            parts += vars(type(value)).values()
-        for part in (
-            parts if len(found) < _MOST_SEARCHED and (frame or home is None or home is namespace) else ()
-        ):
-            is_globals = type(part) is dict and "__builtins__" in part
-            if not (
-                type(part) in ATOMS or id(part) in seen or is_globals or isinstance(part, type | ModuleType)
-            ):
-                seen.add(id(part))
-                found.append(part)
     return names, runs_code
+
+
+def _notebook_reads(value: object, namespace: dict[str, Any]) -> Set[str] | None:
+    """The globals that a function or a generator of the notebook reads. For anything else, None."""
+    if type(value) is FunctionType and value.__globals__ is namespace:
+        return code_facts(value.__code__).reads
+    frame = value.gi_frame if type(value) is GeneratorType else None
+    return code_facts(frame.f_code).reads if frame and frame.f_globals is namespace else None
+
+
+def _within_reach(namespace: dict[str, Any], value: object) -> list[object]:
+    """What an object holds, and what the notebook's code in it names. Libraries' code is not followed."""
+    reads = _notebook_reads(value, namespace)
+    if reads is None and type(value) is FunctionType:
+        return []
+    parts = gc.get_referents(value)[:_MOST_PARTS]
+    if reads is not None:
+        parts += [namespace[name] for name in reads if name in namespace]
+    elif type(value).__module__ == "__main__":
+        parts += vars(type(value)).values()
+    return [part for part in parts if not (isinstance(part, type | ModuleType) or _is_globals(part))]
+
+
+def _is_globals(value: object) -> bool:
+    return type(value) is dict and "__builtins__" in value
 
 
 def without_bar(items: ast.expr) -> ast.expr:
