@@ -62,7 +62,8 @@ del _backend
 
 # A panel is drawn at each refresh, and each drawing samples the GPUs' load.
 REDRAW_AT_ONCE = "\n".join(
-    _set("nbgpu._display.live_panel", name, 0.01) for name in ("QUICK_SECONDS", "_SHORTEST_PAUSE")
+    _set("nbgpu._display.live_panel", name, value)
+    for name, value in {"QUICK_SECONDS": 0, "_SHORTEST_PAUSE": 0, "_BYTES_PER_SECOND": 10**9}.items()
 )
 
 
