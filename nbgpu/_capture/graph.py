@@ -287,12 +287,9 @@ class Graph(Serializer):
         """The submodules that are attributes of `module`, under a word that the code uses."""
         for word in self.words:
             name = f"{module.__name__}.{word}"
-            child: Any = sys.modules.get(name)
-            if (
-                child is not None
-                and child is vars(module).get(word)
-                and getattr(child, "__name__", "") == name
-            ):
+            child = sys.modules.get(name)
+            is_attribute = child is vars(module).get(word)
+            if child is not None and is_attribute and getattr(child, "__name__", "") == name:
                 yield child
 
     def _note(self, facts: Facts) -> None:
