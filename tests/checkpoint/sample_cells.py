@@ -139,7 +139,8 @@ for n in [1, 2, 3, 4]:
     reference, lock, scrap = weakref.ref(trial), threading.Lock(), [n]
     del scrap
     if best is None or value > best:
-        best, winner = value, trial
+        best = value
+        winner = trial
     if work(n) == 4:
         break
 grid = {}
@@ -168,7 +169,7 @@ def parts(n):
         "list": [n], "set": {n}, "deque": collections.deque([n]), "ordered": collections.OrderedDict(a=n),
         "trial": Trial(n), "slotted": Slotted(n), "bytes": bytearray([n]), "array": np.arange(3.0) * n,
         "tensor": torch.arange(3.0) * n, "leaf": torch.ones(2, requires_grad=True),
-        "generator": np.random.default_rng(n), "random": random.Random(n),
+        "random": random.Random(n),
     }
 def change(item):
     item["new"] = work("added")
@@ -177,23 +178,24 @@ def change(item):
     del item["slotted"].a
     item["bytes"].append(7), item["array"].fill(4), item["tensor"].add_(1)
     (item["leaf"] * 3).sum().backward()
-    return item["generator"].random(), item["random"].random()
+    return item["random"].random()
 items = [parts(1), parts(2)]
 firsts = [dict(item) for item in items]
 """,
         LOOP
         + """out = []
 for item in items:
-    draws = change(item)
-    out.append((item, *draws))
+    draw, generator = change(item), np.random.default_rng(0)
+    out.append((item, draw, generator))
+    generator.random()
 """,
         [2],
         """[
     (
-        kept is item, draws, item["new"], [item[name] is first[name] for name in first],
-        list(first.values())[:10], item["leaf"].grad, item["generator"].random(), item["random"].random(),
+        kept is item, draw, item["new"], [item[name] is first[name] for name in first],
+        list(first.values())[:10], item["leaf"].grad, generator.random(), item["random"].random(),
     )
-    for (kept, *draws), item, first in zip(out, items, firsts, strict=True)
+    for (kept, draw, generator), item, first in zip(out, items, firsts, strict=True)
 ]""",
     ),
     "loop-models": Sample(
@@ -227,17 +229,20 @@ def local_class(width):
     return Local
 """,
         LOOP
-        + """out = []
+        + """out, best = [], 0
 for n in [1, 2]:
     def make(factor):
         def scale(x: int, by=factor, *, plus=0):
             return x * by * factor + plus + OFFSET
         return scale
     out.append((make(work(n)), lambda: OFFSET, local_class(n)()))
+    if n > best:
+        best, winner = n, make(n)
 OFFSET = 100
 """,
         [2],
-        "[(f(2), f.__qualname__, f.__annotations__, g(), each.size) for f, g, each in out], make(3)(1)",
+        "[(f(2), f.__qualname__, f.__annotations__, g(), each.size) for f, g, each in out], "
+        "make(3)(1), best, winner(1)",
         is_exact=True,
     ),
     "loop-libraries": Sample(
@@ -511,9 +516,9 @@ work(item)""",
         [2],
     ),
     "map-exact-items": Sample(
-        "ITEMS = [Net(2.0), torch.nn.Dropout(0.5), eval('lambda x: x + 1'), np.random.default_rng(0)]",
+        "ITEMS = [Net(2.0), torch.nn.Dropout(0.5), eval('lambda x: x + 1')]",
         POSITIONS + "work(nbgpu.item().index)",
-        [4],
+        [3],
         is_exact=True,
     ),
     "map-frames": Sample(
