@@ -5,16 +5,9 @@
 # root, Chromium. $CHROMIUM names another browser of that family, and $NBGPU_SCREENSHOTS a folder for pictures.
 set -euo pipefail
 cd "$(dirname "$0")/.."
+source scripts/common.sh
 
-if ! command -v "${CHROMIUM:-chromium}" >/dev/null; then
-    if [ -n "${CHROMIUM:-}" ] || [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
-        echo "${CHROMIUM:-Chromium} is missing. Install it (sudo apt-get install chromium), or set CHROMIUM." >&2
-        exit 1
-    fi
-    apt-get update -qq
-    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends \
-        chromium fonts-dejavu-core >/dev/null
-fi
+[ -n "${CHROMIUM:-}" ] || debian_program chromium chromium fonts-dejavu-core
 
 python=${PYTHON:-.venv/bin/python}
 [ -n "${PYTHON:-}" ] || [ -x "$python" ] || python3 -m venv .venv

@@ -5,6 +5,7 @@
 # The Windows Python and Wine's drive are kept in $NBGPU_WINE_DIR (default: ~/.cache/nbgpu-wine).
 set -euo pipefail
 cd "$(dirname "$0")/.."
+source scripts/common.sh
 
 home=${NBGPU_WINE_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/nbgpu-wine}
 version=3.11
@@ -12,23 +13,11 @@ version=3.11
 # so what only Windows needs (colorama) is named here.
 packages=(cloudpickle colorama ipykernel "numpy<2" nvidia-ml-py psutil pytest pytest-timeout xxhash)
 
-if ! command -v wine >/dev/null; then
-    if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then
-        echo "Wine is missing. Install it, for example with: sudo apt-get install wine wine64" >&2
-        exit 1
-    fi
-    apt-get update -qq
-    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends wine wine64 >/dev/null
-fi
+debian_program wine wine wine64
 
 if [ "$(cat "$home/installed" 2>/dev/null)" != "$version ${packages[*]}" ]; then
-    if ! command -v micromamba >/dev/null; then
-        echo "micromamba is missing. Install it and put it on PATH: it fetches the Windows Python." >&2
-        exit 1
-    fi
-    rm -rf "$home/python"
     mkdir -p "$home"
-    micromamba create -q -y -p "$home/python" --platform win-64 -c conda-forge "python=$version"
+    conda_environment "$home/python" --platform win-64 "python=$version"
     rm -rf "$home/python/lib" # pip, laid out for Linux; to Wine it would hide Lib
     "${PYTHON:-python3}" -m pip install -q --target "$home/python/Lib/site-packages" \
         --platform win_amd64 --python-version "$version" --only-binary=:all: "${packages[@]}"
