@@ -10,8 +10,8 @@ from typing import Any
 
 from nbgpu._code.names import closure_of, code_facts
 from nbgpu._transfer.pickling.definitions import is_importable
-from nbgpu._util import ATOMS
 from nbgpu._util.errors import type_and_text
+from nbgpu._util.walk import PathWalk
 
 _MOST_VISITED = 1_000_000
 
@@ -33,21 +33,22 @@ def blame(name: str, value: object, culprit: object, error: BaseException) -> st
 
 
 def _path_to(culprit: object, name: str, value: object) -> str | None:
-    seen = {id(value): value}
-    queue = deque([(name, value)])
-    while queue and len(seen) < _MOST_VISITED:
-        path, part = queue.popleft()
-        if part is culprit:
-            return path
-        with contextlib.suppress(Exception):
-            for step, child in _parts(part):
-                if type(child) not in ATOMS and id(child) not in seen:
-                    seen[id(child)] = child
-                    queue.append((path + step, child))
-    return None
+    walk = PathWalk([(name, value)], _readable_parts, most=_MOST_VISITED)
+    if not any(each is culprit for each in walk):
+        return None
+    return "".join(map(walk.selector, walk.trail(culprit)))
 
 
-def _parts(value: Any) -> Iterator[tuple[str, object]]:
+def _readable_parts(value: object) -> Iterator[tuple[str, object]]:
+    with contextlib.suppress(Exception):
+        yield from _pickled_parts(value)
+
+
+def _pickled_parts(value: Any) -> Iterator[tuple[str, object]]:
+    """What a pickler may reach from an object, each after the text that a message adds for it.
+
+    That is more than `parts.parts` gives: it has a function's globals, and the inside of opaque objects.
+    """
     if isinstance(value, ModuleType) or (isinstance(value, type | FunctionType) and is_importable(value)):
         return
     if isinstance(value, FunctionType):

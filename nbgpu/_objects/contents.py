@@ -1,7 +1,8 @@
 """Tells whether the content of memory, or the pickle of an object, is as it was."""
 
+import sys
 from collections.abc import Container, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nbgpu import _devices as devices
 from nbgpu._devices import host
@@ -17,6 +18,13 @@ class MemoryRange(NamedTuple):
     address: int
     size: int
     device: int | None
+
+
+def range_of(array: Any) -> MemoryRange:
+    """The memory from the first byte of a NumPy array to its last."""
+    numpy = sys.modules["numpy"]
+    start, end = getattr(numpy.lib, "array_utils", numpy).byte_bounds(array)  # NumPy 2 has moved it.
+    return MemoryRange(start, end - start, None)
 
 
 class Contents:

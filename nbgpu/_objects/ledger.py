@@ -9,13 +9,14 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any
 
 from nbgpu._objects import traits
-from nbgpu._objects.contents import MemoryRange, digests, fingerprint
+from nbgpu._objects.contents import MemoryRange, digests, fingerprint, range_of
 from nbgpu._objects.kinds import Kind, is_inert, kind_of
-from nbgpu._objects.parts import Shallow, Step, is_opaque, is_tensor, parts, read_shallow
+from nbgpu._objects.parts import Shallow, Step, is_dense, is_opaque, is_tensor, parts, read_shallow
 from nbgpu._objects.watch import Watch
 from nbgpu._transfer.memory.mapping_cache import Loan
 from nbgpu._util import ATOMS
 from nbgpu._util.torch_internals import MODULE_TABLES, is_parametrized
+from nbgpu._util.walk import PathWalk, Walk
 
 Path = tuple[Any, ...]
 """The name or number of a root, and the steps from there."""
@@ -84,16 +85,21 @@ class Ledger:
 
     def add(self, roots: Iterable[tuple[object, object]], *, is_tracked: bool = True) -> list[Node]:
         """Add the new objects among the roots' parts. Unless `is_tracked`, only their paths are noted."""
-        added = []
-        queue = collections.deque[tuple[Node | None, Any, Any]]((None, *root) for root in roots)
-        while queue:
-            parent, step, value = queue.popleft()
-            if id(value) not in self.nodes and id(value) not in self._skip and not _is_constant(value):
-                added.append(node := Node(value, parent, step))
-                self.nodes[id(value)] = node
-                shallow = read_shallow(value)
-                node.shallow = shallow if is_tracked else None
-                queue.extend((node, *part) for part in _changeable_parts(value, shallow))
+        shallows: dict[int, Shallow] = {}
+
+        def parts_of(value: object) -> Iterable[tuple[Step, Any]]:
+            if id(value) in self.nodes or _is_constant(value):
+                return ()
+            shallow = shallows[id(value)] = read_shallow(value)
+            return _changeable_parts(value, shallow)
+
+        walk = PathWalk(roots, parts_of, skip=self._skip)
+        found, added = walk.finish(), []
+        for key, shallow in shallows.items():
+            value = found[key]
+            node = self.nodes[key] = Node(value, self.nodes.get(id(walk.holder(value))), walk.selector(value))
+            node.shallow = shallow if is_tracked else None
+            added.append(node)
         if is_tracked and added:
             self._note_contents(added)
         return added
@@ -144,12 +150,16 @@ class Ledger:
 def reachable(values: Iterable[object], stop: Container[int] = ()) -> dict[int, Any]:
     """By id, the changeable objects that the values are or hold. It does not look into those in `stop`."""
     found: dict[int, Any] = {}
-    queue = list(values)
-    for value in queue:
-        if id(value) not in found and not _is_constant(value):
-            found[id(value)] = value
-            if id(value) not in stop:
-                queue += (part for _, part in _changeable_parts(value, read_shallow(value)))
+
+    def parts_of(value: object) -> Iterable[object]:
+        if _is_constant(value):
+            return ()
+        found[id(value)] = value
+        return (
+            () if id(value) in stop else [part for _, part in _changeable_parts(value, read_shallow(value))]
+        )
+
+    Walk(values, parts_of).finish()
     return found
 
 
@@ -197,35 +207,21 @@ def _opaque_content(node: Node) -> object:
 
 def _layout(array: Any) -> object:
     if is_tensor(array):
-        return array.shape, array.dtype, array.device, _is_dense(array) and array.stride()
+        return array.shape, array.dtype, array.device, is_dense(array) and array.stride()
     return array.shape, array.dtype, array.strides
-
-
-def _is_dense(tensor: Any) -> bool:
-    torch = sys.modules["torch"]
-    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-    return is_plain and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
 
 
 def _span(array: Any) -> MemoryRange | None:
     if is_tensor(array):
-        if not _is_dense(array) or not array.numel() or not array.untyped_storage().nbytes():
+        if not is_dense(array) or not array.numel() or not array.untyped_storage().nbytes():
             return None
         last = sum((count - 1) * step for count, step in zip(array.shape, array.stride(), strict=True))
         size = min((last + 1) * array.element_size(), array.untyped_storage().nbytes())
         return MemoryRange(array.data_ptr(), size, None if array.is_cpu else array.device.index)
-    numpy = sys.modules["numpy"]
-    if (
-        array.dtype.hasobject
-        or not array.size
-        or isinstance(array.base, numpy.memmap)
-        and not array.flags.writeable
-    ):
-        return None
-    start, end = getattr(numpy.lib, "array_utils", numpy).byte_bounds(array)
-    return MemoryRange(start, end - start, None)
+    is_read_only_file = isinstance(array.base, sys.modules["numpy"].memmap) and not array.flags.writeable
+    return None if array.dtype.hasobject or not array.size or is_read_only_file else range_of(array)
 
 
 def _indirect_content(array: Any) -> object:
     """The content of a tensor that is made of others, as a sparse one is."""
-    return fingerprint(array.detach(), ()) if is_tensor(array) and not _is_dense(array) else None
+    return fingerprint(array.detach(), ()) if is_tensor(array) and not is_dense(array) else None

@@ -19,9 +19,6 @@ from nbgpu._util import own_attributes, torch_internals
 Step = str | int | tuple[object] | None
 """Leads from an object to a part: an attribute, a position, a key in a tuple, or None where nothing does."""
 
-Patch = tuple[str, Any]
-"""The state of one object, as `apply_patch` takes it."""
-
 WRAPPERS = {  # the standard wrappers of functions, with the attributes that hold those
     classmethod: ("__func__",),
     staticmethod: ("__func__",),
@@ -45,6 +42,22 @@ class Shallow(NamedTuple):
 
 def is_tensor(value: object) -> bool:
     return kind_of(type(value)) is Kind.TENSOR
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether a tensor's content is simply the memory that its storage and its strides describe."""
+    torch = sys.modules["torch"]
+    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return is_plain and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
+
+
+def is_network_class(cls: type) -> bool:
+    """Whether its instances are torch modules."""
+    return issubclass(cls, getattr(sys.modules.get("torch.nn"), "Module", ()))
+
+
+def is_frame(value: object) -> bool:
+    return traits.FRAMES.get(type(value)) is not None
 
 
 def is_opaque(value: object) -> bool:
@@ -132,6 +145,12 @@ def part_at(value: Any, step: Any, shallow: Shallow | None = None) -> Any:
     return attributes[step] if type(step) is str else elements[step]
 
 
+# Patches: the state of one object, taken in one process and put into its twin in another.
+
+Patch = tuple[str, Any]
+"""The kind of a patch, and the state. A loop's records store both, so neither may change its form."""
+
+
 def patch_of(value: Any) -> Patch | None:
     """The object's present state. None if no other object can be given it."""
     cls, kind = type(value), kind_of(type(value))
@@ -157,10 +176,6 @@ def state_patch(value: Any) -> Patch | None:
             state, convert = value.__reduce_ex__(5)[2], traits.STATE_AT_HOME.get(type(value))
             return "state", convert(state) if convert else state
     return None
-
-
-def is_frame(value: object) -> bool:
-    return traits.FRAMES.get(type(value)) is not None
 
 
 def apply_patch(value: Any, patch: Patch) -> None:

@@ -21,7 +21,7 @@ import xxhash
 
 from nbgpu._devices import GPU_TYPE, host
 from nbgpu._objects import traits
-from nbgpu._objects.contents import Contents, MemoryRange, fingerprint
+from nbgpu._objects.contents import Contents, MemoryRange, fingerprint, range_of
 from nbgpu._objects.kinds import (
     Kind,
     Reader,
@@ -32,10 +32,12 @@ from nbgpu._objects.kinds import (
     slots_of,
 )
 from nbgpu._objects.leniency import Leniency
+from nbgpu._objects.parts import is_dense
 from nbgpu._transfer.pickling.definitions import compiler_of, is_dispatcher
 from nbgpu._transfer.pickling.weak import REFERENCES, referent
 from nbgpu._util import ATOMS, torch_internals
 from nbgpu._util.torch_internals import storage_holders
+from nbgpu._util.walk import Walk
 
 _LONG = 64  # elements; from here on it pays to compare a list's memory
 _SMALL = 1000  # objects, or kibibytes of memory
@@ -68,17 +70,17 @@ class Watch:
         owners: Container[int] = (),
         leniency: Leniency | None = None,
     ) -> None:
-        walk = _Walk(skip, owners, leniency)
+        survey = _Survey(owners, leniency)
         try:
             with torch_internals.without_overrides():
-                walk.follow(list(roots))
-                self._checks = walk.checks()
+                Walk(roots, survey.visit, skip=skip).finish()
+                self._checks = survey.checks()
         except Exception:  # An object is unreadable.
             self._checks = [lambda: leniency is not None]
-        self.is_small = walk.weight + len(walk.mutable) <= _SMALL  # a check takes microseconds
-        self._has_tensors = bool(walk.tensors)
-        self.objects, self._kept = walk.mutable, walk.kept
-        self._storages = [torch_internals.storage_address(storage) for storage in walk.storages.values()]
+        self.is_small = survey.weight + len(survey.mutable) <= _SMALL  # a check takes microseconds
+        self._has_tensors = bool(survey.tensors)
+        self.objects, self._kept = survey.mutable, survey.kept
+        self._storages = [torch_internals.storage_address(storage) for storage in survey.storages.values()]
         self._holders: list[int] = []
 
     @functools.cached_property
@@ -120,10 +122,10 @@ class Watch:
 _call: Callable[[Check], bool] = getattr(operator, "call", lambda check: check())
 
 
-class _Walk:
-    """Finds the objects, and sorts them by how they are read."""
+class _Survey:
+    """Sorts the objects of a walk by how they are read, and makes the checks for them."""
 
-    def __init__(self, skip: Container[int], owners: Container[int], leniency: Leniency | None) -> None:
+    def __init__(self, owners: Container[int], leniency: Leniency | None) -> None:
         self._is_strict = leniency is None
         self._kind_of = kind_of if leniency is None else leniency.kind_of
         self.weight = 0.0  # of what a check reads besides the objects, in the units of `_SMALL`
@@ -131,8 +133,9 @@ class _Walk:
         self.kept: list[object] = []
         self.tensors: list[Any] = []
         self.storages: dict[int, Any] = {}
-        self._skip, self._owners = skip, owners
-        self._seen: dict[int, object] = {id(vars(builtins)): None}
+        self._owners = owners
+        self._ignored = {id(vars(builtins))}
+        self._kinds: dict[int, Kind | Reader] = {}  # by the id of the class, which may be unhashable
         self._visible: list[object] = []
         self._empty: list[object] = []
         self._dicts: list[dict[Any, Any]] = []
@@ -142,32 +145,27 @@ class _Walk:
         self._single: list[Check] = []
         self._slots: dict[type, list[Any]] = {}
 
-    def follow(self, level: list[Any]) -> None:
-        kinds: dict[int, Kind | Reader] = {}
-        while level:
-            following: list[Any] = []
-            for value in level:
-                cls = type(value)
-                if cls in ATOMS or id(value) in self._seen or id(value) in self._skip:
-                    continue
-                if cls is tuple and ATOMS.issuperset(map(type, value)):
-                    continue
-                kind = kinds.get(id(cls)) or kinds.setdefault(id(cls), self._kind_of(cls))
-                if kind is Kind.INERT:
-                    continue
-                self._seen[id(value)] = value
-                if cls in _CONTAINERS:
-                    parts = self._container(value)
-                elif is_inert(value):
-                    continue
-                else:
-                    parts = self._object(value, kind)
-                if kind is not Kind.CLASS:  # All copies have a class in common.
-                    self.mutable.append(value)
-                self.weight += len(parts) / 16
-                if not ATOMS.issuperset(map(type, parts)):
-                    following += parts
-            level = following
+    def visit(self, value: Any) -> Sequence[object]:
+        """Take an object in, and give the parts that the walk must go on to."""
+        cls = type(value)
+        if id(value) in self._ignored:
+            return ()
+        if cls in _CONTAINERS:
+            parts = self._container(value)
+            self.mutable.append(value)
+        else:
+            if cls is tuple and ATOMS.issuperset(map(type, value)):
+                return ()
+            kind = self._kinds.get(id(cls)) or self._kinds.setdefault(id(cls), self._kind_of(cls))
+            if kind is Kind.INERT or is_inert(value):
+                return ()
+            parts = self._object(value, kind)
+            if kind is not Kind.CLASS:  # All copies have a class in common.
+                self.mutable.append(value)
+        if not parts:
+            return ()
+        self.weight += len(parts) / 16
+        return () if ATOMS.issuperset(map(type, parts)) else parts
 
     def checks(self) -> list[Check]:
         visible = tuple(itertools.chain.from_iterable(zip(self._visible, itertools.repeat(_SEPARATOR))))
@@ -213,7 +211,7 @@ class _Walk:
         match kind:
             case Kind.FROZEN:
                 return list(value)
-            case Kind.TENSOR if _is_dense(value):
+            case Kind.TENSOR if _is_read_directly(value):
                 return self._tensor(value)
             case Kind.ARRAY if value.dtype == object or not value.dtype.hasobject:
                 return self._array(value)
@@ -226,7 +224,7 @@ class _Walk:
                 return self._function(value)
             case Kind.CLASS:
                 copyreg._slotnames(value)  # type: ignore[attr-defined]  # Pickling an instance would store this.
-                self._seen |= {id(vars(value).get(name)): None for name in caches_of(value)}
+                self._ignored.update(id(vars(value).get(name)) for name in caches_of(value))
                 self._visible.append(value)
                 return gc.get_referents(value)
             case Kind.VISIBLE:
@@ -247,7 +245,7 @@ class _Walk:
         if "__classdict__" in function.__code__.co_freevars:
             return []
         if getattr(sys.modules.get(home), "__dict__", None) is function.__globals__ or home == "__main__":
-            self._seen[id(function.__globals__)] = None
+            self._ignored.add(id(function.__globals__))
         return [vars(function), *gc.get_referents(function)]
 
     def _instance(self, value: Any) -> Sequence[object]:
@@ -272,7 +270,8 @@ class _Walk:
 
     def _storage(self, storage: Any) -> None:
         if id(storage) not in self.storages:
-            self.storages[id(storage)] = self._seen[id(storage)] = storage
+            self.storages[id(storage)] = storage
+            self._ignored.add(id(storage))
             self.mutable.append(storage)
             if id(storage) not in self._owners and storage.nbytes():
                 self._sized.append(storage)
@@ -290,9 +289,8 @@ class _Walk:
         self._single.append(_same_facts(operator.attrgetter("ctypes.data"), [array]))
         if isinstance(array, numpy.memmap) and not array.flags.writeable:  # Every copy maps this file.
             return []
-        start, end = getattr(numpy.lib, "array_utils", numpy).byte_bounds(array)
         if array.size:
-            self._spans.append(MemoryRange(start, end - start, None))
+            self._spans.append(range_of(array))
         # The addresses of its elements are compared, so these must stay alive.
         elements = numpy.asarray(array).ravel("K").tolist() if array.dtype == object else []
         self.kept.append(elements)
@@ -325,13 +323,10 @@ def _tensor_parts() -> Callable[[Any], Sequence[object]]:
     return operator.attrgetter(*(name for name in _TENSOR_PARTS if has_all or name != "grad_dtype"))
 
 
-def _is_dense(tensor: Any) -> bool:
-    torch = sys.modules["torch"]
-    is_plain = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not slots_of(
-        type(tensor)
-    )
-    is_strided = is_plain and tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested)
-    return bool(is_strided and tensor.is_leaf and tensor.device.type in ("cpu", GPU_TYPE))
+def _is_read_directly(tensor: Any) -> bool:
+    """Whether a tensor's attributes and its memory tell all its state. Any other is read by its pickle."""
+    is_simple = is_dense(tensor) and not (tensor.is_quantized or slots_of(type(tensor)))
+    return bool(is_simple and tensor.is_leaf and tensor.device.type in ("cpu", GPU_TYPE))
 
 
 def _filled(value: object, slots: list[Any]) -> list[bool]:

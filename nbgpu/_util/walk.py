@@ -16,6 +16,8 @@ from typing import Any
 
 from nbgpu._util import ATOMS
 
+_NO_PARTS = ()  # Most objects of a large graph are leaves, and telling so by identity saves a call.
+
 
 class Walk:
     """Visits what `roots` are or hold: each object once, the nearest first, and no number or string.
@@ -52,15 +54,20 @@ class Walk:
 
     def __iter__(self) -> Iterator[Any]:
         """Do the walk. It can be done only once, and stops where the caller does."""
+        found, most, take = self.found, self._most, self._take
+        parts_of = self._parts_of if self._widest is None else self._first_parts_of
         level, self._roots, depth = self._roots, [], 0
         while level:
             following: list[Any] = []
+            may_descend = depth < self._deepest
             for value in level:
                 yield value
-                if depth < self._deepest and len(self.found) < self._most:
-                    self._take(self._within_width(self._parts_of(value)), value, following)
+                if may_descend and len(found) < most:
+                    parts = parts_of(value)
+                    if parts is not _NO_PARTS:
+                        take(parts, value, following)
                 elif not self.is_cut_short:
-                    self.is_cut_short = self._has_new(self._within_width(self._parts_of(value)))
+                    self.is_cut_short = self._has_new(parts_of(value))
             level, depth = following, depth + 1
 
     def finish(self) -> dict[int, Any]:
@@ -80,10 +87,9 @@ class Walk:
             trail.append(holder)
         return trail[::-1]
 
-    def _within_width(self, parts: Iterable[object]) -> Iterable[object]:
-        if self._widest is None:
-            return parts
-        first = list(itertools.islice(parts, self._widest + 1))
+    def _first_parts_of(self, value: object) -> Iterable[object]:
+        assert self._widest is not None
+        first = list(itertools.islice(self._parts_of(value), self._widest + 1))
         self.is_cut_short |= len(first) > self._widest
         return first[: self._widest]
 
@@ -97,3 +103,36 @@ class Walk:
             if type(part) not in ATOMS and (key := id(part)) not in found and key not in skip:
                 found[key], holders[key] = part, holder
                 level.append(part)
+
+
+class PathWalk(Walk):
+    """A walk that also notes how each object is reached.
+
+    Both `roots` and `parts_of` give pairs: a selector, such as an attribute's name, and the object.
+    """
+
+    def __init__(
+        self,
+        roots: Iterable[tuple[Any, object]],
+        parts_of: Callable[[Any], Iterable[tuple[Any, object]]],
+        **limits: Any,
+    ) -> None:
+        self._selectors: dict[int, Any] = {}
+        super().__init__(roots, parts_of, **limits)
+
+    def selector(self, value: object) -> Any:
+        """What leads from its `holder` to a found object."""
+        return self._selectors[id(value)]
+
+    def _has_new(self, parts: Iterable[Any]) -> bool:
+        return super()._has_new(part for _, part in parts)
+
+    def _take(self, parts: Iterable[Any], holder: object, level: list[Any]) -> None:
+        super()._take(self._noted(parts), holder, level)
+
+    def _noted(self, pairs: Iterable[tuple[Any, object]]) -> Iterator[object]:
+        for selector, part in pairs:
+            count = len(self.found)
+            yield part
+            if len(self.found) > count:
+                self._selectors[id(part)] = selector

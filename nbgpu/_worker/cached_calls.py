@@ -22,6 +22,7 @@ from nbgpu._code.names import code_facts
 from nbgpu._environment.seeds import Draws, Seeder
 from nbgpu._objects.kinds import is_inert
 from nbgpu._objects.watch import Watch
+from nbgpu._util.walk import Walk
 from nbgpu._worker.copies import Copies
 from nbgpu._worker.namespace import Namespace
 
@@ -185,16 +186,16 @@ class CachedCalls:
         """Whether all that it may read is as every item finds it."""
         assert self.copies is not None
         names, now, lasting = self.copies.names, self._namespace.globals, self._namespace.lasting
-        functions = [function, *self.copies.functions_without_a_name()]
+
+        def functions_read_by(reader: FunctionType) -> list[FunctionType]:
+            values = map(now.get, code_facts(reader.__code__).reads)
+            return [value for value in values if type(value) is FunctionType and value.__globals__ is now]
+
         reads: set[str] = set()
-        for each in functions:
+        for each in Walk([function, *self.copies.functions_without_a_name()], functions_read_by):
             facts = code_facts(each.__code__)
             if facts.dynamic:
                 return False
-            values = map(now.get, facts.reads - reads)
-            functions += [
-                value for value in values if type(value) is FunctionType and value.__globals__ is now
-            ]
             reads |= facts.reads
         is_bound_alike = all(now.get(name, now) is names.get(name, now) for name in reads)
         is_watched = all(is_inert(lasting[name]) for name in reads & lasting.keys())

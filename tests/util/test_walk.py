@@ -2,7 +2,7 @@ import gc
 
 import pytest
 
-from nbgpu._util.walk import Walk
+from nbgpu._util.walk import PathWalk, Walk
 
 
 def elements(value):
@@ -55,6 +55,20 @@ def test_a_walk_goes_no_further_than_its_caller():
     walk = Walk(links[:1], gc.get_referents)
     assert any(each is links[2] for each in walk)
     assert len(walk.found) == 3
+
+
+def test_a_path_walk_knows_the_first_selector_of_each_object():
+    shared = []
+    root = [1, [shared], shared, shared]
+    walk = PathWalk([("root", root), ("again", root)], enumerate)
+    assert list(map(id, walk)) == list(map(id, [root, root[1], shared]))
+    assert list(map(walk.selector, walk.trail(shared))) == ["root", 2]
+
+
+@pytest.mark.parametrize(("deepest", "count", "is_cut_short"), [(2, 3, True), (3, 4, False)])
+def test_a_path_walk_has_the_same_limits(deepest, count, is_cut_short):
+    walk = PathWalk([("root", chain(4)[0])], enumerate, deepest=deepest)
+    assert (len(walk.finish()), walk.is_cut_short) == (count, is_cut_short)
 
 
 def test_no_depth_exhausts_the_stack():

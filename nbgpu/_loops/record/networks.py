@@ -9,6 +9,7 @@ from typing import Any
 from nbgpu._loops.record import first_use
 from nbgpu._loops.record.first_use import Facets
 from nbgpu._objects.ledger import CONTENT, ELEMENTS, Change, Node, Path, summarize
+from nbgpu._objects.parts import is_network_class
 
 _MOVES = {"to", "cuda", "cpu", "half", "float", "double", "bfloat16"}
 _RUNNING = {"forward", "_call_impl", "_compiled_call_impl", "__getstate__"}
@@ -18,14 +19,12 @@ Members = dict[int, tuple[Any, dict[Path, str]]]
 """By its id: a module, and its name in each of the outermost modules that it is part of."""
 
 
-def is_network(value: object) -> bool:
-    return issubclass(type(value), getattr(sys.modules.get("torch.nn"), "Module", ()))
-
-
 def members_of(nodes: Iterable[Node]) -> Members:
     members: Members = {}
     for node in nodes:
-        is_outermost = is_network(node.value) and sum(is_network(each.value) for each in node.lineage()) == 1
+        is_outermost = is_network_class(type(node.value)) and (
+            sum(is_network_class(type(each.value)) for each in node.lineage()) == 1
+        )
         if is_outermost and (path := node.path) is not None:
             for name, module in node.value.named_modules():
                 members.setdefault(id(module), (module, {}))[1][path] = name
@@ -145,7 +144,7 @@ class NetworkContracts:
 
     def _zero_grad(self, method: Callable[..., Any], owner: Any, *args: Any, **keywords: Any) -> Any:
         with first_use.unheard():
-            if is_network(owner):
+            if is_network_class(type(owner)):
                 parameters = list(owner.parameters()) if id(owner) in self._members else []
             else:
                 parameters = [each for group in owner.param_groups for each in group["params"]]

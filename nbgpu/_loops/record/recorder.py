@@ -61,7 +61,7 @@ class Recorder:
         """Add an event. `watched` are the notebook's variables that the step reads."""
         own = {id(operands[at]) for at in range(len(operands)) if _is_only_holder(operands, at)}
         values = [value for value in (*operands, *names.values()) if not is_plain(value)]
-        held = reachable(values, stop=self._audit)
+        held = reachable(values, stop=self._audit) if values else {}
         theirs = [*(value for key, value in held.items() if key in self._audit), *watched]
         if theirs and number != END:
             self._audit.check(theirs)

@@ -6,10 +6,10 @@ import sys
 
 from nbgpu._environment.generator_objects import is_generator_class
 from nbgpu._libraries.sklearn import is_estimator
-from nbgpu._loops.record.networks import is_network
 from nbgpu._objects import traits
 from nbgpu._objects.ledger import CONTENT, ELEMENTS, Node, label
 from nbgpu._objects.leniency import is_cache, is_from_a_library
+from nbgpu._objects.parts import is_network_class
 from nbgpu._util.torch_internals import MODULE_TABLES
 
 _CONTAINERS = (dict, list, tuple, set, collections.OrderedDict, collections.defaultdict, collections.deque)
@@ -36,7 +36,7 @@ def judge(node: Node, aspect: str) -> Verdict:
         ((each.value, step) for each, step in ways if type(each.value) not in _CONTAINERS), (0, 0)
     )
     is_data = aspect == CONTENT or hasattr(type(owner), "shape")
-    is_state = is_network(owner) and (step in _OF_NETWORKS or str(step).endswith("_hooks"))
+    is_state = is_network_class(type(owner)) and (step in _OF_NETWORKS or str(step).endswith("_hooks"))
     is_trained = any(is_estimator(each.value) or _is_optimizer(each.value) for each in lineage)
     if is_data or is_state or is_trained or not is_from_a_library(type(owner)):
         return Verdict.REFUSED
