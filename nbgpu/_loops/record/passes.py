@@ -40,7 +40,7 @@ def record_pass(
     given = [*plan.inputs, *plan.counters]
     values = dict(zip(given, [item] if len(given) == 1 else item, strict=True))
     known: list[Originals] = [group.notes for group in copies.all_groups]
-    modules = {name: SimpleNamespace(**values) for name, values in _module_state(plan, copies)}
+    modules = {name: SimpleNamespace(**state) for name, state in _module_state(plan, copies)}
     extra = Originals(_with_item(plan, copies) | modules, skip=Audit(known))
     audit = Audit([*known, extra])
     names.update(values)
@@ -53,10 +53,10 @@ def record_pass(
                 eval(code, names)
             unbound = current.end(is_last)
         audit.settle()
-        for name, values in _module_state(plan, copies):
+        for name, state in _module_state(plan, copies):
             if name in modules:
                 vars(modules[name]).clear()
-                vars(modules[name]).update(values)
+                vars(modules[name]).update(state)
         audit.conclude([*(group.notes for group in copies.suspects()), extra])
         _check(plan, copies.namespace, current, before)
     except Refused as refused:
