@@ -14,6 +14,7 @@ import itertools
 import math
 import operator
 import sys
+import sysconfig
 from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any
 
@@ -42,7 +43,8 @@ from nbgpu._util.walk import Walk
 _LONG = 64  # elements; from here on it pays to compare a list's memory
 _SMALL = 1000  # objects, or kibibytes of memory
 _POINTER = tuple.__itemsize__
-_ELEMENTS_AT = list.__basicsize__ - 2 * _POINTER  # CPython's `PyListObject.ob_item`
+_ELEMENTS_AT = list.__basicsize__ - 2 * _POINTER  # CPython's `PyListObject.ob_item`; `allocated` follows
+_UNCOUNTED = 1 << 29  # An immortal object, or one with deferred counting, reports more references than this.
 _SEPARATOR = [None, object()]  # between the containers of a pass, so that a move from one to the next shows
 _CONTAINERS = (dict, collections.OrderedDict, list, set)
 _TENSOR_PARTS = (
@@ -82,6 +84,7 @@ class Watch:
         self.objects, self._kept = survey.mutable, survey.kept
         self._storages = [torch_internals.storage_address(storage) for storage in survey.storages.values()]
         self._holders: list[int] = []
+        self._is_countable = False
 
     @functools.cached_property
     def ids(self) -> set[int]:
@@ -99,13 +102,19 @@ class Watch:
     def count_holders(self) -> None:
         """Note how many references each object has now."""
         self._holders = self._count()
+        self._is_countable = max(self._holders, default=0) < _UNCOUNTED
 
     def is_held(self, *, thorough: bool) -> bool:
         """Whether something has stored one of the objects, or a view of their memory, since the count.
 
         The holder may be garbage in a cycle. Young garbage is ruled out, and with `thorough` all of it.
         A holder that has gone counts too, since a new one may have taken its place.
+
+        Python does not count the references to an immortal object, and a free-threaded one not all of those
+        to a function. Such an object is taken to be held.
         """
+        if not self._is_countable:
+            return True
         for generation in (1, 2) if thorough else (1,):
             if self._count() == self._holders:
                 return False
@@ -348,7 +357,7 @@ def _same_facts(read: Callable[[Any], object], objects: list[Any]) -> Check:
 def _same_objects(read: Callable[[], list[Any]]) -> Check:
     """Check that `read` gives the very objects that it gives now."""
     before = list(read())
-    if len(before) < _LONG:
+    if len(before) < _LONG or not _can_read_lists():
         return lambda: _identical(read(), before)
     digest = xxhash.xxh3_128_digest(_addresses(before))
 
@@ -361,6 +370,23 @@ def _same_objects(read: Callable[[], list[Any]]) -> Check:
 
 def _identical(one: list[Any], other: list[Any]) -> bool:
     return len(one) == len(other) and all(map(operator.is_, one, other))
+
+
+@functools.cache
+def _can_read_lists() -> bool:
+    """Whether `_addresses` works on this Python. No pointer is followed before the layout has proved right.
+
+    Without the GIL, another thread could free a list's memory while it is read.
+    """
+    if sys.implementation.name != "cpython" or sysconfig.get_config_var("Py_GIL_DISABLED"):
+        return False
+    probe = [object()] * 3
+    probe.append(None)  # Now it has room to spare, so that its length differs from its capacity.
+    capacity = (probe.__sizeof__() - list.__basicsize__) // _POINTER
+    length_at, capacity_at = id(probe) + _ELEMENTS_AT - _POINTER, id(probe) + _ELEMENTS_AT + _POINTER
+    if [ctypes.c_ssize_t.from_address(at).value for at in (length_at, capacity_at)] != [len(probe), capacity]:
+        return False
+    return _addresses(probe).cast("P").tolist() == list(map(id, probe))
 
 
 def _addresses(elements: list[Any]) -> memoryview:

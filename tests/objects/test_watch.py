@@ -1,9 +1,15 @@
+import functools
 import gc
+import sys
+import sysconfig
 
 import pytest
 
+from nbgpu._objects import watch as watch_module
 from nbgpu._objects.watch import Watch
 from tests.objects.cases import CHANGES, USES, Cell, rows
+
+IS_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 
 # A watch decides whether a copy can serve another item, so it also finds what a ledger lets pass.
 SLIGHT_CHANGES = [
@@ -98,6 +104,46 @@ def test_a_new_holder_is_found_while_it_lasts(code, store):
     assert watch.is_held(thorough=False)
     cell.run("del held")
     assert not watch.is_held(thorough=False)
+
+
+def test_a_function_that_only_a_generators_frame_holds_is_held():
+    """A free-threaded Python does not count that reference."""
+    cell = Cell("lambda: 1")
+    cell.run("def keep(function): yield function")
+    watch = Watch([cell.x])
+    watch.count_holders()
+    assert watch.is_held(thorough=True) == IS_FREE_THREADED
+    cell.run("held = keep(x)")
+    assert watch.is_held(thorough=True)
+
+
+@pytest.mark.parametrize("count", [2**30 - 1, 2**32 - 1, 2**60])
+def test_an_object_whose_references_are_not_counted_is_taken_to_be_held(monkeypatch, count):
+    root, real = [[], []], sys.getrefcount
+    monkeypatch.setattr(sys, "getrefcount", lambda value: count if value is root[1] else real(value))
+    watch = Watch([root])
+    watch.count_holders()
+    assert watch.is_held(thorough=True)
+    assert not watch.has_changed()
+
+
+def test_the_memory_of_lists_is_read_wherever_there_is_a_gil():
+    assert watch_module._can_read_lists() != IS_FREE_THREADED
+
+
+@pytest.mark.parametrize("shift", [-8, -16])
+@pytest.mark.parametrize("change", ["x[700] = []", "x[700].append(1)", "x.pop()"])
+def test_lists_with_another_layout_are_compared_element_by_element(monkeypatch, shift, change):
+    monkeypatch.setattr(watch_module, "_ELEMENTS_AT", watch_module._ELEMENTS_AT + shift)
+    monkeypatch.setattr(
+        watch_module, "_can_read_lists", functools.cache(watch_module._can_read_lists.__wrapped__)
+    )
+    assert not watch_module._can_read_lists()
+    cell = Cell("[[n] for n in range(1000)]")
+    watch = Watch([cell.x])
+    assert not watch.has_changed()
+    cell.run(change)
+    assert watch.has_changed()
 
 
 def test_garbage_is_no_holder():
