@@ -11,6 +11,7 @@ from typing import Any
 from nbgpu._code.names import closure_of, code_facts
 from nbgpu._transfer.pickling.definitions import is_importable
 from nbgpu._util.errors import type_and_text
+from nbgpu._util.torch_internals import SUBMODULES
 from nbgpu._util.walk import PathWalk
 
 _MOST_VISITED = 1_000_000
@@ -65,7 +66,7 @@ def _pickled_parts(value: Any) -> Iterator[tuple[str, object]]:
     elif isinstance(value, list | tuple | deque | set | frozenset):
         yield from ((f"[{position}]", part) for position, part in enumerate(value))
     for attribute, part in getattr(value, "__dict__", {}).items():
-        if attribute == "_modules" and isinstance(part, dict):  # torch shows these as attributes
+        if attribute == SUBMODULES and isinstance(part, dict):  # torch shows these as attributes
             yield from ((f".{key}", module) for key, module in part.items())
         else:
             yield f".{attribute}", part

@@ -79,6 +79,8 @@ class Watch:
                 self._checks = survey.checks()
         except Exception:  # An object is unreadable.
             self._checks = [lambda: leniency is not None]
+        if survey.tensors:  # Or a name that torch has dropped would pass for an unreadable object.
+            torch_internals.check_names()
         self.is_small = survey.weight + len(survey.mutable) <= _SMALL  # a check takes microseconds
         self._has_tensors = bool(survey.tensors)
         self.objects, self._kept = survey.mutable, survey.kept

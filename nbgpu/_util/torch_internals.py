@@ -1,23 +1,53 @@
 """The private names of torch that the core needs to read tensors and modules.
 
 All others are in `_libraries/torch`, which the core must not import, or belong to CUDA and are in `_devices`.
-A name that torch has dropped raises here. Use these functions only where torch is imported.
+A name that torch has dropped raises here. Unless a function says otherwise, it needs torch imported.
 """
 
 import contextlib
 import ctypes
 import functools
 import sys
+from types import ModuleType
 from typing import Any
 
 from nbgpu._util.libraries import imported, private
 
-MODULE_TABLES = ("_modules", "_parameters", "_buffers")
+SUBMODULES, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
+MODULE_TABLES = (SUBMODULES, PARAMETERS, BUFFERS)
 """The dicts in which an `nn.Module` keeps what is assigned to it."""
 
+MODULE_CALLS = ("_call_impl", "_compiled_call_impl")
+"""The attributes that a module looks up when it is called."""
+
+MODULE_APPLY = "_apply"
+"""The method through which `to`, `cuda`, `half` and the like convert a module's tensors."""
+
+COMPILER = "torch._dynamo"
 TENSOR_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
 PARAMETRIZE = "torch.nn.utils.parametrize"
 _COUNT_AT = tuple.__itemsize__  # `c10::intrusive_ptr_target::refcount_`, after the pointer to its methods
+
+
+@functools.cache
+def check_names() -> None:
+    """Raise if torch lacks one of the attributes above. Call it before comparing a name with them."""
+    torch = sys.modules["torch"]
+    module = torch.nn.Module()
+    for name in (*MODULE_TABLES, *MODULE_CALLS, MODULE_APPLY):
+        private(module, name)
+    for name in TENSOR_HOOKS:
+        private(torch.Tensor, name)
+    tensor_base()
+
+
+def file_opener() -> tuple[ModuleType, str] | None:
+    """Where the function lies with which `torch.save` opens its file in C++. None without torch."""
+    module, name = imported("torch.serialization"), "_open_zipfile_writer"
+    if module is None:
+        return None
+    private(module, name)
+    return module, name
 
 
 def is_before(major: int, minor: int) -> bool:

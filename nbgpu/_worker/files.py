@@ -13,6 +13,9 @@ from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
+from nbgpu._util import torch_internals
+from nbgpu._util.libraries import imported, private
+
 FileUse = tuple[str, str]
 """A file's absolute path, and "read", "write" or "append"."""
 
@@ -44,21 +47,27 @@ def noting_files(uses: dict[FileUse, int], cell: str = "") -> contextlib.ExitSta
             if is_wanted and (path, kind) not in uses and not _NOT_THE_USERS.search(path):
                 uses[path, kind] = _line_in(cell) if cell else 0
 
-    openers = [(vars(builtins), "open", "r"), (vars(io), "open", "r")]
-    if hasattr(shell := sys.modules.get("IPython.core.interactiveshell"), "io_open"):  # a cell's `open`
-        openers.append((vars(shell), "io_open", "r"))
-    if saving := sys.modules.get("torch.serialization"):  # It writes in C++.
-        openers.append((vars(saving), "_open_zipfile_writer", "w"))
-    if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10's paths have their own `open`.
-        vars(accessor).setdefault("open", accessor.open)
-        openers.append((vars(accessor), "open", "r"))
     with contextlib.ExitStack() as undo:
         _listeners.append(note)
         undo.callback(_listeners.remove, note)
-        for home, name, mode in openers:
+        for home, name, mode in _openers():
             undo.callback(home.__setitem__, name, home[name])
             home[name] = _noting(home[name], mode)
         return undo.pop_all()
+
+
+def _openers() -> list[tuple[dict[str, Any], str, str]]:
+    """Each function that opens files: the dict that holds it, its name there, and its usual mode."""
+    openers = [(vars(builtins), "open", "r"), (vars(io), "open", "r")]
+    if shell := imported("IPython.core.interactiveshell"):  # A cell's own `open` calls this one.
+        private(shell, "io_open")
+        openers.append((vars(shell), "io_open", "r"))
+    if saving := torch_internals.file_opener():
+        openers.append((vars(saving[0]), saving[1], "w"))
+    if accessor := getattr(pathlib, "_normal_accessor", None):  # Python 3.10's paths have their own `open`.
+        vars(accessor).setdefault("open", accessor.open)
+        openers.append((vars(accessor), "open", "r"))
+    return openers
 
 
 @functools.cache

@@ -7,6 +7,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from nbgpu._util.libraries import private
+
 
 @contextlib.contextmanager
 def _without_debugpy() -> Iterator[None]:
@@ -26,15 +28,17 @@ with _without_debugpy():
     import zmq
     from ipykernel.iostream import IOPubThread
     from ipykernel.kernelapp import IPKernelApp
+    from IPython.core.history import HistoryManager
     from IPython.core.interactiveshell import InteractiveShell
     from traitlets.config import Config
 
 
+def _skip(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
 class _WorkerApp(IPKernelApp):
     """A kernel that takes nothing from the user's IPython profile, and leaves the process as it is."""
-
-    def _skip(self, *args: Any, **kwargs: Any) -> None:
-        pass
 
     load_config_file = init_extensions = init_code = _skip
     init_crash_handler = init_path = init_poller = init_signal = _skip
@@ -61,21 +65,26 @@ def start_kernel(folder: str) -> InteractiveShell:
     """Make this process a kernel with its files in `folder`. The caller's loop stands in for its own."""
     home = os.path.join(folder, str(os.getpid()))
     os.makedirs(home, mode=0o700, exist_ok=True)
-    config = Config()
-    config.HistoryManager.enabled = False
-    config.HistoryManager.hist_file = ":memory:"
     on_windows = sys.platform == "win32"
+    history = {"enabled": False, "hist_file": ":memory:"}
+    options: dict[str, Any] = {
+        "config": Config(HistoryManager=history),
+        "transport": "tcp" if on_windows else "ipc",
+        "ip": "127.0.0.1" if on_windows else os.path.join(home, "ipc"),
+        "connection_dir": home,
+        "connection_file": os.path.join(home, "kernel.json"),
+        "capture_fd_output": False,
+        "log_level": logging.CRITICAL,  # also silences the banner
+    }
+    # An override or an option that the library has renamed would be ignored without a word.
+    overrides = [name for name in vars(_WorkerApp) if not name.startswith("__")]
+    for name in (*overrides, *options, "iopub_port", "iopub_thread", "iopub_socket"):
+        private(IPKernelApp, name)
+    for name in history:
+        private(HistoryManager, name)
     path = list(sys.path)
     with _environment(IPYTHONDIR=home, VIRTUAL_ENV=None):
-        app = _WorkerApp.instance(
-            config=config,
-            transport="tcp" if on_windows else "ipc",
-            ip="127.0.0.1" if on_windows else os.path.join(home, "ipc"),
-            connection_dir=home,
-            connection_file=os.path.join(home, "kernel.json"),
-            capture_fd_output=False,
-            log_level=logging.CRITICAL,  # also silences the banner
-        )
+        app = _WorkerApp.instance(**options)
         app.initialize([])  # type: ignore[no-untyped-call]
     sys.path[:] = path
     assert isinstance(app.shell, InteractiveShell)

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 from nbgpu import _devices as devices
 from nbgpu._protocol.messages import WarmUp
+from nbgpu._util import torch_internals
 
 # Each takes seconds, and no code of the user's names it. torch imports this one for its first optimizer.
-_HIDDEN_IMPORTS = ("torch._dynamo",)
+_HIDDEN_IMPORTS = (torch_internals.COMPILER,)
 
 
 def hidden_imports() -> tuple[str, ...]:

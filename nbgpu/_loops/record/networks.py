@@ -10,10 +10,12 @@ from nbgpu._loops.record import first_use
 from nbgpu._loops.record.first_use import Facets
 from nbgpu._objects.ledger import CONTENT, ELEMENTS, Change, Node, Path, summarize
 from nbgpu._objects.parts import is_network_class
+from nbgpu._util import torch_internals
+from nbgpu._util.torch_internals import BUFFERS, PARAMETERS, SUBMODULES
 
 _MOVES = {"to", "cuda", "cpu", "half", "float", "double", "bfloat16"}
-_RUNNING = {"forward", "_call_impl", "_compiled_call_impl", "__getstate__"}
-_WEIGHTS = {"_parameters", "_buffers", "__dict__"}
+_RUNNING = {"forward", *torch_internals.MODULE_CALLS, "__getstate__"}
+_WEIGHTS = {PARAMETERS, BUFFERS, "__dict__"}
 
 Members = dict[int, tuple[Any, dict[Path, str]]]
 """By its id: a module, and its name in each of the outermost modules that it is part of."""
@@ -55,7 +57,8 @@ class NetworkContracts:
         with contextlib.ExitStack() as undo:
             if self._members:
                 torch = sys.modules["torch"]
-                undo.enter_context(_wrapped(torch.nn.Module, "_apply", self._apply))
+                torch_internals.check_names()
+                undo.enter_context(_wrapped(torch.nn.Module, torch_internals.MODULE_APPLY, self._apply))
                 undo.enter_context(_wrapped(torch.nn.Module, "zero_grad", self._zero_grad))
                 undo.enter_context(_wrapped(torch.optim.Optimizer, "zero_grad", self._zero_grad))
             undo.callback(first_use.stop_listening, self._members)
@@ -114,8 +117,8 @@ class NetworkContracts:
 
     def _attribute(self, module: Any, name: str) -> object:
         own, models = object.__getattribute__(module, "__dict__"), self._members[id(module)][1]
-        if name in own["_modules"] and not hasattr(type(module), name):
-            return own["_modules"][name]
+        if name in own[SUBMODULES] and not hasattr(type(module), name):
+            return own[SUBMODULES][name]
         if name in _RUNNING:
             self._facets.use(models, "weights", "mode", "place")
             ended = [key for key, (_, others) in self._members.items() if others.keys() <= models.keys()]
@@ -163,8 +166,8 @@ class NetworkContracts:
     @functools.cached_property
     def _parameters(self) -> dict[int, Iterable[Path]]:
         """By each parameter's id, the models that have it."""
-        members = self._members.values()
-        return {id(each): models for module, models in members for each in module._parameters.values()}
+        tables = ((getattr(module, PARAMETERS), models) for module, models in self._members.values())
+        return {id(each): models for table, models in tables for each in table.values()}
 
     def _models_with(self, parameters: list[Any]) -> set[Path]:
         return {model for each in parameters for model in self._parameters[id(each)]}
@@ -190,7 +193,7 @@ class NetworkContracts:
         if is_real:
             self._first_places.setdefault(id(module), before)
             self._check_since_move(module)
-            tables = [table for part in module.modules() for table in (part._buffers, part._parameters)]
+            tables = [getattr(part, name) for part in module.modules() for name in (BUFFERS, PARAMETERS)]
             self._displaced.update(map(id, [*_state(module), *tables]))
         loaded = [id(each) in self._overwritten for each in _state(module)]
         result = move()
