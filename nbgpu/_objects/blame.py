@@ -18,7 +18,10 @@ _MOST_VISITED = 1_000_000
 
 
 def blame(name: str, value: object, culprit: object, error: BaseException) -> str:
-    """Say which part of a value cannot be pickled, as in "trainer.logger.lock is a _thread.lock"."""
+    """Say which part of a value cannot be pickled, as in "trainer.logger.lock is a _thread.lock".
+
+    `name` is the user's name for the value, and `culprit` the object at which the pickler raised `error`.
+    """
     if isinstance(error, RecursionError) or isinstance(error.__cause__, RecursionError):
         return f"{name} is nested too deeply to be pickled (RecursionError)"
     path = _path_to(culprit, name, value)
@@ -34,6 +37,7 @@ def blame(name: str, value: object, culprit: object, error: BaseException) -> st
 
 
 def _path_to(culprit: object, name: str, value: object) -> str | None:
+    """The shortest way from the value to the culprit, as text. None if the search does not find it."""
     walk = PathWalk([(name, value)], _readable_parts, most=_MOST_VISITED)
     if not any(each is culprit for each in walk):
         return None
@@ -41,6 +45,7 @@ def _path_to(culprit: object, name: str, value: object) -> str | None:
 
 
 def _readable_parts(value: object) -> Iterator[tuple[str, object]]:
+    """The parts that can be had before reading the object raises."""
     with contextlib.suppress(Exception):
         yield from _pickled_parts(value)
 

@@ -13,7 +13,7 @@ _WORTH_HASHING = 16 << 20  # Less is compared with a copy, which is quicker.
 
 
 class MemoryRange(NamedTuple):
-    """Some memory on the host, or on that GPU."""
+    """A range of bytes. `device` is the number of its GPU, or None on the host."""
 
     address: int
     size: int
@@ -28,7 +28,7 @@ def range_of(array: Any) -> MemoryRange:
 
 
 class Contents:
-    """The present content of some memory, which must stay allocated for as long as this is asked."""
+    """Remembers what some memory holds, to compare with later. That memory must stay allocated meanwhile."""
 
     def __init__(self, spans: Sequence[MemoryRange]) -> None:
         on_host = [span[:2] for span in spans if span.device is None]
@@ -53,7 +53,7 @@ class Contents:
 
 
 def digests(spans: Sequence[MemoryRange]) -> list[object]:
-    """A digest for each span."""
+    """A hash of each range's present content."""
     found: dict[MemoryRange, object] = {
         span: host.digest([span[:2]]) for span in spans if span.device is None
     }
@@ -65,7 +65,10 @@ def digests(spans: Sequence[MemoryRange]) -> list[object]:
 
 
 def fingerprint(value: object, owners: Container[int]) -> object:
-    """The object's pickle with the content of its arrays, less that of `owners`. None if it has no pickle."""
+    """A value that stays equal while an object's pickle and its arrays do. None if it cannot be pickled.
+
+    Of an array whose owner has its id in `owners`, only the address counts: the caller checks that memory.
+    """
     try:
         serializer = Serializer(Route())
         serializer.dump(value)

@@ -1,4 +1,8 @@
-"""Sorts objects by how their state can be read, for `changes.Watch`. It imports no library."""
+"""Sorts classes by how the state of their instances can be read.
+
+A class that is written in Python is judged by its layout. One that keeps state in C is opaque, unless `KINDS`
+has a row for it. A row is a `Kind`, or a `Reader` that picks out the state.
+"""
 
 import collections
 import enum
@@ -16,12 +20,15 @@ from nbgpu._util import ATOMS
 from nbgpu._util.libraries import ClassTable
 
 State = tuple[object, list[object]]
-"""An object's facts, which must stay equal, and its parts, which must stay the same objects."""
+"""An object's state: a value that must stay equal, and the parts, which must stay the same objects."""
 
 Reader = Callable[[Any], State]
+"""Gives the state of an object whose class needs a rule of its own."""
 
 
 class Kind(enum.Enum):
+    """A way to read an object's state. Each value says to which objects it applies."""
+
     INERT = "nothing can change it, or it belongs to the process and a new copy would be the same object"
     VISIBLE = "the garbage collector's list of what it refers to is all of its state"
     FROZEN = "a tuple or frozenset"
@@ -52,7 +59,7 @@ KINDS = ClassTable[Kind | Reader]()
 """The classes that cannot be judged by their layout. The rows of a library are in its file."""
 
 MACHINERY = ["nbgpu._worker"]
-"""How the names of the modules begin whose objects hold no state of the user's, as a compiler's caches."""
+"""Prefixes of module names. Their classes hold no state of the user's, and count as inert."""
 
 _HEAP_TYPE, _POINTER = 1 << 9, tuple.__itemsize__
 _kinds: "weakref.WeakKeyDictionary[type, Kind | Reader]" = weakref.WeakKeyDictionary()
@@ -69,7 +76,7 @@ def kind_of(cls: type) -> Kind | Reader:
 
 
 def is_inert(value: Any) -> bool:
-    """Whether all copies of a graph may have this very object in common."""
+    """Whether an object need not be watched: nobody can change it, or every copy would be this very one."""
     kind = kind_of(type(value))
     if kind is Kind.CLASS:
         return not value.__flags__ & _HEAP_TYPE or is_importable(value)
@@ -85,6 +92,7 @@ def is_inert(value: Any) -> bool:
 
 
 def _is_process_wide(value: object) -> bool:
+    """Whether it is a standard stream, or a library's global random generator."""
     streams = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
     return any(value is stream for stream in streams) or global_generator_place(value) is not None
 
@@ -132,27 +140,29 @@ def caches_of(cls: type) -> tuple[str, ...]:
 
 
 def read_attributes(value: Any, *without: str) -> State:
+    """The state of an object that is all in its `__dict__`, but for the attributes in `without`."""
     own = {name: part for name, part in vars(value).items() if name not in without}
     return list(own), [type(value), *own.values()]
 
 
 def _read_cache(function: Any) -> State:
-    """A function under `functools.cache`, without what it has cached. A worker empties that between items."""
+    """Read a function under `functools.cache`, without its cache. A worker empties that between items."""
     return None, [vars(function)]
 
 
 def read_dispatcher(function: Any) -> State:
-    """A function under `functools.singledispatch`, without its cache of the classes that it has met."""
+    """Read a function under `functools.singledispatch`, without its cache of the classes it has met."""
     names, parts = read_attributes(function, "_clear_cache", "dispatch", "register", "registry")
     return names, [*parts, *function.registry, *function.registry.values()]
 
 
 def read_dtype(dtype: Any) -> State:
+    """Read a NumPy dtype. All that can change in it are the names of its fields."""
     return dtype.names, []
 
 
 def _read_proxy(proxy: Any) -> State:
-    """A manager's proxy. What it stands for is shared on purpose, and is no part of a copy."""
+    """Read a manager's proxy. What it stands for is shared on purpose, and is no part of a copy."""
     return read_attributes(proxy, *(name for name in vars(proxy) if name[:1] == "_"))
 
 

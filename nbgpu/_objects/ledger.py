@@ -1,4 +1,12 @@
-"""Tells which objects have changed, and how each is reached. `changes.Watch` only tells whether any has."""
+"""Tells which objects have changed, and how each is reached. A `Watch` only tells whether any has.
+
+    ledger = Ledger()
+    ledger.add([("net", net)])
+    net.head.eval()
+    [(label(node.path), aspects) for node, aspects in ledger.changes()]  # [("net.head", {"training"})]
+
+Unlike a watch, it takes an equal constant in the place of another for no change.
+"""
 
 import collections
 import functools
@@ -11,7 +19,7 @@ from typing import Any
 from nbgpu._objects import traits
 from nbgpu._objects.contents import MemoryRange, digests, fingerprint, range_of
 from nbgpu._objects.kinds import Kind, is_inert, kind_of
-from nbgpu._objects.parts import Shallow, Step, is_dense, is_opaque, is_tensor, parts, read_shallow
+from nbgpu._objects.parts import Selector, Shallow, is_dense, is_opaque, is_tensor, parts, read_shallow
 from nbgpu._objects.watch import Watch
 from nbgpu._transfer.memory.mapping_cache import Loan
 from nbgpu._util import ATOMS
@@ -19,7 +27,7 @@ from nbgpu._util.torch_internals import MODULE_TABLES, is_parametrized
 from nbgpu._util.walk import PathWalk, Walk
 
 Path = tuple[Any, ...]
-"""The name or number of a root, and the steps from there."""
+"""The name or number of a root, and the selectors that lead on from there."""
 
 _CONTAINERS = frozenset([dict, list, set, collections.OrderedDict])
 
@@ -29,19 +37,23 @@ Change = tuple["Node", set[str]]
 
 
 class Node:
-    """One object, the shortest way to it, and its state when that was last noted."""
+    """One object of a ledger: the shortest way to it, and its state when that was last noted.
 
-    __slots__ = ("cls", "content", "is_opaque", "parent", "shallow", "step", "value")
+    `shallow` has what it holds directly. `content` stands for the rest: a summary of an array's memory, the
+    fingerprint of an opaque object, or a `Watch` where the class has a reader of its own.
+    """
 
-    def __init__(self, value: Any, parent: "Node | None", step: Any) -> None:
-        self.value, self.parent, self.step = value, parent, step
+    __slots__ = ("cls", "content", "is_opaque", "parent", "shallow", "selector", "value")
+
+    def __init__(self, value: Any, parent: "Node | None", selector: Any) -> None:
+        self.value, self.parent, self.selector = value, parent, selector
         self.cls = type(value)  # as it was found
         self.shallow: Shallow | None = None  # None if its changes do not matter
         self.content: Any = None
         self.is_opaque = is_opaque(value)
 
     def lineage(self) -> Iterator["Node"]:
-        """Itself, its parent, and so on."""
+        """This node, its parent, and so on up to the root."""
         node: Node | None = self
         while node is not None:
             yield node
@@ -49,32 +61,37 @@ class Node:
 
     @property
     def has_been_parametrized(self) -> bool:
+        """Whether torch has swapped the module's class since it was found, to compute its weights."""
         return type(self.value) is not self.cls and is_parametrized(type(self.value))
 
     @property
     def path(self) -> Path | None:
-        steps = tuple(node.step for node in self.lineage())[::-1]
-        return None if None in steps else steps
+        """The way from the root. None if it leads through a set."""
+        selectors = tuple(node.selector for node in self.lineage())[::-1]
+        return None if None in selectors else selectors
 
 
-def label(path: Iterable[Step]) -> str:
+def label(path: Iterable[Selector]) -> str:
     """A path as code, such as `net.head.weight`."""
-    root, *steps = path
+    root, *selectors = path
     text = str(root)
-    for before, step in zip([None, *steps], steps, strict=False):
-        if before in MODULE_TABLES and type(step) is tuple:
-            text = f"{text.removesuffix(f'.{before}')}.{step[0]}"
+    for before, selector in zip([None, *selectors], selectors, strict=False):
+        if before in MODULE_TABLES and type(selector) is tuple:
+            text = f"{text.removesuffix(f'.{before}')}.{selector[0]}"
+        elif type(selector) is str:
+            text += f".{selector}"
         else:
-            text += (
-                f".{step}" if type(step) is str else f"[{step[0]!r}]" if type(step) is tuple else f"[{step}]"
-            )
+            text += f"[{selector[0]!r}]" if type(selector) is tuple else f"[{selector}]"
     return text
 
 
 class Ledger:
-    """The objects that some roots hold, but for those with ids in `skip`.
+    """A `Node` for each changeable object that some roots hold, by the object's id.
 
-    `loan_at` gives the mapping, if any, whose page table tells of writes to an address.
+    Args:
+        skip: The ids of objects that get no node, and are not looked into.
+        loan_at: Gives the private mapping, if any, in which an address lies. Its page table tells of
+            writes, which spares hashing that memory.
     """
 
     def __init__(
@@ -84,10 +101,14 @@ class Ledger:
         self._skip, self._loan_at = skip, loan_at
 
     def add(self, roots: Iterable[tuple[object, object]], *, is_tracked: bool = True) -> list[Node]:
-        """Add the new objects among the roots' parts. Unless `is_tracked`, only their paths are noted."""
+        """Add nodes for what the roots are or hold, and give those that are new.
+
+        Each root is a name or a number, and an object. Unless `is_tracked`, the nodes have paths and no
+        changes.
+        """
         shallows: dict[int, Shallow] = {}
 
-        def parts_of(value: object) -> Iterable[tuple[Step, Any]]:
+        def parts_of(value: object) -> Iterable[tuple[Selector, Any]]:
             if id(value) in self.nodes or _is_constant(value):
                 return ()
             shallow = shallows[id(value)] = read_shallow(value)
@@ -115,12 +136,13 @@ class Ledger:
             node.content = content
             if not isinstance(kind_of(type(node.value)), Kind):
                 node.content = Watch([node.value])
-            # Of a part that has no pickle, as in an image, the pickle of its owner tells.
+            # A part without a pickle, such as the core of an image, is judged by its owner's pickle.
             while node.is_opaque and node.content is None and node.parent is not None:
                 node.shallow, node = None, node.parent
                 node.is_opaque, node.content = True, fingerprint(node.value, ())
 
     def changes(self, nodes: Iterable[Node] | None = None) -> list[Change]:
+        """What has changed since it was noted, among these nodes or among all."""
         tracked = [node for node in (self.nodes.values() if nodes is None else nodes) if node.shallow]
         if not tracked:
             return []
@@ -140,6 +162,7 @@ class Ledger:
         return found
 
     def _contents(self, nodes: Sequence[Node]) -> list[Any]:
+        """The present `content` of each node that is an array or opaque, and None for any other."""
         arrays = [node.value for node in nodes if kind_of(type(node.value)) in (Kind.TENSOR, Kind.ARRAY)]
         summaries = dict(
             zip(map(id, arrays), summarize(arrays, self._loan_at) if arrays else (), strict=True)
@@ -184,13 +207,15 @@ def _is_constant(value: object) -> bool:
     return type(value) in ATOMS or (type(value) not in _CONTAINERS and is_inert(value))
 
 
-def _changeable_parts(value: object, shallow: Shallow) -> Iterable[tuple[Step, Any]]:
+def _changeable_parts(value: object, shallow: Shallow) -> Iterable[tuple[Selector, Any]]:
+    """The parts without numbers and strings. A container of only those is passed over at once."""
     if ATOMS.issuperset(map(type, shallow.elements)):
         shallow = Shallow([], shallow.attributes)
-    return [(step, part) for step, part in parts(value, shallow) if type(part) not in ATOMS]
+    return [(selector, part) for selector, part in parts(value, shallow) if type(part) not in ATOMS]
 
 
 def _differences(before: Shallow, now: Shallow) -> set[str]:
+    """The names of the attributes that differ, and `ELEMENTS` if those do."""
     old, new = before.attributes, now.attributes
     aspects = {name for name in old.keys() & new.keys() if not is_same(old[name], new[name])}
     pairs = before.elements, now.elements
@@ -212,10 +237,13 @@ def _layout(array: Any) -> object:
 
 
 def _span(array: Any) -> MemoryRange | None:
+    """The memory that an array's content lies in. None if there is none that is worth hashing."""
     if is_tensor(array):
         if not is_dense(array) or not array.numel() or not array.untyped_storage().nbytes():
             return None
-        last = sum((count - 1) * step for count, step in zip(array.shape, array.stride(), strict=True))
+        last = sum(
+            (count - 1) * selector for count, selector in zip(array.shape, array.stride(), strict=True)
+        )
         size = min((last + 1) * array.element_size(), array.untyped_storage().nbytes())
         return MemoryRange(array.data_ptr(), size, None if array.is_cpu else array.device.index)
     is_read_only_file = isinstance(array.base, sys.modules["numpy"].memmap) and not array.flags.writeable

@@ -1,6 +1,8 @@
-"""What counts as a change to a variable that items have promised only to read.
+"""Has a `Watch` overlook what merely using an object changes.
 
-Reading a library's object often fills a cache in it, or moves a counter. That breaks no promise.
+Reading a library's object often fills a cache in it, or moves a counter. A worker opens its copy anew even
+then, which costs only time. But where a change leads to a warning or a refusal, as for a variable that items
+have promised only to read, such changes must not count.
 """
 
 import sys
@@ -17,16 +19,17 @@ _CONTAINERS = (dict, list, set, tuple)
 
 
 class Leniency:
-    """Tells a `changes.Watch` how to read each class, so that it finds only what the user has changed.
+    """Tells a `Watch` how to read each class, so that it finds only what the user has changed.
 
     Of a library's object that is its public attributes, and the content of those private ones that hold
-    something to begin with, as a module's `_parameters` do.
+    something to begin with, as a module's `_parameters` do. It remembers those, so it serves one watch.
     """
 
     def __init__(self) -> None:
         self._private: dict[int, list[object]] = {}
 
     def kind_of(self, cls: type) -> Kind | Reader:
+        """Takes the place of `kinds.kind_of`."""
         kind = kind_of(cls)
         if kind is Kind.CLASS:
             return _read_class
@@ -52,7 +55,7 @@ class Leniency:
 
 
 def _read_class(cls: type) -> tuple[object, list[object]]:
-    """Python fills caches in a class, and gives it empty annotations when they are first asked for."""
+    """Read a class without what Python fills in by itself: caches, and annotations that are empty."""
     own = vars(cls).copy()
     for name in (*caches_of(cls), "__slotnames__"):
         own.pop(name, None)

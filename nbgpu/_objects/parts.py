@@ -1,4 +1,12 @@
-"""What one object holds directly: how to read that, to name each part, and to put it into another object."""
+"""What one object holds directly: how to read that, to name each part, and to put it into another object.
+
+    shallow = read_shallow(box)         # Shallow(elements=[], attributes={"rows": [1, 2]})
+    list(parts(box, shallow))           # [("rows", [1, 2]), ("__class__", Box)]
+    part_at(box, "rows")                # [1, 2]
+    apply_patch(twin, patch_of(box))    # `twin` has the state of `box`
+
+Containers and attributes are read past the methods of the object's own class, which could change it.
+"""
 
 import collections
 import contextlib
@@ -16,8 +24,12 @@ from nbgpu._transfer.pickling.definitions import is_dispatcher
 from nbgpu._transfer.pickling.weak import referent
 from nbgpu._util import own_attributes, torch_internals
 
-Step = str | int | tuple[object] | None
-"""Leads from an object to a part: an attribute, a position, a key in a tuple, or None where nothing does."""
+Selector = str | int | tuple[object] | None
+"""Leads from an object to one of its parts. A loop's records store these.
+
+A string is an attribute, a number a position in `Shallow.elements`, and `(key,)` a dict's value for that key.
+None stands for an element of a set, to which nothing leads.
+"""
 
 WRAPPERS = {  # the standard wrappers of functions, with the attributes that hold those
     classmethod: ("__func__",),
@@ -26,7 +38,7 @@ WRAPPERS = {  # the standard wrappers of functions, with the attributes that hol
     property: ("fget", "fset"),
     functools.partial: ("func",),
 }
-_READ_ONLY = {
+_READ_ONLY = {  # the parts that lie in no `__dict__`, and that no patch replaces
     FunctionType: ("__defaults__", "__kwdefaults__", "__closure__"),
     MethodType: ("__self__", "__func__"),
     functools.partial: ("func", "args", "keywords"),
@@ -36,6 +48,8 @@ _SEQUENCES = (list, tuple, collections.deque)
 
 
 class Shallow(NamedTuple):
+    """What an object held directly at one moment. The parts themselves are not copied."""
+
     elements: list[Any]  # of a dict: each key, followed by its value
     attributes: dict[str, Any]
 
@@ -57,6 +71,7 @@ def is_network_class(cls: type) -> bool:
 
 
 def is_frame(value: object) -> bool:
+    """Whether it is a table of data, such as a `DataFrame`."""
     return traits.FRAMES.get(type(value)) is not None
 
 
@@ -66,14 +81,17 @@ def is_opaque(value: object) -> bool:
 
 
 def is_drawing(value: object) -> bool:
+    """Whether it is a figure or a part of one."""
     return type(value) in traits.DRAWINGS
 
 
 def read_shallow(value: Any) -> Shallow:
-    cls: Any
-    if (cls := type(value)) in _BARE:
+    """What an object holds directly. An opaque one holds nothing that can be read in this way."""
+    cls: Any = type(value)
+    if cls in _BARE:
         return Shallow(list(itertools.chain.from_iterable(value.items()) if cls is dict else value), {})
-    if (kind := kind_of(cls)) is Kind.CLASS:
+    kind = kind_of(cls)
+    if kind is Kind.CLASS:
         own, caches = vars(value).items(), caches_of(value)
         return Shallow([], {name: part for name, part in own if not (name.endswith("__") or name in caches)})
     if kind is Kind.FUNCTION and is_dispatcher(value):
@@ -112,8 +130,8 @@ def _elements(value: Any) -> list[Any]:
     return [] if base_type is None else list(base_type.__iter__(value))
 
 
-def parts(value: object, shallow: Shallow) -> Iterator[tuple[Step, Any]]:
-    """Each part, after the step that leads to it."""
+def parts(value: object, shallow: Shallow) -> Iterator[tuple[Selector, Any]]:
+    """Each part in the `shallow` state of an object, after the selector that leads to it."""
     yield from shallow.attributes.items()
     elements = shallow.elements
     if issubclass(type(value), set | frozenset):
@@ -129,20 +147,20 @@ def parts(value: object, shallow: Shallow) -> Iterator[tuple[Step, Any]]:
         yield "__class__", type(value)
 
 
-def part_at(value: Any, step: Any, shallow: Shallow | None = None) -> Any:
-    """Take one step. With `shallow`, take it in that earlier state of the object."""
-    if step == "__class__":
+def part_at(value: Any, selector: Any, shallow: Shallow | None = None) -> Any:
+    """The part to which a selector leads. With `shallow`, it looks in that earlier state of the object."""
+    if selector == "__class__":
         return type(value)
     if (
         shallow is None
         and type(value) in (list, tuple, dict)
-        and (type(value) is dict) == (type(step) is tuple)
+        and (type(value) is dict) == (type(selector) is tuple)
     ):
-        return value[step[0] if type(step) is tuple else step]
+        return value[selector[0] if type(selector) is tuple else selector]
     elements, attributes = shallow or read_shallow(value)
-    if type(step) is tuple:
-        return dict(zip(elements[::2], elements[1::2], strict=True))[step[0]]
-    return attributes[step] if type(step) is str else elements[step]
+    if type(selector) is tuple:
+        return dict(zip(elements[::2], elements[1::2], strict=True))[selector[0]]
+    return attributes[selector] if type(selector) is str else elements[selector]
 
 
 # Patches: the state of one object, taken in one process and put into its twin in another.
@@ -152,7 +170,7 @@ Patch = tuple[str, Any]
 
 
 def patch_of(value: Any) -> Patch | None:
-    """The object's present state. None if no other object can be given it."""
+    """The object's own present state, as `apply_patch` takes it. None if no other object can be given it."""
     cls, kind = type(value), kind_of(type(value))
     if kind is Kind.TENSOR:
         return "tensor", (value.detach(), read_shallow(value).attributes)
@@ -170,7 +188,7 @@ def patch_of(value: Any) -> Patch | None:
 
 
 def state_patch(value: Any) -> Patch | None:
-    """The state of an object that only its pickle tells."""
+    """A patch that has the state from the object's pickle. None if it has no `__setstate__`."""
     with contextlib.suppress(Exception):
         if hasattr(value, "__setstate__"):
             state, convert = value.__reduce_ex__(5)[2], traits.STATE_AT_HOME.get(type(value))
@@ -179,7 +197,7 @@ def state_patch(value: Any) -> Patch | None:
 
 
 def apply_patch(value: Any, patch: Patch) -> None:
-    """Change an object in place."""
+    """Give an object the state of a patch, in place, so that all who hold it see the change."""
     match patch:
         case "tensor", (data, attributes):
             put_data(value, data)

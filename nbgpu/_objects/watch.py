@@ -1,7 +1,10 @@
 """Tells whether anything that some objects hold has changed, at a small part of the cost of copying them.
 
 One walk lists the objects. A check then reads all objects of a kind in one pass that stays in C, and compares
-by identity, so that an equal value in the place of another counts. What it cannot read counts as changed.
+by identity, so that an equal value in the place of another counts. The watch holds every object that it has
+seen, so none can die and leave its address to a new one.
+
+A strict watch errs only on one side: what it cannot read counts as changed, and what it cannot count as held.
 """
 
 import builtins
@@ -59,10 +62,14 @@ Check = Callable[[], bool]
 
 
 class Watch:
-    """The state of all that `roots` hold, but for the objects with ids in `skip`.
+    """The state of all that `roots` hold, to compare with later. `objects` lists those that can change.
 
-    The content of arrays and tensors counts too, unless the id of the array or storage that owns it is in
-    `owners`: that memory is the caller's to check. A `leniency` leaves out what only reading changes.
+    Args:
+        roots: The objects to watch.
+        skip: The ids of objects that may change, and are not looked into.
+        owners: The ids of the arrays and storages whose memory the caller checks. All other memory is
+            read at each check.
+        leniency: Leaves out what merely using an object changes, and what cannot be read.
     """
 
     def __init__(
@@ -83,7 +90,7 @@ class Watch:
             torch_internals.check_names()
         self.is_small = survey.weight + len(survey.mutable) <= _SMALL  # a check takes microseconds
         self._has_tensors = bool(survey.tensors)
-        self.objects, self._kept = survey.mutable, survey.kept
+        self.objects, self._kept_alive = survey.mutable, survey.kept_alive
         self._storages = [torch_internals.storage_address(storage) for storage in survey.storages.values()]
         self._holders: list[int] = []
         self._is_countable = False
@@ -102,15 +109,16 @@ class Watch:
             return True
 
     def count_holders(self) -> None:
-        """Note how many references each object has now."""
+        """Note how many references each object has, for `is_held`. No local variable may be among them."""
         self._holders = self._count()
         self._is_countable = max(self._holders, default=0) < _UNCOUNTED
 
     def is_held(self, *, thorough: bool) -> bool:
         """Whether something has stored one of the objects, or a view of their memory, since the count.
 
-        The holder may be garbage in a cycle. Young garbage is ruled out, and with `thorough` all of it.
-        A holder that has gone counts too, since a new one may have taken its place.
+        Such an object is unchanged, but cannot serve another item: the holder would see that item's changes.
+        A holder that has gone counts too, since a new one may have taken its place. Young garbage is
+        collected before it is taken for a holder, and with `thorough` all garbage.
 
         Python does not count the references to an immortal object, and a free-threaded one not all of those
         to a function. Such an object is taken to be held.
@@ -134,26 +142,29 @@ _call: Callable[[Check], bool] = getattr(operator, "call", lambda check: check()
 
 
 class _Survey:
-    """Sorts the objects of a walk by how they are read, and makes the checks for them."""
+    """Sorts the objects of a walk by how they are read, and makes the checks for them.
+
+    Each method that is named after a kind takes one such object in, and gives its parts.
+    """
 
     def __init__(self, owners: Container[int], leniency: Leniency | None) -> None:
         self._is_strict = leniency is None
         self._kind_of = kind_of if leniency is None else leniency.kind_of
         self.weight = 0.0  # of what a check reads besides the objects, in the units of `_SMALL`
         self.mutable: list[object] = []
-        self.kept: list[object] = []
+        self.kept_alive: list[object] = []
         self.tensors: list[Any] = []
         self.storages: dict[int, Any] = {}
         self._owners = owners
         self._ignored = {id(vars(builtins))}
         self._kinds: dict[int, Kind | Reader] = {}  # by the id of the class, which may be unhashable
-        self._visible: list[object] = []
-        self._empty: list[object] = []
+        self._visible: list[object] = []  # read by `gc.get_referents`
+        self._empty: list[object] = []  # containers that must stay so
         self._dicts: list[dict[Any, Any]] = []
         self._arrays: list[Any] = []
         self._sized: list[Any] = []  # the storages whose content is read here
         self._spans: list[MemoryRange] = []
-        self._single: list[Check] = []
+        self._single: list[Check] = []  # each for one object
         self._slots: dict[type, list[Any]] = {}
 
     def visit(self, value: Any) -> Sequence[object]:
@@ -179,6 +190,7 @@ class _Survey:
         return () if ATOMS.issuperset(map(type, parts)) else parts
 
     def checks(self) -> list[Check]:
+        """The checks of all that was visited. They must run in this order."""
         visible = tuple(itertools.chain.from_iterable(zip(self._visible, itertools.repeat(_SEPARATOR))))
         empty, dicts, tensors, arrays = tuple(self._empty), self._dicts, self.tensors, self._arrays
         checks = []
@@ -265,8 +277,10 @@ class _Survey:
         own = [object.__getattribute__(value, "__dict__")] if cls.__dictoffset__ else []
         if cls not in self._slots:
             self._slots[cls] = [slot for base in cls.__mro__ for slot in slots_of(base)]
-        if (slots := self._slots[cls]) and not all(filled := _filled(value, slots)):
-            self._single.append(lambda: _filled(value, slots) == filled)
+        if slots := self._slots[cls]:
+            filled = _filled(value, slots)
+            if not all(filled):
+                self._single.append(lambda: _filled(value, slots) == filled)
         self._visible.append(value)
         if issubclass(cls, dict):
             self._dicts.append(value)
@@ -304,7 +318,7 @@ class _Survey:
             self._spans.append(range_of(array))
         # The addresses of its elements are compared, so these must stay alive.
         elements = numpy.asarray(array).ravel("K").tolist() if array.dtype == object else []
-        self.kept.append(elements)
+        self.kept_alive.append(elements)
         return [array.dtype, *own, *(() if ATOMS.issuperset(map(type, elements)) else elements)]
 
     def _opaque(self, value: Any) -> Sequence[object]:
@@ -317,6 +331,7 @@ class _Survey:
         return gc.get_referents(value)
 
     def _read(self, value: object, read: Reader) -> Sequence[object]:
+        """Take in an object whose class has a reader of its own."""
         facts, parts = read(value)
 
         def check() -> bool:
@@ -341,6 +356,7 @@ def _is_read_directly(tensor: Any) -> bool:
 
 
 def _filled(value: object, slots: list[Any]) -> list[bool]:
+    """For each slot, whether it has a value. The collector's list does not tell which slots are empty."""
     filled = []
     for slot in slots:
         try:
@@ -351,13 +367,14 @@ def _filled(value: object, slots: list[Any]) -> list[bool]:
 
 
 def _same_facts(read: Callable[[Any], object], objects: list[Any]) -> Check:
+    """A check that `read` gives an equal value for each object as it does now."""
     before = list(map(read, objects))
     # A list of new tuples would set the garbage collector off.
     return lambda: all(map(operator.eq, map(read, objects), before))
 
 
 def _same_objects(read: Callable[[], list[Any]]) -> Check:
-    """Check that `read` gives the very objects that it gives now."""
+    """A check that `read` gives the very objects that it gives now, in the same order."""
     before = list(read())
     if len(before) < _LONG or not _can_read_lists():
         return lambda: _identical(read(), before)
@@ -392,5 +409,5 @@ def _can_read_lists() -> bool:
 
 
 def _addresses(elements: list[Any]) -> memoryview:
-    """The list's own memory. Unlike any loop over the list, this touches none of its elements."""
+    """The memory in which a list has the addresses of its elements. Reading it touches none of them."""
     return host.at(ctypes.c_size_t.from_address(id(elements) + _ELEMENTS_AT).value, _POINTER * len(elements))

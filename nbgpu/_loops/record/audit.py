@@ -110,7 +110,9 @@ class Audit:
                     continue
                 verdict = verdicts.judge(node, aspect)
                 if verdict is Verdict.REFUSED:
-                    self.refused.setdefault(list(node.lineage())[-1].step, verdicts.described(node, aspect))
+                    self.refused.setdefault(
+                        list(node.lineage())[-1].selector, verdicts.described(node, aspect)
+                    )
                 elif verdict is Verdict.DOUBT:
                     self.doubts.setdefault(verdicts.described(node, aspect))
 

@@ -71,7 +71,7 @@ class NetworkContracts:
         key, parent = id(node.value), node.parent
         if aspect == "training":
             return any(part is node.value for _, flags in self._modes.values() for part, _ in flags)
-        if aspect == "grad" or (node.step == "grad" and parent is not None):
+        if aspect == "grad" or (node.selector == "grad" and parent is not None):
             key = key if aspect == "grad" or parent is None else id(parent.value)
             return key in self._zeroed or key in self._displaced
         # A tensor with a name of its own can be read unseen.
@@ -157,7 +157,7 @@ class NetworkContracts:
                 gradients = [each.grad for each in new if each.grad is not None]
                 changes = self._changes_in([*new, *gradients])
                 # A gradient that the pass has already added to came from the earlier passes too.
-                if any("grad" in aspects or node.step == "grad" for node, aspects in changes):
+                if any("grad" in aspects or node.selector == "grad" for node, aspects in changes):
                     self._facets.use(self._models_with(new), "gradients")
                 else:
                     self._zeroed.update({id(each): each for each in new})

@@ -127,8 +127,8 @@ class Recorder:
     def _name(self, node: Node) -> str:
         """The item's part as code, or else a variable that holds the object."""
         root = list(node.lineage())[-1]
-        if isinstance(root.step, str):
-            return label(node.path or [root.step])
+        if isinstance(root.selector, str):
+            return label(node.path or [root.selector])
         variables = vars(sys.modules["__main__"])
         holders = {id(each.value) for each in node.lineage()}
         return next(

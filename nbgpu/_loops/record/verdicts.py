@@ -27,16 +27,20 @@ class Verdict(enum.Enum):
 def judge(node: Node, aspect: str) -> Verdict:
     """`aspect` is as in a `Change`."""
     lineage = list(node.lineage())
-    ways = list(zip(lineage, [aspect, *(each.step for each in lineage)], strict=False))
-    if any(is_generator_class(type(each.value)) or _is_harmless(each.value, step) for each, step in ways):
+    ways = list(zip(lineage, [aspect, *(each.selector for each in lineage)], strict=False))
+    if any(
+        is_generator_class(type(each.value)) or _is_harmless(each.value, selector) for each, selector in ways
+    ):
         return Verdict.FINE
     if type(node.value) in traits.BARS:
         return Verdict.DOUBT
-    owner, step = next(
-        ((each.value, step) for each, step in ways if type(each.value) not in _CONTAINERS), (0, 0)
+    owner, selector = next(
+        ((each.value, selector) for each, selector in ways if type(each.value) not in _CONTAINERS), (0, 0)
     )
     is_data = aspect == CONTENT or hasattr(type(owner), "shape")
-    is_state = is_network_class(type(owner)) and (step in _OF_NETWORKS or str(step).endswith("_hooks"))
+    is_state = is_network_class(type(owner)) and (
+        selector in _OF_NETWORKS or str(selector).endswith("_hooks")
+    )
     is_trained = any(is_estimator(each.value) or _is_optimizer(each.value) for each in lineage)
     if is_data or is_state or is_trained or not is_from_a_library(type(owner)):
         return Verdict.REFUSED
@@ -45,9 +49,9 @@ def judge(node: Node, aspect: str) -> Verdict:
 
 def described(node: Node, aspect: str) -> str:
     """The changed place as code."""
-    steps = [each.step for each in node.lineage()][::-1]
-    steps[0] = steps[0].rstrip(":").replace(":", ".") if isinstance(steps[0], str) else steps[0]
-    return label(steps if aspect in (CONTENT, ELEMENTS) else [*steps, aspect])
+    path = [each.selector for each in node.lineage()][::-1]
+    path[0] = path[0].rstrip(":").replace(":", ".") if isinstance(path[0], str) else path[0]
+    return label(path if aspect in (CONTENT, ELEMENTS) else [*path, aspect])
 
 
 def _is_harmless(owner: object, name: object) -> bool:
