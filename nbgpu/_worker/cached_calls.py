@@ -1,8 +1,11 @@
 """Lets a function under `functools.cache` load its model once for a worker, and not once for each item.
 
-An item's own cache begins empty. Beneath it, the values of its first calls are kept from one item to the next
-for as long as no item can tell: the call read and changed nothing that differs between items, and no item
-has changed or stored the value.
+    @functools.cache
+    def get_model(): return load("big.pt")
+
+A cache is state, so every item must find it empty. Beneath the item's cache lies a second one, with the
+values of the function's first few calls. It answers only where no item can tell: the call read and changed
+nothing that differs between items, and no item has changed or stored the value.
 """
 
 import functools
@@ -34,18 +37,20 @@ Key = tuple[CodeType, str]
 
 
 @dataclass
-class _Kept:
-    box: list[object]  # holds the value
+class _Loaded:
+    """The value of one call, and what is needed to tell whether the call would give it again."""
+
+    box: list[object]  # holds the value, so that passing it around changes no reference count
     watch: Watch
     surroundings: object
     draws: Draws
 
 
 class _Gate:
-    """What an item's cache calls when it has no value. It leads through `CachedCalls`, or past it.
+    """Stands between an item's cache and its function, and sends a miss through `CachedCalls` or past it.
 
-    It is a `partial` that is pointed now here and now there, because a wrapper's frames would count against
-    the recursion limit.
+    It works through a `partial` whose target is swapped, because a wrapper's frames would count against the
+    recursion limit.
     """
 
     def __init__(self, calls: "CachedCalls", function: FunctionType, most: int | None) -> None:
@@ -57,9 +62,11 @@ class _Gate:
         self.open()
 
     def open(self) -> None:
+        """Send the next miss through `CachedCalls`."""
         self.partial.__setstate__((self._pass_on, (), None, None))
 
     def bypass(self) -> None:
+        """Send the next misses straight to the function."""
         self.partial.__setstate__((self.function, (), None, None))
 
     def clear(self) -> None:
@@ -75,7 +82,10 @@ class _Gate:
 
 
 class CachedCalls:
-    """The caches of one call. `surroundings` gives a value that changes with the worker's settings."""
+    """Makes the caches of one call's functions, and holds the values that outlast an item.
+
+    `surroundings` gives a value that changes with the worker's settings.
+    """
 
     def __init__(
         self, namespace: Namespace, seeder: Seeder, surroundings: Callable[[], object], is_seeded: bool
@@ -85,10 +95,10 @@ class CachedCalls:
         self.costs: Counter[str] = Counter()  # microseconds of repeated calls, by the function's name
         self.caches: weakref.WeakSet[Any] = weakref.WeakSet()
         self._namespace, self._seeder, self._surroundings = namespace, seeder, surroundings
-        self._kept: dict[Key, _Kept] = {}
+        self._loaded: dict[Key, _Loaded] = {}
         self._used: set[Key] = set()  # by this item
         self._gates: set[_Gate] = set()  # that this item has passed
-        self._loads: Counter[Key] = Counter()  # of the calls that were worth keeping
+        self._load_counts: Counter[Key] = Counter()  # of the calls that were worth keeping
         self._thread = threading.get_ident()
 
     def make(self, function: Any, parameters: dict[str, Any]) -> object:
@@ -103,25 +113,28 @@ class CachedCalls:
         return cache
 
     def after_item(self) -> None:
-        """Empty the caches, and drop the values that the item has spoilt."""
+        """Empty the items' caches, and drop the values that the item has changed or stored."""
         for cache in self.caches:
             type(cache).cache_clear(cache)
         for gate in self._gates:
             gate.calls = 0
             gate.open()
-        for key in self._used & self._kept.keys():
-            if self._kept[key].watch.has_changed() or self._kept[key].watch.is_held(thorough=True):
-                del self._kept[key]
+        for key in self._used & self._loaded.keys():
+            if self._loaded[key].watch.has_changed() or self._loaded[key].watch.is_held(thorough=True):
+                del self._loaded[key]
         self._used, self._gates = set(), set()
 
     def clear(self) -> None:
-        self.copies, self._kept, self._used, self._gates = None, {}, set(), set()
+        self.copies, self._loaded, self._used, self._gates = None, {}, set(), set()
 
     def forget(self, gate: _Gate) -> None:
         """Drop the values of a function whose cache an item has cleared."""
-        self._kept = {key: kept for key, kept in self._kept.items() if key[0] != gate.function.__code__}
+        self._loaded = {
+            key: loaded for key, loaded in self._loaded.items() if key[0] != gate.function.__code__
+        }
 
     def call(self, gate: _Gate, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Answer a miss in the item's cache. Calls that the function makes of itself go past the gate."""
         if threading.get_ident() != self._thread or self.copies is None:
             return gate.function(*args, **keywords)
         self._gates.add(gate)
@@ -133,32 +146,36 @@ class CachedCalls:
         return value
 
     def _answer(self, gate: _Gate, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        """Give the value that an earlier item has loaded, if the arguments have a stable text, or else call."""
         function = gate.function
         text = repr((args, keywords)) if is_inert((*args, *keywords.values())) else None
-        if text is None or " at 0x" in text or (key := (function.__code__, text)) in self._used:
+        if text is None or " at 0x" in text or (function.__code__, text) in self._used:
             return function(*args, **keywords)
+        key = function.__code__, text
         self._used.add(key)
         # Without streams of its own, a call that draws numbers would depend on the item that made it.
         stream = zlib.crc32(f"{function.__qualname__}{text}".encode(errors="replace"))
         with self._seeder.apart(stream if self._is_seeded else None) as apart:
             if self._can_reuse(key, function, apart):
-                return self._kept[key].box[0]
+                return self._loaded[key].box[0]
             self._make_room(key, gate.most)
             return self._load(key, function, args, keywords)
 
     def _can_reuse(self, key: Key, function: FunctionType, apart: set[str]) -> bool:
-        """Whether the call would give the kept value. If so, the generators move on as it would move them."""
-        kept = self._kept.get(key)
-        is_alike = kept is not None and kept.surroundings == self._surroundings()
-        return bool(kept and is_alike and self._reads_only_the_copy(function) and kept.draws.repeat(apart))
+        """Whether the call would give the loaded value. If so, the generators move on as it would move them."""
+        loaded = self._loaded.get(key)
+        is_alike = loaded is not None and loaded.surroundings == self._surroundings()
+        return bool(
+            loaded and is_alike and self._reads_only_the_copy(function) and loaded.draws.repeat(apart)
+        )
 
     def _make_room(self, key: Key, most: int) -> None:
         """Drop the function's other values, but for the latest of those that items have come back to."""
-        self._kept.pop(key, None)
-        others = [each for each in self._kept if each[0] == key[0]]
-        wanted = [each for each in others if each in self._used or self._loads[each] > 1]
+        self._loaded.pop(key, None)
+        others = [each for each in self._loaded if each[0] == key[0]]
+        wanted = [each for each in others if each in self._used or self._load_counts[each] > 1]
         for each in set(others) - set(wanted[::-1][: min(most, _MOST_CALLS) - 1]):
-            del self._kept[each]
+            del self._loaded[each]
 
     def _load(self, key: Key, function: FunctionType, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Make the call, and keep its value if that is worth it and has left no other trace."""
@@ -171,11 +188,11 @@ class CachedCalls:
         if is_file or (seconds < _SLOW and (args or keywords)):
             return box[0]
         draws.end()
-        self.costs[function.__name__] += int(seconds * 1e6) * (key in self._loads)
-        self._loads[key] += 1
+        self.costs[function.__name__] += int(seconds * 1e6) * (key in self._load_counts)
+        self._load_counts[key] += 1
         is_pure = uses == self._uses() and surroundings == self._surroundings()
         if is_pure and _same_names(names, self._namespace.globals) and self._reads_only_the_copy(function):
-            self._keep(key, box, surroundings, draws)
+            self._retain(key, box, surroundings, draws)
         return box[0]
 
     def _uses(self) -> int:
@@ -183,7 +200,7 @@ class CachedCalls:
         return sum(sum(cache.cache_info()[:2]) for cache in self.caches)
 
     def _reads_only_the_copy(self, function: FunctionType) -> bool:
-        """Whether all that it may read is as every item finds it."""
+        """Whether every global that the function may read, also through others, is as each item finds it."""
         assert self.copies is not None
         names, now, lasting = self.copies.names, self._namespace.globals, self._namespace.lasting
 
@@ -201,14 +218,15 @@ class CachedCalls:
         is_watched = all(is_inert(lasting[name]) for name in reads & lasting.keys())
         return is_bound_alike and is_watched and not self.copies.has_changed()
 
-    def _keep(self, key: Key, box: list[object], surroundings: object, draws: Draws) -> None:
+    def _retain(self, key: Key, box: list[object], surroundings: object, draws: Draws) -> None:
+        """Watch a value and hold it for later items, unless it has a part of the worker's copy."""
         assert self.copies is not None
         watch, in_copy = Watch(box, self.copies.classes()), self.copies.watched()
-        # A value that holds a part of the copy would part from it when that is opened again.
+        # Once the copy is opened again, such a value would hold a part of the old one.
         if not any(id(each) in in_copy for each in watch.objects):
             gc.collect(1)
             watch.count_holders()
-            self._kept[key] = _Kept(box, watch, surroundings, draws)
+            self._loaded[key] = _Loaded(box, watch, surroundings, draws)
 
 
 def _same_names(one: dict[str, Any], other: dict[str, Any]) -> bool:

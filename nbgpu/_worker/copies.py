@@ -1,7 +1,17 @@
-"""A worker's copy of a call's graph. Each item gets it as sent, and only what changed is opened again."""
+"""A worker's copy of a call's variables. Each item gets it as sent, and only what changed is opened again.
+
+The variables arrive as one graph: a pickle for each entry, and blocks of memory for the arrays. To open an
+entry is to unpickle it. An entry may refer to objects of earlier ones, so entries are opened in order, and
+those that share something are opened again together, as a `Group`.
+
+A group serves the next item only if its objects and its memory are unchanged, and nothing else holds a part
+of it. The last test compares reference counts, so this module must hold each object equally often at each
+count.
+"""
 
 import contextlib
 import gc
+import sys
 from collections.abc import Callable, Iterable
 from time import perf_counter
 from types import FunctionType
@@ -11,7 +21,7 @@ from nbgpu import _devices as devices
 from nbgpu._environment.modules import in_place
 from nbgpu._environment.modules.attributes import Attributes
 from nbgpu._objects.kinds import is_inert
-from nbgpu._protocol.messages import BINDING, FUNCTION, ITEM, Plan
+from nbgpu._protocol.messages import BINDING, FUNCTION, ITEM, Entry, Plan
 from nbgpu._transfer.memory.buffers import BufferCache, Memory
 from nbgpu._transfer.memory.mapping_cache import page_faults
 from nbgpu._transfer.memory.payload import Block, Payload, referred
@@ -22,13 +32,16 @@ from nbgpu._util.import_hooks import when_imported
 from nbgpu._util.process import collector_paused
 from nbgpu._worker.garbage import Garbage
 from nbgpu._worker.gpu_blocks import GpuBlocks
-from nbgpu._worker.grouping import count_to_open, grouped, watched_ids
-from nbgpu._worker.groups import Group, OpenEntry
+from nbgpu._worker.groups import Group, OpenEntry, grouped, watched_ids
 from nbgpu._worker.namespace import Namespace
 
 
 class Copies:
-    """The opened entries of a graph. `names` are the worker's globals with theirs added."""
+    """The opened entries of one call's graph.
+
+    `names` are the globals with which each item begins: `blank`, which the worker has without this call, and
+    the names that the entries bind.
+    """
 
     def __init__(
         self,
@@ -41,9 +54,9 @@ class Copies:
         self.names = blank
         self.attributes = attributes
         self.warning: str | None = None
-        self.is_outdated = False  # entries were opened under an item, so the next needs all of them anew
+        self.is_outdated = False  # Entries were opened while an item ran, so the next needs a new copy.
         self.function: Any = None
-        self.always_watches = False  # also a group that keeps changing
+        self.always_watches = False  # Watch even a group that items keep changing.
         self.groups: list[Group] = []
         self.gpu_cost = self.item_cost = 0.0  # seconds, on the GPU's memory and on the items' own data
         self.gpu_bytes = 0  # without those that are read-only
@@ -57,11 +70,12 @@ class Copies:
         self._on_gpu: GpuBlocks | None = None
         self._read_only_on_gpu: GpuBlocks | None = None
         self._loading: OpenEntry | None = None
-        self._items_refer = self._has_guests = False
+        self._items_refer = False  # An item's own pickle may refer to objects of the copy.
+        self._has_item_views = False  # An item's own data views the call's memory.
         self._garbage = Garbage()
         self._unhook = contextlib.ExitStack()
-        self._faults: object = None
-        self._since = 0.0
+        self._faults: object = None  # `page_faults()` when the private mappings were last known unwritten
+        self._since = 0.0  # when that was
 
     @property
     def globals(self) -> dict[str, Any]:
@@ -71,20 +85,18 @@ class Copies:
         """Open all entries for the first time."""
         self._open_gpu_blocks()
         with collector_paused():
-            while len(self._entries) < (
-                needed := count_to_open(self._plan.entries)
-            ):  # Opening imports packages.
-                self._load_more(needed)
+            while len(self._entries) < _count_to_open(self._plan.entries):  # Opening imports packages.
+                self._load_more(_count_to_open(self._plan.entries))
             self._read_only = [Group([entry]) for entry in self._entries if entry.is_read_only]
             self.groups = grouped([e for e in self._entries if not (e.is_read_only or e.has_failed)])
-            self._settle(self.all_groups)
+            self._note_opened(self.all_groups)
         for package in {entry.package for entry in self._plan.entries[len(self._entries) :]}:
             self._unhook.callback(
-                when_imported(str(package), lambda _: self._catch_up(count_to_open(self._plan.entries)))
+                when_imported(str(package), lambda _: self._catch_up(_count_to_open(self._plan.entries)))
             )
 
     def renew(self) -> None:
-        """Undo what the last item did to the copy. The globals must be `names`."""
+        """Open again the groups that the last item has changed or stored. The globals must equal `names`."""
         written = self._on_gpu.start_check() if self._on_gpu else set  # The GPU works on that meanwhile.
         for group in self.groups:
             group.reset_scratch()
@@ -98,12 +110,12 @@ class Copies:
             with collector_paused():
                 for entry in sorted((e for group in stale for e in group.entries), key=lambda e: e.start):
                     self._load(entry)
-                self._settle(stale)
+                self._note_opened(stale)
             for group in stale:
                 group.cost += group.seconds
 
     def open_item(self, payload: Payload) -> object:
-        """Open an item, and bind the globals that only it needs."""
+        """Unpickle an item, and bind the globals that came with it because only it needs them."""
         if not self._items_refer:  # A memo holds objects, so it must exist before their holders are counted.
             self._items_refer = True
             self._count_holders(self.groups)
@@ -138,7 +150,7 @@ class Copies:
         self._garbage.collect()
 
     def broken_promises(self) -> list[str]:
-        """The read-only variables that have changed."""
+        """The variables that `share` names, and that have changed all the same."""
         on_gpu = self._read_only_on_gpu
         written = on_gpu.written() if on_gpu else set()
         return [
@@ -188,9 +200,14 @@ class Copies:
             each for each in functions if each.__globals__ is self.namespace.globals and id(each) not in named
         ]
 
-    # What a pickle refers to.
+    # What a `Deserializer` asks of its source, when a pickle refers to an earlier entry or to a block.
 
     def recall(self, reference: int) -> object:
+        """The object of an earlier entry to which a pickle refers.
+
+        An entry that asks joins that entry's group. An item that asks for an object which is not watched uses
+        the group up.
+        """
         number, position = referred(reference)
         if number >= len(self._entries):
             self._catch_up(number + 1)
@@ -205,8 +222,8 @@ class Copies:
         return value
 
     def memory(self, block: int) -> Memory:
-        """A block that an item views."""
-        self._has_guests = True
+        """The memory of one of the graph's blocks, for an item whose own data views it."""
+        self._has_item_views = True
         if block not in self._memories:
             self._memories[block] = self._buffers.open(self._plan.graph.blocks[block])
         return self._memories[block]
@@ -226,11 +243,15 @@ class Copies:
                 self._on_gpu = GpuBlocks(others, self._memories, self._buffers, is_checked=self._is_watched)
                 self.gpu_bytes = sum(block.size for block in others.values())
         except Exception as error:
-            if others and devices.is_out_of_memory(error) and (advice := self._no_room(others.values())):
+            if (
+                others
+                and devices.is_out_of_memory(error)
+                and (advice := self._out_of_memory_advice(others.values()))
+            ):
                 raise TransferError(advice) from None
             raise
 
-    def _no_room(self, blocks: Iterable[Block]) -> str | None:
+    def _out_of_memory_advice(self, blocks: Iterable[Block]) -> str | None:
         """The message for `blocks` that do not fit on the GPU, which names the largest variable there."""
         label, _, size, *_ = max(
             self._plan.entries, key=lambda entry: (not entry.is_read_only, entry.gpu_bytes)
@@ -271,7 +292,7 @@ class Copies:
             entry.binds = [name for name in now if name not in before or before[name] is not now[name]]
 
     def _catch_up(self, count: int) -> None:
-        """Open further entries while an item runs, which has imported their package."""
+        """Open further entries in the middle of an item, which has imported the package that they wait for."""
         if self._loading is None and count > len(self._entries):
             self.is_outdated, before = True, dict(self.namespace.globals)
             self._load_more(count)
@@ -296,8 +317,8 @@ class Copies:
         }
         entry.seconds, self._loading = perf_counter() - start, None
 
-    def _settle(self, opened: list[Group]) -> None:
-        """Take note of the state of groups that have just been opened."""
+    def _note_opened(self, opened: list[Group]) -> None:
+        """Begin to watch groups that have just been opened, where that is worth its cost."""
         self.names = self.namespace.present()
         for group in opened:
             group.seconds = sum(entry.seconds for entry in group.entries)
@@ -312,7 +333,7 @@ class Copies:
             self._watch(watched)
             gc.collect(1)  # Garbage that holds an object now would later hide a new holder.
         self._count_holders(opened)
-        self._note_time()
+        self._note_page_faults()
 
     def _watch(self, groups: list[Group]) -> None:
         owners = {id(owner) for memory in self._memories.values() for owner in memory.owners}
@@ -337,7 +358,7 @@ class Copies:
             if group.watch is not None:
                 group.watch.count_holders()
 
-    def _note_time(self) -> None:
+    def _note_page_faults(self) -> None:
         if any(group.loans for group in self.groups):
             self._faults, self._since = page_faults(), perf_counter()
 
@@ -352,13 +373,13 @@ class Copies:
         self.gpu_cost += perf_counter() - start
         if written:
             stale += [group for group in self.groups if group.blocks & written and group not in stale]
-        if stale or self._has_guests:
+        if stale or self._has_item_views:
             self._close(stale)
             self._release_blocks(stale, written)
-        self._note_time()
+        self._note_page_faults()
 
     def _release_blocks(self, stale: list[Group], written: set[int]) -> None:
-        """Take back the blocks of closed groups, and those that only items view."""
+        """Free the blocks that no open group views. On a GPU they are restored, and serve again."""
         in_use = {block for group in self.groups if group not in stale for block in group.blocks}
         free = {n for n in self._memories if n not in in_use and not self._plan.graph.blocks[n].is_read_only}
         self._garbage.add(self._memories[number] for number in free)
@@ -370,9 +391,10 @@ class Copies:
             start = perf_counter()
             self._on_gpu.renew(free, written)
             self.gpu_cost += perf_counter() - start
-        self._has_guests = False
+        self._has_item_views = False
 
     def _close(self, groups: list[Group]) -> None:
+        """Drop the objects of these groups, and unbind their names."""
         self.names = names = dict(self.names)
         for entry in (entry for group in groups for entry in group.entries):
             self.function = None if entry.name == FUNCTION else self.function
@@ -387,7 +409,18 @@ class Copies:
         self.namespace.reset(names)
 
 
+def _count_to_open(entries: list[Entry]) -> int:
+    """How many entries must be open, going by the packages that are imported.
+
+    An entry that patches a package waits for its import. It may refer to any earlier entry, so those open
+    with it.
+    """
+    needed = (n for n in range(len(entries), 0, -1) if (entries[n - 1].package or "sys") in sys.modules)
+    return next(needed, 0)
+
+
 def _memo(entry: OpenEntry) -> dict[int, Any]:
+    """The objects that an entry's pickle has made, by their positions in its memo."""
     if entry.memo is None:
         assert entry.opening is not None
         entry.memo = entry.opening.memo()

@@ -1,4 +1,7 @@
-"""The debugger in a worker, driven from the notebook; and what stands in for it and for `input` otherwise."""
+"""The debugger in a worker, which `%gpu_debug` drives from the notebook.
+
+At any other time nobody could answer a prompt, so `input` raises and `breakpoint` only prints a note.
+"""
 
 import bdb
 import builtins
@@ -16,6 +19,7 @@ Ask = Callable[[str], str]
 
 
 def refuse_prompts() -> None:
+    """Replace `input` and `breakpoint` by functions that do not wait."""
     builtins.input = _no_input
     sys.breakpointhook = _no_breakpoint
 
@@ -29,6 +33,8 @@ def _no_breakpoint(*args: object, **options: object) -> None:
 
 
 class _Keyboard(io.TextIOBase):
+    """The debugger's standard input. Each line is asked of the notebook."""
+
     def __init__(self, ask: Ask) -> None:
         self._ask = ask
 
@@ -48,7 +54,7 @@ def _debugger(ask: Ask) -> Any:
 
 @contextlib.contextmanager
 def debugging(ask: Ask) -> Iterator[None]:
-    """Stop at `breakpoint()`, and where the code raises."""
+    """Stop at `breakpoint()`, and where the block raises. `ask` shows a prompt and gives the answer."""
 
     def stop_here(*args: object, **options: object) -> None:
         _debugger(ask).set_trace(sys._getframe(1))

@@ -39,6 +39,12 @@ _TIDY_EVERY = 0.002  # seconds; looking at the GPU's memory takes longer than a 
 
 
 class Executor:
+    """Does what the notebook's messages ask, one at a time.
+
+    Several calls can be open, as their plans have come. At most one is entered: the process has its settings
+    and modules, and holds its copy of the variables.
+    """
+
     def __init__(
         self,
         link: Link,
@@ -63,17 +69,18 @@ class Executor:
         self._modules = Modules()
         self._seeder = seeds.Seeder()
         self._memory = devices.MemoryCache(hello.devices)
-        self._several = hello.devices if len(hello.devices) > 1 else ()  # one alone is the current one
+        self._several_gpus = hello.devices if len(hello.devices) > 1 else ()  # With one, no item can switch.
         self._calls: dict[int, OpenCall] = {}
         self._entered: OpenCall | None = None
         self._files: WrittenFiles | None = None  # of the call that is entered
         self._worked = 0.0  # seconds, in that call
         self._items_run = 0  # likewise
         self._tidy_at = 0.0
-        self._is_broken = False
-        self.is_tidy = True
+        self._is_broken = False  # The process cannot run another item, and must be replaced.
+        self.is_tidy = True  # `tidy` has nothing to give back.
 
     def open(self, plan: m.Plan) -> None:
+        """Take a call's plan. Nothing is unpickled before its first item."""
         cached = CachedCalls(self._namespace, self._seeder, self._surroundings.present, plan.seed is not None)
         self._calls[plan.call] = OpenCall(plan, self._namespace, self._hello, cached)
 
@@ -89,6 +96,7 @@ class Executor:
             self._link.send(m.Notice(number, text, is_warning=True))
 
     def close(self, number: int, undo: bool) -> None:
+        """Forget a call. With `undo`, the lasting names go back to what they were before it."""
         call = self._calls.pop(number, None)
         if call is not None and undo and call.before is not None:
             self._namespace.lasting = call.before
@@ -98,6 +106,7 @@ class Executor:
         self.is_tidy = False
 
     def finish(self) -> None:
+        """Run the exit handlers and flush the files, before the process ends."""
         self._namespace.reset(self._namespace.at_exit())
         exiting.wind_up(self._drop_names)
 
@@ -114,18 +123,19 @@ class Executor:
             self._memory.after_call(has_lasting=bool(self._namespace.lasting))
 
     def keep_names(self, steps: frozenset[int]) -> None:
+        """Keep the lasting names as they were before these setup steps, for calls that began earlier."""
         self._namespace.earlier = {step: self._namespace.earlier.get(step) for step in steps}
         self.is_tidy = False
 
     def replay(self, request: m.Replay) -> str | None:
-        """Run a setup step again, and describe its failure if that is new."""
+        """Run a setup step that the other workers ran before this one began. Describe a failure that is new."""
         plan, outdated, has_failed = request
         newer = {name: value for name, value in self._namespace.lasting.items() if name in outdated}
         self.open(plan)
         try:
             call = self._calls[plan.call]
             self._enter(call)
-            self._run_lasting(call, self._hello.worker, NO_ARGUMENTS)
+            self._run_setup_step(call, self._hello.worker, NO_ARGUMENTS)
             self._namespace.lasting.update(newer)
         except BaseException as error:
             if not has_failed:
@@ -141,6 +151,7 @@ class Executor:
             warming.warm_up(request, self._hello.devices)
 
     def run(self, batch: m.Batch) -> None:
+        """Run a batch's items in order, until it is halted or `ReportBuffer` has given the rest back."""
         call, shared_status, interrupts = self._calls[batch.call], self._link.shared_status, self._interrupts
         if identity.own and identity.own.count != batch.workers:
             identity.own = dataclasses.replace(identity.own, count=batch.workers)
@@ -149,7 +160,8 @@ class Executor:
         call.last = batch.last
         interrupts.begin(batch.serial)
         self._reports.begin(todo)
-        go_on, is_item = True, call.plan.stores is None or call.plan.returns_value  # and no setup step
+        is_item = call.plan.stores is None or call.plan.returns_value  # A setup step logs no metrics.
+        go_on = True
         while go_on and interrupts.halted != batch.serial:
             try:
                 index, item = todo.popleft()
@@ -167,14 +179,14 @@ class Executor:
 
     def _run_item(self, call: OpenCall, index: int, item: object) -> bool:
         """Run an item, report it and clean up after it. Say whether the batch goes on."""
-        lent: list[object] = []
-        outcome = self._attempt(call, index, item, lent)
+        exported: list[object] = []
+        outcome = self._attempt(call, index, item, exported)
         self._metrics.end()
         self._clean_up(call)
         self._reports.add(outcome)
-        if lent:
+        if exported:
             self._receipts.get()
-            lent.clear()
+            exported.clear()
         failed = outcome.has_failed
         if (failed or perf_counter() > self._tidy_at) and not self._is_broken:
             self._memory.after_item(failed=failed, copied=call.gpu_bytes)
@@ -183,6 +195,7 @@ class Executor:
         return not (self._is_broken or (failed and call.plan.stop_at_failure))
 
     def _clean_up(self, call: OpenCall) -> None:
+        """Undo what an item has done to the streams, the globals and the settings."""
         try:
             self._streams.restore()
             if self._entered is call:
@@ -193,8 +206,8 @@ class Executor:
             self._is_broken = True
         self._link.drain_output()
 
-    def _attempt(self, call: OpenCall, index: int, item: object, lent: list[object]) -> m.Outcome:
-        """Run an item, and pack its value or error. `lent` gets what must live until that is received."""
+    def _attempt(self, call: OpenCall, index: int, item: object, exported: list[object]) -> m.Outcome:
+        """Run an item, and pack its value or error. `exported` gets what must live until that is received."""
         interrupts, plan, start = self._interrupts, call.plan, perf_counter()
         signals = self._link.shared_status.interrupts
         try:
@@ -203,13 +216,13 @@ class Executor:
                 if self._entered is not call:
                     self._enter(call)
                 if call.plan.stores is not None:
-                    value = self._run_lasting(call, index, item)
-                elif self._several:
+                    value = self._run_setup_step(call, index, item)
+                elif self._several_gpus:
                     with devices.keeping_current_gpu():
-                        value = self._start(call, index, call.prepare(item))
+                        value = self._run_timed(call, index, call.prepare(item))
                 else:
-                    value = self._start(call, index, call.prepare(item))
-                if fault := devices.pending_error(self._several):
+                    value = self._run_timed(call, index, call.prepare(item))
+                if fault := devices.pending_error(self._several_gpus):
                     raise fault
             finally:
                 interrupts.allowed = False
@@ -221,9 +234,11 @@ class Executor:
             if plan.announce:
                 self._link.send(m.Returned())
             interrupts.is_packing = True
-            kind, content = outcomes.pack_result(value if plan.returns_value else None, plan.route_home, lent)
+            kind, content = outcomes.pack_result(
+                value if plan.returns_value else None, plan.route_home, exported
+            )
         except BaseException as error:
-            self._is_broken = devices.pending_error(self._several) is not None
+            self._is_broken = devices.pending_error(self._several_gpus) is not None
             was_stopped = interrupts.raised or (plan.debug and isinstance(error, KeyboardInterrupt))
             kind = m.INTERRUPTED if was_stopped else m.ERROR
             content = pack_error(error if was_stopped else outcomes.raisable(error))
@@ -239,6 +254,7 @@ class Executor:
             call.close()
 
     def _enter(self, call: OpenCall) -> None:
+        """Give the process the call's settings, modules and names, in place of those of the call before."""
         start = perf_counter()
         self._leave()
         hidden = process_group.act_as_rank(call.plan.is_broadcast)
@@ -262,7 +278,8 @@ class Executor:
         self._entered, self._worked, self._items_run = call, 0.0, 0
         self._reports.skip_time(perf_counter() - start)
 
-    def _start(self, call: OpenCall, index: int, item: object) -> object:
+    def _run_timed(self, call: OpenCall, index: int, item: object) -> object:
+        """Seed the generators and run the user's code, under the debugger or a watch on files if need be."""
         plan = call.plan
         if self._modules.have_changed:
             self._warn_of_modules(plan)
@@ -287,7 +304,8 @@ class Executor:
             if self._modules.have_changed:
                 self._warn_of_modules(plan)
 
-    def _run_lasting(self, call: OpenCall, index: int, item: object) -> object:
+    def _run_setup_step(self, call: OpenCall, index: int, item: object) -> object:
+        """Run an item whose names are to last, and tell the notebook which it has bound."""
         namespace, plan = self._namespace, call.plan
         earlier = set(namespace.functions())
         item = call.prepare(item)
@@ -297,7 +315,7 @@ class Executor:
         if plan.call in namespace.earlier:
             namespace.earlier[plan.call] = namespace.lasting
         try:
-            value = self._start(call, index, item)
+            value = self._run_timed(call, index, item)
             if plan.returns_names:
                 stores |= namespace.bind(value)
             self._surroundings.keep_changes()
@@ -307,7 +325,9 @@ class Executor:
             return value
         finally:  # As in a cell, what was bound before an error stays bound.
             self._interrupts.allowed = False
-            names = {name: import_path(namespace.lasting[name]) for name in namespace.keep(before, stores)}
+            names = {
+                name: import_path(namespace.lasting[name]) for name in namespace.make_lasting(before, stores)
+            }
             if has_run or plan.returns_value:  # A setup step that has failed is not kept.
                 attributes = call.attributes.keep_changes({id(namespace.lasting[name]) for name in names})
             namespace.calls_run.add(plan.call)
@@ -323,6 +343,7 @@ class Executor:
             self._link.send(m.Notice(plan.call, text, is_warning=True))
 
     def _remark_on_copying(self, call: OpenCall) -> None:
+        """Tell the user, once in a call, if its copies cost more than its work."""
         if self._worked < math.inf and (text := call.costly_copy(self._worked, self._items_run)):
             self._worked = math.inf  # Once is enough.
             self._link.send(m.Notice(call.plan.call, text, is_warning=False))

@@ -1,4 +1,4 @@
-"""What an interpreter does as it exits. A worker leaves by `os._exit`, so as not to wait for threads."""
+"""Does what an interpreter does as it exits. A worker leaves by `os._exit`, so as not to wait for threads."""
 
 import atexit
 import contextlib
@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 
 def wind_up(drop_names: Callable[[], None]) -> None:
-    """Run the exit handlers, and close or flush the open files."""
+    """Run the exit handlers, call `drop_names` so that finalizers run, and flush the files still open."""
     kinds = (io.TextIOWrapper, io.BufferedWriter, io.BufferedRandom)
     files = weakref.WeakSet(each for each in gc.get_objects() if type(each) in kinds)
     _flush(files)  # A handler may hang.

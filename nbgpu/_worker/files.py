@@ -1,4 +1,7 @@
-"""Notes which files an item or a pass opens. Two with one `best.pt` would read each other's."""
+"""Notes which files an item or a pass opens. Two that write one `best.pt` would read each other's.
+
+It replaces the functions that open files while the item runs. A library that opens them in C goes unseen.
+"""
 
 import builtins
 import contextlib
@@ -33,9 +36,10 @@ _listeners: list[Callable[[object, str], None]] = []
 
 
 def noting_files(uses: dict[FileUse, int], cell: str = "") -> contextlib.ExitStack:
-    """Fill `uses`, each with its line in the file `cell`, until the stack is closed.
+    """Add each file that is opened to `uses`, until the stack that it gives is closed.
 
-    It is no `contextmanager`, which assigns to the exception that passes through, and fails on a frozen one.
+    The value in `uses` is the line that was running in the source file `cell`, or 0. This is no
+    `contextmanager`, since that assigns to an exception which passes through, and fails on a frozen one.
     """
 
     def note(file: object, mode: str) -> None:
@@ -72,7 +76,7 @@ def _openers() -> list[tuple[dict[str, Any], str, str]]:
 
 @functools.cache
 def _noting(opener: Callable[..., Any], usual_mode: str) -> Callable[..., Any]:
-    """A stand-in for `opener`. A module that is imported meanwhile may keep it, so there is only one."""
+    """Wrap an opener so that it tells the listeners. A module may keep the wrapper, so there is only one."""
 
     def call(*args: Any, **keywords: Any) -> Any:
         mode = args[1] if len(args) > 1 else keywords.get("mode", usual_mode)
@@ -84,7 +88,7 @@ def _noting(opener: Callable[..., Any], usual_mode: str) -> Callable[..., Any]:
 
 
 class WrittenFiles:
-    """Tells of each file that a call's items write, once. Quick items that write none are not watched."""
+    """Reports each file that a call's items write, once. After a quick item that writes none, it stops."""
 
     def __init__(self, tell: Callable[[list[str]], None]) -> None:
         self.is_worth_watching = True
@@ -92,6 +96,7 @@ class WrittenFiles:
         self._told: set[str] = set()
 
     def watching(self) -> contextlib.ExitStack:
+        """A block for one item, at whose end the new files are reported."""
         uses: dict[FileUse, int] = {}
         stack = noting_files(uses)
         stack.callback(self._report, uses, perf_counter())

@@ -1,4 +1,8 @@
-"""Runs the garbage collector when dropped objects hold much memory. Python only counts objects."""
+"""Runs the garbage collector when dropped objects hold much memory.
+
+Python starts it by the number of objects and not by their size, so old copies in reference cycles would pile
+up.
+"""
 
 import gc
 from collections.abc import Iterable

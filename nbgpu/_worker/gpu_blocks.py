@@ -18,7 +18,11 @@ def forget(key: bytes) -> None:
 
 
 class GpuBlocks:
-    """Opens `blocks` into `memories`, both by number. Without `is_checked`, all count as written."""
+    """Some blocks of a graph on the worker's GPUs, with a checksum of each as it was opened.
+
+    It opens `blocks` into `memories`, which both go by the block's number. Without `is_checked` it takes no
+    checksums, and every block counts as written.
+    """
 
     def __init__(
         self,
@@ -32,17 +36,17 @@ class GpuBlocks:
         self._memories, self._buffers, self._is_checked = memories, buffers, is_checked
         with threads():
             earlier = {number: self._open(number, block) for number, block in blocks.items()}
-        self._locate()
+        self._prepare_checksums()
         self._sums = self._read()
-        if spoilt := [n for n, total in earlier.items() if total not in (None, self._sums.get(n))]:
-            memories.update({number: buffers.open(blocks[number]) for number in spoilt})
-            self._locate()
+        if changed := [n for n, total in earlier.items() if total not in (None, self._sums.get(n))]:
+            memories.update({number: buffers.open(blocks[number]) for number in changed})
+            self._prepare_checksums()
             self._sums = self._read()
         for number, total in self._sums.items():
             block = blocks[number]
             is_own = block.export is None or block.export.handle not in buffers.kept
             if block.is_read_only and is_own and block.segment and block.segment.key:
-                _kept.setdefault(block.segment.key, {})[self._place(block)] = memories[number], total
+                _kept.setdefault(block.segment.key, {})[self._position(block)] = memories[number], total
 
     def written(self) -> set[int]:
         """The numbers of the blocks that may no longer have their content."""
@@ -57,7 +61,7 @@ class GpuBlocks:
         return lambda: {number for number, _ in read().items() - self._sums.items()}
 
     def renew(self, numbers: Collection[int], written: Collection[int]) -> None:
-        """Make these blocks ready for new objects. One that something still views is left to it."""
+        """Give these blocks their first content again. One that something still views is replaced."""
         replaced = []
         for (number, block), address in zip(self.blocks.items(), self._addresses, strict=True):
             if number not in numbers:
@@ -70,7 +74,7 @@ class GpuBlocks:
             elif number in written:
                 self._buffers.refill(memory, block)
         if replaced:
-            self._locate()
+            self._prepare_checksums()
             self._sums.update({number: total for number, total in self._read().items() if number in replaced})
 
     def _open(self, number: int, block: Block) -> int | None:
@@ -78,14 +82,15 @@ class GpuBlocks:
         memory = self._buffers.open_in_place(block) if block.is_read_only else None
         total = None
         if memory is None and block.is_read_only and block.segment:
-            memory, total = _kept.get(block.segment.key or b"", {}).get(self._place(block), (None, None))
+            memory, total = _kept.get(block.segment.key or b"", {}).get(self._position(block), (None, None))
         self._memories[number] = memory or self._buffers.open(block)
         return total
 
-    def _place(self, block: Block) -> tuple[int, int | None]:
+    def _position(self, block: Block) -> tuple[int, int | None]:
         return block.offset, self._buffers.device_of(block)
 
-    def _locate(self) -> None:
+    def _prepare_checksums(self) -> None:
+        """Note where the blocks lie, and set up one launch for each GPU that sums them all."""
         self._addresses = [self._memories[number].address for number in self.blocks]
         by_gpu: dict[int, dict[int, Window]] = {}
         if self._is_checked:

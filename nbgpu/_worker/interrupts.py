@@ -16,7 +16,12 @@ _SLOW_TO_STOP = 0.5  # seconds
 
 
 class Interrupts:
-    """Handles SIGINT. `halted` and `interrupted` hold the serial number of the latest batch told so."""
+    """Turns the notebook's `Halt` into one `KeyboardInterrupt` in the running item.
+
+    A thread sends SIGINT again and again, and the handler raises only while `allowed` is set, which is around
+    the user's code. `halted` and `interrupted` are the serial numbers of the latest batches that were told
+    so.
+    """
 
     def __init__(self, send: Callable[[object], None]) -> None:
         self._send = send
@@ -27,6 +32,7 @@ class Interrupts:
         self._serial = self._ended = -2
 
     def begin(self, serial: int) -> None:
+        """A batch with this serial number begins."""
         self._serial, self.raised = serial, False
         if signal.getsignal(signal.SIGINT) != self._handle:  # an item may have set its own
             signal.signal(signal.SIGINT, self._handle)
@@ -42,6 +48,7 @@ class Interrupts:
             threading.Thread(target=self._signal_until_raised, args=[serial], daemon=True).start()
 
     def _signal_until_raised(self, serial: int) -> None:
+        """Signal until the batch ends. Tell the notebook of an item that obeys, but is slow to end."""
         tell_at = time.monotonic() + _SLOW_TO_STOP
         while self._ended < serial:
             is_obeying = self._serial == serial and (self.raised or self.is_packing)

@@ -1,4 +1,7 @@
-"""The IPython kernel inside a worker."""
+"""The IPython kernel inside a worker.
+
+It is there so that magics, `!` commands and `get_ipython()` work in items. No client ever connects to it.
+"""
 
 import contextlib
 import logging

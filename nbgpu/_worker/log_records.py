@@ -10,7 +10,7 @@ from nbgpu._protocol.logged import Logged
 
 
 def send_record(link: Link, record: logging.LogRecord, loggers: list[str]) -> bool:
-    """Send it to the handlers of the notebook's loggers of these names. Says whether it could."""
+    """Send a record to the handlers of the notebook's loggers of these names. Say whether that worked."""
     if _is_sending():
         return False
     try:

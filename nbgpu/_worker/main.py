@@ -31,6 +31,7 @@ _Handlers = dict[type, Callable[[Any], None]]  # for the messages that cannot wa
 
 
 def serve(link: Link) -> None:
+    """Set the process up as a worker, and handle messages until one ends it."""
     inbox: SimpleQueue[Any] = SimpleQueue()
     receipts: SimpleQueue[m.Received] = SimpleQueue()
     interrupts, questions = Interrupts(link.send), Questions(link)
@@ -58,11 +59,12 @@ def serve(link: Link) -> None:
     output = RichOutput(shell, lambda *rich: _publish(link, *rich))
     executor = Executor(link, hello, output, interrupts, questions, receipts)
     link.send(m.Booted())
-    while _obey(_next(inbox, executor), link, executor):
+    while _handle(_next_message(inbox, executor), link, executor):
         continue
 
 
-def _next(inbox: SimpleQueue[Any], executor: Executor) -> object:
+def _next_message(inbox: SimpleQueue[Any], executor: Executor) -> object:
+    """Wait for a message. If none comes soon, give cached GPU memory back meanwhile."""
     if not executor.is_tidy:
         try:
             return inbox.get(timeout=_TIDY_AFTER)
@@ -71,7 +73,8 @@ def _next(inbox: SimpleQueue[Any], executor: Executor) -> object:
     return inbox.get()
 
 
-def _obey(message: object, link: Link, executor: Executor) -> bool:
+def _handle(message: object, link: Link, executor: Executor) -> bool:
+    """Do what a message asks. Say whether the worker goes on."""
     match message:
         case m.Batch():
             executor.run(message)
@@ -105,9 +108,10 @@ def _obey(message: object, link: Link, executor: Executor) -> bool:
 
 
 def _read(link: Link, inbox: SimpleQueue[Any], at_once: _Handlers) -> None:
+    """Receive messages, in a thread of its own. It ends the process when the notebook has gone."""
     try:
         while True:
-            _sort(link.receive(), inbox, at_once)
+            _dispatch(link.receive(), inbox, at_once)
     except EOFError:
         os._exit(0)
     except BaseException:
@@ -115,7 +119,8 @@ def _read(link: Link, inbox: SimpleQueue[Any], at_once: _Handlers) -> None:
         os._exit(1)
 
 
-def _sort(messages: Any, inbox: SimpleQueue[Any], at_once: _Handlers) -> None:
+def _dispatch(messages: Any, inbox: SimpleQueue[Any], at_once: _Handlers) -> None:
+    """Handle or queue each message. As a variable of `_read`, the last would live until the next came."""
     for message in messages:
         at_once.get(type(message), inbox.put)(message)
 

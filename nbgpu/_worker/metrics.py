@@ -24,7 +24,11 @@ _IN_A_GRAPH = (
 
 
 class MetricsRecorder:
-    """Passes the running item's entries on in order, each as soon as its GPU has delivered its numbers."""
+    """Takes the running item's calls of `nbgpu.log`, and passes the entries on in order.
+
+    A number on a GPU is read back without making the item wait, so an entry goes on only once its numbers
+    have arrived.
+    """
 
     def __init__(self, reports: ReportBuffer) -> None:
         self._reports = reports
@@ -52,6 +56,7 @@ class MetricsRecorder:
             self._running = None
 
     def info(self) -> ItemInfo | None:
+        """What `nbgpu.item()` gives. None outside an item."""
         if (running := self._running) is None or running[0].is_broadcast:
             return None
         plan, batch, index = running
@@ -84,6 +89,7 @@ class MetricsRecorder:
             self._has_news.set()
 
     def _pass_on(self, *, wait: bool) -> None:
+        """Hand the complete entries to the reports. With `wait`, wait for the GPU until all are complete."""
         while self._waiting and (running := self._running):
             step, values = self._waiting[0]
             due = {name: value for name, value in values.items() if type(value) is Readback}
@@ -100,6 +106,7 @@ class MetricsRecorder:
             self._reports.add_metrics(plan.call, index, attempt, (step, values))
 
     def _watch(self) -> None:
+        """Pass entries on as their numbers arrive, and send them, in a thread of its own."""
         while self._has_news.wait():
             self._has_news.clear()
             send_at = time.monotonic() + _SEND_EVERY

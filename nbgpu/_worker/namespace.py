@@ -16,18 +16,21 @@ from nbgpu._util.process import current_shell
 
 
 class Namespace:
-    """One dict serves all items, so that a function made by a setup cell sees the current item's names."""
+    """The globals of a worker, and the lasting names from which they are filled anew for each item.
+
+    One dict serves all items, so that a function which a setup cell has made sees the current item's names.
+    """
 
     def __init__(self) -> None:
         self.globals: dict[str, Any] = vars(sys.modules["__main__"])
         self.lasting: dict[str, Any] = {}
-        self.earlier: dict[int, dict[str, Any] | None] = {}  # those before a setup step, if still needed
-        self.calls_run: set[int] = set()  # those that bound lasting names
+        self.earlier: dict[int, dict[str, Any] | None] = {}  # `lasting` before each step in use
+        self.calls_run: set[int] = set()  # the calls that have bound lasting names
         self.has_lasting_functions = False
         self.compilers: set[str] = set()  # the names that torch.compile has bound
         self._for_exit: dict[str, Any] = {}
         self.arrived: set[str] = set()  # the names that have come while the item ran
-        self.look_up: Callable[[str], object] | None = None  # for those that `__main__` lacks
+        self.look_up: Callable[[str], object] | None = None  # finds a name that `__main__` lacks
         self._at_start = {**self.globals, "__getattr__": self._missing}  # and IPython's own names
 
     def _missing(self, name: str) -> object:
@@ -36,7 +39,10 @@ class Namespace:
         return self.look_up(name)
 
     def between_items(self, without: Iterable[str] = (), call: float = math.inf) -> dict[str, Any]:
-        """With the number of a `call`, the lasting names are as they were before any later setup step."""
+        """The globals that the worker has outside any call: IPython's own, and the lasting names.
+
+        Those in `without` are left out. With the number of a `call`, they are as before any later setup step.
+        """
         later = (names for step, names in sorted(self.earlier.items()) if step > call and names is not None)
         names = {**self._at_start, **next(later, self.lasting)}
         for name in without:
@@ -44,11 +50,12 @@ class Namespace:
         return names
 
     def note_arrivals(self, before: dict[str, Any]) -> None:
-        """Count the names that are new since `before` as arrived. The item keeps its values for the rest."""
+        """Note the names that nbgpu has bound since `before`, in mid-item. Older ones get their values back."""
         self.globals.update(before)
         self.arrived |= self.globals.keys() - before.keys()
 
     def reset(self, names: dict[str, Any]) -> None:
+        """Make the globals equal to `names`. Those that torch.compile has bound stay."""
         # Never emptied: a thread that a setup cell has started may be reading it.
         self.globals.update(names)
         if len(self.globals) != len(names):
@@ -93,7 +100,7 @@ class Namespace:
         self.globals.update(names)
         return frozenset(names)
 
-    def keep(self, before: dict[str, Any], stores: frozenset[str]) -> frozenset[str]:
+    def make_lasting(self, before: dict[str, Any], stores: frozenset[str]) -> frozenset[str]:
         """Make the names last that have been bound since `before`, and forget those that were deleted."""
         now = self.globals
         bound = {
@@ -112,6 +119,7 @@ class Namespace:
         self._for_exit |= {k: v for k, v in values.items() if is_plain(v) or issubclass(type(v), light)}
 
     def at_exit(self) -> dict[str, Any]:
+        """The globals for the exit handlers."""
         return {**self._for_exit, **self.globals}
 
     def functions(self) -> list[FunctionType]:
@@ -122,4 +130,5 @@ class Namespace:
 
 
 def globals_read(functions: Iterable[FunctionType]) -> frozenset[str]:
+    """The names of the globals that the functions' code reads."""
     return frozenset(name for function in functions for name in code_facts(function.__code__).reads)

@@ -22,9 +22,11 @@ _THREADS_GRACE = 5.0  # seconds
 
 
 class OpenCall:
+    """A call whose plan has come. It makes its `Copies` at the first item, and drops them at `close`."""
+
     def __init__(self, plan: Plan, namespace: Namespace, hello: Hello, cached: CachedCalls) -> None:
         self.plan = plan
-        self.before: dict[str, Any] | None = None  # the lasting names, where the call changes them
+        self.before: dict[str, Any] | None = None  # the lasting names before this setup step
         self.attributes = Attributes()
         self.last: int | None = None  # as in `Batch`
         self.gpus = gpu_map.for_worker(hello.devices, hello.usual_places, plan.gpu_use)
@@ -34,7 +36,7 @@ class OpenCall:
         self._cached = cached
         self._buffers.keep_calls = cached.make if plan.stores is None else None
         self._blank: dict[str, Any] = {}
-        self._lost: set[str] = set()
+        self._lost: set[str] = set()  # names that %%gpu_all bound in an earlier process of this worker
         self._watched: list[str] = []  # the lasting names that items read
         self._copies: Copies | None = None
         self._threads: list[threading.Thread] = []
@@ -61,7 +63,7 @@ class OpenCall:
         self._watched = sorted(self.plan.lasting_read & self._blank.keys()) if is_item else []
 
     def prepare(self, item: object) -> object:
-        """Fill the globals, and give the item itself."""
+        """Fill the globals with a copy that is as it was sent, and give the item, unpickled if need be."""
         self._namespace.arrived.clear()
         try:
             copies = self._ready_copies()
@@ -75,6 +77,7 @@ class OpenCall:
             ) from error
 
     def run(self, index: int, item: Any) -> object:
+        """Have the plan's runner run a prepared item."""
         assert self._copies is not None
         try:
             return self.plan.runner.run(self._copies, index, item, is_last=index == self.last)
@@ -88,9 +91,9 @@ class OpenCall:
 
     def clean_up(self) -> str | None:
         """Drop what the item has bound. Gives a warning about what it has done, if it deserves one."""
-        warning = self._rebinding() if self._watched else None
+        warning = self._rebinding_warning() if self._watched else None
         if threading.enumerate() != self._threads:
-            warning = self._part_from_threads() or warning
+            warning = self._isolate_from_threads() or warning
         if self._copies is not None and (self._copies.warning or self._copies.is_outdated):
             warning, self._copies.warning = warning or self._copies.warning, None
             if self._copies.is_outdated:
@@ -164,7 +167,8 @@ class OpenCall:
             self.close()
             raise
 
-    def _rebinding(self) -> str | None:
+    def _rebinding_warning(self) -> str | None:
+        """A warning if the item has assigned to a lasting name, which later items will not see."""
         now = self._namespace.globals
         for name in self._watched:
             if name in now and now[name] is not self._blank[name]:
@@ -176,15 +180,19 @@ class OpenCall:
                 )
         return None
 
-    def _part_from_threads(self) -> str | None:
-        """A thread of the item's would find the next item's copy among its globals."""
+    def _isolate_from_threads(self) -> str | None:
+        """Keep the threads that an item has left running from the next item's globals. Warn where that fails.
+
+        The threads are left the old dict, and the worker takes a new one. If lasting functions are tied to
+        the old one, it waits a while for the threads to end.
+        """
         namespace, earlier = self._namespace, self._threads
         left = [each for each in threading.enumerate() if each not in earlier and namespace.runs_in(each)]
         if left and self.plan.stores is None and not namespace.has_lasting_functions:
             self._broken_promises = self.broken_promises()
             namespace.abandon()
             self.close()
-        elif left and self.plan.stores is None:  # Lasting functions are tied to this dict.
+        elif left and self.plan.stores is None:
             deadline = monotonic() + _THREADS_GRACE
             for thread in left:
                 thread.join(max(deadline - monotonic(), 0))

@@ -18,8 +18,11 @@ from nbgpu._util.frames import trimmed
 _MOST_PARTS = 10_000
 
 
-def pack_result(value: object, route: Route, lent: list[object]) -> tuple[int, Any]:
-    """The kind and content of an `Outcome`. What must live until it is received is added to `lent`."""
+def pack_result(value: object, route: Route, exported: list[object]) -> tuple[int, Any]:
+    """Pickle an item's value, and give the kind and the content of its `Outcome`.
+
+    GPU memory that the notebook will read in place is added to `exported`, and must live until it has.
+    """
     serializer = None
     try:
         if is_plain(value):
@@ -36,8 +39,8 @@ def pack_result(value: object, route: Route, lent: list[object]) -> tuple[int, A
         )
         failure.partial = rest
         raise failure from None
-    (payload,), exported = ship([serializer.draft()], route, again=False)
-    lent += exported
+    (payload,), owners = ship([serializer.draft()], route, again=False)
+    exported += owners
     return PAYLOAD, payload
 
 
@@ -61,14 +64,18 @@ def _sendable_parts(value: Any, route: Route, depth: int = 3) -> object:
 
 
 def raisable(error: BaseException) -> BaseException:
-    """Raised as themselves, these would end a loop or the kernel, or pass for the user's own interrupt."""
+    """The error to raise in the notebook for an item's.
+
+    As themselves, some would end a loop or the kernel, or pass for the user's own interrupt. Those are
+    wrapped.
+    """
     if not isinstance(error, StopIteration | SystemExit | KeyboardInterrupt | GeneratorExit):
         return error
     return RemoteError(f"The item raised {error!r}.").with_traceback(error.__traceback__)
 
 
 def end_fork(error: BaseException | None) -> NoReturn:
-    """An item's forked child has left the item. It ends as a script would, or it would run the next ones."""
+    """End a forked child that has returned from its item, as a script ends. It must not run the next."""
     code = 1
     try:
         request = error.code if isinstance(error, SystemExit) else error

@@ -1,4 +1,4 @@
-"""Inside a worker: sends rich output to the notebook, and keeps libraries from showing it another way."""
+"""Sends an item's rich output to the notebook: what `display` shows, figures, and IPython's tracebacks."""
 
 import base64
 import json
@@ -34,6 +34,8 @@ class RichOutput:
 
 
 class _Publisher(DisplayPublisher):
+    """Takes the place of the shell's publisher, whose socket nobody reads."""
+
     def __init__(self, shell: Any, publish: Publish) -> None:
         super().__init__(shell=shell)  # type: ignore[no-untyped-call]
         self._publish = publish

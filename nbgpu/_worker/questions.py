@@ -14,6 +14,8 @@ _WAKE_EVERY = 0.1  # seconds; on Windows, an endless wait cannot be interrupted
 
 
 class Questions:
+    """Sends each question with a serial number, and has its thread wait for the answer with that number."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
         self._pid = os.getpid()
@@ -22,7 +24,7 @@ class Questions:
 
     @property
     def can_ask(self) -> bool:
-        """A fork has no channel to the notebook."""
+        """False in a forked child, which has no channel to the notebook."""
         return os.getpid() == self._pid
 
     def ask(self, call: int, question: Question) -> Any:
@@ -38,6 +40,7 @@ class Questions:
             del self._waiting[serial]
 
     def ask_for_item(self, question: Question) -> Any:
+        """Ask in the name of the running item's call."""
         if not self.can_ask or (item_id := self._link.shared_status.item_id) is None:
             raise Error("The notebook answers only a running item, in the item's own process. Ask there.")
         return self.ask(item_id[0], question)

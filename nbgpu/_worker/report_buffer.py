@@ -15,6 +15,11 @@ _OVERDUE = 0.06  # three times what a batch is meant to take
 
 
 class ReportBuffer:
+    """Holds outcomes and metrics back until a batch ends, or until there is a reason to send them.
+
+    Each is also written to the journal: memory that the notebook shares, and reads if this process dies.
+    """
+
     def __init__(self, link: Link) -> None:
         self._link = link
         self._shared_status = link.shared_status
@@ -27,6 +32,7 @@ class ReportBuffer:
         threading.Thread(target=self._watch, name="nbgpu-reports", daemon=True).start()
 
     def begin(self, todo: deque[tuple[int, object]]) -> None:
+        """A batch begins. If it turns out slow, items are taken from the end of `todo` and given back."""
         self._todo, self._since = todo, perf_counter()
         if len(todo) > 1:
             self._ended.clear()
@@ -64,6 +70,7 @@ class ReportBuffer:
                     self._shared_status.clear()
 
     def end(self, *, broken: bool, peak: int) -> None:
+        """Send the batch's last report. `peak` is the most GPU memory that was in use."""
         self._ended.set()
         with self._lock:
             self._todo = deque()  # the notebook takes back whatever has no outcome
@@ -87,6 +94,7 @@ class ReportBuffer:
                 self._give_back()
 
     def _give_back(self) -> None:
+        """Report what has finished, and return the items that have not begun to the notebook."""
         with self._lock, contextlib.suppress(OSError):  # the notebook is gone
             returned = []
             with contextlib.suppress(IndexError):

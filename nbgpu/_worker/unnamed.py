@@ -16,7 +16,7 @@ from nbgpu._worker.questions import Questions
 
 
 class UnnamedDefinitions:
-    """Serves one call. Each item gets a copy of its own, as of any other global."""
+    """Fetches each definition once for a call. Each item unpickles its own copy, as of any other global."""
 
     def __init__(self, plan: m.Plan, namespace: Namespace, gpus: GpuMap, questions: Questions) -> None:
         self._plan, self._namespace, self._questions = plan, namespace, questions
@@ -25,7 +25,7 @@ class UnnamedDefinitions:
         self._lock = threading.RLock()
 
     def find(self, name: str) -> object:
-        """The module's `__getattr__`."""
+        """Give the definition, and bind it. It serves as the `__getattr__` of `__main__`."""
         if name not in self._plan.unnamed:
             raise AttributeError(f"module '__main__' has no attribute {name!r}")
         with self._lock:
@@ -43,6 +43,7 @@ class UnnamedDefinitions:
             return names[name]
 
     def _fetch(self, name: str) -> Payload | str:
+        """Ask the notebook for a definition's pickle. A string says why there is none."""
         if not self._questions.can_ask:  # as in a loader's process
             return f"`{name}` was not sent, since no code names it. Mention it in the cell."
         return self._fetched.setdefault(name, self._questions.ask(self._plan.call, m.Need(name)))
