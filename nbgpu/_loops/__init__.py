@@ -1,1 +1,25 @@
-"""To be described."""
+"""Runs the passes of a plain `for` loop side by side, and leaves the notebook as the plain loop would.
+
+    %%gpu_map
+    total = 0
+    for x in xs:
+        y = model(x)        # work: it needs nothing of earlier passes
+        total += y.sum()    # bookkeeping: it does
+
+1. `divide` reads the loop's text, in the notebook. Each statement of bookkeeping becomes a step, here `total
+   += OPERANDS[0]`. The workers get the body with `PASS.record(0, [y.sum()])` in its place, and a `plan`.
+2. `record` runs one pass in a worker, as an item of an ordinary call that has the `runner`. Each step that
+   the pass reaches adds an event with its operands, in `event_pickles`. An audit finds what else the pass has
+   changed. The item's value is all of that, as `records` has it.
+3. `replay` takes the records in the loop's order, in the notebook. It confirms that the pass did not depend
+   on an earlier one, and runs the step of each event. Otherwise it raises a refusal.
+
+A new form of loop goes where its knowledge belongs:
+
+- Another statement or pattern of variables: `divide`, where `tidying` rewrites it to a known form, or `roles`
+  decides where it runs. If it needs a new kind of event, `program` emits a call of `record.running_pass`, and
+  `replay.replay` acts on it.
+- Another kind of input, or of nested loops: `replay.reading` and `replay.grid`.
+- A change that a pass may make to a library's model: a contract beside `record.networks`, which
+  `record.audit` follows, and a patch that `replay.replay` applies.
+"""

@@ -1,6 +1,10 @@
-"""The pickles of a pass's events. They name the objects that the notebook has, so that these stay themselves.
+"""Pickles the events of a pass in the worker, and opens them in the notebook.
 
-Arrays, classes and the like are left out as leaves. Those travel, and are stored, as any result's are.
+An event may hold an object that the notebook has too, as in `best = model`. The notebook must get its own
+object there, and no copy. So the pickle has only a number for it, and the record's `places` give its path.
+
+Arrays, classes and the like are left out too, and listed as the record's `leaves`. They travel, and are
+stored, as those of any result are.
 """
 
 import io
@@ -40,8 +44,10 @@ _HELPERS: list[Any] = [_new_function, _fill, _new_cell]
 class EventPickler(Pickler):
     """Pickles one event of a pass.
 
-    `place_of` numbers an object that the notebook has, and `leaf_of` a leaf.
-    What weak references point at is added to `referents`.
+    Args:
+        place_of: Gives the number of an object that the notebook has, and None for any other.
+        leaf_of: Adds an object to the leaves, and gives its number.
+        referents: Gets the objects that weak references point at, which the caller must keep alive.
     """
 
     purpose = RECORD
@@ -82,7 +88,7 @@ def _reduce_cell(pickler: Pickler, cell: CellType) -> Any:
 
 @reduces("builtins", "function", RECORD)
 def _reduce_function(pickler: Pickler, function: FunctionType) -> Any:
-    """At home the notebook's function reads the notebook's globals, as it would in the plain loop."""
+    """Reduce a function of the notebook's so that it reads the notebook's globals, as in the plain loop."""
     if not _is_notebooks(function):
         return NotImplemented  # It is no leaf, so it can be imported.
     attributes = type_hints.function_attributes(function)
@@ -121,6 +127,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def open_event(data: bytes, places: dict[int, object], leaves: Sequence[object], gpu: int | None) -> Any:
+    """Unpickle an event. `places` has the notebook's objects by number, and CUDA data is to be on `gpu`."""
     unpickler = _Unpickler(io.BytesIO(data))
     unpickler.tables = {"h": _HELPERS, "p": places, "l": leaves}
     value = unpickler.load()
@@ -129,11 +136,12 @@ def open_event(data: bytes, places: dict[int, object], leaves: Sequence[object],
 
 
 def has_history(value: Any) -> bool:
+    """Whether it is a dense tensor that is part of an autograd graph, which cannot travel."""
     return is_tensor(value) and value.grad_fn is not None and str(value.layout) == "torch.strided"
 
 
 def with_lost_history(tensor: Any) -> Any:
-    """An equal tensor through which `backward` raises. It must not leave the gradients out in silence."""
+    """An equal tensor through which `backward` raises, where a detached one would silently give nothing."""
     torch = sys.modules["torch"]
     with torch.inference_mode(False), torch.enable_grad():
         zero = torch.zeros((), dtype=tensor.dtype, device=tensor.device, requires_grad=True)

@@ -1,4 +1,19 @@
-"""Runs the passes of a whole loop: records their bookkeeping, and checks what they did to their copies."""
+"""Runs one pass of a whole loop in a worker, and gives its `Record`.
+
+    for lr in rates:
+        net.load_state_dict(start)
+        scores[lr] = train(net, lr)
+
+1. When the worker opens its copy of `net`, `passes` has a ledger note every object in it: the `Originals`.
+2. `passes` runs the body. In place of the last line, that calls `running_pass` with the operands, and the
+   `recorder` adds an event.
+3. Meanwhile the `audit` follows the contracts, which are the changes that do not tie a pass to the one
+   before: `networks` for torch, `estimators` for scikit-learn, and `generators` for random numbers. Here
+   `first_use` shows that the weights were loaded before they were used. So the pass may train them, and the
+   notebook gets them as a patch.
+4. At the end the audit asks the ledger for all other changes. `verdicts` lets a cache pass, doubts a change
+   in a library's object, and refuses the rest.
+"""
 
 from nbgpu._objects.kinds import MACHINERY
 

@@ -17,7 +17,11 @@ from nbgpu._util import own_attributes
 
 
 class Originals:
-    """Some variables as they were opened. Changes to them count only if `is_tracked`."""
+    """A ledger of some variables as they were opened, and the models and random generators among them.
+
+    Changes to them count only if `is_tracked`. `skip` has the ids of objects to leave out, and `loans` the
+    private mappings of their memory.
+    """
 
     def __init__(
         self,
@@ -27,8 +31,8 @@ class Originals:
         *,
         is_tracked: bool = True,
     ) -> None:
-        legible = [loan for loan in loans if loan.is_written() is False]
-        self.ledger = Ledger(skip, lambda address: next((x for x in legible if x.covers(address)), None))
+        unwritten = [loan for loan in loans if loan.is_written() is False]
+        self.ledger = Ledger(skip, lambda address: next((x for x in unwritten if x.covers(address)), None))
         self.ledger.add(variables.items(), is_tracked=is_tracked)
         nodes = list(self.ledger.nodes.values()) if is_tracked else []
         self.networks, self.estimators = members_of(nodes), estimators_of(nodes)
@@ -36,14 +40,18 @@ class Originals:
 
 
 class Audit:
-    """Follows one pass. `refused` gathers the places that it must not have changed, by their variables."""
+    """Follows one pass, and judges each change that it makes to the `originals`.
+
+    `refused` has, for each variable that the pass must not have changed, the changed part as code. `doubts`
+    are the changes that deserve only a warning.
+    """
 
     def __init__(self, originals: list[Originals]) -> None:
         self.facets = first_use.Facets()
         self.refused: dict[str, str] = {}
         self.doubts: dict[str, None] = {}
         self.drawn_from: list[Path] = []
-        self.assigned: set[int] = set()  # the objects with a place that is assigned on both sides
+        self.assigned: set[int] = set()  # ids of the objects that `RunningPass.mirror` has assigned to
         self._originals = originals
         networks = {key: each for part in originals for key, each in part.networks.items()}
         estimators = {key: each for part in originals for key, each in part.estimators.items()}
@@ -55,6 +63,7 @@ class Audit:
         return any(key in part.ledger.nodes for part in self._originals)
 
     def node_of(self, value: object) -> Node | None:
+        """The ledger's node for one of the notebook's objects. None for an object that the pass has made."""
         for part in self._originals:
             if node := part.ledger.nodes.get(id(value)):
                 return node
@@ -62,6 +71,7 @@ class Audit:
 
     @contextlib.contextmanager
     def following(self, index: int) -> Iterator[None]:
+        """A block in which the pass with this index runs under the contracts."""
         generators = [node for part in self._originals for node in part.generators]
         streams = own_streams(generators, index, self.drawn_from)
         with streams, self._networks.following(), self._estimators.following():
@@ -74,16 +84,17 @@ class Audit:
         return [*self._networks.patches(), *(("model", each, patch_of(each)) for each in objects.values())]
 
     def check(self, values: Iterable[object]) -> None:
-        """Look at what some values hold, before bookkeeping reads the notebook's own in their place."""
+        """Judge the changes so far in what some values hold. A step is about to read the notebook's own."""
         changes = self._changes_in(reachable(values).values())
         self._judge(change for change in changes if id(change[0].value) not in self.assigned)
 
-    def settle(self) -> None:
-        """Undo what needs no new copy. Call it after the last `patches`."""
+    def finish_contracts(self) -> None:
+        """Note what the pass leaves changed, and put the modes back. Call it after the last `patches`."""
         self._networks.conclude()
 
     def conclude(self, suspects: Iterable[Originals]) -> None:
-        self._judge(self._networks.offences, by_contract=False)
+        """Judge all changes, once the pass has ended. `suspects` are the originals that may have any."""
+        self._judge(self._networks.violations, by_contract=False)
         for part in suspects:
             changes = part.ledger.changes()
             self._judge(changes)
@@ -94,12 +105,11 @@ class Audit:
 
     def _changes_in(self, values: Iterable[object]) -> list[Change]:
         keys = list(map(id, values))
-        return [
-            change
-            for part in (self._originals if keys else ())
-            for nodes in [part.ledger.nodes]
-            for change in part.ledger.changes(nodes[key] for key in keys if key in nodes)
-        ]
+        changes: list[Change] = []
+        for part in self._originals if keys else ():
+            nodes = part.ledger.nodes
+            changes += part.ledger.changes(nodes[key] for key in keys if key in nodes)
+        return changes
 
     def _judge(self, changes: Iterable[Change], *, by_contract: bool = True) -> None:
         for node, aspects in changes:
@@ -118,6 +128,7 @@ class Audit:
 
 
 def _restore(node: Node, attribute: str) -> None:
+    """Give an attribute the value that the ledger has noted, or remove it if it had none."""
     assert node.shallow is not None
     if attribute in (own := own_attributes(node.value)) and type(own) is dict:
         if attribute in node.shallow.attributes:

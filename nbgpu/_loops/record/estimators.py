@@ -18,7 +18,7 @@ Estimators = dict[int, tuple[Any, Path]]
 
 
 def estimators_of(nodes: Iterable[Node]) -> Estimators:
-    """Those of libraries. The user's own `fit` has made no promise to start anew."""
+    """The estimators of libraries among the nodes. The user's own `fit` has not promised to start anew."""
     return {
         id(node.value): (node.value, path)
         for node in nodes
@@ -27,7 +27,7 @@ def estimators_of(nodes: Iterable[Node]) -> Estimators:
 
 
 class EstimatorContracts:
-    """Follows one pass."""
+    """Follows one pass's calls of `set_params` and `fit`. They are allowed if they come before any use."""
 
     def __init__(self, estimators: Estimators, facets: Facets) -> None:
         self.fitted: dict[int, Any] = {}  # the objects that a `fit` may change
@@ -36,6 +36,7 @@ class EstimatorContracts:
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
+        """A block in which the estimators are listened to. One that cannot be counts as used."""
         for estimator, path in self._estimators.values():
             if not first_use.listen(estimator, self._attribute):
                 self._facets.use([path], "fit", "parameter")
@@ -45,6 +46,7 @@ class EstimatorContracts:
             first_use.stop_listening(self._estimators)
 
     def allows(self, node: Node, aspect: str) -> bool:
+        """Whether an allowed `set_params` or `fit` accounts for this change."""
         key = id(node.value)
         if key in self._estimators and aspect in parameter_names(node.value):
             # A pipeline's `fit` puts a new list of the same steps in place of the old one.
@@ -53,11 +55,12 @@ class EstimatorContracts:
         return key in self.fitted
 
     def changed_objects(self) -> dict[int, Any]:
-        """Those that the notebook must be told of, even where they are as they were."""
+        """By id, the estimators that were set or fitted. Each needs a patch even if it is as it was sent."""
         given = {key: self._estimators[key][0] for key in self._parameters}
         return given | {key: each for key, each in self.fitted.items() if key in self._estimators}
 
     def _attribute(self, estimator: Any, name: str) -> object:
+        """Give an estimator's attribute, and note the use or the overwrite that it stands for."""
         path = self._estimators[id(estimator)][1]
         if name == "__dict__" or (name.endswith("_") and not name.endswith("__")):
             self._facets.use([path], "fit", "parameter")
@@ -70,7 +73,7 @@ class EstimatorContracts:
             return first_use.followed_by(value, lambda _, given: self._set(estimator, given))
         if name not in _FITS:
             return value
-        with first_use.unheard():
+        with first_use.paused():
             before = reachable([estimator])
         return first_use.followed_by(value, lambda *_: self._fit(estimator, before))
 
@@ -88,6 +91,7 @@ class EstimatorContracts:
                 self._parameters.setdefault(id(owner), set()).add(name)
 
     def _fit(self, estimator: Any, before: dict[int, Any]) -> None:
+        """Note a fit. `before` has the objects that the estimator held when it began."""
         paths = [self._estimators[key][1] for key in before if key in self._estimators]
         parts = [each for each in before.values() if is_estimator(each)]
         is_anew = all(is_from_a_library(type(each)) and not getattr(each, "warm_start", 0) for each in parts)

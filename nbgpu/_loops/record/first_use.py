@@ -1,4 +1,9 @@
-"""Notices when code first looks into a model, to tell whether it was overwritten before it was used."""
+"""Notices when code first looks into a model, to tell whether it was overwritten before it was used.
+
+A pass that loads a model's weights and then trains it does not depend on the pass before. One that trains it
+first does. Both leave the same kind of change, so only the order tells them apart. To see that order, the
+model's class gets a `__getattribute__` for a while, which calls a listener.
+"""
 
 import collections
 import contextlib
@@ -39,6 +44,7 @@ def listen(value: object, listener: Listener) -> bool:
 
 
 def stop_listening(ids: Iterable[int]) -> None:
+    """Remove the listeners of the objects with these ids. A class is restored with its last one."""
     for key in list(ids):
         if key in _listeners:
             _, cls = _listeners.pop(key)
@@ -49,8 +55,8 @@ def stop_listening(ids: Iterable[int]) -> None:
 
 
 @contextlib.contextmanager
-def unheard() -> Iterator[None]:
-    """What a block does to a model is no use of it."""
+def paused() -> Iterator[None]:
+    """A block in which no listener is called, so that what it does to a model counts as no use."""
     _pauses.append(None)
     try:
         yield
@@ -59,11 +65,11 @@ def unheard() -> Iterator[None]:
 
 
 def followed_by(method: Callable[..., Any], then: Callable[..., None]) -> Callable[..., Any]:
-    """The method, unheard. `then` gets its result and its keywords."""
+    """Wrap a method so that it runs with the listeners paused, and then calls `then(result, keywords)`."""
 
     @functools.wraps(method)
     def call(*args: Any, **keywords: Any) -> Any:
-        with unheard():
+        with paused():
             result = method(*args, **keywords)
             then(result, keywords)
         return result
@@ -72,7 +78,7 @@ def followed_by(method: Callable[..., Any], then: Callable[..., None]) -> Callab
 
 
 class Facets:
-    """What one pass has done to the notebook's models. See `Record` for the sets."""
+    """The facets of the notebook's models that one pass has overwritten, used and changed. See `Facet`."""
 
     def __init__(self) -> None:
         self.overwritten: set[Facet] = set()
@@ -80,10 +86,14 @@ class Facets:
         self.changed: set[Facet] = set()
 
     def use(self, models: Iterable[Path], *kinds: str) -> None:
+        """Note that the pass has read these kinds of state in each of the models."""
         self.used.update((model, kind) for model in models for kind in kinds)
 
     def overwrite(self, facets: list[Facet], *, changes: bool = True) -> bool:
-        """Take note of an overwrite. Say whether it came before any use, and so counts."""
+        """Note an overwrite if it comes before any use, and say whether it does.
+
+        Without `changes`, the caller finds out later whether the facets end up changed.
+        """
         is_first = not any((model, text.partition(" ")[0]) in self.used for model, text in facets)
         if is_first:
             self.overwritten.update(facets)

@@ -1,4 +1,9 @@
-"""What a pass may do to a torch module of the notebook's, because it does not depend on earlier passes."""
+"""What a pass may do to a torch module of the notebook's, because it does not depend on earlier passes.
+
+It may set the mode, load weights, zero the gradients, and move the module to another device or dtype. Each of
+these overwrites a facet. Once weights are loaded or gradients zeroed before their first use, the pass may
+change them as it likes. The notebook's module follows by patches.
+"""
 
 import contextlib
 import functools
@@ -22,6 +27,7 @@ Members = dict[int, tuple[Any, dict[Path, str]]]
 
 
 def members_of(nodes: Iterable[Node]) -> Members:
+    """All modules in the outermost modules among the nodes."""
     members: Members = {}
     for node in nodes:
         is_outermost = is_network_class(type(node.value)) and (
@@ -34,26 +40,27 @@ def members_of(nodes: Iterable[Node]) -> Members:
 
 
 class NetworkContracts:
-    """Follows one pass. `changes_in` tells what has changed so far among some objects."""
+    """Follows what one pass does to the modules. `changes_in` gives the changes so far among some objects."""
 
     def __init__(
         self, members: Members, facets: Facets, changes_in: Callable[[Iterable[object]], list[Change]]
     ) -> None:
-        self.offences: list[Change] = []  # that a move would hide
+        self.violations: list[Change] = []  # changes that were not allowed, and that a move would hide
         self._members, self._facets, self._changes_in = members, facets, changes_in
         self._modes: dict[int, tuple[Any, list[tuple[Any, bool]]]] = {}  # with each part's first flag
         self._loaded: dict[int, tuple[Any, set[str]]] = {}  # with the keys that were missing
-        self._overwritten: set[int] = set()  # tensors
-        self._zeroed: dict[int, Any] = {}
+        self._overwritten: set[int] = set()  # the ids of the tensors that were loaded
+        self._zeroed: dict[int, Any] = {}  # the parameters whose gradients were cleared in time
         self._moved: dict[int, tuple[Any, list[Any]]] = {}  # with what it held after the move
-        self._displaced: set[int] = set()
-        self._first_places: dict[int, object] = {}
-        self._moves: list[tuple[str, Any, object]] = []
-        self._sent: dict[tuple[str, int], object] = {}
+        self._displaced: set[int] = set()  # the ids of the tensors and tables that a move has changed
+        self._before_moves: dict[int, object] = {}  # each module's first device and dtype
+        self._moves: list[tuple[str, Any, object]] = []  # patches that are yet to be given out
+        self._sent: dict[tuple[str, int], object] = {}  # the last summary, by kind and target
         self._is_moving = False
 
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
+        """A block in which the modules are listened to, and moves and `zero_grad` are intercepted."""
         with contextlib.ExitStack() as undo:
             if self._members:
                 torch = sys.modules["torch"]
@@ -68,6 +75,7 @@ class NetworkContracts:
             yield
 
     def allows(self, node: Node, aspect: str) -> bool:
+        """Whether one of the allowed overwrites accounts for this change."""
         key, parent = id(node.value), node.parent
         if aspect == "training":
             return any(part is node.value for _, flags in self._modes.values() for part, _ in flags)
@@ -82,7 +90,8 @@ class NetworkContracts:
         """What the notebook must do to its own modules to catch up, less what it has been told."""
         patches, self._moves = self._moves, []
         for module, flags in self._modes.values():
-            patches += self._if_new("mode", module, now := [part.training for part, _ in flags], now)
+            now = [part.training for part, _ in flags]
+            patches += self._if_new("mode", module, now, now)
         for module, missing in self._loaded.values():
             state = {key: value for key, value in module.state_dict().items() if key not in missing}
             patches += self._if_new("weights", module, state, summarize(_tensors(state.values())))
@@ -103,19 +112,22 @@ class NetworkContracts:
         self._facets.changed.update((model, "gradients") for model in self._models_with(with_gradients))
         for module, _ in self._moved.values():
             self._check_since_move(module)
-            if _place(module) != self._first_places[id(module)]:
-                self._facets.changed.update(self._named(module, f"place {_place(module)}"))
+            if _device_and_dtype(module) != self._before_moves[id(module)]:
+                self._facets.changed.update(self._named(module, f"place {_device_and_dtype(module)}"))
 
     def _if_new(
         self, kind: str, target: object, state: object, summary: object
     ) -> list[tuple[str, Any, object]]:
+        """A list of one patch, or of none if the last one of its kind for this target had the same `summary`."""
         was, self._sent[kind, id(target)] = self._sent.get((kind, id(target)), self), summary
         return [] if was == summary else [(kind, target, state)]
 
     def _named(self, module: object, kind: str) -> list[tuple[Path, str]]:
+        """The facet of this kind for a module, in each of the outermost modules that it is part of."""
         return [(path, f"{kind} {name}") for path, name in self._members[id(module)][1].items()]
 
     def _attribute(self, module: Any, name: str) -> object:
+        """Give a module's attribute, and note the use or the overwrite that it stands for."""
         own, models = object.__getattribute__(module, "__dict__"), self._members[id(module)][1]
         if name in own[SUBMODULES] and not hasattr(type(module), name):
             return own[SUBMODULES][name]
@@ -127,7 +139,7 @@ class NetworkContracts:
             self._facets.use(models, "mode" if name == "training" else "weights")
         value = object.__getattribute__(module, name)
         if name in ("train", "eval"):
-            with first_use.unheard():
+            with first_use.paused():
                 flags = [(part, part.training) for part in module.modules()]
             return first_use.followed_by(value, lambda *_: self._mode_set(module, flags))
         if name == "load_state_dict":
@@ -146,14 +158,15 @@ class NetworkContracts:
             self._overwritten.update(id(value) for key, value in state.items() if key not in missing)
 
     def _zero_grad(self, method: Callable[..., Any], owner: Any, *args: Any, **keywords: Any) -> Any:
-        with first_use.unheard():
+        """Wraps `zero_grad` of a module or an optimizer, and notes which gradients it clears in time."""
+        with first_use.paused():
             if is_network_class(type(owner)):
                 parameters = list(owner.parameters()) if id(owner) in self._members else []
             else:
                 parameters = [each for group in owner.param_groups for each in group["params"]]
-            if new := [
-                each for each in parameters if id(each) in self._parameters and id(each) not in self._zeroed
-            ]:
+            known = [each for each in parameters if id(each) in self._parameters]
+            new = [each for each in known if id(each) not in self._zeroed]
+            if new:
                 gradients = [each.grad for each in new if each.grad is not None]
                 changes = self._changes_in([*new, *gradients])
                 # A gradient that the pass has already added to came from the earlier passes too.
@@ -175,38 +188,42 @@ class NetworkContracts:
     def _apply(
         self, method: Callable[..., Any], module: Any, convert: Any, *args: Any, **keywords: Any
     ) -> Any:
+        """Wraps torch's method behind every move. It calls itself for each submodule; only the outer call
+        counts.
+        """
         if self._is_moving or id(module) not in self._members:
             return method(module, convert, *args, **keywords)
         self._is_moving = True
         try:
-            with first_use.unheard():
+            with first_use.paused():
                 return self._move(module, convert, lambda: method(module, convert, *args, **keywords))
         finally:
             self._is_moving = False
 
     def _move(self, module: Any, convert: Any, move: Callable[[], Any]) -> Any:
+        """Call `move`, and note its effect. It is real only if `convert` gives a new tensor for some dtype."""
         samples = {(each.dtype, each.device): each for each in _state(module)}.values()
         is_real = any(
             convert(empty) is not empty for each in samples for empty in [each.detach().new_empty(0)]
         )
-        before = _place(module)
+        before = _device_and_dtype(module)
         if is_real:
-            self._first_places.setdefault(id(module), before)
+            self._before_moves.setdefault(id(module), before)
             self._check_since_move(module)
             tables = [getattr(part, name) for part in module.modules() for name in (BUFFERS, PARAMETERS)]
             self._displaced.update(map(id, [*_state(module), *tables]))
         loaded = [id(each) in self._overwritten for each in _state(module)]
         result = move()
-        self._facets.overwrite(self._named(module, f"place {_place(module)}"), changes=False)
+        self._facets.overwrite(self._named(module, f"place {_device_and_dtype(module)}"), changes=False)
         if is_real:
             self._overwritten.update(
                 id(each) for each, is_loaded in zip(_state(module), loaded, strict=True) if is_loaded
             )
             self._moved[id(module)] = module, summarize(_state(module))
-            device, dtype = _place(module)
+            device, dtype = _device_and_dtype(module)
             self._moves.append(("place", module, (device, dtype if dtype != before[1] else None)))
             if dtype != before[1]:  # Even the way back does not restore the digits.
-                self._facets.changed.update(self._named(module, f"place {_place(module)}"))
+                self._facets.changed.update(self._named(module, f"place {_device_and_dtype(module)}"))
         return result
 
     def _check_since_move(self, module: Any) -> None:
@@ -214,18 +231,19 @@ class NetworkContracts:
         tensors = _state(module)
         changes = self._changes_in(tensors)
         if id(module) not in self._moved:
-            self.offences += [each for each in changes if not all(self.allows(each[0], a) for a in each[1])]
+            self.violations += [each for each in changes if not all(self.allows(each[0], a) for a in each[1])]
             return
         pairs = zip(tensors, summarize(tensors), self._moved[id(module)][1], strict=False)
         if any(now != was and id(tensor) not in self._overwritten for tensor, now, was in pairs):
-            self.offences += [(node, {CONTENT}) for node, _ in changes[:1]]
+            self.violations += [(node, {CONTENT}) for node, _ in changes[:1]]
         for node, aspects in changes:
             if "grad" in aspects and node.value.grad is not None and id(node.value) not in self._zeroed:
-                self.offences.append((node, {"grad"}))
+                self.violations.append((node, {"grad"}))
 
 
 @contextlib.contextmanager
 def _wrapped(cls: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """A block in which calls of a class's method go to `wrapper`, with the original as first argument."""
     original = vars(cls)[name]
     setattr(
         cls, name, functools.wraps(original)(lambda *args, **keywords: wrapper(original, *args, **keywords))
@@ -237,6 +255,7 @@ def _wrapped(cls: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None
 
 
 def _state(module: Any) -> list[Any]:
+    """A module's parameters and buffers."""
     return [*module.parameters(), *module.buffers()]
 
 
@@ -249,7 +268,7 @@ def _gradient_summaries(parameters: list[Any]) -> list[object]:
     return [None if each.grad is None else next(summaries) for each in parameters]
 
 
-def _place(module: Any) -> tuple[str, str]:
+def _device_and_dtype(module: Any) -> tuple[str, str]:
     """The kind of device, and the name of the dtype, of its first floating-point tensor."""
     first = next((each for each in _state(module) if each.is_floating_point()), None)
     return ("", "") if first is None else (first.device.type, str(first.dtype).removeprefix("torch."))

@@ -24,7 +24,10 @@ _ABSENT = object()
 def note_originals(
     plan: LoopPlan, names: dict[str, Any], group: Group, foreign: Container[int], loans: list[Loan]
 ) -> None:
-    """Take note of a group's objects. Those of `--copy` are the pass's own, like any that it makes."""
+    """Give a group that has just been opened its `Originals`. `foreign` has the ids of others' objects.
+
+    The variables of `--copy` are left out: they are the pass's own, like any that it makes.
+    """
     bound = [name for entry in group.entries for name in entry.binds if name in names]
     variables = {name: names[name] for name in bound if name not in plan.copied}
     copied = reachable(names[name] for name in bound if name in plan.copied)
@@ -52,7 +55,7 @@ def record_pass(
             with noting_files(files, code.co_filename):
                 eval(code, names)
             unbound = current.end(is_last)
-        audit.settle()
+        audit.finish_contracts()
         for name, state in _module_state(plan, copies):
             if name in modules:
                 vars(modules[name]).clear()
@@ -107,6 +110,7 @@ def _module_state(plan: LoopPlan, copies: Copies) -> Iterator[tuple[str, dict[st
 
 
 def _check(plan: LoopPlan, namespace: Namespace, current: RunningPass, before: dict[str, object]) -> None:
+    """Raise `Refused` if the pass has changed what it must not, or has bound a global that is not its own."""
     refused = current.audit.refused
     own = plan.results | plan.copied | plan.echoed | namespace.arrived
     now = namespace.globals
@@ -126,6 +130,8 @@ def _check(plan: LoopPlan, namespace: Namespace, current: RunningPass, before: d
 
 
 class _Either:
+    """Contains whatever one of its containers does."""
+
     def __init__(self, *containers: Container[int]) -> None:
         self._containers = containers
 

@@ -24,14 +24,17 @@ _LAST = StepPlan((), (), Reach.ALL, is_exposed=False, has_settings=False)
 
 
 class Unsendable(BaseException):
-    """A value cannot travel. It is no `Exception`, so that the loop's own handlers let it through."""
+    """A value cannot be pickled. It is no `Exception`, so that the loop's own handlers let it through."""
 
     def __init__(self, reason: str, culprit: object) -> None:
         self.reason, self.culprit = reason, culprit
 
 
 class Recorder:
-    """`inputs` are the values of the loop's targets, which the notebook has too."""
+    """Gathers the events of one pass, with the places and leaves that their pickles name.
+
+    `inputs` are the values of the loop's targets, which the notebook has too.
+    """
 
     def __init__(self, audit: Audit, inputs: Mapping[str, object]) -> None:
         self.events: list[Event] = []
@@ -41,13 +44,13 @@ class Recorder:
         self.size = 0
         self.unpatchable: list[str] = []  # what has changed, and cannot be changed alike in the notebook
         self._audit = audit
-        self._sent = Ledger(skip=audit)
+        self._sent = Ledger(skip=audit)  # the item, and what earlier events have brought the notebook
         self._sent.add(inputs.items())
-        self._unshown = dict(self._sent.nodes)  # the parts of the item that no step has been given
+        self._unsent_inputs = dict(self._sent.nodes)  # the item's parts that no step has been given
         self._tracked: dict[int, Node] = {}  # the others that can still change
-        self._unchecked = 0  # so many of them were there when a step could have read them unchecked
+        self._unchecked = 0  # The first so many of those were not checked before a step that could read them.
         self._models: list[tuple[str, Any, object]] = []  # patches that no event has yet
-        self._numbers: dict[int, int] = {}
+        self._numbers: dict[int, int] = {}  # positions in `places`, by id
 
     def add(
         self,
@@ -58,7 +61,16 @@ class Recorder:
         watched: list[object],
         settings: dict[str, object] | None = None,
     ) -> None:
-        """Add an event. `watched` are the notebook's variables that the step reads."""
+        """Add the event of a step, with patches for what has changed and the step can see.
+
+        Args:
+            number: The step's number, or `END`.
+            plan: How far the step can see.
+            operands: The values that the worker has computed for it.
+            names: The pass's own variables that it reads, which the notebook is to bind.
+            watched: The worker's copies of the notebook's variables that it reads.
+            settings: The settings of torch that a `with` around it has changed.
+        """
         own = {id(operands[at]) for at in range(len(operands)) if _is_only_holder(operands, at)}
         values = [value for value in (*operands, *names.values()) if not is_plain(value)]
         held = reachable(values, stop=self._audit) if values else {}
@@ -84,7 +96,7 @@ class Recorder:
             self._tracked.update({id(node.value): node for node in new if plan.is_exposed})
 
     def end(self, names: dict[str, Any]) -> dict[str, Unsendable]:
-        """Add the last event. Gives the names whose values are left out."""
+        """Add the last event, which binds `names`. Give those that cannot be sent, and are left out."""
         try:
             self.add(END, _LAST, [], names, [])
             return {}
@@ -100,11 +112,11 @@ class Recorder:
 
     def _changed(self, held: dict[int, Any], reach: Reach, *, is_last: bool) -> list[Node]:
         """The objects that the notebook has, that the step can see, and that have changed since."""
-        for key in held.keys() & self._unshown.keys():
-            self._tracked[key] = self._unshown.pop(key)
+        for key in held.keys() & self._unsent_inputs.keys():
+            self._tracked[key] = self._unsent_inputs.pop(key)
         nodes = {key: self._tracked[key] for key in held if key in self._tracked}
         if reach is Reach.ALL:
-            nodes |= self._unshown
+            nodes |= self._unsent_inputs
         if is_last or (reach >= Reach.SENT and len(self._tracked) <= _MOST_CHECKED):
             nodes |= self._tracked
         elif reach >= Reach.SENT:
@@ -116,16 +128,17 @@ class Recorder:
         return [node for node, _ in changed]
 
     def _patch(self, node: Node) -> object:
+        """The patch for a changed object. Where there can be none, the object is listed as `unpatchable`."""
         has_hidden_part = node.is_opaque and kind_of(type(node.value)) is Kind.VISIBLE
         patch = (state_patch if has_hidden_part else patch_of)(node.value)
         if patch is None or node.path is None or node.has_been_parametrized:
-            is_used_up = hasattr(type(node.value), "__next__") and id(node.value) in self._unshown
+            is_used_up = hasattr(type(node.value), "__next__") and id(node.value) in self._unsent_inputs
             self.unpatchable += [] if is_used_up else [self._name(node)]
             return None
         return patch
 
     def _name(self, node: Node) -> str:
-        """The item's part as code, or else a variable that holds the object."""
+        """A changed object's name for a message: its path from a target, or else a variable that holds it."""
         root = list(node.lineage())[-1]
         if isinstance(root.selector, str):
             return label(node.path or [root.selector])
@@ -136,6 +149,11 @@ class Recorder:
         )
 
     def _pickled(self, content: tuple[Any, ...], own: set[int], *, is_exposed: bool) -> bytes:
+        """Pickle an event's content, and add its leaves.
+
+        Leaves are pickled only when the pass ends. So one that may be written before then is copied, unless
+        its id is in `own`.
+        """
         leaves: list[Any] = []
 
         def leaf_of(value: object) -> int:
@@ -154,6 +172,7 @@ class Recorder:
         return data
 
     def _dump(self, name: str, value: Any, leaf_of: Any, referents: list[object]) -> bytes:
+        """Pickle a value, or raise `Unsendable` with the part that is to blame."""
         pickler = EventPickler(self._place_of, leaf_of, referents)
         try:
             return pickler.dumps(value)
@@ -167,6 +186,7 @@ class Recorder:
             raise Unsendable(blame(name, value, pickler.latest, cause), pickler.latest) from None
 
     def _place_of(self, value: object) -> int | None:
+        """The number in `places` of an object that the notebook has. None for any other."""
         if id(value) not in self._numbers:
             node = self._sent.nodes.get(id(value)) or self._audit.node_of(value)
             if node is None or (path := node.path) is None:
@@ -178,7 +198,7 @@ class Recorder:
 
 def _is_only_holder(operands: list[Any], position: int) -> bool:
     """Whether an operand is a new array or tensor, which nothing else can reach and so change."""
-    if sys.getrefcount(operands[position]) > 2:
+    if sys.getrefcount(operands[position]) > 2:  # The list has one, and this call the other.
         return False
     value = operands[position]
     if is_tensor(value) and str(value.layout) == "torch.strided" and not value.requires_grad:

@@ -25,18 +25,19 @@ class Refused(BaseException):
 
 
 class RunningPass:
-    """What the workers' side of a divided loop calls, as the global `PASS`."""
+    """The global `PASS` in a worker. `divide.program` puts calls of its methods into the loop's body."""
 
     def __init__(self, plan: LoopPlan, names: dict[str, Any], audit: Audit, recorder: Recorder) -> None:
         self.audit, self.recorder = audit, recorder
         self.has_broken = True
         self._plan, self._names = plan, names
-        self._echoes: dict[str, str] = {}  # those that the work has had as a whole, with their keys
+        self._echoes: dict[str, str] = {}  # the digests of the echoed variables that a peek gave whole
         self._undo = contextlib.ExitStack()
         self._settings = torch_settings.current() if any(step.has_settings for step in plan.steps) else {}
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
+        """A block for the body. At its end, the assignments of `mirror` are undone."""
         self._names[PASS] = self
         try:
             with self._undo:
@@ -48,23 +49,24 @@ class RunningPass:
             del self._names[PASS]
 
     def go_on(self) -> None:
+        """Note that the body has ended without `break`."""
         self.has_broken = False
 
     def caught(self) -> None:
         """Refuse if the error that is being handled comes from a name that only earlier passes have bound."""
-        if isinstance(error := sys.exc_info()[1], Refused | Unsendable):  # A bare `except` has caught it.
+        error = sys.exc_info()[1]
+        if isinstance(error, Refused | Unsendable):  # A bare `except` has caught it.
             raise error
-        if (
-            type(error) is NameError
-            and (name := error.name) in self._plan.withheld
-            and name not in self._names
-        ):
+        name = error.name if type(error) is NameError else None
+        if name in self._plan.withheld and name not in self._names:
             raise Refused([name], f"a pass's work reads `{name}` as the passes before it have left it")
 
     def listed(self, values: Any) -> object:
+        """Turn an iterator into a list, so that it can be sent as an operand."""
         return list(values) if isinstance(values, Iterator) else values
 
     def record(self, number: int, operands: list[Any]) -> None:
+        """Add the event for a step that the pass has reached."""
         step, settings = self._plan.steps[number], None
         if step.has_settings:
             settings = {
@@ -72,19 +74,23 @@ class RunningPass:
                 for key, value in torch_settings.current().items()
                 if self._settings.get(key) != value
             }
-        with first_use.unheard():
+        with first_use.paused():
             watched = list(self._bound(step.watched).values())
             self.recorder.add(number, step, operands, self._bound(step.names), watched, settings)
 
     def mirror(self, number: int, value: object, owner: Any, key: Any, is_attribute: bool) -> None:
         """Make an assignment here, for as long as the pass runs, and have the notebook make it too."""
         self.audit.assigned.update(map(id, [owner, *_tables(owner)]))
-        with first_use.unheard():
+        with first_use.paused():
             self._undo.callback(_assign(owner, key, value, is_attribute))
         self.record(number, [value])
 
     def peek(self, number: int, name: str, read: Callable[[], object]) -> object:
-        """Read from the copy of a variable that bookkeeping writes to. The notebook will confirm it."""
+        """Read from the copy of a variable that the bookkeeping writes to.
+
+        The event has a digest of the value, so that the notebook can confirm that it has the same at that
+        point.
+        """
         try:
             value = read()
             key = _key_of(value)
@@ -100,7 +106,7 @@ class RunningPass:
         plan = self._plan
         self.recorder.unpatchable += [n for n, key in self._echoes.items() if _key_of(self._names[n]) != key]
         wanted = plan.results if is_last or self.has_broken else plan.results - plan.always_bound
-        with first_use.unheard():
+        with first_use.paused():
             lost = self.recorder.end(self._bound(sorted(wanted)))
         unbound = {
             name: "" if _is_handle(self._names[name]) else error.reason for name, error in lost.items()
@@ -112,6 +118,7 @@ class RunningPass:
 
 
 def _key_of(value: object) -> str:
+    """A digest that is equal for equal values, also in another process."""
     return keys_of([value])[0][0]
 
 

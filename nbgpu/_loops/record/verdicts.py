@@ -19,13 +19,15 @@ _LAZY = ("_supports_", "_logged", "_iterator")
 
 
 class Verdict(enum.Enum):
+    """What follows from a change: nothing, a warning, or a refusal. Each value says for which changes."""
+
     FINE = "a cache or a counter"
     DOUBT = "something else in a library's object"
     REFUSED = "state that the next pass would have started from"
 
 
 def judge(node: Node, aspect: str) -> Verdict:
-    """`aspect` is as in a `Change`."""
+    """The verdict on a change to one aspect of an object: an attribute, `ELEMENTS` or `CONTENT`."""
     lineage = list(node.lineage())
     ways = list(zip(lineage, [aspect, *(each.selector for each in lineage)], strict=False))
     if any(
@@ -48,13 +50,14 @@ def judge(node: Node, aspect: str) -> Verdict:
 
 
 def described(node: Node, aspect: str) -> str:
-    """The changed place as code."""
+    """The changed part as code, such as `net.head.training`."""
     path = [each.selector for each in node.lineage()][::-1]
     path[0] = path[0].rstrip(":").replace(":", ".") if isinstance(path[0], str) else path[0]
     return label(path if aspect in (CONTENT, ELEMENTS) else [*path, aspect])
 
 
 def _is_harmless(owner: object, name: object) -> bool:
+    """Whether the attribute is a cache in a library's object."""
     if not isinstance(name, str) or not is_from_a_library(type(owner)) or name in ("grad", "requires_grad"):
         return False
     return name != "__class__" and (name.startswith(_LAZY) or is_cache(owner, name))
