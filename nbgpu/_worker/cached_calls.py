@@ -146,7 +146,7 @@ class CachedCalls:
         return value
 
     def _answer(self, gate: _Gate, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        """Give the value that an earlier item has loaded, if the arguments have a stable text, or else call."""
+        """Give an earlier item's value where that is safe, or else call the function."""
         function = gate.function
         text = repr((args, keywords)) if is_inert((*args, *keywords.values())) else None
         if text is None or " at 0x" in text or (function.__code__, text) in self._used:
@@ -162,7 +162,7 @@ class CachedCalls:
             return self._load(key, function, args, keywords)
 
     def _can_reuse(self, key: Key, function: FunctionType, apart: set[str]) -> bool:
-        """Whether the call would give the loaded value. If so, the generators move on as it would move them."""
+        """Whether the call would give the loaded value. If so, the generators advance as in the call."""
         loaded = self._loaded.get(key)
         is_alike = loaded is not None and loaded.surroundings == self._surroundings()
         return bool(

@@ -292,7 +292,7 @@ class Copies:
             entry.binds = [name for name in now if name not in before or before[name] is not now[name]]
 
     def _catch_up(self, count: int) -> None:
-        """Open further entries in the middle of an item, which has imported the package that they wait for."""
+        """Open further entries in mid-item, as the item has imported the package that they wait for."""
         if self._loading is None and count > len(self._entries):
             self.is_outdated, before = True, dict(self.namespace.globals)
             self._load_more(count)

@@ -128,7 +128,7 @@ class Executor:
         self.is_tidy = False
 
     def replay(self, request: m.Replay) -> str | None:
-        """Run a setup step that the other workers ran before this one began. Describe a failure that is new."""
+        """Run a setup step from before this process began. Describe its failure, if that is new."""
         plan, outdated, has_failed = request
         newer = {name: value for name, value in self._namespace.lasting.items() if name in outdated}
         self.open(plan)

@@ -81,7 +81,7 @@ class Group:
     def begin_watch(
         self, memories: dict[int, Memory], names: dict[str, Any], skip: Container[int], owners: Container[int]
     ) -> None:
-        """Note the state of the objects and of their memory on the host. See `Watch` for `skip` and `owners`."""
+        """Note the state of the objects and their host memory. `skip` and `owners` are as in `Watch`."""
         own = [memories[block] for block in self.blocks]
         roots = [entry.value for entry in self.entries] + [each for memory in own for each in memory.owners]
         roots += [names.get(name) for entry in self.entries for name in entry.binds]

@@ -50,7 +50,7 @@ class Namespace:
         return names
 
     def note_arrivals(self, before: dict[str, Any]) -> None:
-        """Note the names that nbgpu has bound since `before`, in mid-item. Older ones get their values back."""
+        """Note the names that nbgpu has bound in mid-item. Those in `before` get their values back."""
         self.globals.update(before)
         self.arrived |= self.globals.keys() - before.keys()
 

@@ -118,7 +118,7 @@ class NetworkContracts:
     def _if_new(
         self, kind: str, target: object, state: object, summary: object
     ) -> list[tuple[str, Any, object]]:
-        """A list of one patch, or of none if the last one of its kind for this target had the same `summary`."""
+        """A list of one patch, or of none if the last for this kind and target had the same `summary`."""
         was, self._sent[kind, id(target)] = self._sent.get((kind, id(target)), self), summary
         return [] if was == summary else [(kind, target, state)]
 
@@ -188,9 +188,7 @@ class NetworkContracts:
     def _apply(
         self, method: Callable[..., Any], module: Any, convert: Any, *args: Any, **keywords: Any
     ) -> Any:
-        """Wraps torch's method behind every move. It calls itself for each submodule; only the outer call
-        counts.
-        """
+        """Wraps the method behind every move. That recurses, and only the outermost call counts."""
         if self._is_moving or id(module) not in self._members:
             return method(module, convert, *args, **keywords)
         self._is_moving = True
@@ -201,7 +199,7 @@ class NetworkContracts:
             self._is_moving = False
 
     def _move(self, module: Any, convert: Any, move: Callable[[], Any]) -> Any:
-        """Call `move`, and note its effect. It is real only if `convert` gives a new tensor for some dtype."""
+        """Call `move`, and note its effect. It has none if `convert` gives back every kind of tensor."""
         samples = {(each.dtype, each.device): each for each in _state(module)}.values()
         is_real = any(
             convert(empty) is not empty for each in samples for empty in [each.detach().new_empty(0)]
