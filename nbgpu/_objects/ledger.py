@@ -8,7 +8,6 @@
 Unlike a watch, it takes an equal constant in the place of another for no change.
 """
 
-import collections
 import functools
 import itertools
 import operator
@@ -19,7 +18,16 @@ from typing import Any
 from nbgpu._objects import traits
 from nbgpu._objects.contents import MemoryRange, digests, fingerprint, range_of
 from nbgpu._objects.kinds import Kind, is_inert, kind_of
-from nbgpu._objects.parts import Selector, Shallow, is_dense, is_opaque, is_tensor, parts, read_shallow
+from nbgpu._objects.parts import (
+    CONTAINERS,
+    Selector,
+    Shallow,
+    is_dense,
+    is_opaque,
+    is_tensor,
+    parts,
+    read_shallow,
+)
 from nbgpu._objects.watch import Watch
 from nbgpu._transfer.memory.mapping_cache import Loan
 from nbgpu._util import ATOMS
@@ -28,8 +36,6 @@ from nbgpu._util.walk import PathWalk, Walk
 
 Path = tuple[Any, ...]
 """The name or number of a root, and the selectors that lead on from there."""
-
-_CONTAINERS = frozenset([dict, list, set, collections.OrderedDict])
 
 ELEMENTS, CONTENT = "<elements>", "<content>"
 Change = tuple["Node", set[str]]
@@ -204,12 +210,14 @@ def is_same(one: Any, other: Any) -> bool:
 
 
 def _is_constant(value: object) -> bool:
-    return type(value) in ATOMS or (type(value) not in _CONTAINERS and is_inert(value))
+    return type(value) in ATOMS or (type(value) not in CONTAINERS and is_inert(value))
 
 
 def _changeable_parts(value: object, shallow: Shallow) -> Iterable[tuple[Selector, Any]]:
     """The parts without numbers and strings. A container of only those is passed over at once."""
     if ATOMS.issuperset(map(type, shallow.elements)):
+        if type(value) in CONTAINERS and not shallow.attributes:
+            return ()
         shallow = Shallow([], shallow.attributes)
     return [(selector, part) for selector, part in parts(value, shallow) if type(part) not in ATOMS]
 

@@ -43,7 +43,9 @@ _READ_ONLY = {  # the parts that lie in no `__dict__`, and that no patch replace
     MethodType: ("__self__", "__func__"),
     functools.partial: ("func", "args", "keywords"),
 }
-_BARE = frozenset([dict, list, set, tuple])
+CONTAINERS = frozenset([dict, list, set, collections.OrderedDict])  # Most objects of a model are these.
+_BARE = frozenset([dict, list, set, tuple])  # without attributes
+_PLAIN = CONTAINERS | _BARE
 _SEQUENCES = (list, tuple, collections.deque)
 
 
@@ -77,7 +79,7 @@ def is_frame(value: object) -> bool:
 
 def is_opaque(value: object) -> bool:
     """Whether only its pickle tells its state. A figure's attributes hold much that its pickle leaves out."""
-    return type(value) not in _BARE and (kind_of(type(value)) is Kind.OPAQUE or is_drawing(value))
+    return type(value) not in _PLAIN and (kind_of(type(value)) is Kind.OPAQUE or is_drawing(value))
 
 
 def is_drawing(value: object) -> bool:
@@ -143,7 +145,7 @@ def parts(value: object, shallow: Shallow) -> Iterator[tuple[Selector, Any]]:
             yield (key,) if type(key) in (str, int) else position + 1, elements[position + 1]
     else:
         yield from enumerate(elements)
-    if type(value) not in (*_BARE, collections.OrderedDict) and not issubclass(type(value), type):
+    if type(value) not in _PLAIN and not issubclass(type(value), type):
         yield "__class__", type(value)
 
 

@@ -128,11 +128,8 @@ class PathWalk(Walk):
         return super()._has_new(part for _, part in parts)
 
     def _take(self, parts: Iterable[Any], holder: object, level: list[Any]) -> None:
-        super()._take(self._noted(parts), holder, level)
-
-    def _noted(self, pairs: Iterable[tuple[Any, object]]) -> Iterator[object]:
-        for selector, part in pairs:
-            count = len(self.found)
-            yield part
-            if len(self.found) > count:
-                self._selectors[id(part)] = selector
+        found, holders, selectors, skip = self.found, self._holders, self._selectors, self._skip
+        for selector, part in parts:
+            if type(part) not in ATOMS and (key := id(part)) not in found and key not in skip:
+                found[key], holders[key], selectors[key] = part, holder, selector
+                level.append(part)

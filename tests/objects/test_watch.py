@@ -97,7 +97,7 @@ def test_a_watch_knows_whether_its_check_is_quick(code, is_small):
 @pytest.mark.parametrize(("code", "store"), rows(HOLDERS))
 def test_a_new_holder_is_found_while_it_lasts(code, store):
     cell = Cell(code)
-    watch = Watch([cell.x])
+    watch = Watch([cell.x], skip=set(map(id, cell.value("Box, Plain"))))  # Their methods may be uncounted.
     gc.collect(1)
     watch.count_holders()
     cell.run(store)
