@@ -6,8 +6,9 @@
         y = model(x)        # work: it needs nothing of earlier passes
         total += y.sum()    # bookkeeping: it does
 
-1. `divide` reads the loop's text, in the notebook. Each statement of bookkeeping becomes a step, here `total
-   += OPERANDS[0]`. The workers get the body with `PASS.record(0, [y.sum()])` in its place, and a `plan`.
+1. `divide` reads the loop's text, in the notebook. Each statement of bookkeeping becomes a step, which here
+   is `total += OPERANDS[0]`. The workers get a `plan`, and the body with `PASS.record(0, [y.sum()])` in the
+   statement's place.
 2. `record` runs one pass in a worker, as an item of an ordinary call that has the `runner`. Each step that
    the pass reaches adds an event with its operands, in `event_pickles`. An audit finds what else the pass has
    changed. The item's value is all of that, as `records` has it.

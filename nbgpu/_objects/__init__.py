@@ -10,8 +10,8 @@ more than most items, so a worker reuses its copy for as long as it can show tha
     if watch.has_changed() or watch.is_held(thorough=True):
         net = <unpickled anew>
 
-Large memory is not read for that. The page table tells of writes to a private mapping, and a checksum of
-writes on a GPU; `_worker.groups` adds those checks to the watch's.
+There the watch leaves the arrays' memory to quicker checks. `_worker.groups` has the page table tell of
+writes to a private mapping, and `_worker.gpu_blocks` has a checksum tell of those on a GPU.
 
 There are two ways to compare, because there are two questions:
 

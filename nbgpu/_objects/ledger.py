@@ -49,7 +49,7 @@ class Node:
     fingerprint of an opaque object, or a `Watch` where the class has a reader of its own.
     """
 
-    __slots__ = ("cls", "content", "is_opaque", "parent", "shallow", "selector", "value")
+    __slots__ = ("cls", "content", "is_opaque", "parent", "selector", "shallow", "value")
 
     def __init__(self, value: Any, parent: "Node | None", selector: Any) -> None:
         self.value, self.parent, self.selector = value, parent, selector
@@ -184,9 +184,9 @@ def reachable(values: Iterable[object], stop: Container[int] = ()) -> dict[int, 
         if _is_constant(value):
             return ()
         found[id(value)] = value
-        return (
-            () if id(value) in stop else [part for _, part in _changeable_parts(value, read_shallow(value))]
-        )
+        if id(value) in stop:
+            return ()
+        return [part for _, part in _changeable_parts(value, read_shallow(value))]
 
     Walk(values, parts_of).finish()
     return found
@@ -249,9 +249,7 @@ def _span(array: Any) -> MemoryRange | None:
     if is_tensor(array):
         if not is_dense(array) or not array.numel() or not array.untyped_storage().nbytes():
             return None
-        last = sum(
-            (count - 1) * selector for count, selector in zip(array.shape, array.stride(), strict=True)
-        )
+        last = sum((count - 1) * stride for count, stride in zip(array.shape, array.stride(), strict=True))
         size = min((last + 1) * array.element_size(), array.untyped_storage().nbytes())
         return MemoryRange(array.data_ptr(), size, None if array.is_cpu else array.device.index)
     is_read_only_file = isinstance(array.base, sys.modules["numpy"].memmap) and not array.flags.writeable

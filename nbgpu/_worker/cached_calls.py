@@ -129,9 +129,7 @@ class CachedCalls:
 
     def forget(self, gate: _Gate) -> None:
         """Drop the values of a function whose cache an item has cleared."""
-        self._loaded = {
-            key: loaded for key, loaded in self._loaded.items() if key[0] != gate.function.__code__
-        }
+        self._loaded = {key: each for key, each in self._loaded.items() if key[0] != gate.function.__code__}
 
     def call(self, gate: _Gate, args: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Answer a miss in the item's cache. Calls that the function makes of itself go past the gate."""
@@ -164,10 +162,9 @@ class CachedCalls:
     def _can_reuse(self, key: Key, function: FunctionType, apart: set[str]) -> bool:
         """Whether the call would give the loaded value. If so, the generators advance as in the call."""
         loaded = self._loaded.get(key)
-        is_alike = loaded is not None and loaded.surroundings == self._surroundings()
-        return bool(
-            loaded and is_alike and self._reads_only_the_copy(function) and loaded.draws.repeat(apart)
-        )
+        if loaded is None or loaded.surroundings != self._surroundings():
+            return False
+        return self._reads_only_the_copy(function) and loaded.draws.repeat(apart)
 
     def _make_room(self, key: Key, most: int) -> None:
         """Drop the function's other values, but for the latest of those that items have come back to."""

@@ -30,19 +30,15 @@ def judge(node: Node, aspect: str) -> Verdict:
     """The verdict on a change to one aspect of an object: an attribute, `ELEMENTS` or `CONTENT`."""
     lineage = list(node.lineage())
     ways = list(zip(lineage, [aspect, *(each.selector for each in lineage)], strict=False))
-    if any(
-        is_generator_class(type(each.value)) or _is_harmless(each.value, selector) for each, selector in ways
-    ):
+    if any(is_generator_class(type(each.value)) or _is_harmless(each.value, way) for each, way in ways):
         return Verdict.FINE
     if type(node.value) in traits.BARS:
         return Verdict.DOUBT
-    owner, selector = next(
-        ((each.value, selector) for each, selector in ways if type(each.value) not in _CONTAINERS), (0, 0)
-    )
+    # A change in a container counts against the nearest object that is none, and its attribute.
+    owners = ((each.value, way) for each, way in ways if type(each.value) not in _CONTAINERS)
+    owner, name = next(owners, (0, 0))
     is_data = aspect == CONTENT or hasattr(type(owner), "shape")
-    is_state = is_network_class(type(owner)) and (
-        selector in _OF_NETWORKS or str(selector).endswith("_hooks")
-    )
+    is_state = is_network_class(type(owner)) and (name in _OF_NETWORKS or str(name).endswith("_hooks"))
     is_trained = any(is_estimator(each.value) or _is_optimizer(each.value) for each in lineage)
     if is_data or is_state or is_trained or not is_from_a_library(type(owner)):
         return Verdict.REFUSED
