@@ -14,9 +14,10 @@ from nbgpu._transfer.pickling.definitions import import_path
 
 
 def add_module_state(graph: Graph, lasting_code: Iterable[object] = ()) -> None:
-    """Add the variables of the user's modules that the graph's code may use, as far as it has come.
+    """Add the variables of the user's modules that the code in the graph so far may use.
 
-    `lasting_code` is what the workers' lasting objects may run of those modules.
+    Their values may hold more code, so it goes on until nothing new is found. `lasting_code` is what the
+    workers' lasting objects may run of those modules.
     """
     if not user_modules.own():
         return
@@ -25,7 +26,8 @@ def add_module_state(graph: Graph, lasting_code: Iterable[object] = ()) -> None:
     imports = () if "environ" in graph.words else graph.imports
     while True:
         values = [*graph.code_met(), *graph.captured.values(), *(lasting_code if graph.lasting_read else ())]
-        if not (found := graph.modules.follow(values, graph.words, imports)):
+        found = graph.modules.follow(values, graph.words, imports)
+        if not found:
             break
         for each in found:
             _add(graph, each)
@@ -38,7 +40,11 @@ def add_module_state(graph: Graph, lasting_code: Iterable[object] = ()) -> None:
 
 
 def add_item_state(item: Graph, shared: Graph, changed: Iterable[object]) -> None:
-    """The same for an item that is read after the call began, and brings `changed` values along."""
+    """Add the modules' variables to the graph of an item that is read after its call began.
+
+    `shared` is the call's graph. `changed` are the values that reading has changed: a module's global that
+    holds one goes with the item.
+    """
     if user_modules.own():
         item.modules = shared.modules.branch()
         for value in changed:
@@ -48,7 +54,11 @@ def add_item_state(item: Graph, shared: Graph, changed: Iterable[object]) -> Non
 
 
 def add_patches(graph: Graph, *, is_lasting: bool) -> None:
-    """Add, last, what the notebook has put into libraries. A worker opens it once it has that library."""
+    """Add what the notebook has put into libraries. It must come last in the graph.
+
+    A worker opens each entry once it has imported that library. `is_lasting` is for a call whose
+    assignments the workers keep, as a setup cell's.
+    """
     cells, known = history.notebooks, patches.notebooks
     known.update(cells)
     if known.is_empty(cells):
@@ -76,6 +86,7 @@ def _add(graph: Graph, found: Found) -> None:
 
 
 def _note(graph: Graph, reason: str | None, label: str, is_edited: bool) -> None:
+    """Warn that something which the notebook may have changed was left out, if there is a `reason`."""
     if reason is not None and is_edited:
         graph.left_behind.append(
             f"The notebook's `{label}` cannot be sent to the workers, which keep their own: {reason}. "

@@ -1,4 +1,4 @@
-"""What a call runs, and the snapshot of the notebook that it runs in."""
+"""What a call runs: a cell's body or a function. `Work.capture` pickles what that needs of the notebook."""
 
 import functools
 import inspect
@@ -26,7 +26,7 @@ from nbgpu._util.errors import OptionError
 
 @dataclass(frozen=True)
 class Work:
-    """A cell's body or a function, and the globals that count as the notebook's."""
+    """A cell's body or a function, with the notebook's globals and the runner that calls it in a worker."""
 
     namespace: dict[str, Any]
     runner: Runner
@@ -46,14 +46,17 @@ class Work:
         return cls(vars(sys.modules["__main__"]), FunctionRunner(style), function=function)
 
     def today(self) -> "Work":
-        """The same, with a notebook function that has since been defined again replaced by the new one."""
+        """The same work with the notebook's present definition of its function, as after a fix."""
         name = getattr(self.function, "__qualname__", "")
         if getattr(self.function, "__module__", None) == "__main__" and callable(self.namespace.get(name)):
             return replace(self, function=self.namespace[name])
         return self
 
     def capture(self, route: Route, lasting: Set[str], share: Sequence[str] = ()) -> Graph:
-        """Pickle what the work needs of the notebook. `share` names the variables that items only read."""
+        """Pickle what the work needs of the notebook.
+
+        `lasting` names what the workers have of their own, and `share` the variables that items only read.
+        """
         history.notebooks.update(self.namespace)
         function = self._notebook_function()
         facts = self.body.facts if self.body else function and code_facts(function.__code__)
@@ -80,7 +83,7 @@ class Work:
         return code_facts(function.__code__).stores if function else frozenset()
 
     def warnings(self, graph: Graph) -> list[str]:
-        """About what will not act as it does in a plain loop."""
+        """The warnings about what will act otherwise than in a plain loop, given the captured `graph`."""
         if self.runner.audits:
             return graph.left_behind
         texts = [copied_state(name, description) for name, description in graph.shared_state.items()]
@@ -125,6 +128,7 @@ class Work:
         return type(value) is FunctionType and value.__globals__ is self.namespace
 
     def _notebook_function(self) -> FunctionType | None:
+        """The function within any partials and decorators, if the notebook has defined it."""
         function: Any = self.function
         while isinstance(function, functools.partial):
             function = function.func
@@ -139,7 +143,7 @@ def copied_state(name: str, description: str) -> str:
 
 
 def _plain_names(target: str) -> frozenset[str]:
-    """A target like `cfg.lr` or `row[i]` assigns none of the names in it."""
+    """The names that a loop's target assigns. One like `cfg.lr` or `row[i]` assigns none."""
     return frozenset(() if "." in target or "[" in target else re.findall(r"\w+", target))
 
 

@@ -51,6 +51,7 @@ class Body:
     write_backs: WriteBacks
     facts: Facts
     has_value: bool
+    """Whether it may end with an expression, or return one."""
     hiding_call: str | None = None
     """The function that it ends by calling, if that only prints or cleans up."""
     has_unused_value: bool = False
@@ -78,6 +79,7 @@ def compile_body(source: str, target: str | None, transform: Callable[[str], str
 
 
 def _hiding_call(block: list[ast.stmt]) -> str | None:
+    """The name in a last call such as `print(y)`, which leaves a body that does more without a value."""
     names = [
         ast.unparse(each.value.func)
         if isinstance(each, ast.Expr) and isinstance(each.value, ast.Call)
@@ -89,6 +91,7 @@ def _hiding_call(block: list[ast.stmt]) -> str | None:
 
 
 def _is_only_a_value(expression: ast.expr) -> bool:
+    """Whether an expression has no effect, so that it can only have been meant as the body's value."""
     return not isinstance(expression, ast.Constant) and not any(
         isinstance(node, ast.Call | ast.Await | ast.NamedExpr) for node in ast.walk(expression)
     )
@@ -192,7 +195,10 @@ def _parse_target(target: str, heading: str) -> ast.expr:
 
 
 def rewrite(target: ast.expr | None, tree: ast.Module) -> tuple[ast.Module, bool]:
-    """Give the new module, and whether it may set a value. `tree` is used up."""
+    """Turn a body into a loop over one item. Give that module, and whether it may set a value.
+
+    It changes `tree` in place.
+    """
     futures = [each for each in tree.body if isinstance(each, ast.ImportFrom) and each.module == "__future__"]
     rewriter = _Rewriter(last_expressions(tree.body))
     block = rewriter.block([each for each in tree.body if each not in futures])
@@ -224,6 +230,11 @@ def last_expressions(block: list[ast.stmt]) -> list[ast.Expr]:
 
 
 class _Rewriter(ast.NodeTransformer):
+    """Turns each `return`, and each expression in `endings`, into an assignment to `VALUE`.
+
+    A `return` also breaks out of the loop around the body, and by way of `RETURNING` out of the body's own.
+    """
+
     def __init__(self, endings: list[ast.Expr]) -> None:
         self._endings = endings
         self._loop_depth = 0

@@ -1,4 +1,8 @@
-"""What a cell may do to imported modules, read from its syntax tree."""
+"""Finds what a cell may do to imported modules: its assignments through dotted names, and its registrations.
+
+Only the text is read here, so `a.b = 1` is listed whatever `a` is. `_environment.modules.history` looks the
+names up, and drops those that lead into no module.
+"""
 
 import ast
 import contextlib
@@ -24,30 +28,32 @@ class DottedAssignment(NamedTuple):
     """An assignment through dotted names: `a.b.c = x`, or with `keys` `a.b["c"] = x`."""
 
     path: Dotted
-    keys: tuple[object, ...]  # the subscript after the path, if there is one; `...` unless it is a literal
-    is_certain: bool  # it is outside any function
-    names: frozenset[str] | None  # that the value reads; None for a lambda
+    keys: tuple[object, ...]  # the first subscript after the path, if any; `...` for a key that is not known
+    is_certain: bool  # it is outside any function, and so has run with the cell
+    names: frozenset[str] | None  # those that the assigned value reads; None if it has a lambda
 
 
 @dataclass
 class Edits:
-    """The findings in one cell, or in one of its functions."""
+    """The assignments, registrations and calls of a cell's top level, or of one of its functions."""
 
     targets: list[DottedAssignment] = field(default_factory=list)
     registrars: list[Dotted] = field(default_factory=list)  # calls and decorators such as `gym.register`
     keys: set[str] = field(default_factory=set)  # the names under which those register
-    calls: set[str] = field(default_factory=set)
-    has_hidden_target: bool = False  # as with `setattr`, or `type(x).f = g`
+    calls: set[str] = field(default_factory=set)  # the last name of each function that it calls
+    has_hidden_target: bool = False  # it writes where no dotted name leads, as `type(x).f = g` does
 
 
 @dataclass
 class CellEdits(Edits):
+    """The edits of a cell's top level, with those of its functions, and the names that it uses."""
+
     functions: dict[str, Edits] = field(default_factory=dict)  # and classes
     aliases: dict[str, str] = field(default_factory=dict)  # what each imported name stands for
     plain_imports: set[str] = field(default_factory=set)  # those without `as`, as dotted names
     words: set[str] = field(default_factory=set)  # the names that it reads
     attributes: dict[str, set[str]] = field(default_factory=dict)  # each with the names before its dot
-    strings: set[str] = field(default_factory=set)  # its short ones
+    strings: set[str] = field(default_factory=set)  # its short strings, and the keywords of its calls
 
 
 def edits_of(source: str, transform: Callable[[str], str]) -> CellEdits:
@@ -58,6 +64,8 @@ def edits_of(source: str, transform: Callable[[str], str]) -> CellEdits:
 
 
 class _Reader(ast.NodeVisitor):
+    """Fills `cell`. All that is nested in a function or a class counts for the outermost one."""
+
     def __init__(self, transform: Callable[[str], str]) -> None:
         self.cell = CellEdits()
         self._scope: Edits = self.cell
@@ -71,10 +79,9 @@ class _Reader(ast.NodeVisitor):
         for decorator in node.decorator_list:
             self.visit(decorator if isinstance(decorator, ast.Call) else ast.Call(decorator, [], []))
         outer = self._scope
+        own = self.cell.functions.setdefault(node.name, Edits())
         if outer is self.cell:
-            self._scope = self.cell.functions.setdefault(node.name, Edits())
-        else:
-            self.cell.functions.setdefault(node.name, Edits())
+            self._scope = own
         for part in [*getattr(node, "bases", ()), *node.body]:
             self.visit(part)
         self._scope = outer
@@ -146,6 +153,7 @@ class _Reader(ast.NodeVisitor):
         self.generic_visit(node)
 
     def _assign(self, target: AccessPath, value: ast.AST) -> None:
+        """Note an assignment, unless it is to a plain name or to an attribute of `self`."""
         container = target.container
         path = container.dotted
         keys = tuple(key for _, key in target.accesses[len(container.accesses) :][:1])

@@ -13,7 +13,7 @@ from nbgpu._code.names import code_facts
 from nbgpu._code.writes import stored_names
 
 Assigned = frozenset[str] | None
-"""The names surely assigned at a place, or None if no path leads there."""
+"""The names surely assigned at a point in the code, or None if no path leads there."""
 
 # Any other context manager may swallow an exception, and so skip the assignments in its block.
 _NEVER_SWALLOW = {
@@ -32,9 +32,9 @@ class Flow(ast.NodeVisitor):
 
     def __init__(self) -> None:
         self.reads: dict[str, frozenset[str]] = {}
-        """Each name that may be read too early, with the names surely assigned at all such places."""
+        """Each name that may be read too early, with the names surely assigned at all such reads."""
         self.early_reads: set[ast.Name] = set()
-        """Those places, outside functions and classes."""
+        """The nodes of those reads, outside functions and classes."""
         self.assigned: Assigned = frozenset()
         self._comprehension_variables: frozenset[str] = frozenset()
         self._breaks: list[Assigned] = []
@@ -51,15 +51,18 @@ class Flow(ast.NodeVisitor):
         return self.run(self.assigned, *nodes)
 
     def _maybe(self, *nodes: ast.AST | None) -> None:
+        """Visit nodes that may be skipped, so that what they assign does not count afterwards."""
         before = self.assigned
         self._then(*nodes)
         self.assigned = before
 
     def _join(self, *ends: Assigned) -> None:
+        """Go on where several paths meet, with what all of them have assigned."""
         reached = [end for end in ends if end is not None]
         self.assigned = frozenset.intersection(*reached) if reached else None
 
     def _read(self, name: str) -> bool:
+        """Note a read of a name, and say whether it may get the notebook's value."""
         if self.assigned is None or name in self.assigned or name in self._comprehension_variables:
             return False
         self.reads[name] = self.reads.get(name, self.assigned) & self.assigned

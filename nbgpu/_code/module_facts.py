@@ -1,4 +1,17 @@
-"""Which of a module's variables are state that the notebook shares with its items, read from its source."""
+"""Guesses from a module's source which of its variables a worker needs from the notebook.
+
+A worker imports the module itself, and so has every variable as the import leaves it. Three kinds need more
+thought: what the module's functions may have changed since, a cache that a worker can as well fill for
+itself, and what is rightly different in each process.
+
+    RANK = int(os.environ["RANK"])    # of the process
+    def model():
+        global _model                 # assigned, and written
+        if _model is None:            # a cache, since it is filled after a test of whether it is empty
+            _model = load()
+
+It goes by last names alone: `.net` stands for the attribute `net` of any object.
+"""
 
 import ast
 import functools
@@ -24,19 +37,20 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 class ModuleFacts(NamedTuple):
     """What a module's source tells of its variables.
 
-    In the first three, the name of an attribute begins with a dot.
+    In `written` and `caches`, the name of an attribute begins with a dot.
     """
 
-    assigned: frozenset[str]  # the globals that its functions bind
+    assigned: frozenset[str]  # the names that its functions declare `global`
     written: frozenset[str]  # what its functions, other than constructors, plainly change
     caches: dict[str, frozenset[str]]  # filled on first use; for each, the names whose emptiness is tested
     borrowed: dict[str, Dotted]  # bound by `from a import b` or `x = a.b`
     of_process: frozenset[str]  # made from what differs among workers, such as the rank
-    of_machine: frozenset[str]  # or among the nodes of a cluster
+    of_machine: frozenset[str]  # made from what differs among the nodes of a cluster
 
 
 @functools.lru_cache(maxsize=1024)
 def module_facts(source: bytes) -> ModuleFacts:
+    """Analyse a module's source. One that does not parse has no facts."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):
@@ -69,15 +83,19 @@ def _outside_functions(
 
 
 def _borrowed(statements: Iterable[ast.AST]) -> Iterator[tuple[str, Dotted]]:
+    """The names that only stand for something in another module, each with its dotted path."""
     for node in statements:
         if isinstance(node, ast.ImportFrom) and node.module and not node.level:
             for alias in node.names:
                 yield alias.asname or alias.name, (node.module, alias.name)
-        elif isinstance(node, ast.Assign) and len(path := path_of(node.value).dotted) > 1:
-            yield from ((target.id, path) for target in node.targets if isinstance(target, ast.Name))
+        elif isinstance(node, ast.Assign):
+            path = path_of(node.value).dotted
+            if len(path) > 1:
+                yield from ((target.id, path) for target in node.targets if isinstance(target, ast.Name))
 
 
 def _words(*nodes: ast.AST) -> set[str]:
+    """The names and attributes in the nodes, and the empty name."""
     parts = (part for node in nodes for part in ast.walk(node))
     return {getattr(part, "id", None) or getattr(part, "attr", "") for part in parts}
 
@@ -87,6 +105,7 @@ def _made_from(
     statements: list[tuple[ast.AST, tuple[ast.expr, ...]]],
     definitions: Mapping[str, ast.AST],
 ) -> frozenset[str]:
+    """The definitions and variables that use one of `sources`, or an earlier one of these."""
     found = {name for name, node in definitions.items() if sources & _words(*_run_by_a_call(node))}
     for node, tests in statements:
         value = getattr(node, "value", None)
@@ -96,12 +115,14 @@ def _made_from(
 
 
 def _run_by_a_call(node: ast.AST) -> list[ast.AST]:
+    """The code that calling a function or a class runs."""
     if not isinstance(node, ast.ClassDef):
         return [node]
     return [each for each in node.body if getattr(each, "name", "") in _CONSTRUCTORS]
 
 
 def _changers(tree: ast.Module) -> Iterator[ast.AST]:
+    """The functions that may change an object after it was made."""
     return (
         node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS) and node.name not in _CONSTRUCTORS
     )
@@ -130,17 +151,19 @@ def _names(writes: Iterable[Write]) -> set[str]:
 
 
 def _fills(write: Write) -> bool:
+    """Whether a write may put a value into a cache."""
     return write.is_store or write.callee in _FILLING
 
 
 def _changes(write: Write) -> bool:
+    """Whether a write may change a variable in any way."""
     method = write.callee
     is_in_place = _ONE_WORD_IN_PLACE.fullmatch(method)
     return write.is_store or method in ADDING | REMOVING or bool(is_in_place or OF_MODELS.fullmatch(method))
 
 
 def _lasting_writes(code: list[ast.AST], function: ast.AST, counts: Callable[[Write], bool]) -> set[str]:
-    """The names that the code writes, but for local variables."""
+    """The names of the writes in `code` that count, but for the local variables of it and of `function`."""
     inner = [part for node in code for part in ast.walk(node)]
     parts = [*ast.walk(function), *inner]
     own = {part.arg for part in parts if isinstance(part, ast.arg)}
@@ -201,6 +224,7 @@ def _first_uses(
 def _caches(
     tree: ast.Module, functions: dict[str, ast.FunctionDef | ast.AsyncFunctionDef]
 ) -> dict[str, frozenset[str]]:
+    """The names that are filled after a test of whether they are empty, each with the names tested."""
     # What is counted up, or added to under a key, is a result and no cache.
     growing = _names(
         write

@@ -1,4 +1,8 @@
-"""Which global names code uses, read from its bytecode."""
+"""Finds which globals, attributes and modules a piece of code uses.
+
+It reads bytecode, in which the compiler has settled each name's scope, and which a function has even where
+its source is lost. It does not follow control flow, so every answer is about what the code may do.
+"""
 
 import contextlib
 import dis
@@ -40,7 +44,7 @@ class Facts:
     dynamic: bool
     """Whether it may look up names that are only known when it runs."""
     write_backs: frozenset[str]
-    """Globals that it plainly changes: `out[i] = v`, `out.append(v)`, `total += v`."""
+    """Globals that a function in it plainly changes: `out[i] = v`, `out.append(v)`, `total += v`."""
     imports: frozenset[str]
     """The modules that it may import, with `from a import b` as both `a` and `a.b`."""
 
@@ -142,6 +146,7 @@ def _class_body_reads(instructions: list[dis.Instruction]) -> Iterator[str]:
 
 
 def _flatten(constant: object) -> Iterator[object]:
+    """A constant, or those within it if it is a tuple or a set."""
     if isinstance(constant, tuple | frozenset):
         for part in constant:
             yield from _flatten(part)
@@ -155,6 +160,7 @@ def _dotted_parts(strings: set[str]) -> set[str]:
 
 
 def _hints(scan: _Scan, dynamic: bool) -> set[str]:
+    """The names in the code's strings, if it calls something that looks such names up."""
     if dynamic or scan.reads & {"locals", "get_ipython"} or "eval" in scan.methods_with_arguments:
         pattern = _IDENTIFIER
     elif "query" in scan.methods_with_arguments:

@@ -16,19 +16,19 @@ from nbgpu._code.writes import ADDING, Write, WriteKind, declared_global, stored
 
 
 class Argument(NamedTuple):
-    """A variable that is passed to a function by its name, and then left alone."""
+    """A variable that is the argument of a call, as `out` in `fill(out)`, and is not used afterwards."""
 
     variable: str
     function: str
-    place: int | str  # its position, or its keyword
+    position: int | str  # a number, or a keyword
 
 
 class WriteBacks(NamedTuple):
-    """What a block does to the variables from outside it, without using them afterwards."""
+    """What a cell or a function does to variables from outside it that it does not use afterwards."""
 
-    changed: frozenset[str] = frozenset()
+    changed: frozenset[str] = frozenset()  # in place, or by `+=`
     rebound: frozenset[str] = frozenset()  # assigned, after they were read
-    passed: frozenset[Argument] = frozenset()
+    passed: frozenset[Argument] = frozenset()  # to a function, which may change them
 
     def with_calls(self, functions: Mapping[str, CodeType]) -> set[str]:
         """The changed and rebound variables, with the arguments that one of `functions` changes."""
@@ -36,7 +36,7 @@ class WriteBacks(NamedTuple):
         filled = {
             each.variable
             for each, code in calls
-            if _parameter(code, each.place) in write_backs_of_function(code).changed
+            if _parameter(code, each.position) in write_backs_of_function(code).changed
         }
         return {*self.changed, *self.rebound, *filled}
 
@@ -53,7 +53,7 @@ def is_write_back(write: Write) -> bool:
 def write_backs_of_cell(tree: ast.Module, early_reads: Set[ast.Name]) -> WriteBacks:
     """Find a cell's write-backs.
 
-    `early_reads` are the places where a name may still have the notebook's value.
+    `early_reads` are the nodes at which a name may still have the notebook's value.
     """
     return _write_backs(tree, early_reads.__contains__)
 
@@ -76,11 +76,11 @@ def write_backs_of_function(code: CodeType) -> WriteBacks:
     return _write_backs(found[0], lambda node: node.id not in own)
 
 
-def _parameter(code: CodeType, place: int | str) -> str | None:
+def _parameter(code: CodeType, position: int | str) -> str | None:
     """The name of the parameter that takes an argument."""
-    if isinstance(place, int):
-        return code.co_varnames[place] if place < code.co_argcount else None
-    return place if place in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] else None
+    if isinstance(position, int):
+        return code.co_varnames[position] if position < code.co_argcount else None
+    return position if position in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] else None
 
 
 def _write_backs(tree: ast.AST, is_outer: Callable[[ast.Name], bool]) -> WriteBacks:

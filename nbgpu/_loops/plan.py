@@ -15,6 +15,8 @@ class Reach(enum.IntEnum):
 
 
 class StepPlan(NamedTuple):
+    """What a worker records when it comes to a step, which is a statement that the notebook will run."""
+
     names: tuple[str, ...]  # the pass's own variables that the step reads
     watched: tuple[str, ...]  # the notebook's variables that both the step and the work read
     reach: Reach
@@ -23,13 +25,15 @@ class StepPlan(NamedTuple):
 
 
 class LoopPlan(NamedTuple):
+    """What a worker needs to run a pass of a loop, and to record it for the notebook."""
+
     shape: str  # equal for loops with the same bookkeeping, whose records fit each other
     steps: tuple[StepPlan, ...]
     inputs: tuple[str, ...]  # an item holds the values of these targets, and then of the counters
-    counters: tuple[str, ...]
+    counters: tuple[str, ...]  # induction variables, as in `n += 1`, which the notebook advances ahead
     results: frozenset[str]  # the names that the work binds, whose last values come home
     always_bound: frozenset[str]  # by every pass, so that only the last need send them
-    deleted: frozenset[str]
+    deleted: frozenset[str]  # the pass's own names that it may delete
     withheld: frozenset[str]  # the names whose values in the notebook no worker gets
-    echoed: frozenset[str]  # as in `Roles`
+    echoed: frozenset[str]  # bound by a statement that runs both in the worker and in the notebook
     copied: frozenset[str]  # by `--copy`
