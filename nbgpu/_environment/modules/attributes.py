@@ -1,4 +1,8 @@
-"""Gives imported modules the notebook's values during a call, and undoes what items assign there."""
+"""Gives a worker's modules the notebook's values during a call, and undoes what items assign there.
+
+Every item is to find the modules as the notebook has them, and the next call as the worker had them. Two
+things are exempt: what an item has loaded into a cache on first use, and what a setup cell assigns.
+"""
 
 import functools
 import operator
@@ -22,13 +26,15 @@ _BOOKKEEPING = re.compile(
 
 
 @dataclass
-class _Guard:
+class _BoundHome:
+    """A module, class or other home in which the call has bound places."""
+
     holder: Any
     own: dict[Any, object] = field(default_factory=dict)  # the worker's values, in the places that are bound
     expected: dict[Any, object] = field(default_factory=dict)  # what an item is to find
     caches: dict[str, frozenset[str]] | None = None  # as in `Binding`
     watched: set[object] = field(default_factory=set)  # likewise
-    watches: dict[Any, Watch] = field(default_factory=dict)
+    watches: dict[Any, Watch] = field(default_factory=dict)  # during a setup cell, for changes in place
 
     def changed(self) -> list[Any]:
         """The keys whose values are not as expected."""
@@ -45,103 +51,109 @@ class _Guard:
 
 
 class Attributes:
+    """The places in a worker's modules that one call has bound, with the values to put back."""
+
     def __init__(self) -> None:
-        self._guards: dict[Home, _Guard] = {}
-        self._lasting: set[int] = set()  # the ids of the values that a setup step has changed
+        self._homes: dict[Home, _BoundHome] = {}
+        self._lasting: set[int] = set()  # the ids of the values that a setup cell has changed
 
     def __bool__(self) -> bool:
-        return bool(self._guards)
+        return bool(self._homes)
 
     def bind(self, binding: Binding, *, for_one_item: bool = False) -> None:
-        if binding.home not in self._guards:
-            self._guards[binding.home] = _Guard(binding.home.find())
-        guard = self._guards[binding.home]
-        now = contents(guard.holder)
+        """Put the notebook's values into their places. With `for_one_item`, `undo_item` takes them back."""
+        if binding.home not in self._homes:
+            self._homes[binding.home] = _BoundHome(binding.home.find())
+        bound = self._homes[binding.home]
+        now = contents(bound.holder)
         if binding.caches is not None:
-            guard.caches, guard.expected = binding.caches, dict(now)
-        guard.watched.update(binding.watched)
+            bound.caches, bound.expected = binding.caches, dict(now)
+        bound.watched.update(binding.watched)
         for key in (*binding.watched, *binding.values):
-            guard.expected.setdefault(key, now.get(key, ABSENT))
+            bound.expected.setdefault(key, now.get(key, ABSENT))
         for key, value in binding.values.items():
             if not for_one_item:
-                guard.own.setdefault(key, now.get(key, ABSENT))
-                guard.expected[key] = value
-            write(guard.holder, key, value)
+                bound.own.setdefault(key, now.get(key, ABSENT))
+                bound.expected[key] = value
+            write(bound.holder, key, value)
 
     def unbind(self, binding: Binding) -> None:
-        """Let go of its values."""
-        guard = self._guards.get(binding.home)
-        for key in binding.values.keys() & guard.own.keys() if guard else ():
-            assert guard is not None
-            guard.expected[key] = guard.own.pop(key)
-            write(guard.holder, key, guard.expected[key])
+        """Put the worker's own values back into a binding's places, so that the notebook's can be freed."""
+        bound = self._homes.get(binding.home)
+        if bound is None:
+            return
+        for key in binding.values.keys() & bound.own.keys():
+            bound.expected[key] = bound.own.pop(key)
+            write(bound.holder, key, bound.expected[key])
 
     def undo_item(self) -> None:
         """Take back what the item has assigned, but for what it has loaded on first use."""
-        changes = [(guard, key) for guard in self._guards.values() for key in guard.changed()]
-        loaded = [guard.has_loaded(key) for guard, key in changes]
-        for (guard, key), is_loaded in zip(changes, loaded, strict=True):
-            value, before = contents(guard.holder).get(key, ABSENT), guard.expected.get(key, ABSENT)
+        changes = [(bound, key) for bound in self._homes.values() for key in bound.changed()]
+        loaded = [bound.has_loaded(key) for bound, key in changes]
+        for (bound, key), is_loaded in zip(changes, loaded, strict=True):
+            value, before = contents(bound.holder).get(key, ABSENT), bound.expected.get(key, ABSENT)
             # Another module's loader may have run with the first, and will not run again.
             if is_loaded or (any(loaded) and before is None and in_place.is_loaded(value)):
                 in_place.loads.setdefault(
-                    (id(guard.holder), key), functools.partial(write, guard.holder, key, before)
+                    (id(bound.holder), key), functools.partial(write, bound.holder, key, before)
                 )
-            elif not (_is_pythons(key, value) or key in guard.watched):
-                write(guard.holder, key, before)
+            elif not (_is_pythons(key, value) or key in bound.watched):
+                write(bound.holder, key, before)
                 continue
-            guard.expected[key] = value
-            guard.own.pop(key, None)
+            bound.expected[key] = value
+            bound.own.pop(key, None)
 
     def state(self) -> Iterator[tuple[Home, object, dict[str, object]]]:
-        """Each of the user's modules and classes, with its holder and what passes must not change."""
-        for home, guard in self._guards.items():
-            if (caches := guard.caches) is not None:
-                values = {
-                    key: value for key, value in contents(guard.holder).items() if not _is_pythons(key, value)
-                }
-                tested = {key: _results_in(values.get(key)) for key in caches if key in caches[key]}
-                yield (
-                    home,
-                    guard.holder,
-                    {k: _brief(v) for k, v in values.items() if k not in caches} | tested,
-                )
+        """The user's modules and classes, each with its holder and the values that a pass must not change."""
+        for home, bound in self._homes.items():
+            caches = bound.caches
+            if caches is None:
+                continue
+            now = contents(bound.holder)
+            values = {key: value for key, value in now.items() if not _is_pythons(key, value)}
+            others = {key: _brief(value) for key, value in values.items() if key not in caches}
+            tested = {key: _results_in(values.get(key)) for key in caches if key in caches[key]}
+            yield home, bound.holder, others | tested
 
     def watch(self) -> None:
         """Prepare `keep_changes` to find changes in place as well."""
-        for guard in self._guards.values():
-            values = ((key, value) for key, value in guard.expected.items() if not _is_pythons(key, value))
-            guard.watches = {
+        for bound in self._homes.values():
+            values = ((key, value) for key, value in bound.expected.items() if not _is_pythons(key, value))
+            bound.watches = {
                 key: Watch([_brief(value)], leniency=Leniency())
                 for key, value in values
                 if not is_inert(value)
             }
 
     def keep_changes(self, held: set[int]) -> frozenset[str]:
-        """Keep what has been assigned or changed, or has an id in `held`, and give its labels."""
+        """After a setup cell, make what it has assigned or changed the worker's own. Give the labels.
+
+        `held` has the ids of the cell's lasting variables. A module's value that is one of them stays too.
+        """
         labels: set[str] = set()
-        for home, guard in self._guards.items():
-            now = contents(guard.holder)
+        for home, bound in self._homes.items():
+            now = contents(bound.holder)
             used = [
-                key for key, watch in guard.watches.items() if id(now.get(key)) in held or watch.has_changed()
+                key for key, watch in bound.watches.items() if id(now.get(key)) in held or watch.has_changed()
             ]
-            for key in {*guard.changed(), *used}:
-                guard.expected[key] = now.get(key, ABSENT)
-                guard.own.pop(key, None)
+            for key in {*bound.changed(), *used}:
+                bound.expected[key] = now.get(key, ABSENT)
+                bound.own.pop(key, None)
                 self._lasting.add(id(now.get(key)))
-                in_place.loads.pop((id(guard.holder), key), None)
-                labels |= set() if _is_pythons(key, now.get(key)) else {home.label(key)}
-            guard.watches = {}
+                in_place.loads.pop((id(bound.holder), key), None)
+                if not _is_pythons(key, now.get(key)):
+                    labels.add(home.label(key))
+            bound.watches = {}
         return frozenset(labels)
 
     def close(self) -> None:
         """Give the modules the worker's own values back."""
         self.undo_item()
         in_place.release(self._lasting)
-        guards, self._guards = self._guards, {}
-        for guard in guards.values():
-            for key, value in guard.own.items():
-                write(guard.holder, key, value)
+        homes, self._homes = self._homes, {}
+        for bound in homes.values():
+            for key, value in bound.own.items():
+                write(bound.holder, key, value)
 
 
 def _is_pythons(key: object, value: object) -> bool:
@@ -151,7 +163,7 @@ def _is_pythons(key: object, value: object) -> bool:
 
 
 def _results_in(cache: Any) -> object:
-    """What a cache holds that was not loaded, but counted or compared."""
+    """The numbers in a cache, or the size of a set. They are results, and nothing that was loaded."""
     if type(cache) is set:
         return len(cache)
     parts = cache.values() if isinstance(cache, dict) else cache if isinstance(cache, list) else [cache]
@@ -159,5 +171,5 @@ def _results_in(cache: Any) -> object:
 
 
 def _brief(value: Any) -> object:
-    """Of a long table only the length, since looking at all of it would take longer than most work."""
+    """The value to compare. For a long table that is its length, since all of it would take too long."""
     return len(value) if type(value) in (dict, list, set) and len(value) > _LONG else value

@@ -1,4 +1,9 @@
-"""What the notebook's cells so far have done to imported modules, as far as their text tells."""
+"""What the notebook's cells so far have done to imported modules, as far as their text tells.
+
+Nothing records an assignment such as `config.RATE = 0.1` as it happens, and to search all libraries for
+changes takes too long for every call. So each cell that has run is read once, and its dotted names are looked
+up. A cell is suspect if it may have changed a place that it does not name, and that brings on a search.
+"""
 
 import functools
 import linecache
@@ -18,21 +23,18 @@ from nbgpu._util.walk import Walk
 
 
 class CellHistory:
-    """What the cells so far have done to imported modules.
-
-    Reads each cell once. A script counts as one cell.
-    """
+    """The places that cells have assigned, and the names that they use. A script counts as one cell."""
 
     def __init__(self) -> None:
         self.assigned: dict[tuple[Home, object], bool] = {}  # places, and whether that has surely run
         self.changed: set[str] = set()  # the labels of those, and of the places that hold them
-        self.registrars: dict[str, set[str]] = {}  # by package, the functions that were called
-        self.keys: set[str] = set()
-        self.words: set[str] = set()
-        self.attributes: dict[str, set[str]] = {}
+        self.registrars: dict[str, set[str]] = {}  # by package, its functions like `register` that cells call
+        self.keys: set[str] = set()  # the names under which they register
+        self.words: set[str] = set()  # all names and attributes in the cells
+        self.attributes: dict[str, set[str]] = {}  # each with the names before its dot
         self._strings: set[str] = set()  # of the cell that is being read
-        self.aliases: dict[str, str] = {}
-        self.plain_imports: set[str] = set()
+        self.aliases: dict[str, str] = {}  # what each imported name stands for
+        self.plain_imports: set[str] = set()  # those without `as`, as dotted names
         self.suspicions = 0  # grows when a cell may have changed a place that its text does not name
         self.cells = 0  # how many it has read
         self._functions: dict[str, Edits] = {}
@@ -42,6 +44,7 @@ class CellHistory:
         self._lock = threading.Lock()
 
     def update(self, namespace: dict[str, Any]) -> None:
+        """Read the cells that have run since the last update. `namespace` is the notebook's."""
         with self._lock:
             cells = _cells(namespace)
             is_continued = 0 < self._read <= len(cells) and cells[self._read - 1] is self._last_text
@@ -84,6 +87,8 @@ class CellHistory:
         self.plain_imports |= cell.plain_imports
 
     def _calls_suspect(self, cell: Edits, namespace: dict[str, Any]) -> bool:
+        """Resolve the functions of the notebook and of its modules that a cell calls, as `_resolve` does."""
+
         def called_by(code: Edits) -> list[Edits]:
             return [self._functions[name] for name in code.calls & self._functions.keys()]
 
@@ -108,11 +113,16 @@ class CellHistory:
         return edits.has_hidden_target or bool(edits.registrars) or may_patch
 
     def _place(self, target: DottedAssignment, namespace: dict[str, Any]) -> bool:
-        """Note a target's place, if it is in a module. Say whether it is sure where the target is."""
-        if not (steps := [*target.path[1:], *target.keys]):
+        """Note the place that an assignment writes to, if that is in a module.
+
+        Say whether its target is known for sure. It is not if the path cannot be followed, or if it starts at
+        a variable that holds a class or a module, which may have held another one then.
+        """
+        steps = [*target.path[1:], *target.keys]
+        if not steps:
             return False
         owners = self._along(target.path[: len(steps)], namespace)
-        home = outer = None
+        home = outer = None  # the owner's own home, and the way to it through the last one that has any
         for owner, name, step in zip(owners, target.path, steps, strict=False):
             outer = outer.at(name) if outer else self._imported_from(name)
             is_table = issubclass(type(owner), dict) and bool(target.keys)
@@ -125,7 +135,7 @@ class CellHistory:
         key, is_plain_module = steps[-1], type(owners[-1]) is ModuleType
         if outer and not (target.keys or is_plain_module or issubclass(type(owners[-1]), type)):
             home = home if home and key in own_attributes(owners[-1]) else outer._replace(setting=str(key))
-        if home is not None and key is ...:  # Its name is likely to stand in the same cell.
+        if home is not None and key is ...:  # The unknown key is likely to be a string in the same cell.
             there = owners[-1] if issubclass(type(owners[-1]), dict) else own_attributes(owners[-1])
             for name in self._strings & there.keys():
                 self.assigned.setdefault((home, name), False)
@@ -141,7 +151,8 @@ class CellHistory:
     def _along(self, path: Dotted, namespace: dict[str, Any]) -> list[Any]:
         """The objects that a dotted name passes, as far as they can be found without running any code."""
         value = namespace.get(path[0], ABSENT)
-        if value is ABSENT and (imported := self.aliases.get(path[0], path[0])):  # as inside a function
+        imported = self.aliases.get(path[0], path[0])
+        if value is ABSENT and imported:  # It may have been imported inside a function.
             module, _, attribute = imported.rpartition(".")
             value = sys.modules.get(imported) or own_attributes(sys.modules.get(module)).get(
                 attribute, ABSENT
@@ -187,7 +198,9 @@ def _script(file: str) -> list[str]:
 
 
 def _transform(text: str) -> str:
-    return str(shell.input_transformer_manager.transform_cell(text)) if (shell := current_shell()) else text
+    shell = current_shell()
+    return str(shell.input_transformer_manager.transform_cell(text)) if shell else text
 
 
 notebooks = CellHistory()
+"""The history of the notebook that this process runs."""

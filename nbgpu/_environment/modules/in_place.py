@@ -1,7 +1,10 @@
-"""Gives the small objects of the user's modules the notebook's state, without replacing them.
+"""Gives the small objects of the user's modules the notebook's state in a worker, without replacing them.
 
 Much may hold such an object that a call does not send: a model that was loaded earlier, a cache, a closure.
-So a pickle names it by its address, and opening that fills the worker's own.
+So a pickle names it by its `Address`. Opening that calls `claim`, which finds the worker's own object and
+remembers its state, and then `fill`. After the call, `release` puts the remembered state back.
+
+What the worker has loaded on first use survives both, so that it need not load it for each call.
 """
 
 import collections
@@ -16,19 +19,19 @@ from nbgpu._util import own_attributes
 _CONTAINERS = (collections.OrderedDict, dict, list, set)
 _BASES = (*_CONTAINERS, collections.defaultdict, SimpleNamespace, object)
 
-Step = tuple[bool, Any]
-"""Whether it leads to an attribute, and that attribute's name or the element's key."""
+Link = tuple[bool, Any]
+"""The way from an object to a part: `(True, name)` for an attribute, or `(False, key)` for an element."""
 
 
 class Address(NamedTuple):
-    """A variable of a module or a class, and the steps from there to a part of it."""
+    """A variable of a module or a class, and the links from there to a part of it."""
 
     home: Home
     name: str
-    steps: tuple[Step, ...] = ()
+    links: tuple[Link, ...] = ()
 
-    def at(self, step: Step) -> "Address":
-        return Address(self.home, self.name, (*self.steps, step))
+    def at(self, link: Link) -> "Address":
+        return Address(self.home, self.name, (*self.links, link))
 
 
 class State(NamedTuple):
@@ -43,8 +46,8 @@ class State(NamedTuple):
         elements = self.elements.values() if type(self.elements) is dict else self.elements or ()
         return [*self.attributes.values(), *elements]
 
-    def part(self, step: Step) -> object:
-        is_attribute, key = step
+    def part(self, link: Link) -> object:
+        is_attribute, key = link
         try:
             return (self.attributes if is_attribute else self.elements)[key]
         except (LookupError, TypeError):
@@ -62,14 +65,17 @@ def _container_of(kind: type) -> Any:
 
 
 def state_of(value: Any) -> State:
+    """A shallow copy of what an object holds, read without running any code of its class."""
     attributes, kind = own_attributes(value), _container_of(type(value))
     elements = dict(kind.items(value)) if kind and issubclass(kind, dict) else kind and kind(value)
     return State({} if attributes is value else dict(attributes), elements)
 
 
 def _write(target: Any, state: State) -> None:
+    """Give an object a state, and keep what the state says is loaded on first use."""
     now, kind, elements = state_of(target), _container_of(type(target)), state.elements
-    if (attributes := own_attributes(target)) is not target:
+    attributes = own_attributes(target)
+    if attributes is not target:
         wanted = state.attributes | {name: attributes[name] for name in state.lazy & attributes.keys()}
         attributes.update(wanted)
         for name in attributes.keys() - wanted.keys():
@@ -88,6 +94,8 @@ def _write(target: Any, state: State) -> None:
 
 
 class _Claim(NamedTuple):
+    """A worker's object that has been filled for this call."""
+
     target: object
     address: Address
     own: State  # as the worker had it
@@ -102,18 +110,23 @@ loads: dict[object, Callable[[], None]] = {}
 
 
 def _find(address: Address) -> object:
+    """The object that was at an address before the call filled anything, or `ABSENT`."""
     if address not in _found:
-        if address.steps:
-            outer = _find(address._replace(steps=address.steps[:-1]))
+        if address.links:
+            outer = _find(address._replace(links=address.links[:-1]))
             state = _claims[id(outer)].own if id(outer) in _claims else state_of(outer)
-            _found[address] = state.part(address.steps[-1])
+            _found[address] = state.part(address.links[-1])
         else:
             _found[address] = contents(address.home.find()).get(address.name, ABSENT)
     return _found[address]
 
 
 def claim(address: Address, kind: Any, is_own_dict: bool, factory: Any) -> object:
-    """The worker's object at an address, or an empty one where that is of another kind or is taken."""
+    """The worker's object at an address, for `fill`.
+
+    If that is not a `kind`, or is claimed under another address, it gives a new and empty one. `is_own_dict`
+    is for a dict that is its own `__dict__`, and `factory` is a defaultdict's.
+    """
     target = _find(address)
     if type(target) is kind and id(target) not in _claims:
         _claims[id(target)] = _Claim(target, address, state_of(target))
@@ -128,6 +141,7 @@ def claim(address: Address, kind: Any, is_own_dict: bool, factory: Any) -> objec
 
 
 def fill(target: object, state: State) -> None:
+    """Give a claimed object the notebook's state."""
     if (state.lazy or state.is_cache) and (claimed := _claims.get(id(target))):
         loads.setdefault(id(target), functools.partial(_write, target, claimed.own))
         own = claimed.own._replace(lazy=state.lazy, is_cache=state.is_cache)
@@ -139,17 +153,17 @@ def fill(target: object, state: State) -> None:
 
 
 def own_part(address: Address, class_name: str) -> object:
-    """A part that is not sent, since nothing shows that the notebook has changed it."""
+    """The worker's own object at an address, in the place of a part that the notebook has not sent."""
     part = _find(address)
     if type(part).__name__ != class_name or part is ABSENT:
-        raise LookupError(f"the module's own import puts no {class_name} at {address.steps[-1][1]!r}")
+        raise LookupError(f"the module's own import puts no {class_name} at {address.links[-1][1]!r}")
     return kept.setdefault(id(part), part)
 
 
 def release(lasting: Container[int] = ()) -> None:
     """Give the objects their own state back, but for the variables whose values have these ids."""
     for claimed in _claims.values():
-        if id(_found[claimed.address._replace(steps=())]) in lasting:
+        if id(_found[claimed.address._replace(links=())]) in lasting:
             loads.pop(id(claimed.target), None)
         else:
             _write(claimed.target, claimed.own)
@@ -158,5 +172,6 @@ def release(lasting: Container[int] = ()) -> None:
 
 
 def drop_loads() -> None:
+    """Forget all that was loaded on first use, so that it is loaded again."""
     while loads:
         loads.popitem()[1]()

@@ -1,7 +1,11 @@
 """Decides how each object in the user's modules gets to a worker, whose own import has made it too.
 
-A small one is filled in place. Any other is copied if something shows that the notebook may have changed it,
-and is else left to the worker.
+There are three ways:
+
+- A small object, such as a dict of settings, is filled in place, as `in_place` describes.
+- Any other is copied if something shows that the notebook may have changed it: a cell names it, a function
+  of its module writes to it, or it holds a few numbers that may be random.
+- The rest is left to the worker. So a large model that the import loads is not sent as well.
 """
 
 import abc
@@ -39,7 +43,7 @@ _MOST_OBJECTS = 256  # in one variable
 
 
 class InPlace:
-    """Stands in a pickle for an object that the worker is to fill."""
+    """Stands in a pickle for a small object. Opening it fills the worker's own object at that address."""
 
     def __init__(
         self, container: Any, address: Address, facts: ModuleFacts, objects: "ModuleObjects"
@@ -71,17 +75,19 @@ class InPlace:
                 if type(member) is functools.cached_property and name not in attributes:
                     yield name
 
-    def _part(self, step: in_place.Step, part: object) -> object:
-        if id(part) not in self._objects.left or not is_plain(step[1]):
+    def _part(self, link: in_place.Link, part: object) -> object:
+        """What to pickle for a part: itself, or a reference to the worker's own if it is left to that."""
+        if id(part) not in self._objects.left or not is_plain(link[1]):
             return part
         self._objects.parts_left.append(part)
-        return PickledCall(in_place.own_part, self.address.at(step), type(part).__name__)
+        return PickledCall(in_place.own_part, self.address.at(link), type(part).__name__)
 
 
 class ModuleObjects:
-    """Sorts the objects of the user's modules by how they get to a worker.
+    """Sorts the objects of the user's modules into those to fill, to copy and to leave, for one call.
 
-    `words` are the attributes that the call's body names. Variables with labels in `lasting` stay put.
+    `words` are the attributes that the call's body names. `lasting` has the labels of the variables that a
+    setup cell has given to the workers, which are left. `is_remote` is for workers on other machines.
     """
 
     def __init__(
@@ -93,17 +99,18 @@ class ModuleObjects:
         *,
         is_remote: bool = False,
     ) -> None:
-        self.stand_ins: dict[int, InPlace] = {}
+        self.stand_ins: dict[int, InPlace] = {}  # by id, for the objects that are filled
         self.left: set[int] = set()  # the ids of what is neither filled nor copied
         self.with_copies: set[int] = set()  # of the variables that are filled, but hold something to copy
-        self.parts_left: list[object] = []  # those that pickles have referred to so far
+        self.parts_left: list[object] = []  # the objects in `left` that pickles have referred to so far
         self.lasting, self.is_remote, self.history = lasting, is_remote, history
         self._words = words
         self._copied: set[int] = set()
-        self._held: set[int] = set()
-        self._stays: set[int] = set()
+        self._held: set[int] = set()  # of the notebook's variables
+        self._stays: set[int] = set()  # of the lasting variables
         self._sorted: set[str] = set()
-        if own := user_modules.own():
+        own = user_modules.own()
+        if own:
             self._held = set(map(id, namespace.values()))
             self._stays = {id(_value_of(label, own)) for label in lasting if "." in label}
             # A global may hold an object of these, and is pickled before the code leads to any module.
@@ -122,7 +129,8 @@ class ModuleObjects:
 
     def sort(self, module: str) -> None:
         """Decide for the objects of a module, unless that has been done."""
-        if module in self._sorted or (source := user_modules.current_source(module)) is None:
+        source = None if module in self._sorted else user_modules.current_source(module)
+        if source is None:
             return
         self._sorted.add(module)
         facts = module_facts(source)
@@ -138,7 +146,8 @@ class ModuleObjects:
             else:
                 for at, leaf in self._walk(address, value, facts):
                     leaves.append((leaf, id(value)))
-                    self._copied.update([id(leaf)] if self._may_have_changed(at, leaf, facts) else [])
+                    if self._may_have_changed(at, leaf, facts):
+                        self._copied.add(id(leaf))
         # An optimizer holds its model's weights, so the two go together.
         is_trained = any(id(leaf) in self._copied and _is_torchs(leaf) for leaf, _ in leaves)
         for leaf, variable in leaves:
@@ -150,7 +159,7 @@ class ModuleObjects:
                 self.left.add(id(leaf))
 
     def _walk(self, start: Address, variable: object, facts: ModuleFacts) -> Iterator[tuple[Address, object]]:
-        """Note the small objects in a variable, and give its other changeable parts."""
+        """Make stand-ins for the small objects in a variable, and give its other changeable parts."""
         # It walks over pairs, since an object that is not filled is judged at each of its addresses.
         walk = Walk([(start, variable)], self._addressed_parts)
         for address, value in walk:
@@ -167,9 +176,10 @@ class ModuleObjects:
         stand_in = self.stand_ins.get(id(value))
         if stand_in is None or stand_in.address is not address:
             return []
-        return [(address.at(step), part) for step, part in _steps(value) if type(part) not in ATOMS]
+        return [(address.at(link), part) for link, part in _linked_parts(value) if type(part) not in ATOMS]
 
     def _may_have_changed(self, address: Address, value: object, facts: ModuleFacts) -> bool:
+        """Whether the notebook's object may differ from the one that a worker's import makes."""
         kind, names = type(value), _names(address)
         if is_notebooks(value) or is_notebooks(kind):
             return True
@@ -240,10 +250,10 @@ def has_data(cls: type) -> bool:
 def _names(address: Address) -> list[str]:
     """The names along an address, as `ModuleFacts` has them."""
     first = f".{address.name}" if address.home.steps else address.name
-    return [first, *(f".{key}" for is_attribute, key in address.steps if is_attribute)]
+    return [first, *(f".{key}" for is_attribute, key in address.links if is_attribute)]
 
 
-def _steps(value: object) -> Iterator[tuple[in_place.Step, object]]:
+def _linked_parts(value: object) -> Iterator[tuple[in_place.Link, object]]:
     """The parts of a small object that have an address."""
     attributes, elements, *_ = in_place.state_of(value)
     yield from (((True, name), part) for name, part in attributes.items())
@@ -273,6 +283,7 @@ def is_of_the_process(value: object) -> bool:
 
 
 def _has_few_numbers(value: Any) -> bool:
+    """Whether it is an array, a tensor or a network that is cheap to copy."""
     torch, array = sys.modules.get("torch"), getattr(sys.modules.get("numpy"), "ndarray", None)
     if torch and isinstance(value, torch.nn.Module):
         sizes = (each.numel() for each in value.parameters() if not torch.nn.parameter.is_lazy(each))
@@ -285,16 +296,18 @@ def _is_torchs(value: object) -> bool:
 
 
 def is_variable(name: object) -> bool:
+    """Whether a name in a module or a class is the user's, and not one that Python keeps there."""
     return type(name) is str and not name.endswith("__") and name != "_abc_impl"
 
 
 def is_filled(name: str, facts: ModuleFacts, values: Mapping[str, Any]) -> bool:
     """Whether the notebook has filled a cache. A flag does not count: what it guards may not travel."""
-    tested = [values.get(each.lstrip(".")) for each in facts.caches[name]]
-    sized = (type(each) in ATOMS or issubclass(type(each), dict | list | set) for each in tested)
-    return any(
-        each is not True and (not has_size or each) for each, has_size in zip(tested, sized, strict=True)
-    )
+    for tested in facts.caches[name]:
+        value = values.get(tested.lstrip("."))
+        can_be_empty = type(value) in ATOMS or issubclass(type(value), dict | list | set)
+        if value is not True and (not can_be_empty or value):
+            return True
+    return False
 
 
 def is_code(value: object) -> bool:

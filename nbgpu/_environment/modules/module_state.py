@@ -1,4 +1,10 @@
-"""Follows a call's code into the user's own modules, and finds the variables there that it may use."""
+"""Follows a call's code into the user's own modules, and finds the variables there that it may use.
+
+A function reaches the globals that it reads, a class all of its attributes, and a module that code holds as
+an object those globals whose names occur as attributes anywhere in the code so far. Each value found may be
+code that reaches further. Once anything in a module or a class is reached, its plain values and small objects
+are sent as well, since that costs little.
+"""
 
 import functools
 import sys
@@ -31,7 +37,7 @@ _WRAPPERS = {**WRAPPERS, functools.cached_property: ("func",)}
 
 
 class Found(NamedTuple):
-    """A binding to send."""
+    """A binding to send, with its name for messages."""
 
     binding: Binding
     label: str
@@ -39,9 +45,9 @@ class Found(NamedTuple):
 
 
 class ModuleState:
-    """Finds the variables of the user's modules that a call's code may use.
+    """The search for one call's variables in the user's modules. `follow` goes on with it.
 
-    Gives each variable once. `objects` says how it travels.
+    It gives each variable once. `objects` says how that travels.
     """
 
     def __init__(self, objects: ModuleObjects) -> None:
@@ -54,7 +60,7 @@ class ModuleState:
         self._named: dict[str, ModuleType] = {}  # those that code has as objects
         self._homes: set[Home] = set()
         self._seen: dict[int, object] = {}
-        self._todo: list[tuple[Any, Home | None]] = []
+        self._todo: list[tuple[Any, Home | None]] = []  # values, with where the worker has its own
         self._found: list[Found] = []
 
     def branch(self) -> "ModuleState":
@@ -83,14 +89,14 @@ class ModuleState:
         return self._module(name) is not None
 
     def follow(self, values: Iterable[object], words: Set[str], imports: Iterable[str] = ()) -> list[Found]:
-        """The further bindings for code that has these values, names these attributes and imports these."""
+        """Go on from these values, attribute names and imported modules, and give the new bindings."""
         self.words |= words
         self._todo += [
             (value, None) for value in [*values, *self.objects.parts_left, *map(sys.modules.get, imports)]
         ]
         while True:
             for name, module in list(self._named.items()):
-                self._take(Home(name), vars(module), self.words)
+                self._reach(Home(name), vars(module), self.words)
             if not self._todo:
                 found, self._found = self._found, []
                 return found
@@ -106,6 +112,7 @@ class ModuleState:
         return None
 
     def _module(self, name: Any) -> tuple[ModuleType, ModuleFacts] | None:
+        """One of the user's modules with its facts, or None if the workers do not run the same source."""
         if name not in self._modules:
             source = user_modules.current_source(name)
             self._modules[name] = None if source is None else (sys.modules[name], module_facts(source))
@@ -117,7 +124,8 @@ class ModuleState:
             return
         self._seen[id(value)] = value
         if issubclass(kind, ModuleType):
-            if self._module(name := own_attributes(value).get("__name__")):
+            name = own_attributes(value).get("__name__")
+            if self._module(name):
                 self._named[name] = value
         elif kind is FunctionType:
             self._visit_function(value, home)
@@ -135,11 +143,12 @@ class ModuleState:
             return
         if home is None and is_importable(function):
             home = Home.of(function)
-        if (own := self._module(name)) and vars(own[0]) is names:
+        own = self._module(name)
+        if own and vars(own[0]) is names:
             facts = code_facts(function.__code__)
             self.words |= facts.words
             self.stores |= facts.attribute_stores
-            self._take(Home(str(name)), names, names.keys() if facts.dynamic else facts.reads)
+            self._reach(Home(str(name)), names, names.keys() if facts.dynamic else facts.reads)
             paths = (
                 prefix + each for each in facts.imports for prefix in ("", f"{names.get('__package__')}.")
             )
@@ -157,21 +166,22 @@ class ModuleState:
         if not is_importable(cls):
             self._todo += [(member, None) for member in vars(cls).values()]
             return
-        self._take(Home.of(cls), vars(cls), vars(cls).keys(), has_data(cls))
+        self._reach(Home.of(cls), vars(cls), vars(cls).keys(), has_data(cls))
 
-    def _take(self, home: Home, values: Mapping[str, Any], names: Set[str], is_data: bool = True) -> None:
-        """Reach these of a module's or a class's names, and all of its small values."""
+    def _reach(self, home: Home, values: Mapping[str, Any], names: Set[str], is_data: bool = True) -> None:
+        """Reach these names of a module or a class, and on the first visit all of its small values."""
         own = self._module(home.module)
         assert own is not None
         if home not in self._homes:
             names = {*names, *self._enter(home, values, *own, is_data)}
         for name in sorted(values.keys() & names):
-            if not is_plain(value := values[name]) and (label := home.label(name)) not in self.reached:
+            value = values[name]
+            if not is_plain(value) and (label := home.label(name)) not in self.reached:
                 self.reached[label] = value
-                goes = self._goes(home, values, name, is_data)
-                self._todo.append((value, None if goes else home.at(name)))
+                is_sent = self._is_sent(home, values, name, is_data)
+                self._todo.append((value, None if is_sent else home.at(name)))
                 found = Found(Binding(home, {name: value}), label, self._is_needed(label, value))
-                if goes:
+                if is_sent:
                     self._found.append(found)
                 elif id(value) in self.objects.left and label not in self.objects.lasting:
                     self.aliases.append(found)
@@ -184,7 +194,7 @@ class ModuleState:
         self.objects.sort(home.module)
         now = {name: value for name, value in list(values.items()) if type(name) is str}
         plain = {
-            name: now[name] for name in now if is_plain(now[name]) and self._goes(home, now, name, is_data)
+            name: now[name] for name in now if is_plain(now[name]) and self._is_sent(home, now, name, is_data)
         }
         caches = {
             name.lstrip("."): frozenset(each.lstrip(".") for each in tested)
@@ -194,14 +204,15 @@ class ModuleState:
         self._found.append(Found(Binding(home, plain, (), caches if is_data else None), home.label("")))
         for cls in () if home.steps else classes_in(module):
             if any(is_variable(name) and is_plain(value) for name, value in vars(cls).items()):
-                self._take(Home.of(cls), vars(cls), frozenset())
+                self._reach(Home.of(cls), vars(cls), frozenset())
         small = self.objects.stand_ins.keys() - self.objects.with_copies
         return [name for name, value in now.items() if id(value) in small and is_variable(name)]
 
     def _is_needed(self, label: str, value: object) -> bool:
+        """Whether the notebook may have changed a variable, so that failing to send it needs a warning."""
         return label in self.objects.history.changed or id(value) in self.objects.stand_ins
 
-    def _goes(self, home: Home, values: Mapping[str, Any], name: str, is_data: bool) -> bool:
+    def _is_sent(self, home: Home, values: Mapping[str, Any], name: str, is_data: bool) -> bool:
         """Whether a variable is sent, and not left to the worker's own import."""
         own, label, value, objects = self._module(home.module), home.label(name), values[name], self.objects
         assert own is not None

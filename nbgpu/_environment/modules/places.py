@@ -1,4 +1,8 @@
-"""Addresses of what lives in imported modules, valid in the notebook and in a worker alike."""
+"""Addresses of what lives in imported modules, which are valid in the notebook and in a worker alike.
+
+A place is where one value is held: a `Home`, and a key in it. `torch.nn.ReLU.forward` is the key `forward` in
+`Home("torch.nn.modules.activation", ("ReLU",))`. `contents` and `write` treat all kinds of home as mappings.
+"""
 
 import importlib
 from collections.abc import Mapping
@@ -8,14 +12,18 @@ from typing import Any, NamedTuple
 from nbgpu._util import own_attributes
 
 ABSENT: Any = object()
+"""The value of a place that is empty."""
 
 
 class Home(NamedTuple):
-    """A module, or a class, dict, function or closure cell in one. A number among `steps` names a cell."""
+    """The address of something that holds values: a module, or a class, dict, function or cell in one.
+
+    `steps` are the attributes that lead there from the module. A number among them picks a closure's cell.
+    """
 
     module: str
     steps: tuple[str | int, ...] = ()
-    setting: str | None = None  # the one place of an object whose attributes may be properties
+    setting: str | None = None  # for any other object, the one attribute meant, which may be a property
 
     @classmethod
     def of(cls, definition: Any) -> "Home":
@@ -83,7 +91,8 @@ class Binding(NamedTuple):
     home: Home
     values: dict[Any, object]
     watched: tuple[object, ...] = ()  # further keys, which the call itself may assign
-    # Set where all else that an item assigns there is undone, but for these, as `ModuleFacts` has them.
+    # None in a library. In the user's module or class, all that an item assigns is undone but these caches,
+    # each of which comes with the names that tell whether it is filled.
     caches: dict[str, frozenset[str]] | None = None
 
 
@@ -92,14 +101,15 @@ def contents(holder: Any) -> Mapping[Any, object]:
     if issubclass(type(holder), dict):
         return holder if type(holder) is dict else dict(dict.items(holder))
     if type(holder) is _Setting:
-        return {} if (value := holder.read()) is ABSENT else {holder.name: value}
+        value = holder.read()
+        return {} if value is ABSENT else {holder.name: value}
     if type(holder) is FunctionType:
         return dict(enumerate(holder.__defaults__ or ()))
     return {"cell_contents": holder.cell_contents} if type(holder) is CellType else vars(holder)
 
 
 def write(holder: Any, key: Any, value: object) -> None:
-    """Put a value in its place, or with `ABSENT` empty that."""
+    """Put a value into a place, or empty that with `ABSENT`. `holder` is what `Home.find` gives."""
     if contents(holder).get(key, ABSENT) is value:
         return
     if issubclass(type(holder), dict):

@@ -1,4 +1,9 @@
-"""Keeps a worker's copies of the user's modules up to date, and notices where the notebook's differ."""
+"""Keeps a worker's copies of the user's modules up to date, and notices where the notebook's differ.
+
+A worker outlives edits to the user's files. Each call brings the source of the modules as it was when the
+call was made, and the worker imports from that, so an edit during a call changes no item. A module whose
+source has changed, or that the notebook has reloaded, is reloaded as the next call begins.
+"""
 
 import contextlib
 import functools
@@ -32,22 +37,26 @@ _CACHED = type(functools.cache(id))
 
 
 class _Difference(NamedTuple):
+    """A module's constant that has two values, each as its `repr`."""
+
     path: str
     in_notebook: str
     in_worker: str
 
 
 class Modules:
+    """A worker's versions of the user's modules. It is a finder on `sys.meta_path`, to serve their source."""
+
     def __init__(self) -> None:
         self._local = LocalModules()
-        self._notebooks: dict[str, LocalModule] = {}
+        self._notebooks: dict[str, LocalModule] = {}  # the notebook's modules, as the present call found them
         self._reloads: dict[str, int] = {}
         self._stamps: dict[str, Stamp] = {}
         self._set_by_setup: set[tuple[str, _Difference]] = set()
-        self._unchecked: set[str] = set()
+        self._unchecked: set[str] = set()  # the modules still to compare in this call
         self._used: Set[str] = frozenset()
         self._versions: dict[str, str] = {}
-        self._imported = 0
+        self._imported = 0  # the size of `sys.modules` at the last comparison
         self._superseded: dict[object, object] = {}  # %autoreload's record of older functions and classes
         self._effects: set[tuple[str, str]] = set()
         sys.meta_path.insert(0, self)
@@ -82,7 +91,8 @@ class Modules:
         self._used = used
         earlier, self._notebooks = self._notebooks, modules
         known = earlier.keys() & modules.keys()
-        if changed := [name for name in known if earlier[name].constants != modules[name].constants]:
+        changed = [name for name in known if earlier[name].constants != modules[name].constants]
+        if changed:
             _drop_loaded(changed)
         # One that only earlier calls have used lacks the notebook's values, and that does no harm.
         self._unchecked = {
@@ -106,7 +116,8 @@ class Modules:
         if notebooks is not None and notebooks.file != file:
             return True
         wanted = notebooks.source if notebooks else None
-        if isinstance(loader := module.__spec__ and module.__spec__.loader, SnapshotLoader):
+        loader = module.__spec__ and module.__spec__.loader
+        if isinstance(loader, SnapshotLoader):
             return loader.source != (source_at(file, now) if wanted is None else wanted)
         return self._stamps.setdefault(name, now) != now or (
             wanted is not None and wanted != source_at(file, now)
@@ -124,14 +135,14 @@ class Modules:
             affected += [name for name in imports if name not in affected and needs(name, other)]
         ordered: list[str] = []
 
-        def place(name: str) -> None:
+        def add_after_its_imports(name: str) -> None:
             affected.remove(name)
             while needed := next((other for other in affected if needs(name, other)), None):
-                place(needed)
+                add_after_its_imports(needed)
             ordered.append(name)
 
         while affected:
-            place(affected[0])
+            add_after_its_imports(affected[0])
         return ordered
 
     def _reload(self, name: str, module: ModuleType) -> None:
@@ -148,6 +159,7 @@ class Modules:
 
     @property
     def have_changed(self) -> bool:
+        """Whether anything was imported since `mismatches` last looked."""
         return len(sys.modules) != self._imported
 
     def mismatches(self) -> Iterator[str]:

@@ -1,4 +1,9 @@
-"""The user's own modules as this process has them: their files, their reloads and their constants."""
+"""The user's own modules as this process has them: their files, their reloads and their constants.
+
+A module is local, or the user's own, if it was imported from a file that is not installed. It is stale if
+that file has changed since the import: a worker then runs other code than the notebook, and gets none of
+its state.
+"""
 
 import functools
 import itertools
@@ -17,6 +22,7 @@ from nbgpu._util.process import current_shell
 from nbgpu._util.walk import Walk
 
 Stamp = tuple[int, int] | None
+"""A file's time of change and its size, or None if it cannot be read."""
 
 _CONSTANTS = frozenset([bool, int, float, str, type(None)])
 _LONGEST_CONSTANT = 1000
@@ -25,9 +31,11 @@ _MOST_PARTS = 100  # a larger dict is data, and would slow every call
 
 
 class LocalModule(NamedTuple):
+    """What a call tells the workers about one of the user's modules."""
+
     file: str
     is_stale: bool  # the file has changed since it was imported
-    constants: dict[str, object]
+    constants: dict[str, object]  # for a worker to compare with its own
     source: bytes | None  # as the file was when the call was made; None if the worker is to read it
     is_autoreloaded: bool = False  # a reload also updates the objects that were made before it
 
@@ -107,9 +115,9 @@ def source_at(file: str, when: Stamp) -> bytes | None:
 
 
 def constants(module: ModuleType) -> dict[str, object]:
-    """Its public numbers and strings, and those in its classes, dicts and settings objects, by their path.
+    """A module's public numbers and strings, and those in its classes, dicts and settings objects.
 
-    A function that the notebook has put in its place is `...`.
+    Each is under its path, such as `PATHS['out']`. A function that the notebook has put there is `...`.
     """
     found: dict[str, object] = {}
     for name, value in list(vars(module).items()):
@@ -140,6 +148,8 @@ def _add(found: dict[str, object], values: Iterable[tuple[str, Any]]) -> None:
 
 
 class _Import(NamedTuple):
+    """Which import of a module this process has, and the stamp that its file had then."""
+
     spec: object
     stamp: Stamp  # None where the file had changed before the first look
 
@@ -150,7 +160,7 @@ _imports: dict[str, _Import] = {}
 
 
 def snapshot() -> tuple[dict[str, LocalModule], dict[str, int]]:
-    """The notebook's local modules, and the turn at which it last reloaded any module."""
+    """The notebook's local modules, and for each reloaded module a number that grows with each reload."""
     if _counter not in sys.meta_path:
         sys.meta_path.insert(0, _counter)
     modules, room = {}, _MOST_SOURCE
@@ -227,6 +237,7 @@ def _nested(code: CodeType) -> list[CodeType]:
 
 
 def _functions(module: ModuleType) -> Iterator[FunctionType]:
+    """The functions and methods that a module holds under their own names, and those that they wrap."""
     for name, value in list(vars(module).items()):
         members = vars(value).items() if issubclass(type(value), type) else [(name, value)]
         for key, member in members:

@@ -1,4 +1,4 @@
-"""Explains an item's error where the notebook has what the worker has not found."""
+"""Explains an item's error where the notebook has the module, name or attribute that the worker lacks."""
 
 import functools
 import re
@@ -18,19 +18,19 @@ _PACKAGE = re.compile(r"(?:site|dist)-packages[/\\](\w+)")
 
 
 def note_for(error: BaseException) -> str | None:
+    """The note to add to an item's error, if there is one. It runs in the notebook."""
     name = getattr(error, "name", None) if isinstance(error, NameError | ModuleNotFoundError) else None
     if name and isinstance(error, ModuleNotFoundError):
+        if not sys.modules.get(name):
+            return None
         advice = "Put it in a file on `sys.path`, or make it with %%gpu_setup."
-        return (
-            f"The notebook has a module `{name}` that workers cannot import. {advice}"
-            if sys.modules.get(name)
-            else None
-        )
+        return f"The notebook has a module `{name}` that workers cannot import. {advice}"
     if name and name in vars(sys.modules["__main__"]) and not isinstance(error, UnboundLocalError):
         return f"The notebook's `{name}` was not sent, since no code names it. Mention it in the cell."
     files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
     package = _PACKAGE.search(files[-1]) if files else None
-    if (lacking := _only_here(type_and_text(error), package and package[1], history.notebooks.cells)) is None:
+    lacking = _only_here(type_and_text(error), package and package[1], history.notebooks.cells)
+    if lacking is None:
         return None
     idle = ", ".join(f"`{name}`" for name in patches.notebooks.idle_imports)
     imports = f" It may come from an import that no code uses: {idle}." if idle else ""
@@ -40,8 +40,11 @@ def note_for(error: BaseException) -> str | None:
 
 
 @functools.lru_cache(maxsize=16)  # Many items may fail alike.
-def _only_here(text: str, package: str | None, turn: int) -> str | None:
-    """The attribute or registry key whose lack the text reports, if this process has it."""
+def _only_here(text: str, package: str | None, cells: int) -> str | None:
+    """The attribute or registry key whose lack an error's text reports, if this process has it.
+
+    `package` is the one that raised the error. The count of `cells` only keeps the cached answer fresh.
+    """
     for pattern, find in tables.LOOKUP_ERRORS.items():
         if match := pattern.match(text):
             return find(match)
@@ -63,5 +66,6 @@ def _only_here(text: str, package: str | None, turn: int) -> str | None:
 
 
 def _is_added(member: object, cls: type) -> bool:
+    """Whether a member of a class comes from a package other than those of the class and its bases."""
     own = {str(base.__module__).partition(".")[0] for base in cls.__mro__} | sys.stdlib_module_names
     return any(author.partition(".")[0] not in own for author in search.authors(member, depth=1))

@@ -1,4 +1,8 @@
-"""Searches the imported libraries for what others have put into their modules, classes and registries."""
+"""Searches the imported libraries for what others have put into their modules, classes and registries.
+
+There is no clean copy of a library to compare with. So it goes by a value's author, which is the module that
+has defined it: a function from `__main__` in a class of torch's must be a patch.
+"""
 
 import functools
 import itertools
@@ -88,7 +92,7 @@ def _parts(value: Any) -> list[object]:
 
 
 def attributes(is_wanted: Callable[[str], bool]) -> Iterator[tuple[Place, str]]:
-    """The functions, classes and descriptors in libraries' modules and classes whose authors are wanted."""
+    """The places in libraries' modules and classes that hold code by a wanted author, each with that."""
     is_wanted = functools.cache(is_wanted)
     holders: list[Any] = [*_modules(), *classes()]
     values = list(itertools.chain.from_iterable(map(dict.values, map(_members, holders))))
@@ -103,11 +107,13 @@ def attributes(is_wanted: Callable[[str], bool]) -> Iterator[tuple[Place, str]]:
     for key, value in {id(each): each for each in values if id(type(each)) in code}.items():
         if type(value) is FunctionType:
             author = str(value.__globals__.get("__name__"))
-            wanted.update({key: author} if is_wanted(author) else {})
+            if is_wanted(author):
+                wanted[key] = author
         elif author := next(filter(is_wanted, authors(value, depth=1)), ""):
             wanted[key] = author
     for holder in holders if wanted else ():
-        if not wanted.keys().isdisjoint(map(id, (members := _members(holder)).values())):
+        members = _members(holder)
+        if not wanted.keys().isdisjoint(map(id, members.values())):
             is_class = issubclass(type(holder), type)
             name = str(holder.__module__ if is_class else members.get("__name__"))
             if is_library(name) and (is_importable(holder) if is_class else sys.modules[name] is holder):

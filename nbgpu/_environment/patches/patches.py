@@ -1,4 +1,8 @@
-"""What the notebook has put into libraries: patches, registry entries, and imports made for their effect."""
+"""What the notebook has put into libraries: patches, registry entries, and imports made for their effect.
+
+The first two travel as values. An import such as `import ale_py`, which registers things with another library
+and is never named again, is idle: a worker repeats it right after importing the library that it affects.
+"""
 
 import sys
 import threading
@@ -17,7 +21,10 @@ from nbgpu._util.process import collector_paused
 
 
 class Patches:
-    """Remembers the places, since a search takes long. It searches again only after a suspect cell."""
+    """The places in libraries that the notebook has changed, and the imports that a worker must repeat.
+
+    A search takes long, so it remembers the places, and searches again only after a suspect cell.
+    """
 
     def __init__(self) -> None:
         self.effects: dict[str, list[str]] = {}  # by package, the modules to import right after it
@@ -29,6 +36,7 @@ class Patches:
         self._lock = threading.Lock()
 
     def update(self, history: CellHistory) -> None:
+        """Catch up with the cells and imports since the last update."""
         load_imported()
         with self._lock, collector_paused():
             own = tuple(user_modules.own())
@@ -37,11 +45,13 @@ class Patches:
                 for name in own:
                     history.add_module(name)
                 self._found = dict.fromkeys(_users_places(history, {"__main__", *own}))
-                self._searched = searched  # Only now, so that a search that fails does so in every call.
-            if self._looked == (now := (history.cells, len(sys.modules), own)):
+                self._searched = searched  # Last, so that a search that fails does so in every call.
+            now = history.cells, len(sys.modules), own
+            if self._looked == now:
                 return
             self._looked, idle = now, sorted(_idle_imports(history))
-            if (candidates := [*idle, *own]) != self._candidates:
+            candidates = [*idle, *own]
+            if candidates != self._candidates:
                 self._candidates, self.effects = candidates, _effects(history, idle, own)
                 carried = {name for names in self.effects.values() for name in names}
                 self.idle_imports = [name for name in idle if name not in carried]
@@ -50,7 +60,7 @@ class Patches:
         return not (self._found or history.assigned or history.registrars)
 
     def bindings(self, history: CellHistory, words: Set[str], stores: Set[str]) -> Iterator[Found]:
-        """The present value of each place. One that the call patches or registers itself is left to it.
+        """A binding of each place to its present value, but an empty one where the call sets that itself.
 
         `words` are the names in the call's code, and `stores` the attributes that it assigns for good.
         """
@@ -90,6 +100,8 @@ def _is_of_own_function(home: Home) -> bool:
 
 
 def _users_places(history: CellHistory, users: Set[str]) -> Iterator[Place]:
+    """Search the libraries for the places that hold something from `users`, which are names of modules."""
+
     def is_wanted(author: str) -> bool:
         return author in users or author.partition(".")[0] in tables.PATCHES_ON_REQUEST
 
@@ -101,7 +113,7 @@ def _users_places(history: CellHistory, users: Set[str]) -> Iterator[Place]:
         if author in users or is_requested:
             yield home, key
     for (home, key), entry in search.registry_entries(history.registrars):
-        is_named = type(key) is str and key in history.keys and "::" not in key  # Operators go apart.
+        is_named = type(key) is str and key in history.keys and "::" not in key  # `a::b` is an operator.
         # Under a class of the user's, anything but a definition is the library's own note about that class.
         of_key = search.authors(key) if issubclass(type(entry), type | FunctionType) else ()
         is_users = is_named or not users.isdisjoint([*of_key, *search.authors(entry, depth=2)])
@@ -113,6 +125,7 @@ def _users_places(history: CellHistory, users: Set[str]) -> Iterator[Place]:
 
 
 def _idle_imports(history: CellHistory) -> Iterator[str]:
+    """The libraries that a cell imports, and whose names no cell uses."""
     for name in history.plain_imports:
         is_standard = name.partition(".")[0] in sys.stdlib_module_names
         if (
@@ -124,7 +137,10 @@ def _idle_imports(history: CellHistory) -> Iterator[str]:
 
 
 def _effects(history: CellHistory, idle: list[str], own: tuple[str, ...]) -> dict[str, list[str]]:
-    """An idle import matters to its own package, and to each library that holds something of it."""
+    """For each library, the idle imports and the user's modules to import right after it.
+
+    Such an import matters to its own package, and to each library that holds something of it.
+    """
     effects: dict[str, dict[str, None]] = {}
     for name in idle:
         if "." in name:
@@ -156,3 +172,4 @@ def _effects(history: CellHistory, idle: list[str], own: tuple[str, ...]) -> dic
 
 
 notebooks = Patches()
+"""The patches of the notebook that this process runs."""
