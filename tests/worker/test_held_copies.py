@@ -3,13 +3,12 @@
 CELLS = """
 def keep(function): yield function
 def hook(): pass
-hooks = [hook]
 %gpu_pool -n 1
 nbgpu.setup(lambda: {"stored": []})
 def item(j):
     if j == 0:
-        return stored.append(keep(hooks[0]))
-    hooks[0].mark = j
+        return stored.append(keep(hook))
+    hook.mark = j
     return hasattr(next(stored[0]), "mark")
 """
 
