@@ -4,6 +4,8 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+from nbgpu._environment.modules.module_objects import JIT_PACKAGES
+from nbgpu._environment.patches import tables
 from nbgpu._environment.settings.adapter import Adapter, Settings, register
 
 _value_of = operator.attrgetter("value")
@@ -36,3 +38,7 @@ class Jax(Adapter):
 
     def variable(self, name: str) -> str:
         return name.upper()
+
+
+tables.SETTINGS.append(r"jax\.config")
+JIT_PACKAGES.update(["jax", "jaxlib"])

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from nbgpu._environment.patches import tables
 from nbgpu._environment.settings.adapter import Adapter, Settings, register
 from nbgpu._objects import traits
 from nbgpu._transfer.pickling.pickler import (
@@ -101,3 +102,4 @@ traits.DRAWINGS.include("matplotlib", "Artist")
 traits.PLOT_RESULTS.include("matplotlib", "Artist Colorbar Container")
 traits.WRITERS.include("matplotlib", "Artist PdfPages")
 traits.DRAWING_MODULES.update(["matplotlib.pyplot", "pylab"])
+tables.SETTINGS.append(r".*\brcParams\b")

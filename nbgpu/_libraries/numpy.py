@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy
 
+from nbgpu._environment.patches import tables
 from nbgpu._environment.settings.adapter import Adapter, Settings, register
 from nbgpu._objects import traits
 from nbgpu._objects.kinds import KINDS, Kind, read_dtype
@@ -143,3 +144,4 @@ KINDS.add("numpy", "ndarray", Kind.ARRAY)
 KINDS.add("numpy", "dtype", read_dtype)
 KINDS.add("numpy", "ufunc number bool bool_ character datetime64 _ArrayFunctionDispatcher", Kind.INERT)
 traits.ARRAYS.include("numpy", "ndarray")
+tables.UBIQUITOUS.add("numpy")

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from nbgpu._environment.patches import tables
 from nbgpu._environment.settings.adapter import Adapter, Settings, register
 from nbgpu._objects import traits
 from nbgpu._objects.kinds import KINDS, Kind, State, read_attributes
@@ -112,3 +113,4 @@ traits.FRAMES.add("pandas", "NDFrame", lambda frame, other: private(frame, "_upd
 traits.DESCRIPTIONS.add(
     "pandas", "DataFrame Series", lambda each: f"{type(each).__name__}(shape={each.shape})"
 )
+tables.SETTINGS.append(r"pandas\.options")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from types import MethodType, ModuleType
 from typing import Any, NoReturn
 
+from nbgpu._environment.patches import tables
 from nbgpu._objects import traits
 from nbgpu._objects.kinds import KINDS, State
 from nbgpu._transfer.pickling.pickler import (
@@ -118,3 +119,4 @@ reduces("tqdm", "tqdm", RECORD)(as_usual)
 traits.OF_THE_PROCESS.add("tqdm", "tqdm", lambda bar: not _is_picklable(bar))
 traits.BARS.include("tqdm", "tqdm")
 traits.WRITERS.include("tqdm", "tqdm")
+tables.PATCHES_ON_REQUEST["tqdm"] = "pandas"

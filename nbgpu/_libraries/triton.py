@@ -3,6 +3,7 @@
 from types import FunctionType
 from typing import Any
 
+from nbgpu._environment.modules.module_objects import JIT_PACKAGES
 from nbgpu._objects.kinds import KINDS, Kind
 from nbgpu._transfer.pickling import deserializer
 from nbgpu._transfer.pickling.pickler import (
@@ -11,6 +12,7 @@ from nbgpu._transfer.pickling.pickler import (
 )
 from nbgpu._transfer.pickling.serializer import Serializer
 
+JIT_PACKAGES.add("triton")
 KINDS.add("triton", "JITFunction", Kind.INERT)
 _TRITON_OPTIONS = ("do_not_specialize", "do_not_specialize_on_alignment", "debug", "noinline")
 

@@ -31,8 +31,10 @@ from nbgpu._util import ATOMS, PickledCall, libraries, own_attributes
 from nbgpu._util.installed import is_installed
 from nbgpu._util.walk import Walk
 
-COMPILERS = {"triton", "numba", "jax", "jaxlib"}
-"""Packages whose callable objects count as code, since a copy would be compiled again."""
+JIT_PACKAGES: set[str] = set()
+"""Packages whose callable objects count as code, since a copy would be compiled again.
+
+Their files in `_libraries` add them."""
 
 _CONTAINERS = (dict, list, set, collections.OrderedDict, collections.defaultdict)
 _SIMPLE = {*_CONTAINERS, object, SimpleNamespace, abc.ABC, typing.Generic, *argparse.Namespace.__mro__}
@@ -319,7 +321,7 @@ def is_code(value: object) -> bool:
         return False
     package = libraries.package_of(kind)
     libraries.load(package)
-    return package in COMPILERS or "__wrapped__" in own_attributes(value) or is_inert(value)
+    return package in JIT_PACKAGES or "__wrapped__" in own_attributes(value) or is_inert(value)
 
 
 def is_borrowed(name: str, value: object, module: ModuleType, facts: ModuleFacts) -> bool:

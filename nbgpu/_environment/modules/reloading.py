@@ -147,10 +147,11 @@ class Modules:
 
     def _reload(self, name: str, module: ModuleType) -> None:
         self._stamps.pop(name, None)
+        is_autoreloaded = name in self._notebooks and self._notebooks[name].is_autoreloaded
+        if is_autoreloaded:
+            from IPython.extensions.autoreload import superreload
         try:
-            if name in self._notebooks and self._notebooks[name].is_autoreloaded:
-                from IPython.extensions.autoreload import superreload
-
+            if is_autoreloaded:
                 superreload(module, importlib.reload, self._superseded)  # type: ignore[no-untyped-call]
             else:
                 importlib.reload(module)

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from nbgpu._util.installed import is_installed, source_file
+from nbgpu._util.libraries import private
 from nbgpu._util.process import current_shell
 from nbgpu._util.walk import Walk
 
@@ -210,7 +211,8 @@ def _is_stale(name: str, module: ModuleType, file: str, now: Stamp) -> bool:
 def autoreloads(name: str) -> bool:
     """Whether %autoreload is on for a module. It may patch one without reloading it."""
     shell = current_shell()
-    reloader = getattr(shell and shell.magics_manager.registry.get("AutoreloadMagics"), "_reloader", None)
+    magics = shell and shell.magics_manager.registry.get("AutoreloadMagics")
+    reloader = magics and private(magics, "_reloader")
     return bool(reloader and reloader.enabled and (reloader.check_all or name in reloader.modules))
 
 

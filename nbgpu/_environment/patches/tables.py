@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Set
 
 from nbgpu._environment.modules.places import Place
 
-UBIQUITOUS = {"numpy"}
+UBIQUITOUS: set[str] = set()
 """Packages with which so many others register something, that this shows no need to import those."""
 
-SETTINGS = [r"pandas\.options", r"jax\.config", r".*\brcParams\b", r"warnings\.filters", r"logging.*\.level"]
+SETTINGS = [r"warnings\.filters", r"logging.*\.level"]
 """Patterns for the labels of places that `_environment.settings` sends, since an item may change them."""
 
-PATCHES_ON_REQUEST = {"tqdm": "pandas"}
+PATCHES_ON_REQUEST: dict[str, str] = {}
 """For a package, the one to whose classes it adds methods when a cell asks, as by `tqdm.pandas()`."""
 
 ONLY_REGISTRIES: dict[str, str] = {}
