@@ -141,13 +141,8 @@ def _name(node: ast.AST) -> str:
 
 
 def _names(writes: Iterable[Write]) -> set[str]:
-    """The last names of the places written. The `a, b` of an unpacking is one too, with the empty name."""
-    names = set()
-    for write in writes:
-        names.add(_last_name(write.path))
-        if write.unpacking:
-            names.add("")
-    return names
+    """The last names of the places written."""
+    return {_last_name(write.path) for write in writes}
 
 
 def _fills(write: Write) -> bool:

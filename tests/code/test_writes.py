@@ -176,3 +176,10 @@ def test_facts_of_a_module():
     assert facts.written == {"_model", "LOG", ".net"}
     assert facts.caches == {"_model": {"_model"}}
     assert facts.of_process == {"RANK", "FOLDER"}
+
+
+def test_an_unpacking_in_a_module_writes_only_its_own_names():
+    facts = module_facts(b"rank, size = get_rank(), 2\nRATE = 0.1\n")
+    assert "rank" in facts.of_process and "RATE" not in facts.of_process
+    facts = module_facts(b"def step(s):\n  if s.n > 3:\n    a, b = g()\n    s.best = a\n")
+    assert facts.caches == {}
