@@ -6,11 +6,12 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any, NamedTuple
 
-from nbgpu._calls import rows, waiting
+from nbgpu._calls import rows
 from nbgpu._calls.idle_gpu import IdleWatch
 from nbgpu._calls.options import Options
 from nbgpu._calls.results import ResultList
 from nbgpu._capture.work import Work
+from nbgpu._display.formatting import counted
 from nbgpu._display.reporter import Reporter
 from nbgpu._display.views import Progress
 from nbgpu._engine.call import PATIENCE, Call, Sink
@@ -20,6 +21,7 @@ from nbgpu._environment.seeds import Seed
 from nbgpu._protocol.messages import Plan
 from nbgpu._transfer.result_placement import ResultPlacement
 from nbgpu._util.errors import warn
+from nbgpu._util.process import current_shell
 from nbgpu._util.signals import interrupts_ignored
 
 REFRESH = 0.1  # seconds
@@ -98,7 +100,7 @@ class CallHandle(Call):
         self.meanwhile: Callable[[], None] | None = None  # for the caller to do while the workers begin
         self.lent, self.definitions = snapshot.lent, snapshot.definitions
         self._results = results
-        self._cell = waiting.running_cell()
+        self._cell = _running_cell()
         self._closed_at: float | None = None
         self._is_growing = items is None
         self._positions = snapshot.positions
@@ -193,13 +195,32 @@ class CallHandle(Call):
             answer(input(prompt))
 
     def _waiting_for(self) -> str:
-        ahead = [each for each in waiting.calls_ahead(self.engine, self) if isinstance(each, CallHandle)]
+        """Name the call that holds this one up, if any does."""
+        ahead = [each for each in self._calls_ahead() if isinstance(each, CallHandle)]
         if self.reporter.noun == "call":  # Futures that were made together are meant to queue.
             ahead = [each for each in ahead if (each.reporter.noun, each._cell) != ("call", self._cell)]
-        if not ahead:
-            return ""
-        first = ahead[0]
-        return waiting.describe(first, first.total, first._cell, is_background=first.options["background"])
+        return min(ahead, key=lambda each: each.number)._description() if ahead else ""
+
+    def _calls_ahead(self) -> set[Call]:
+        """The calls that hold a worker to which this one is pinned, or that hold all workers between them."""
+        holders = {process.slot: process.call for process in self.engine.workers.processes}
+        if self.has_ended:
+            return set()
+        if self.policy.pins is None:
+            needed = set(holders) if all(holders.values()) and self not in holders.values() else set()
+        else:
+            needed = set(self.policy.pins.values()) - {span.worker for span in self.spans}
+        return {other for other in map(holders.get, needed) if other is not None and other is not self}
+
+    def _description(self) -> str:
+        """This call as the user knows it, for another that waits for it."""
+        name = "background job" if self.options["background"] else "call"
+        text = f"an earlier {name}" if self._cell is None else f"the {name} of cell [{self._cell}]"
+        if self.total is None or self.reporter.noun == "call":
+            return text
+        return (
+            f"{text} ({self.done + len(self.failures):,} of {counted(self.total, self.reporter.noun)} ended)"
+        )
 
     def _progress(self) -> Progress:
         seconds, workers = (self._closed_at or monotonic()) - self.began, self.engine.workers.status()
@@ -223,6 +244,12 @@ class CallHandle(Call):
             for process, item_id in busy
             if item_id and item_id[0] == self.number
         }
+
+
+def _running_cell() -> int | None:
+    """The number in the prompt of the cell that is running."""
+    result = getattr(getattr(current_shell(), "displayhook", None), "exec_result", None)
+    return getattr(result, "execution_count", None)
 
 
 def _policy(request: Request) -> Policy:

@@ -20,7 +20,7 @@ from nbgpu._calls.call import REFRESH, CallHandle, Request
 from nbgpu._calls.inputs import Input
 from nbgpu._calls.prepare import ResultSink, prepare_growing
 from nbgpu._calls.results import ResultList
-from nbgpu._capture.late_items import LateItems
+from nbgpu._capture.late_items import LatePacker
 from nbgpu._capture.work import copied_state
 from nbgpu._engine.call import Call, Failure, Success
 from nbgpu._engine.engine import Engine
@@ -80,7 +80,7 @@ class Feed(ResultSink):
 
     # In the caller's thread.
 
-    def open(self, engine: Engine, request: Request) -> LateItems:
+    def open(self, engine: Engine, request: Request) -> LatePacker:
         """Prepare `call`, and give what packs its items. That keeps the captured variables alive."""
         self.call, packer = prepare_growing(engine, request, self)
         return packer
@@ -193,9 +193,11 @@ class Reader:
     `note` sees the item first, with its index, in the thread that reads.
     """
 
-    def __init__(self, feed: Feed, items: Input, packer: LateItems, note: Callable[[int, Any], None]) -> None:
+    def __init__(
+        self, feed: Feed, items: Input, packer: LatePacker, note: Callable[[int, Any], None]
+    ) -> None:
         self._feed, self._note = feed, note
-        self._source: tuple[Input, LateItems] | None = items, packer
+        self._source: tuple[Input, LatePacker] | None = items, packer
 
     def read(self, count: int, pause: Callable[[], bool] = lambda: False) -> None:
         """Read up to `count` items and have them run. A slow input is left early if `pause` says so."""

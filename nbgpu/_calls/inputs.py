@@ -41,7 +41,7 @@ class Input(Iterator[Any]):
     def __init__(self, *iterables: Iterable[Any], star: bool = False) -> None:
         iterators = [iter(each) for each in iterables]
         self.iterator = iterators[0] if len(iterators) == 1 else zip(*iterators, strict=False)
-        self.is_live = not all(map(_is_plain, iterators))  # whether the user's code makes the items
+        self.is_live = not all(map(_runs_no_user_code, iterators))  # whether the user's code makes the items
         self._sources, self._star = list(zip(iterables, iterators, strict=True)), star
         self._read_by_last: dict[int, object] = {}
 
@@ -87,7 +87,7 @@ def _inner(iterator: Any) -> list[Any] | None:
     return None
 
 
-def _is_plain(iterator: Any) -> bool:
+def _runs_no_user_code(iterator: Any) -> bool:
     kind = type(iterator)
     if kind in _OVER_CONTAINERS or kind in _COMBINING or kind in (itertools.count, itertools.repeat):
         return True
@@ -95,9 +95,9 @@ def _is_plain(iterator: Any) -> bool:
         arrays = [getattr(sys.modules.get(name), "ndarray", None) for name in ("numpy", "cupy")]
         return type(iterator.__reduce__()[1][0]) in (tuple, str, *arrays)
     if kind is itertools.islice:
-        return all(_is_plain(each) for each in gc.get_referents(iterator) if each is not kind)
+        return all(_runs_no_user_code(each) for each in gc.get_referents(iterator) if each is not kind)
     inner = _inner(iterator)
-    return inner is not None and all(map(_is_plain, inner))
+    return inner is not None and all(map(_runs_no_user_code, inner))
 
 
 def _length(iterable: Any, iterator: Any) -> float | None:

@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Any
 
 from nbgpu._calls.inputs import Input
-from nbgpu._capture.items import in_most
+from nbgpu._capture.items import common_parts
 from nbgpu._capture.mementos import Memento, Mementos, content_key, edited, key_and_parts
 from nbgpu._transfer.pickling.pickler import is_plain
 
@@ -34,7 +34,7 @@ class ListedItems:
             return
         is_first = self._common is None
         if is_first:
-            shared = [*in_most(list(self._items)), *self._namespace.values()]
+            shared = [*common_parts(list(self._items)), *self._namespace.values()]
             self._common = {id(value): value for value in shared if not is_plain(value)}
         keys, met = self._read(changeable)
         self._keys |= keys

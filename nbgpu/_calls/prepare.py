@@ -8,8 +8,8 @@ from nbgpu._calls.call import CallHandle, Request, Snapshot
 from nbgpu._calls.results import ResultList
 from nbgpu._calls.setup_copies import changed_since
 from nbgpu._capture.graph import Graph
-from nbgpu._capture.items import ItemSerializer
-from nbgpu._capture.late_items import LateItems
+from nbgpu._capture.items import ListPacker
+from nbgpu._capture.late_items import LatePacker
 from nbgpu._capture.surroundings import add_module_state, add_patches
 from nbgpu._capture.unnamed import Unnamed
 from nbgpu._devices.placement import gpu_for_results
@@ -63,10 +63,10 @@ def prepare(engine: Engine, request: Request, sink: ResultSink) -> CallHandle:
     return _prepare(engine, request, sink)[0]
 
 
-def prepare_growing(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHandle, LateItems]:
+def prepare_growing(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHandle, LatePacker]:
     """Prepare a call whose items are added while it runs. Gives also what packs those."""
     call, graph, shared = _prepare(engine, request, sink)
-    return call, LateItems(graph, shared, engine.lasting.needs, is_live=request.is_live)
+    return call, LatePacker(graph, shared, engine.lasting.needs, is_live=request.is_live)
 
 
 def _prepare(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHandle, Graph, Payload]:
@@ -84,16 +84,16 @@ def _prepare(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHa
         lasting.names() if request.lasting is None else request.lasting
     ) - imports | lasting.attributes()
     graph = work.capture(route, hiding, options["share"] or ())
-    serializer = ItemSerializer(graph)
+    packer = ListPacker(graph)
     gpu = gpu_for_results(backend.notebook_gpus, backend.seats if backend.is_local else ())
     placement = ResultPlacement(gpu.index if gpu else None, options["to"], streaming=request.yields)
 
     def uses() -> Uses:
-        serializer.pack_all(items, range(len(items)))  # The items' own functions count too.
+        packer.pack_all(items, range(len(items)))  # The items' own functions count too.
         return _uses(graph, lasting)
 
     positions, seed = sink.select(request, placement, uses)
-    shared, payloads, lent, use = _seal(serializer, graph, request, positions, lasting)
+    shared, payloads, lent, use = _seal(packer, graph, request, positions, lasting)
     if options["background"]:  # Many such calls may be queued, each with the same variables.
         shared = for_queue(shared)
         payloads = [for_queue(each) if type(each) is Payload else each for each in payloads]
@@ -158,11 +158,11 @@ def _uses(graph: Graph, lasting: Lasting) -> Uses:
 
 
 def _seal(
-    serializer: ItemSerializer, graph: Graph, request: Request, positions: Sequence[int], lasting: Lasting
+    packer: ListPacker, graph: Graph, request: Request, positions: Sequence[int], lasting: Lasting
 ) -> tuple[Payload, list[object], list[object], GpuUse]:
     """Copy the data. Gives the graph's payload, each item's, what must stay alive, and the GPUs they use."""
     items = request.items or ()
-    drafts = serializer.pack_all(items, positions)
+    drafts = packer.pack_all(items, positions)
     if graph.dynamic:
         graph.add_names_in([*graph.captured.values(), *items])
     if graph.lasting_read:

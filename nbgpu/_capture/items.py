@@ -50,7 +50,7 @@ class ItemGraph(Graph):
         return name not in self._shared.captured and super()._lacks(name)
 
 
-class Generators:
+class SharedGenerators:
     """Finds a random generator that several items hold, as the trials of one study do their sampler's.
 
     An input that draws from it between two items has given each of them numbers of its own.
@@ -72,7 +72,7 @@ class Generators:
             del self._latest[next(iter(self._latest))]
 
 
-class ItemSerializer:
+class ListPacker:
     def __init__(self, shared: Graph) -> None:
         self.graph = shared
         self._joined = 0
@@ -84,11 +84,11 @@ class ItemSerializer:
         positions = [position for position in positions if not is_plain(items[position])]
         # The body may run an item's own code at any time, so its later assignments do not count.
         assigned, self.graph.assigned = self.graph.assigned, self.graph.targets
-        for value in in_most([items[position] for position in positions]):
+        for value in common_parts([items[position] for position in positions]):
             self.graph.add(SHARED, value, _label_of(value, items, positions))
         drafts: dict[int, Draft] = {}
         seen: set[int] = set()
-        generators = Generators(is_live=False)
+        generators = SharedGenerators(is_live=False)
         for position in positions:
             graph = self.pack(position, items[position])
             definitions = graph.definitions and self._worth_sharing(graph.definitions, seen)
@@ -149,7 +149,7 @@ def _is_pickled_whole(kind: type) -> bool:
     return lacks(kind, "__reduce__", "__reduce_ex__", "__getstate__") and not issubclass(kind, ModuleType)
 
 
-def in_most(items: list[object]) -> list[object]:
+def common_parts(items: list[object]) -> list[object]:
     """The arguments that most items have, as in `[(X, j) for j in range(4)]`, and the bulk that many have."""
     sample = items[:: max(1, len(items) // 32) | 1]  # An even step would see one side of most grids.
     parts = [{id(part): part for _, part in _parts(item)} for item in sample]

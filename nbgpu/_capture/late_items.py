@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from nbgpu._capture.graph import Graph
 from nbgpu._capture.guard import UNBOUND, Guard
-from nbgpu._capture.items import Generators, ItemGraph
+from nbgpu._capture.items import ItemGraph, SharedGenerators
 from nbgpu._capture.surroundings import add_item_state
 from nbgpu._devices import host
 from nbgpu._protocol.messages import ITEM, SHARED
@@ -25,7 +25,7 @@ from nbgpu._transfer.pickling.preamble import Preamble
 _SMALL_VARIABLES = "small variables"  # a key for all of them together, since one check is quicker than many
 
 
-class LateItems:
+class LatePacker:
     """Makes the payloads of a growing call's items.
 
     `sent` is the payload of the call's `graph`. `needs` are the globals that lasting functions may read.
@@ -37,7 +37,7 @@ class LateItems:
         self.shared_state: dict[str, str] = {}  # by description, the first item that has it
         self.resent: set[str] = set()  # the variables that have gone with some item
         self._addresses: set[int] = set()  # of the last item's arrays
-        self._generators = Generators(is_live=True)
+        self._generators = SharedGenerators(is_live=True)
         self._guard: Guard[Any] = Guard()
         self._small: dict[str, int] = {}  # the variables that are followed by content, and their entries
         self._classes: set[int] = set()
@@ -81,7 +81,7 @@ class LateItems:
     def is_as_sent(self, value: object) -> bool:
         """Whether it is one of the call's objects, and a live input has left it as the workers have it."""
         entry = self.graph.entry_of(value)
-        if entry is None or _is_everyones(value):
+        if entry is None or _is_incidental(value):
             return False
         return self._guard.is_unchanged(("class", id(value)) if id(value) in self._classes else entry)
 
@@ -136,7 +136,7 @@ class LateItems:
         return payload._replace(locations=[hosted.get(at) or next(own) for at in range(len(draft.views))])
 
 
-def _is_everyones(obj: object) -> bool:
+def _is_incidental(obj: object) -> bool:
     """Whether it is in the graph only because any array's pickle has it."""
     return is_import(obj) or type(obj).__name__.endswith(("dtype", "DType"))
 

@@ -20,8 +20,7 @@ from nbgpu._loops.divide.refusals import refusal
 from nbgpu._loops.records import Record
 from nbgpu._loops.replay.progress import LoopProgress, spare_copy
 from nbgpu._loops.replay.reading import Pass, PassReader
-from nbgpu._loops.replay.replay import Replayer
-from nbgpu._loops.replay.replayed_pass import ReplayedPass
+from nbgpu._loops.replay.replay import ReplayedPass, Replayer
 from nbgpu._loops.replay.saving import RecordFolder
 from nbgpu._loops.replay.shared_files import SharedFiles
 from nbgpu._loops.replay.window import PassFeed, Window

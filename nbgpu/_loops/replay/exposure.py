@@ -12,7 +12,7 @@ from nbgpu._objects.ledger import Ledger
 from nbgpu._objects.parts import is_drawing
 
 
-class Exposed:
+class ExposureCheck:
     """Follows the replay of one record. `places` are the notebook's objects that it names."""
 
     def __init__(

@@ -108,7 +108,7 @@ class PassReader:
     def confirm(self, current: Pass, *, follows_gap: bool) -> None:
         """Raise unless the passes before it have left this one's item and counters as the worker had them."""
         if current.is_overwritten:
-            if name := self._needed_at_home(current):
+            if name := self._needed_by_bookkeeping(current):
                 reason = f"the input puts each item into the same `{name}`, which the bookkeeping needs later"
                 raise self._refusal(name, reason, _YIELD_A_COPY)
         elif isinstance(current.key, list):
@@ -144,7 +144,7 @@ class PassReader:
         except Exception:  # It cannot be sent either, so it matters only if the notebook alone needs it.
             return id(value)
 
-    def _needed_at_home(self, current: Pass) -> str | None:
+    def _needed_by_bookkeeping(self, current: Pass) -> str | None:
         assert current.record is not None
         has_steps = len(current.record["events"]) > 1
         read = {path[0] for path, _ in current.record["places"] if has_steps} | self._division.roles.kept

@@ -5,9 +5,9 @@ import contextlib
 import functools
 import pkgutil
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Mapping
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbgpu import _devices as devices
 from nbgpu._capture.guard import Guard
@@ -18,13 +18,35 @@ from nbgpu._loops.divide.program import JUMP, Program, Step
 from nbgpu._loops.divide.refusals import quoted, refusal
 from nbgpu._loops.event_pickles import open_event, with_lost_history
 from nbgpu._loops.records import END, Record
-from nbgpu._loops.replay.exposure import Exposed
+from nbgpu._loops.replay.exposure import ExposureCheck
 from nbgpu._loops.replay.grid import Targets
 from nbgpu._objects.ledger import Path, label
 from nbgpu._objects.parts import Shallow, apply_patch, part_at, read_shallow
+from nbgpu._tracking.current import ItemInfo
+from nbgpu._tracking.numbers import as_number, as_step
+from nbgpu._tracking.tracker import Tracker
 from nbgpu._util.errors import Error, TransferError, type_and_text
 
 _OWN_NAMES = (OPERANDS, JUMP, "<once>")
+
+
+class ReplayedPass(NamedTuple):
+    """What `nbgpu.log` and `nbgpu.item` take for the running item while a pass's bookkeeping is replayed."""
+
+    tracker: Tracker
+    position: int
+
+    def info(self) -> ItemInfo:
+        tracker, index = self
+        return ItemInfo(index, tracker.attempts.get(index, 0), tracker.folder(index))
+
+    def log(self, step: object, numbers: Mapping[str, object]) -> None:
+        tracker, index = self
+        if step is None:
+            history = tracker.histories.get(index)
+            step = history.attempts.count(tracker.attempts.get(index, 0)) if history else 0
+        values = {name: as_number(name, value) for name, value in numbers.items() if value is not None}
+        tracker.add_from_notebook(index, (as_step(step), values))
 
 
 class Replayer:
@@ -41,7 +63,7 @@ class Replayer:
         plan = program.plan
         # A step finds the worker's value of a copied or lasting name, but the notebook keeps its own.
         sent = {name for step in plan.steps for name in step.names}
-        self._borrowed = [*_OWN_NAMES, *(sent - plan.results - self._division.survey.targets)]
+        self._temporary = [*_OWN_NAMES, *(sent - plan.results - self._division.survey.targets)]
         # A record's paths lead through the models as they were sent, before any patch.
         self._first_states: dict[int, tuple[object, Shallow]] = {}
 
@@ -50,11 +72,11 @@ class Replayer:
         self.has_begun = self.has_patched = False
         namespace = self._namespace
         namespace.update(targets)
-        before = {name: namespace[name] for name in self._borrowed if name in namespace}
+        before = {name: namespace[name] for name in self._temporary if name in namespace}
         try:
             return self._replay(record, targets, done)
         finally:
-            for name in self._borrowed:
+            for name in self._temporary:
                 namespace.pop(name, None)
             namespace.update(before)
 
@@ -76,13 +98,13 @@ class Replayer:
             wanted.setdefault(path[0], []).append(number)
         for name in filter(lambda root: isinstance(root, str), wanted):
             self._locate(record, wanted[name], self._variable(str(name)), places)
-        exposed = Exposed(self._program, record, targets, places)
+        exposure = ExposureCheck(self._program, record, targets, places)
         jump = None
         for position, (number, settings, content) in enumerate(record["events"]):
             if type(content) is bytes:
                 operands, names, patches, roots = self._opened(content, number, places, leaves)
                 self._locate(record, wanted.get(position, []), roots, places)
-                with exposed.receiving(roots, has_patches=bool(patches)):
+                with exposure.receiving(roots, has_patches=bool(patches)):
                     for patch in patches:
                         self._patch(*patch)
             else:
@@ -92,20 +114,20 @@ class Replayer:
                 self.unbound.pop(name, None)
             if number != END and jump is None and number not in done:
                 with _torch_settings(settings):
-                    jump = self._run(self._program.steps[number], operands, exposed)
-            exposed.end_event(is_last=jump == "break")
+                    jump = self._run(self._program.steps[number], operands, exposure)
+            exposure.end_event(is_last=jump == "break")
             if jump == "break":
                 return True
         for name, reason in record["unbound"].items():
             self._unbind(name, reason)
         return record["has_broken"]
 
-    def _run(self, step: Step, operands: tuple[object, ...], exposed: Exposed) -> str | None:
+    def _run(self, step: Step, operands: tuple[object, ...], exposure: ExposureCheck) -> str | None:
         namespace = self._namespace
         if step.is_peek:
             with contextlib.suppress(Exception):
                 if keys_of([value := eval(step.code, namespace)])[0][0] == operands[0]:
-                    exposed.add([value])
+                    exposure.add([value])
                     return None
             reason = f"a pass's work reads a part of `{step.name}` that an earlier pass has written"
             advice = (

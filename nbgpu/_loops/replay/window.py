@@ -1,17 +1,20 @@
 """The passes that have been read and not yet replayed. It keeps the workers busy, in bounded memory."""
 
-from collections.abc import Callable, Sequence
+import os
+from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 from typing import Any
+
+import numpy
 
 from nbgpu._calls.call import Request
 from nbgpu._calls.feed import AHEAD_PER_WORKER, Delivery, Feed
 from nbgpu._calls.prepare import Uses
 from nbgpu._calls.results import ResultList, failed
-from nbgpu._capture.late_items import LateItems
+from nbgpu._capture.late_items import LatePacker
+from nbgpu._display.brief import brief
 from nbgpu._engine.call import Failure
 from nbgpu._environment.seeds import Seed
-from nbgpu._loops.replay.labels import label
 from nbgpu._loops.replay.progress import LoopProgress
 from nbgpu._loops.replay.reading import Pass, PassReader
 from nbgpu._loops.replay.saving import RecordFolder
@@ -19,6 +22,7 @@ from nbgpu._transfer.memory.payload import Payload
 from nbgpu._transfer.pickling.pickler import is_plain
 from nbgpu._transfer.result_placement import ResultPlacement
 
+_MOST_IN_LABEL = 64  # elements of one container
 _SMALL_RECORD = 1 << 16  # bytes
 _MOST_WAITING = 4096  # passes that wait for their turn behind a slow one,
 _MOST_WAITING_BYTES = 256 << 20  # and their size
@@ -50,7 +54,7 @@ class Window:
     def __init__(
         self,
         feed: PassFeed,
-        packer: LateItems,
+        packer: LatePacker,
         reader: PassReader,
         progress: LoopProgress,
         results: ResultList,
@@ -144,7 +148,7 @@ class Window:
         results = self._results
         assert results._listed is not None and results._labels is not None
         results._listed.append(item if is_plain(item) and not current.is_skipped else ...)
-        results._labels.append({name: label(value) for name, value in current.targets.items()})
+        results._labels.append({name: _label(value) for name, value in current.targets.items()})
         results._grow()
         self._progress.track(current)
         if self._feed.folder is not None:
@@ -188,3 +192,19 @@ class Window:
             self._results._put(current.index, None, worker, seconds)
             if record is not None:
                 self._progress.records[current.index] = current.key, record
+
+
+def _label(value: Any, depth: int = 3) -> Any:
+    """A copy of a number, a text or a small container of such. Anything else is described in words.
+
+    That is all that a loop's results keep of a pass's targets, so their memory does not grow with the data.
+    """
+    if is_plain(value):
+        return value
+    if isinstance(value, numpy.generic) and is_plain(value.item()):
+        return value.item()
+    if depth and isinstance(value, Mapping) and len(value) <= _MOST_IN_LABEL:
+        return {_label(key, 0): _label(part, depth - 1) for key, part in value.items()}
+    if depth and type(value) in (list, tuple) and len(value) <= _MOST_IN_LABEL:
+        return type(value)(_label(part, depth - 1) for part in value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else brief(value, 60)
