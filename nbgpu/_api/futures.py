@@ -127,6 +127,7 @@ class Job(Generic[T]):
 
 
 def run_or_start(call: CallHandle, results: Results[T]) -> Results[T] | Job[T]:
+    """Run a prepared map and give its results, or in the background give its job."""
     if call.options["background"]:
         return Job(call, results)
     call.run()

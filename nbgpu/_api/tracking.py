@@ -20,9 +20,8 @@ def log(step: Any = None, **numbers: Any) -> None:
     if (running := current.running) is None:
         return
     compiler = getattr(sys.modules.get("torch"), "compiler", None)
-    if (
-        compiler is not None and compiler.is_compiling()
-    ):  # It is to break its graph here, and trace no further.
+    if compiler is not None and compiler.is_compiling():
+        # torch.compile is to break its graph here, and trace no further.
         compiler.disable(running.log)(step, numbers)
     else:
         running.log(step, numbers)

@@ -33,12 +33,13 @@ class _Watcher:
         self.wake()
 
     def wake(self) -> None:
+        """Have the thread look at its calls, after starting it if need be."""
         if self.relieve(None):
             threading.Thread(target=self._supervise, name="nbgpu-callback-timer", daemon=True).start()
         self._ended.put(None)  # It sleeps while it has nothing to watch.
 
     def relieve(self, thread: threading.Thread | None) -> bool:
-        """Start a new thread, if that is the one that serves."""
+        """If `thread` is the one that serves, start another in its place. Say whether it was."""
         with self._lock:
             if self._thread is not thread:
                 return False
@@ -53,6 +54,7 @@ class _Watcher:
             sleep(0.001)
 
     def _supervise(self) -> None:
+        """Relieve a thread that has been in one callback for too long."""
         while self._has_callbacks.wait():
             self._has_callbacks.clear()
             while self._callbacks:
@@ -90,7 +92,8 @@ class _Watcher:
                     call.reporter.warning(str(call.error))
                 call.close_output()
             finally:
-                self._in_callback[thread := threading.current_thread()] = monotonic()
+                thread = threading.current_thread()
+                self._in_callback[thread] = monotonic()
                 try:
                     self._callbacks[call]()
                 finally:
@@ -105,6 +108,7 @@ def _watcher() -> _Watcher:
 
 
 def start(call: CallHandle, callback: Callable[[], None]) -> None:
+    """Submit a call, and have `callback` run when it ends."""
     _watcher().watch(call, callback)
     call.attend(lambda _: True, first=call.submit)
 

@@ -106,6 +106,7 @@ def setup(
 def setup_function(
     engine: Engine, function: Callable[..., Any], args: tuple[Any, ...], *, returns_names: bool
 ) -> None:
+    """Run `function(*args)` as a setup step."""
     work = Work.of(function, "call")
     bound = functools.partial(function, *args)
     bound.__name__ = getattr(function, "__name__", "fn")  # type: ignore[attr-defined]
@@ -135,6 +136,7 @@ def all_call(
 
 
 def wait_ready(engine: Engine) -> None:
+    """Wait until every worker has answered a call."""
     _run_internal(engine, process_group.name, range(engine.workers.size))
 
 
@@ -161,6 +163,7 @@ def _fate_of_names(call: Call) -> str:
 
 
 def _form_group(engine: Engine, workers: Sequence[int]) -> None:
+    """Make these workers the ranks of a torch.distributed group, unless they still are."""
     lasting, backend = engine.lasting, engine.backend
     members = f" {list(workers)}"
     may_exist = lasting.group is not None and lasting.group.endswith(members)

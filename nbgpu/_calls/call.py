@@ -39,7 +39,7 @@ OVERFLOW = (
 
 @dataclass(frozen=True)
 class Request:
-    """The description of a call."""
+    """What a call is to run, on which items, and how. `prepare` makes a call of it."""
 
     work: Work
     options: Options
@@ -52,8 +52,8 @@ class Request:
     goes_on: bool = False  # a failure stops no other item: the caller decides what follows from it
     is_batched: bool = True  # quick items may go to a worker together
     fail_fast: bool = False  # its workers may be waiting for each other
-    outlives_wait: bool = False  # its data is read after the caller has gone on, as in a replay
-    lasting: Set[str] | None = None  # the names that hide the notebook's, if not all of the pool's
+    outlives_wait: bool = False  # its data is read after the caller has gone on, as a setup step's is
+    lasting: Set[str] | None = None  # the workers' names that hide the notebook's; None for all
     stores: frozenset[str] | None = None  # this and the rest are as in `Plan`
     returns_names: bool = False
     returns_value: bool = True
@@ -70,8 +70,8 @@ class Snapshot(NamedTuple):
     plan: Plan
     payloads: list[object]  # what a worker is sent for each item
     positions: Sequence[int]  # of the items that are to run
-    lent: list[object]  # memory that workers read in place
-    definitions: list[object]
+    lent: list[object]  # GPU memory that workers read in place
+    definitions: list[object]  # the functions and classes that went by value
 
 
 class CallHandle(Call):
@@ -126,7 +126,10 @@ class CallHandle(Call):
             raise error
 
     def attend(self, until: Callable[[float], bool], first: Callable[[], None] = lambda: None) -> None:
-        """Do `first`, then show output while waiting. An interrupt stops the call."""
+        """Do `first`, and then show output and answer prompts until `until` says that the wait is over.
+
+        `until` may block for the seconds that it is given. An interrupt or any error stops the call.
+        """
         if not self.has_ended:
             self.engine.check_process()
         try:
@@ -145,7 +148,8 @@ class CallHandle(Call):
                 self.is_patient |= by_user or outcome == "interrupted"
                 self.engine.stop(self, outcome)
                 if not self.wait(AFTER_INTERRUPT) and self.is_patient:
-                    self.engine.unsettled = self if self.policy.pins else self.engine.unsettled
+                    if self.policy.pins:
+                        self.engine.unsettled = self
                     self.reporter.notice(_STILL_STOPPING)
             self.close_output()
 
@@ -165,6 +169,7 @@ class CallHandle(Call):
         return self.reporter.show_panel(self._progress, lambda: self.outcome)
 
     def take_warnings(self) -> list[str]:
+        """The warnings that have not been shown. From now on they count as shown."""
         if self.placement.overflowed:
             self.placement.overflowed = False
             self.warnings.setdefault(OVERFLOW)
@@ -181,9 +186,8 @@ class CallHandle(Call):
         if self.error is not None:
             return self.error
         if self.failures and not self.options["keep_going"]:
-            if (
-                self.policy.fail_fast
-            ):  # Where workers wait for each other, later failures follow from the first.
+            # Where workers wait for each other, later failures follow from the first.
+            if self.policy.fail_fast:
                 return self.failures[0].error
             return min(self.failures, key=lambda failure: failure.position).error
         return CancelledError("The call was cancelled.") if self.stopped_as else None
@@ -227,7 +231,8 @@ class CallHandle(Call):
         progress = Progress(
             self.total, self.done, len(self.failures), self.reused, seconds, workers, list(self.spans)
         )
-        if (results := self._results) is not None and results._is_intact:
+        results = self._results
+        if results is not None and results._is_intact:
             states = (rows.status(results, each) for each in list(self.cancelled) if each < len(results))
             trials, cancelled = rows.trials(results, self._running()), list(states).count("cancelled")
             progress = replace(progress, trials=trials, cancelled=cancelled)

@@ -15,7 +15,7 @@ from nbgpu._util import ATOMS
 from nbgpu._util.errors import OptionError
 from nbgpu._util.walk import Walk
 
-_BYTES_PER_ITEM = 100  # the least that its slots in the notebook's lists take
+_BYTES_PER_ITEM = 100  # the least that an item's slots take in a map's results
 _SURE_TO_FIT = 1 << 20
 _MOST_NESTED = 8  # iterators, within each other or side by side
 _MOST_SEARCHED = 256
@@ -53,7 +53,7 @@ class Input(Iterator[Any]):
         return tuple(item) if self._star else item
 
     def _check_for_shared_source(self, item: object) -> None:
-        """Lazy chunks of one iterator would each get a copy of it, and so repeat each other's data."""
+        """Refuse lazy chunks of one iterator: each would get a copy of it, and repeat the others' data."""
         earlier, self._read_by_last = self._read_by_last, _sources_of(item)
         if not earlier.keys().isdisjoint(self._read_by_last):
             raise OptionError(
@@ -88,6 +88,7 @@ def _inner(iterator: Any) -> list[Any] | None:
 
 
 def _runs_no_user_code(iterator: Any) -> bool:
+    """Whether it is one of Python's own iterators over data, which can all be read at once unnoticed."""
     kind = type(iterator)
     if kind in _OVER_CONTAINERS or kind in _COMBINING or kind in (itertools.count, itertools.repeat):
         return True
@@ -141,7 +142,7 @@ def _direct_sources(value: object) -> list[object]:
 
 
 def _with_groups_read(item: Any) -> Any:
-    """A group of `itertools.groupby` is empty once the next has been asked for."""
+    """The item with each group of `itertools.groupby` read out, since the next item would empty it."""
     if type(item) is _GROUP:
         return iter(list(item))
     if type(item) is tuple and not {tuple, _GROUP}.isdisjoint(map(type, item)):

@@ -21,7 +21,7 @@ from nbgpu._objects.leniency import Leniency
 from nbgpu._transfer.memory.regions import Region
 from nbgpu._util.errors import Error
 
-_READING_ON = 2.0  # seconds
+_READING_ON = 2.0  # seconds for which the input is read after an item has failed
 
 
 class _ListFeed(Feed, ListSink):
@@ -42,7 +42,7 @@ class LiveMap:
         lent = _lent_arrays(packer.graph, self.call.lent)
         self._has_lent, self._lent = bool(lent), Guard[str]()
         self._lent.watch(lent)
-        self._began = 0.0  # the latest run of reading
+        self._began = 0.0  # when the latest run of reading began
         self._spoilt: list[int] = []  # the items that may have seen the input's change to lent memory
 
     def run(self) -> None:
@@ -80,6 +80,7 @@ class LiveMap:
         return 0 if is_failing else self._feed.room()
 
     def _read(self, room: int) -> None:
+        """Read some items. Raise if the input has changed GPU memory that the workers read in place."""
         call, feed, has_lent = self.call, self._feed, self._has_lent
         running = list(call.payloads or ()) if has_lent else []
         first, self._began = feed.added, monotonic()
@@ -98,6 +99,7 @@ class LiveMap:
         return monotonic() > self._began + REFRESH
 
     def _note(self, index: int, item: Any) -> None:
+        """Give an item its slot, and remember it as it is."""
         self._yielded.add(item)
         self._results._grow()
         if self.call.total is not None and index >= self.call.total:  # Its `len()` was only a guess.

@@ -23,7 +23,7 @@ from nbgpu._util.errors import Error, OptionError, warn
 
 
 class Origin(NamedTuple):
-    """How some results were made."""
+    """How some results were made, so that `.retry()` and %gpu_debug can run their items again."""
 
     work: Work
     options: Options
@@ -48,9 +48,8 @@ def new_map(
 ) -> CallHandle:
     """Prepare the map that fills the empty `results`. If they get a name, `earlier` is what that held."""
     length, options = items.length(), anchored(options)
-    if items.is_live and not (
-        options["resume"] or options["background"] or options["checkpoint"] is not None
-    ):
+    needs_all_first = options["resume"] or options["background"] or options["checkpoint"] is not None
+    if items.is_live and not needs_all_first:
         return _fill_while_reading(pool, work, items, length, results, options)
     results._await(read_first(items))
     notices = take_over(results, earlier) if options["resume"] and earlier is not None else []
@@ -114,9 +113,11 @@ def _retry(results: ResultList, function: Callable[..., Any] | None, only: Seque
                 f"The input was cut short after {len(results):,} items, so .retry() has only these. "
                 "For the rest, run the map again with --resume."
             )
-    if not (chosen := results._lacking() if only is None else only):
+    chosen = results._lacking() if only is None else only
+    if not chosen:
         return
-    if changed := results._yielded and ", ".join(f"`{name}`" for name in sorted(results._yielded.changed)):
+    if results._yielded is not None and results._yielded.changed:
+        changed = ", ".join(f"`{name}`" for name in sorted(results._yielded.changed))
         warn(
             f"The input changed {changed} from item to item, but .retry() gives all items the present value. "
             "Yield what changes as part of the item."
@@ -147,6 +148,7 @@ def _retry(results: ResultList, function: Callable[..., Any] | None, only: Seque
 def _fill(
     pool: WorkerPool, work: Work, results: ResultList, options: Options, only: Sequence[int] | None = None
 ) -> CallHandle:
+    """Prepare the call that fills the slots of `results`, whose items are all known."""
     request = Request(work, options, results._items or [], results._seed)
     call = prepare(pool.engine(), request, ListSink(results, only=only))
     _note_origin(pool, work, results, options)
@@ -156,6 +158,7 @@ def _fill(
 def _fill_while_reading(
     pool: WorkerPool, work: Work, items: Input, length: int | None, results: ResultList, options: Options
 ) -> CallHandle:
+    """Prepare a map over a live input. It only peeks at the seed: the input may draw from the same stream."""
     results._seed = peek() if options["seed"] is None else choose_seed(options["seed"])
     request = Request(work, options, None, results._seed, is_live=True)
     live = LiveMap(pool.engine(), request, items, results)

@@ -14,6 +14,7 @@ from nbgpu._util.errors import OptionError
 
 
 def run_all(work: Work, items: Input, results: ResultList, options: Options) -> None:
+    """Do `map` in this worker, and fill `results`."""
     _check(options)
     items.length()
     results._yielded = yielded = YieldedItems(items)
@@ -30,6 +31,7 @@ def run_all(work: Work, items: Input, results: ResultList, options: Options) -> 
 
 
 def stream(work: Work, items: Iterable[Any], options: Options) -> Iterator[Any]:
+    """Do `imap` in this worker."""
     _check(options)
     return (_attempt(work, item, options)[0] for item in items)
 

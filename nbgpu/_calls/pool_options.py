@@ -16,6 +16,8 @@ from nbgpu._util.errors import OptionError
 
 @dataclass(frozen=True)
 class PoolOptions:
+    """The arguments of `nbgpu.Pool`. Equal ones describe the same workers."""
+
     processes: int | None
     gpus: object
     per_gpu: int | str | None

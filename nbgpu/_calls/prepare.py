@@ -34,17 +34,17 @@ _numbers = itertools.count(1)
 
 
 class Uses(NamedTuple):
-    """What a call's code reads."""
+    """The variables that a call's code reads. A checkpoint's recipe is made from them."""
 
     variables: Mapping[str, object]  # the notebook's, which are sent
     for_lasting: Mapping[str, object]  # those that lasting functions may read
-    undefined: Set[str]
-    lasting: frozenset[str]
+    undefined: Set[str]  # the names that neither the notebook nor the workers have
+    lasting: frozenset[str]  # the workers' own names
     steps: list[SetupStep]  # that have made those lasting names
 
 
 class ResultSink(Sink):
-    """A sink that also has a say in which items run. `results` has their slots, if they get any."""
+    """A sink that also chooses which items run. `results` has their slots, if they get any."""
 
     def __init__(self, results: ResultList | None = None) -> None:
         self.tracker = Tracker(keeps_output=False) if results is None else results._tracker
@@ -73,16 +73,16 @@ def _prepare(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHa
     work, options, items = request.work, request.options, request.items or ()
     backend, lasting = engine.backend, engine.lasting
     engine.check_thread()
-    if (unsettled := engine.unsettled) is not None:
+    unsettled = engine.unsettled
+    if unsettled is not None:
         unsettled.wait_for_end()
         engine.unsettled = None
     # Only while the caller waits does its GPU memory stay as it is, so that workers may read it in place.
     waits = not (options["background"] or request.yields or request.outlives_wait)
     route = backend.route_out() if waits else backend.route_out().by_host()
     imports = lasting.shared_imports(work.namespace)
-    hiding = (
-        lasting.names() if request.lasting is None else request.lasting
-    ) - imports | lasting.attributes()
+    workers_own = lasting.names() if request.lasting is None else request.lasting
+    hiding = (workers_own - imports) | lasting.attributes()
     graph = work.capture(route, hiding, options["share"] or ())
     packer = ListPacker(graph)
     gpu = gpu_for_results(backend.notebook_gpus, backend.seats if backend.is_local else ())
@@ -93,7 +93,7 @@ def _prepare(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHa
         return _uses(graph, lasting)
 
     positions, seed = sink.select(request, placement, uses)
-    shared, payloads, lent, use = _seal(packer, graph, request, positions, lasting)
+    shared, payloads, lent, use = _copy_data(packer, graph, request, positions, lasting)
     if options["background"]:  # Many such calls may be queued, each with the same variables.
         shared = for_queue(shared)
         payloads = [for_queue(each) if type(each) is Payload else each for each in payloads]
@@ -157,10 +157,13 @@ def _uses(graph: Graph, lasting: Lasting) -> Uses:
     return Uses(graph.captured, for_lasting, graph.unbound - names, read, steps)
 
 
-def _seal(
+def _copy_data(
     packer: ListPacker, graph: Graph, request: Request, positions: Sequence[int], lasting: Lasting
 ) -> tuple[Payload, list[object], list[object], GpuUse]:
-    """Copy the data. Gives the graph's payload, each item's, what must stay alive, and the GPUs they use."""
+    """Finish the graph, and copy the arrays' memory.
+
+    Gives the graph's payload, each item's, what must stay alive meanwhile, and the GPUs that they use.
+    """
     items = request.items or ()
     drafts = packer.pack_all(items, positions)
     if graph.dynamic:
@@ -178,6 +181,7 @@ def _seal(
 
 
 def _not_copied(graph: Graph) -> list[str]:
+    """A notice about the variables for which each worker takes its own module's object."""
     listed = ", ".join(f"`{name}`" for name in sorted(set(graph.by_reference)))
     return [f"{listed} is not sent: each worker has its own, in the module that made it."] if listed else []
 

@@ -57,7 +57,10 @@ class ReaderThread:
                 self._idle.set()
 
     def _run(self, job: Callable[[], None], context: contextvars.Context, settings: Settings) -> None:
-        """Only what the caller has changed is set, so a `with` block in a generator stays in force."""
+        """Run a job under the caller's context variables and settings of torch.
+
+        Only what the caller has changed since the last job is set, so a `with` in a generator stays in force.
+        """
         for variable, value in context.items():
             if self._variables.get(variable, self) is not value:
                 variable.set(value)
@@ -76,7 +79,8 @@ class ReaderThread:
             self._inference.__exit__(None, None, None)
         torch_settings.write(torch, changed)
         # Choosing a GPU starts CUDA on it, even if it is the one that the thread has anyway.
-        if isinstance(gpu := changed.get("gpu"), int) and gpu != devices.current_gpu():
+        gpu = changed.get("gpu")
+        if isinstance(gpu, int) and gpu != devices.current_gpu():
             devices.select(gpu)
 
 
@@ -124,7 +128,9 @@ def _parts(value: Any) -> Iterable[object]:
 
 
 def _named(code: Any, names: dict[str, Any]) -> list[object]:
-    module = sys.modules.get(home := names.get("__name__", ""))
+    """The globals that some code names, unless it is a library's."""
+    home = names.get("__name__", "")
+    module = sys.modules.get(home)
     if home != "__main__" and module is not None and is_installed(module):
         return []
     inner = [part for each in code.co_consts if type(each) is type(code) for part in _named(each, names)]

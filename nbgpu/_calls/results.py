@@ -41,7 +41,7 @@ def failed(error: BaseException) -> Missing:
 
 
 class Rerun(NamedTuple):
-    """A later run of a cell, which `-o` has not bound to its name, since it has no value yet."""
+    """A later run of a cell that has no value yet. Until it has, `name` holds the earlier run's results."""
 
     results: "ResultList"
     namespace: dict[str, Any]
@@ -49,6 +49,8 @@ class Rerun(NamedTuple):
 
 
 def _reordering(method: Any) -> Any:
+    """Wrap a method of `list` that may part the values from their items."""
+
     @functools.wraps(method)
     def change(self: "ResultList", *args: Any, **options: Any) -> Any:
         self._give_up_order()
@@ -63,9 +65,7 @@ class ResultList(list[T]):
     def __init__(self, values: Iterable[Any] = ()) -> None:
         super().__init__(values)
         self._listed: list[Any] | None = list(range(len(self)))
-        self._yielded: YieldedItems | None = (
-            None  # in place of that list, where a live input has made the items
-        )
+        self._yielded: YieldedItems | None = None  # in place of that list, for a live input
         self._target: str | None = None  # the loop's, as written
         self._labels: list[dict[str, Any]] | None = None  # each item by name, where no target unpacks it
         self._tracker_data: dict[str, Any] | None = None  # from a pickle
@@ -73,14 +73,14 @@ class ResultList(list[T]):
         self._workers: list[int | None] = [None] * len(self)
         self._seconds: list[float | None] = [None] * len(self)
         self._seed: dict[str, int] | None = None
-        self._is_intact = True
-        self._displaced: tuple[int, int] | None = None  # a slot, and the id of what it held
+        self._is_intact = True  # each value is still in its item's slot
+        self._displaced: tuple[int, int] | None = None  # the last slot assigned, and the id of what it held
         self._origin: Any = None  # what `retry` runs
         self._style: Any = "item"  # how a function takes an item
         self._progress: Any = None  # what `--resume` goes on from, where the values are not enough
-        self._states: ListedItems | None = None  # where its values may be reused
+        self._states: ListedItems | None = None  # to tell which items were edited, if values may be reused
         self._rerun: Rerun | None = None
-        self._filling: Call | None = None
+        self._filling: Call | None = None  # the call that is putting values into it
         self._before_shown: Callable[[], None] = NoneType  # keeps its table from standing twice in a cell
         self._is_on_host = False  # whether its CUDA results were diverted to the host
 
@@ -131,6 +131,7 @@ class ResultList(list[T]):
         return self._listed[index] if self._listed and index < len(self._listed) else None
 
     def _check(self, member: str) -> None:
+        """Raise if the values can no longer be matched with their items, as `member` needs them to be."""
         if not self._is_intact or len(self) != len(self._workers):
             raise Error(
                 f"These Results were reordered or resized, so .{member} cannot tell which value is whose. "
@@ -147,7 +148,8 @@ class ResultList(list[T]):
 
     def _is_being_filled(self) -> bool:
         """Whether its call is running. One that was stopped is waited for, as it ends soon."""
-        if (call := self._filling) is not None and (call.stopped_as or call.is_patient):
+        call = self._filling
+        if call is not None and (call.stopped_as or call.is_patient):
             call.wait_for_end()
         return self._filling is not None
 
@@ -196,6 +198,7 @@ latest_map: ResultList | None = None  # for %gpu_debug
 
 
 def remember(results: ResultList) -> None:
+    """Make these the results that `nbgpu.last()` gives and, if they are a map's, that %gpu_debug uses."""
     global latest, latest_map
     latest = results
     if results._origin is not None:

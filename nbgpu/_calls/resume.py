@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 def open_checkpoint(
     path: str | os.PathLike[str], work: Work, uses: Uses, seed: Seed | None, options: Options
 ) -> "Checkpoint":
+    """Open a checkpoint's folder for this work, with the recipe and the details of what it reads."""
     # Most calls need not pay for this import.
     from nbgpu._checkpoint import Checkpoint, details, recipe, with_surroundings
 
@@ -92,7 +93,10 @@ def supersede(named: object, later: ResultList, namespace: dict[str, Any], name:
 
 
 def take_over(results: ResultList, earlier: object) -> list[str]:
-    """Reuse a value only for an item that is equal to its own, as that was when it ran. Gives notices."""
+    """Fill `results` from `earlier` ones, for `--resume`. Gives the notices to show.
+
+    A value is reused only for an item that is equal to its own, as that was when it ran.
+    """
     from nbgpu._checkpoint.keys import keys_of  # Most calls need not pay for this import.
 
     if not isinstance(earlier, ResultList):

@@ -16,7 +16,8 @@ _NAMED_REASONS = {each.reason for each in (CANCELLED, INTERRUPTED, PRUNED)}
 
 
 def status(results: ResultList, position: int) -> str:
-    if not isinstance(value := results[position], Missing):
+    value = results[position]
+    if not isinstance(value, Missing):
         return "done"
     if value.reason in _NAMED_REASONS:
         return value.reason
@@ -30,7 +31,7 @@ def targets(results: ResultList, position: int, item: object) -> dict[str, Any]:
 
 
 def trials(results: ResultList, running: Running = MappingProxyType({})) -> Trials:
-    """What the display needs. The call may go on filling the list."""
+    """The view from which the display draws its table and curves. The call may go on filling the list."""
     tracker, total = results._tracker, len(results)
 
     def row(position: int) -> Row:

@@ -14,7 +14,10 @@ _SMALL = 32  # elements
 
 
 def mark(value: Any, depth: int = 3) -> object:
-    """A value that changes when a small one is edited, or any other is replaced. Every call may make it."""
+    """A fingerprint that is cheap enough for every call.
+
+    It changes when a small value is edited, but for a large one only when that is replaced.
+    """
     kind = type(value)
     if is_plain(value):
         return repr(value) if kind is not int else value  # A NaN is not equal to itself.
@@ -32,7 +35,8 @@ def changed_since(steps: Iterable[SetupStep], namespace: Mapping[str, object]) -
     names = set()
     for step in steps:
         for name, (copied, told) in list(step.copied.items()):
-            if name in namespace and (now := mark(namespace[name])) not in (copied, told):
+            now = mark(namespace[name]) if name in namespace else copied
+            if now not in (copied, told):
                 step.copied[name] = copied, now
                 names.add(name)
     listed = ", ".join(f"`{name}`" for name in sorted(names))

@@ -45,7 +45,8 @@ class ListSink(ResultSink):
             placement.earlier.pop(index, None)
         if placement.has_diverted and not placement.overflowed and options["to"] != "cpu":
             self.notices.append("earlier CUDA results are on the host, so the others go there too.")
-        if (saver := self._saver) and self._only is None:
+        saver = self._saver
+        if saver is not None and self._only is None:
             self.notices.append(
                 f"reusing {saver.reused:,} of {len(results):,} results from {saver.folder.path}"
             )

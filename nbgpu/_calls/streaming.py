@@ -25,6 +25,8 @@ _IN_STEP = 0.02  # seconds; an input that is quicker never runs at the same time
 
 
 class _Raised:
+    """Stands for a failed item among the values, until its turn comes and its error is raised."""
+
     def __init__(self, error: BaseException) -> None:
         self.error = error
 
@@ -140,6 +142,7 @@ class Stream(Iterator[Any]):
         return True
 
     def _read(self, count: int) -> None:
+        """Read some items. A live input is read in the thread, so that values still come while it blocks."""
         if not count:
             return
         if self._thread is None:
@@ -158,6 +161,7 @@ def _read_in_thread(reader: Reader, count: int) -> None:
 
 
 def _abandon(call: CallHandle, reader: Reader, thread: ReaderThread | None) -> None:
+    """Cancel the call without waiting. The garbage collector may do this, in any thread."""
     call.engine.stop(call, "cancelled")
     reader.close()
     if thread is not None:

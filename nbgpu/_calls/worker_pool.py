@@ -98,6 +98,7 @@ class WorkerPool:
             return self._engines[-1]
 
     def rearrange(self, options: PoolOptions) -> None:
+        """Restart the pool with other options. The same ones change nothing."""
         with self._lock:
             if options != self.options:
                 options.check()  # A wrong option must not cost the workers that are running.
@@ -105,6 +106,7 @@ class WorkerPool:
                 self._start_over()
 
     def _changed_variables(self) -> str:
+        """Name the environment variables that have changed since the workers read them at their start."""
         if self.options.ray is not None:
             return ""
         changed = start_up_variables().items() ^ self._variables.items()

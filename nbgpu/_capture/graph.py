@@ -1,4 +1,13 @@
-"""The part of the notebook's globals that some code needs, pickled as one graph."""
+"""The part of the notebook's globals that some code needs, pickled as one graph.
+
+Pickling drives the search. Whenever the pickler meets a function of the notebook, the graph reads from its
+bytecode which globals it uses, and queues them. Each becomes an entry of its own, which may bring further
+functions. Only constants, modules and definitions travel inside the function that reads them, as does all
+that a method needs which unpickling itself will call.
+
+A global that code certainly reads must be sent, or the call fails. One that is only hinted at, as by a
+string, is sent if a probe shows that it can be.
+"""
 
 import bisect
 import difflib
@@ -61,38 +70,37 @@ class Graph(Serializer):
         self.index = EntryIndex()
         self._entry_of = self.index.entry_of
         self._has_one_memo = one_memo
-        self._is_in_entry = self._is_optional = (
-            False  # the latest entry is not yet in the index; it is optional
-        )
+        self._is_in_entry = False  # the latest entry is not yet in the index
+        self._is_optional = False  # a worker may fail to open the latest entry
         self._is_probe = False  # it is made only to see whether some globals can be sent
         self.namespace = namespace
         self.lasting = lasting
         self.assigned: Set[str] = frozenset()  # by the cell, before the code that is now being followed runs
         self.targets: Set[str] = frozenset()  # assigned before an item's own code can run
-        self.captured: dict[str, object] = {}
-        self.lasting_read: set[str] = set()
+        self.captured: dict[str, object] = {}  # the globals that are sent
+        self.lasting_read: set[str] = set()  # the workers' own names that its code reads
         self.unbound: set[str] = set()  # the names that its code reads, and the notebook lacks
-        self.definitions: list[FunctionType | type] = []
-        self.sources: dict[str, list[str]] = {}
+        self.definitions: list[FunctionType | type] = []  # those that go by value
+        self.sources: dict[str, list[str]] = {}  # the lines of their cells, by file name
         self.imports: set[str] = set()  # the modules that its code may import
-        self.shared_state: dict[str, str] = {}  # by variable
-        self.dynamic = False
+        self.shared_state: dict[str, str] = {}  # by variable, what it holds that copying disconnects
+        self.dynamic = False  # its code may look globals up by computed names
         self.stores: set[str] = set()  # the attributes that its code may assign
         self.modules = ModuleState(objects)
         self.stand_ins: Mapping[int, Any] = objects.stand_ins  # by id, what is pickled in an object's place
         self.package: str | None = None  # as in `Entry`, for those that are added from now on
-        self.left_behind: list[str] = []  # warnings
+        self.left_behind: list[str] = []  # warnings about optional entries that cannot be sent
         self.by_reference: list[str] = []  # the variables for which a worker takes its own module's object
         self._imported: dict[int, object] = {}  # the functions and classes that go by name
         self._options: list[tuple[int, str | None, bool, bool]] = []  # each entry's last four fields
         self._modules: list[ModuleType] = []
         self.words: set[str] = set()  # the attributes that its code names
-        self._wanted: list[str] = []
-        self._hinted: list[str] = []
+        self._wanted: list[str] = []  # the globals that are yet to be added,
+        self._hinted: list[str] = []  # and those to add if they can be sent
         self.labels: list[str] = []  # of the entries, for messages
         self.starts: list[tuple[int, object]] = []  # each entry's first view, and its value
-        self.read_only: Sequence[str] = ()  # the names
-        self._read_only = 0, 0  # how many entries, and views
+        self.read_only: Sequence[str] = ()  # the names in `share`
+        self._read_only = 0, 0  # how many of the first entries, and views, are theirs
         self._rebuilds_by_calling = False  # a notebook class has its own `__reduce__`
 
     def add(self, name: str, value: object, label: str) -> None:
@@ -103,7 +111,8 @@ class Graph(Serializer):
     def add_if_possible(self, name: str, value: object, label: str, *, warns: bool = False) -> str | None:
         """Add an entry that the call can do without, or give the reason why it cannot be sent."""
         self.add_globals(())
-        if (reason := self._try_dump(name, value, label, is_optional=True, warns=warns)) is None:
+        reason = self._try_dump(name, value, label, is_optional=True, warns=warns)
+        if reason is None:
             self.add_globals(())
         return reason
 
@@ -174,6 +183,7 @@ class Graph(Serializer):
         self.add_globals(())
 
     def add_globals(self, names: Iterable[str], *, if_possible: Iterable[str] = ()) -> None:
+        """Add these globals and those that are queued, and all that they need in turn."""
         self._wanted += names
         self._hinted += if_possible
         while self._wanted or self._hinted:
@@ -190,7 +200,7 @@ class Graph(Serializer):
         self.add_globals((), if_possible=sorted(names))
 
     def adopt(self, other: "Graph") -> None:
-        """Take over what an item's graph has learnt."""
+        """Take over what an item's graph has learnt about the code that the call will run."""
         self.definitions += other.definitions
         self.lasting_read |= other.lasting_read
         self.sources.update(other.sources)
@@ -293,6 +303,7 @@ class Graph(Serializer):
                 yield child
 
     def _note(self, facts: Facts) -> None:
+        """Take in what the analysis of a piece of code has found."""
         self.words |= facts.words
         self.stores |= facts.attribute_stores
         self.imports |= facts.imports
@@ -300,6 +311,7 @@ class Graph(Serializer):
         self.dynamic |= facts.dynamic
 
     def _lacks(self, name: str) -> bool:
+        """Whether a global that some code reads is still to be added. Notes a lasting or an unbound name."""
         if name in self.assigned or name in self.captured or name in _WORKERS_OWN:
             return False
         if name in self.lasting:
@@ -326,15 +338,17 @@ class Graph(Serializer):
         """Add an entry. A module's object goes by reference if a setup has changed it, or it cannot go."""
         place = self._place_of(name, value) if self._has_lasting_attributes else None
         if place is None or place[0].label(place[1]) not in self.lasting:
-            if (reason := self._try_dump(name, value, label)) is None:
+            reason = self._try_dump(name, value, label)
+            if reason is None:
                 return
-            if (place := self._place_of(name, value)) is None:
+            place = self._place_of(name, value)
+            if place is None:
                 raise TransferError(f"`{label}` cannot be sent to the workers: {reason}.\n{_ADVICE}")
         self.by_reference.append(label)
         self._try_dump(name, PickledCall(value_at, *place), label)
 
     def _place_of(self, name: str, value: object) -> tuple[Home, str] | None:
-        """Where one of the user's modules holds a changeable global too."""
+        """The user's module that holds a changeable global too, if any, and under which attribute."""
         return self.modules.place_of(value) if name.isidentifier() and not is_inert(value) else None
 
     @functools.cached_property

@@ -20,7 +20,10 @@ _SHARE_FOR_BULK = 16  # a long list joins it if one item in so many holds that l
 
 
 class ItemGraph(Graph):
-    """An item, and those of its globals that the call's graph lacks."""
+    """The pickle of one item, and of those of its globals that the call's graph lacks.
+
+    `is_as_sent` says whether an object of that graph may be referred to. Without it, all may.
+    """
 
     def __init__(self, shared: Graph, is_as_sent: Callable[[object], bool] | None = None) -> None:
         super().__init__(
@@ -73,6 +76,8 @@ class SharedGenerators:
 
 
 class ListPacker:
+    """Packs the items of a call that has them all before it begins."""
+
     def __init__(self, shared: Graph) -> None:
         self.graph = shared
         self._joined = 0
@@ -90,21 +95,22 @@ class ListPacker:
         seen: set[int] = set()
         generators = SharedGenerators(is_live=False)
         for position in positions:
-            graph = self.pack(position, items[position])
+            graph = self._pack(position, items[position])
             definitions = graph.definitions and self._worth_sharing(graph.definitions, seen)
             if definitions or graph.captured:
                 self.graph.add(SHARED, definitions, f"items[{position}]")
                 self.graph.add_globals(graph.captured)
-                graph = self.pack(position, items[position])
+                graph = self._pack(position, items[position])
             generators.note(graph, f"items[{position}]")
             self.graph.adopt(graph)
             drafts[position] = draft = graph.draft()
-            if len(positions) > 1 and (data := chunked(draft.data)) is not draft.data:
+            data = chunked(draft.data) if len(positions) > 1 else draft.data
+            if data is not draft.data:
                 drafts[position] = draft._replace(data=data)
         self.graph.assigned = assigned
         return drafts
 
-    def pack(self, position: int, item: object) -> ItemGraph:
+    def _pack(self, position: int, item: object) -> ItemGraph:
         graph = ItemGraph(self.graph)
         graph.add(ITEM, item, f"items[{position}]")
         return graph
@@ -129,7 +135,7 @@ def _is_named(definition: FunctionType | type) -> bool:
 def _parts(
     item: Any, path: str = "", depth: int = 3, only_bulky: bool = False
 ) -> Iterator[tuple[str, object]]:
-    """The arguments in an item, and the long lists and the like that these hold."""
+    """The arguments in an item, and the long lists and the like that these hold, each after its path."""
     kind = type(item)
     if depth and kind in (tuple, dict, list) and len(item) <= 64:
         if kind is list and not only_bulky:
@@ -150,7 +156,11 @@ def _is_pickled_whole(kind: type) -> bool:
 
 
 def common_parts(items: list[object]) -> list[object]:
-    """The arguments that most items have, as in `[(X, j) for j in range(4)]`, and the bulk that many have."""
+    """The parts that are worth sending once for all items, as a sample shows them.
+
+    These are the arguments that most items have, as in `[(X, j) for j in range(4)]`, and the long containers
+    that many have.
+    """
     sample = items[:: max(1, len(items) // 32) | 1]  # An even step would see one side of most grids.
     parts = [{id(part): part for _, part in _parts(item)} for item in sample]
     counts = Counter(key for each in parts for key in each)

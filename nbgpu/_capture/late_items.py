@@ -126,6 +126,7 @@ class LatePacker:
         return self._guard.is_unchanged(self.graph.entry_of_view(number))
 
     def _ship(self, draft: Draft) -> Payload:
+        """Copy the item's own memory. Its views of the graph's unchanged memory only point there."""
         hosted = self._memory.locate(draft.views) if self._memory else {}
         views = [view for position, view in enumerate(draft.views) if position not in hosted]
         earlier, self._addresses = self._addresses, {view.address for view in views}
@@ -137,7 +138,7 @@ class LatePacker:
 
 
 def _is_incidental(obj: object) -> bool:
-    """Whether it is in the graph only because any array's pickle has it."""
+    """Whether the graph has it only because any pickle may: an import, or an array's dtype."""
     return is_import(obj) or type(obj).__name__.endswith(("dtype", "DType"))
 
 

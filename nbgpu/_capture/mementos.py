@@ -208,6 +208,7 @@ class _Pickle(Serializer):
 
 
 def _stands_for_itself(value: Any) -> bool:
+    """Whether a memento refers to the very object: code without state, or an open text file."""
     if type(value) is FunctionType:  # A loop may bind the variables of a closure anew.
         return not value.__closure__ or value.__globals__.get("__name__") != "__main__"
     is_file = issubclass(type(value), io.TextIOBase) and not issubclass(type(value), io.StringIO)
@@ -247,6 +248,7 @@ def _array_size(value: Any) -> int:
 
 def _fills_its_memory(value: Any) -> bool:
     """Whether it is an array that is no small view of another, so that its memory may go when it does."""
-    if not (size := _array_size(value)):
+    size = _array_size(value)
+    if not size:
         return False
     return 2 * size > (value.untyped_storage().nbytes() if _is_tensor(value) else _array_size(value.base))

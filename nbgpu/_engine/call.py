@@ -26,6 +26,8 @@ Success = tuple[int, float, Any]
 
 
 class Failure(NamedTuple):
+    """An exception that an item has raised, or that stands for its worker's death or its timeout."""
+
     position: int
     error: BaseException
     worker: int
@@ -83,7 +85,7 @@ class Call:
         self.sink = sink
         self.reporter = reporter
 
-        self.last: int | None = None  # as in `Batch`
+        self.last: int | None = None  # the index of a growing call's last item, if its runner must know
         self.has_started = self.has_ended = self.is_output_closed = False
         self.is_patient = False  # the user has stopped it, and its items get time to save their work
         self.awaits_value = False  # one of those had returned, and is being packed
@@ -118,6 +120,7 @@ class Call:
         return "drained" if self.is_drained else "done"
 
     def wait(self, seconds: float) -> bool:
+        """Wait that long for its end, and say whether it has ended."""
         if not self.has_ended and self._latch.acquire(timeout=seconds):
             self._latch.release()
         return self.has_ended
@@ -168,12 +171,14 @@ class Call:
                 self.warnings.setdefault(text)
 
     def note_span(self, worker: int, first: int, items: int, seconds: float, failed: bool) -> None:
+        """Add a stretch of a worker's time, which ends now, to the panel's timeline."""
         end = monotonic() - self.began
         self.spans.append(Span(worker, max(end - seconds, 0), end, first, items, failed))
         if len(self.spans) > _MOST_SPANS * 2:
             self.spans = _merged(self.spans)
 
     def end(self) -> None:
+        """Tell the sink, let go of the call's data, and wake whoever waits."""
         try:
             with contextlib.closing(self.placement):
                 self.sink.conclude(self)

@@ -41,6 +41,7 @@ class Engine:
         return self._refusal is None and self._pid == os.getpid()
 
     def check_process(self) -> None:
+        """Raise in a fork of the notebook, which lacks the engine's thread."""
         if self._pid != os.getpid():
             raise Error(
                 "This call belongs to the process that made it, so a fork cannot wait for it. "
@@ -50,13 +51,15 @@ class Engine:
     @contextlib.contextmanager
     def answering(self) -> Iterator[None]:
         """Note that workers wait for this thread's answers, so that it must not wait for them."""
-        self._answering.add(thread := threading.get_ident())
+        thread = threading.get_ident()
+        self._answering.add(thread)
         try:
             yield
         finally:
             self._answering.discard(thread)
 
     def check_thread(self) -> None:
+        """Raise in a thread that is `answering`, since a new call of its own would never start."""
         if threading.get_ident() in self._answering:
             raise Error(
                 "A search's callback cannot use the search's pool, whose workers are waiting for it. "
@@ -64,15 +67,18 @@ class Engine:
             )
 
     def submit(self, call: Call, indices: Iterable[int], *, growing: bool = False) -> None:
+        """Start a call with these items. A `growing` one does not end until `extend` says that it has all."""
         with self._submit_lock:
             if self._refusal is None:
                 return self._post(self._dispatcher.submit, call, indices, growing)
         _abandon(call, self._refusal)
 
     def extend(self, call: Call, indices: Iterable[int], *, growing: bool) -> None:
+        """Give a growing call more items. `indices` is read later, in the engine's thread."""
         self._post(self._dispatcher.extend, call, indices, growing)
 
     def stop(self, call: Call, outcome: str | None) -> None:
+        """Interrupt the call's running items, and start no more. `outcome` becomes its `stopped_as`."""
         self._post(self._dispatcher.stop, call, outcome)
 
     def drain(self, call: Call) -> None:
@@ -95,6 +101,7 @@ class Engine:
         self._post(setattr, self, "_is_closing", True)
 
     def terminate(self) -> None:
+        """End the workers now. The calls so far end with an error."""
         self._post(self._refuse_calls, Error("The pool was stopped before this call had finished."))
 
     def join(self, seconds: float | None = None) -> bool:

@@ -1,4 +1,15 @@
-"""The IPython magics: parse a line, and make the call. A call's options come from `_calls/options.py`."""
+"""The IPython magics: each parses its line, compiles its cell, and makes a call.
+
+For `%%gpu_map lr in rates -o r --seed {seed}`:
+
+1. `magics.py` has the five magics, with their help. It gives the line to `line.py`, which reads it by the
+   magic's grammar (`options.py`). `words.py` splits off each value, and evaluates `{seed}`.
+2. `heading.py` compiles `lr in rates`. For a wrong word, `advice.py` finds the option that was meant.
+3. `map_cell.py` runs the map, and binds `r`. A line without a heading goes to `loop_cell.py` instead.
+4. `showing.py` decides what the cell displays.
+
+A call's options are declared in `_calls/options.py`. The grammar and `completion.py` take them from there.
+"""
 
 from typing import TYPE_CHECKING
 

@@ -22,7 +22,7 @@ def all_cell(
     pool: object = None,
     **given: Any,
 ) -> Results:
-    """Give a value from each worker, and bind them to `out`."""
+    """Run `body` once in each worker, and give their values, which `out` is bound to as well."""
     engine = workers_of(pool).engine()
     values: Results = Results._awaiting(broadcast.chosen_workers(engine, on))
     call = broadcast.all_call(

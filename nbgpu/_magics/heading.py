@@ -48,7 +48,8 @@ def evaluate_items(
     try:
         return eval(items, global_names, namespace)
     except TypeError as error:
-        is_own = error.__traceback__ and (below := error.__traceback__.tb_next) and not below.tb_next
+        below = error.__traceback__.tb_next if error.__traceback__ else None
+        is_own = below is not None and below.tb_next is None  # The expression raised it, and no callee.
         if is_own and "operand type" in str(error) and (suspects := _suspects(expression)):
             raise unknown_option(GPU_MAP, suspects[0][0]) from None
         raise

@@ -81,6 +81,7 @@ def parse_pool(line: str, namespace: dict[str, Any]) -> tuple[str, dict[str, Any
 
 
 def parse_debug(line: str, namespace: dict[str, Any]) -> int | None:
+    """The index that the line gives, if any."""
     with _usage(GPU_DEBUG):
         word = _Reader(GPU_DEBUG, line, namespace).read_around_one_word()
         index = Option(("INDEX",), "the index of a failed item, 0 or more", whole_number)
@@ -89,6 +90,7 @@ def parse_debug(line: str, namespace: dict[str, Any]) -> int | None:
 
 @contextmanager
 def _usage(grammar: Grammar) -> Iterator[None]:
+    """Turn an `OptionError` into a `UsageError` that shows the magic's form."""
     try:
         yield
     except OptionError as error:

@@ -29,7 +29,7 @@ def loop_cell(
     explain: bool = False,
     **given: Any,
 ) -> object:
-    """Give the value of the cell's last expression."""
+    """Run the cell with its loops mapped, and give the value of its last expression."""
     from nbgpu._loops.divide.cell import LoopCell
     from nbgpu._loops.replay import explanation, running  # Most calls need not pay for these imports.
 

@@ -28,6 +28,10 @@ def map_cell(
     pool: object = None,
     **given: Any,
 ) -> Results | Job:
+    """Map `body` over `items`, into the empty `values`.
+
+    `unnamed` are the results of this cell's last run, if that had no `-o`. `--resume` goes on from them.
+    """
     options = with_defaults(given)
     _check_ending(body, out)
     named = results_in(namespace, out) if options["resume"] else None
@@ -37,19 +41,16 @@ def map_cell(
         earlier, is_outdated = unnamed, False
     workers, work = workers_of(pool), Work.of_body(body, namespace)
     call = mapping.new_map(workers, work, Input(items), values, options, is_named=bool(out), earlier=earlier)
-    if isinstance(job := namespace.get(out or ""), Job) and not job.done():
+    job = namespace.get(out or "")
+    if isinstance(job, Job) and not job.done():
         call.reporter.notice(
             f"the job that `{out}` held is still running, and this call waits for its workers. To end both, "
             "run %gpu_pool restart."
         )
     if is_outdated:
         call.reporter.notice(f"`{out}` holds an earlier run's results, and only the latest run is resumed.")
-    del (
-        named,
-        earlier,
-        unnamed,
-        job,
-    )  # Their values may be large, and the name may soon be all that holds them.
+    # Their values may be large, and the name may soon be all that holds them.
+    del named, earlier, unnamed, job
     if options["resume"] and options["checkpoint"] is None and call.reused:
         call.reporter.notice(f"reusing {call.reused:,} of {call.total:,} results from `{out}`")
     if not options["background"]:
@@ -61,6 +62,7 @@ def map_cell(
 
 
 def _check_ending(body: Body, out: str | None) -> None:
+    """Warn where the cell's last lines will not do what the user seems to expect."""
     if re.search(r"\bnbgpu\.(log|item)\(", body.source) and not body.has_unused_value:
         out = None  # Its results are named for their metrics or their files.
     if out is not None and not body.has_value:
@@ -77,11 +79,13 @@ def _check_ending(body: Body, out: str | None) -> None:
 
 
 def results_in(namespace: dict[str, Any], name: str | None) -> object:
+    """What a name holds; for a job, its results."""
     named = namespace.get(name or "")
     return named.results if isinstance(named, Job) else named
 
 
 def run_and_bind(call: CallHandle, values: Results, namespace: dict[str, Any], out: str | None) -> Results:
+    """Run the call, and bind `out`. A run that fails before any value leaves an earlier binding alone."""
     try:
         call.run()
         return values
@@ -97,6 +101,7 @@ def run_and_bind(call: CallHandle, values: Results, namespace: dict[str, Any], o
 
 
 def _bind(namespace: dict[str, Any], name: str, value: Results | Job) -> None:
-    if isinstance(replaced := results_in(namespace, name), Results):
+    replaced = results_in(namespace, name)
+    if isinstance(replaced, Results):
         replaced._rerun = None
     namespace[name] = value

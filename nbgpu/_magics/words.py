@@ -25,6 +25,8 @@ class Field:
 
 @dataclass(frozen=True)
 class Word:
+    """One word of a line. Its `parts` are the characters and fields, without the quotes."""
+
     text: str
     """As it was typed."""
     parts: tuple[str | Field, ...]

@@ -115,6 +115,7 @@ class Search:
         return self._feed.is_over
 
     def _may_go_on(self) -> bool:
+        """Whether further trials may begin. Once not, the running ones are left to finish."""
         spent = 0 if self._began is None else monotonic() - self._began
         is_spent = spent >= self._limits.seconds or not self._limits.trials
         if not self._is_ending and (is_spent or self._error is not None or studies.is_stopped(self._study)):
@@ -155,7 +156,7 @@ class Search:
         return True
 
     def _use(self, question: UseStudy) -> object:
-        """The packed answer. An error is the objective's to handle."""
+        """Do what a worker asks of the study or its trial, and pack the value or the error."""
         index = question.position
         try:
             if index is None:
@@ -173,7 +174,7 @@ class Search:
             return pack_error(error)
 
     def _take_outcomes(self, event: Delivery | Failure) -> list[FrozenTrial]:
-        """Tell the study and the results. Gives the trials for the callbacks: not one that ends it all."""
+        """Tell the study and the results. Gives the trials for the callbacks: not a fatal failure."""
         with interrupt_deferred():
             if isinstance(event, Delivery):
                 return [self._take_value(event.worker, success) for success in event.successes]

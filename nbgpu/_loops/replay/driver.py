@@ -57,7 +57,7 @@ class _LoopLeniency(Leniency):
 
 
 class LoopDriver:
-    """`results` gets a slot for each pass."""
+    """One run of one mapped loop. `results` gets a slot for each pass."""
 
     def __init__(
         self,
@@ -100,10 +100,11 @@ class LoopDriver:
         remember(results)
         self._window = Window(feed, packer, reader, progress, results, may_break=self._division.may_break)
         self._steps_print = any(_PRINTING.intersection(step.code.co_names) for step in program.steps)
-        self._has_broken = self._follows_gap = False
-        self._drawn_from: set[Path] = set()
+        self._has_broken = False
+        self._follows_gap = False  # the previous pass was not replayed
+        self._drawn_from: set[Path] = set()  # the random generators that passes have drawn from
         self._files = SharedFiles(self._division.lines)
-        self._doubt: str | None = None
+        self._doubt: str | None = None  # the first part of a library's object that a pass has changed
 
     def run(self) -> bool:
         """Run the loop to its end, and say whether that was a `break`."""
@@ -142,6 +143,7 @@ class LoopDriver:
         return had_ended
 
     def _take_turn(self, current: Pass) -> None:
+        """Check and replay the pass that is due. One that was skipped or has failed has no record."""
         if current.record is None:
             self._reader.confirm_input(current)
             self._has_broken = current.is_skipped and current.index == self._progress.broke_at
@@ -167,6 +169,7 @@ class LoopDriver:
         self._files.add(record["files"])
 
     def _replay(self, current: Pass, record: Record) -> None:
+        """Do a pass's bookkeeping and note that for `--resume`, with no interrupt between the two."""
         progress, index, replayer = self._progress, current.index, self._replayer
         done = progress.done_steps if index in progress.applied else ()
         if self._steps_print:
@@ -193,6 +196,7 @@ class LoopDriver:
         self._doubt = self._doubt or next(iter(record["doubts"]), None)
 
     def _check_variables(self, *, thorough: bool = False) -> None:
+        """Raise if a variable that the work reads is no longer as the workers have it."""
         if names := self._guard.rebound() or self._guard.changed(thorough=thorough):
             name = names[0]
             reason = f"`{name}` changes in the notebook while the loop runs, and the passes' work reads it"
@@ -200,6 +204,7 @@ class LoopDriver:
             raise refusal(reason, self._division.where(name), advice=advice)
 
     def _stop(self) -> None:
+        """End the call. Unless the loop has broken, running passes finish: `--resume` can use them."""
         if self._has_broken:
             self._call.engine.stop(self._call, None)
         else:
@@ -220,6 +225,7 @@ class LoopDriver:
             seeds.draw()  # the draw that `peek` has left out
 
     def _remark(self) -> None:
+        """Tell the user where the loop may have differed from the plain one, or gained little."""
         call = self._call
         for name, reason in self._replayer.unbound.items():
             if reason:

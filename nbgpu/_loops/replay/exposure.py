@@ -1,4 +1,8 @@
-"""Makes sure that bookkeeping changes no object which the work of the same pass went on to use."""
+"""Makes sure that bookkeeping changes no object which the work of the same pass went on to use.
+
+In the plain loop, work that follows `keep(batch)` would see what `keep` did to the batch. The worker has
+skipped that line, so its result is right only if the replay leaves the batch alone.
+"""
 
 import contextlib
 from collections.abc import Iterator, Mapping
@@ -13,7 +17,10 @@ from nbgpu._objects.parts import is_drawing
 
 
 class ExposureCheck:
-    """Follows the replay of one record. `places` are the notebook's objects that it names."""
+    """Watches what one record brings to the notebook, until the last step that work has followed.
+
+    `places` are the notebook's objects that the record names.
+    """
 
     def __init__(
         self, program: Program, record: Record, targets: Targets, places: Mapping[int, object]
@@ -42,8 +49,9 @@ class ExposureCheck:
 
     @contextlib.contextmanager
     def receiving(self, roots: list[object], *, has_patches: bool) -> Iterator[None]:
-        """Around the patches of an event, which are the worker's own changes."""
-        if has_patches := has_patches and self._position <= self._last:
+        """Let the block apply an event's patches, which are the worker's own changes. Then watch `roots`."""
+        has_patches = has_patches and self._position <= self._last
+        if has_patches:
             self._check()
         yield
         if has_patches:
@@ -51,6 +59,7 @@ class ExposureCheck:
         self.add(roots)
 
     def end_event(self, *, is_last: bool) -> None:
+        """Go on to the next event. After the last one that matters, raise if anything has changed."""
         if self._position == self._last or (is_last and self._position < self._last):
             self._check()
         self._position += 1

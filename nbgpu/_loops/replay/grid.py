@@ -19,7 +19,10 @@ _SIMPLE = (VariableKind.PLAIN, VariableKind.CONTAINER, VariableKind.IMPORT, Vari
 
 
 class Grid:
-    """The passes of a loop, and of the `levels` of loops that are mapped with it. `first` is read ahead."""
+    """The passes of a loop, and of the nested loops that are mapped with it, which are its `levels`.
+
+    `first` has the targets of the first pass, which is read ahead so that their values can be described.
+    """
 
     def __init__(
         self, cell: LoopCell, loop: ast.For, items: Iterable[Any], namespace: dict[str, Any]
@@ -52,7 +55,7 @@ class Grid:
         return itertools.chain(iter([] if first is None else [first]), self._rest)
 
     def again(self, items: Iterable[Any]) -> Iterator[Targets]:
-        """The same for another reading of the outermost loop's items."""
+        """The passes for a second reading of the outermost loop's items."""
         passes = self._unpacked(self.levels[0], items, {})
         for inner in self.levels[1:]:
             passes = self._expanded(inner, passes)

@@ -1,4 +1,9 @@
-"""What one run of a loop has done, so that a resumed run does each pass's bookkeeping exactly once."""
+"""What one run of a loop has done, so that a resumed run does each pass's bookkeeping exactly once.
+
+That depends on the variables. If the cell begins with `scores = []`, the earlier passes must be replayed from
+their records. If `scores` was made in another cell, it still has their part, and they must be skipped. So a
+run notes each variable of the bookkeeping at its start and at its end, and the next run compares.
+"""
 
 import io
 from collections.abc import Iterable
@@ -20,7 +25,7 @@ _START_OVER = "or run the cell without --resume"
 
 
 class LoopProgress:
-    """Its `records` are those that were not replayed; with `keeps_records`, all."""
+    """The passes that one run has applied, and the records that it has not. With `keeps_records`, all."""
 
     def __init__(
         self,
@@ -59,7 +64,10 @@ class LoopProgress:
         self._at_end, self._last_values = self._marks(), self._identities(self._results)
 
     def go_on_from(self, earlier: "LoopProgress", again: frozenset[int]) -> None:
-        """Take over an earlier run. Each variable may have been set anew since, or not."""
+        """Decide which steps of an earlier run to do again. Raises if no choice gives the plain result.
+
+        `again` are the passes that are to run in any case.
+        """
         left, anew = self._compare(earlier)
         for group in self._groups():
             if group & left and group & anew:
@@ -117,6 +125,7 @@ class LoopProgress:
                 self.tracker.count_attempt(index)
 
     def record_for(self, current: Pass) -> Record | None:
+        """An earlier run's record of the pass, if that had the same item and counters."""
         if current.index in self.again:
             return None
         key, record = self.records.get(current.index, (None, None))
@@ -147,7 +156,7 @@ class LoopProgress:
         return left, anew
 
     def _groups(self) -> list[set[str]]:
-        """The kept names, joined where a step has several."""
+        """The bookkeeping's names, in groups that share steps, and so are redone together or not at all."""
         groups: list[set[str]] = []
         for step in self._steps:
             joined = [group for group in groups if group & step.names]
@@ -180,7 +189,10 @@ class _Same:
 
 
 def _keeps_output(value: object) -> bool:
-    """A bar or a logger only shows what it is told, and pyplot's figure ends with its cell."""
+    """Whether what was written to it is still there.
+
+    A bar or a logger only shows what it is told, and pyplot's figure ends with its cell.
+    """
     is_bar = any(base.__name__ == "tqdm" for base in type(value).__mro__)
     return (
         not is_bar

@@ -37,7 +37,11 @@ class Pass:
 
 
 class PassReader:
-    """`shadow` gives the same passes again. It is read in step with the replay, as the plain loop would."""
+    """Reads the passes of a loop, and notes each one's item by a key of its content.
+
+    `shadow` is a second reading of the same input, for a loop whose bookkeeping may change that. It is read
+    in step with the replay, as the plain loop would, and must give the same passes.
+    """
 
     def __init__(
         self,
@@ -102,6 +106,7 @@ class PassReader:
         return values[0] if len(values) == 1 else values
 
     def key_of(self, targets: Targets) -> object:
+        """A value that is equal for targets with equal content."""
         values = self._values(targets)
         return repr(values) if is_plain(values) else list(map(self._key_of_value, values))
 
@@ -145,6 +150,7 @@ class PassReader:
             return id(value)
 
     def _needed_by_bookkeeping(self, current: Pass) -> str | None:
+        """A changeable target that the pass's bookkeeping reads in the notebook, if there is one."""
         assert current.record is not None
         has_steps = len(current.record["events"]) > 1
         read = {path[0] for path, _ in current.record["places"] if has_steps} | self._division.roles.kept

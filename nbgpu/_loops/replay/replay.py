@@ -50,11 +50,13 @@ class ReplayedPass(NamedTuple):
 
 
 class Replayer:
+    """Applies records to the notebook: binds their names, patches its objects, and runs their steps."""
+
     def __init__(
         self, program: Program, namespace: dict[str, Any], guard: Guard[str], gpu: int | None
     ) -> None:
         self.has_begun = False  # a step of the latest pass has been done
-        self.has_patched = False  # likewise
+        self.has_patched = False  # the latest pass has changed one of the notebook's objects in place
         self.unbound: dict[str, str] = {}  # the names that are left so, and why
         self.seconds: dict[Step, float] = collections.defaultdict(float)
         self._program, self._division = program, program.division
@@ -68,7 +70,7 @@ class Replayer:
         self._first_states: dict[int, tuple[object, Shallow]] = {}
 
     def replay(self, record: Record, targets: Targets, done: Container[int] = ()) -> bool:
-        """Say whether the pass breaks the loop. The steps with numbers in `done` are left out."""
+        """Do one pass's bookkeeping, but for the steps in `done`. Say whether the pass breaks the loop."""
         self.has_begun = self.has_patched = False
         namespace = self._namespace
         namespace.update(targets)
@@ -81,6 +83,7 @@ class Replayer:
             namespace.update(before)
 
     def variable_at(self, path: Path) -> Any:
+        """The notebook's object at a path that a record names."""
         return self._follow(
             self._variable(str(path[0])) if ":" in str(path[0]) else self._namespace[path[0]], path[1:]
         )
@@ -123,10 +126,12 @@ class Replayer:
         return record["has_broken"]
 
     def _run(self, step: Step, operands: tuple[object, ...], exposure: ExposureCheck) -> str | None:
+        """Run one step of the bookkeeping. Gives the jump that it has made, such as "break", if any."""
         namespace = self._namespace
         if step.is_peek:
             with contextlib.suppress(Exception):
-                if keys_of([value := eval(step.code, namespace)])[0][0] == operands[0]:
+                value = eval(step.code, namespace)
+                if keys_of([value])[0][0] == operands[0]:
                     exposure.add([value])
                     return None
             reason = f"a pass's work reads a part of `{step.name}` that an earlier pass has written"
@@ -161,10 +166,12 @@ class Replayer:
             ) from error
 
     def _locate(self, record: Record, numbers: list[int], root: object, places: dict[int, object]) -> None:
+        """Add to `places` the objects under `root` that the record refers to by these numbers."""
         for number in numbers:
             path, class_name = record["places"][number]
             with contextlib.suppress(LookupError):
-                if type(value := self._follow(root, path[1:])).__name__ == class_name:
+                value = self._follow(root, path[1:])
+                if type(value).__name__ == class_name:
                     places[number] = value
             if number not in places:
                 raise Error(
@@ -179,6 +186,7 @@ class Replayer:
         )
 
     def _patch(self, kind: str, target: Any, state: Any) -> None:
+        """Make a change to one of the notebook's objects that the worker has made to its copy."""
         if kind == "object":
             self.has_patched = True
             apply_patch(target, state)
@@ -202,7 +210,8 @@ class Replayer:
 
 @contextlib.contextmanager
 def _torch_settings(settings: dict[str, object] | None) -> Iterator[None]:
-    if not settings or (torch := sys.modules.get("torch")) is None:
+    torch = sys.modules.get("torch")
+    if not settings or torch is None:
         yield
         return
     before = {name: value for name, value in torch_settings.read(torch).items() if name in settings}
@@ -214,7 +223,7 @@ def _torch_settings(settings: dict[str, object] | None) -> Iterator[None]:
 
 
 def _set_mode(network: Any, flags: list[bool]) -> bool:
-    """Say whether that has changed anything, as `_move` does."""
+    """Give each part of a network its `training` flag. Say whether that has changed anything."""
     others = [
         (part, flag) for part, flag in zip(network.modules(), flags, strict=True) if part.training != flag
     ]
@@ -224,6 +233,8 @@ def _set_mode(network: Any, flags: list[bool]) -> bool:
 
 
 def _move(network: Any, gpu: int | None, device: str, dtype: str | None) -> bool:
+    """Move a network to a kind of device, and a dtype. Say whether that has changed anything."""
+
     def places() -> list[tuple[Any, Any]]:
         return [(each.device, each.dtype) for each in (*network.parameters(), *network.buffers())]
 

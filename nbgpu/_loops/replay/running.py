@@ -72,7 +72,7 @@ class CellRun:
         return value
 
     def items(self, number: int, iterable: Any) -> Iterable[Any]:
-        """Map a loop, or else give its items back."""
+        """What the cell's own `for` goes through: nothing if this has mapped the loop, and else its items."""
         cell, namespace = self._cell, self._namespace
         loop, self.has_broken = cell.loops[number], False
         if not has_plain_target(loop):
@@ -81,7 +81,8 @@ class CellRun:
             )
         items = Input(iterable)
         length = None if syntax.may_break(loop.body) else items.length()  # It may have no end.
-        if not (head := list(itertools.islice(items, 1))):
+        head = list(itertools.islice(items, 1))
+        if not head:
             return ()
         grid = Grid(cell, loop, itertools.chain(iter(head), items), namespace)
         division = None
@@ -107,6 +108,7 @@ class CellRun:
         return Division(set(grid.first or ()), body, self._describer(grid), self._copied, lines)
 
     def _map(self, grid: Grid, division: Division, items: Input, length: int | None) -> None:
+        """Run the divided loop on the pool."""
         cell, namespace, loop = self._cell, self._namespace, grid.levels[0]
         for name in sorted(self._copied - namespace.keys()):
             raise OptionError(f"`{name}` cannot be copied: the notebook has no such variable.")
@@ -144,7 +146,8 @@ class CellRun:
         try:
             rerun.run()
         finally:
-            if (fresh := namespace.get(out)) is not results and isinstance(fresh, ResultList):
+            fresh = namespace.get(out)
+            if fresh is not results and isinstance(fresh, ResultList):
                 results._become(fresh)
                 namespace[out] = results
                 remember(results)
@@ -170,7 +173,7 @@ def note_failed_start(named: object, options: Options) -> None:
 
 
 def _take_history(named: object, options: Options) -> dict[LoopKey, LoopProgress]:
-    """What a run goes on from. Any other is forgotten, since only the latest run may be resumed."""
+    """The earlier loops that a run goes on from. All else is forgotten: only the latest run is resumed."""
     global _latest
     latest, _latest = _latest, {}
     history: dict[LoopKey, LoopProgress] = (isinstance(named, ResultList) and named._progress) or {}

@@ -15,7 +15,10 @@ from nbgpu._tracking.tracker import Tracker
 
 
 class RecordFolder:
-    """Records are read one by one, so that a resumed loop needs no more memory than the first run did."""
+    """One loop's folder in a checkpoint.
+
+    Records are read one by one, so that a resumed loop needs no more memory than the first run did.
+    """
 
     def __init__(
         self,
@@ -48,7 +51,7 @@ class RecordFolder:
         return record if fits else None
 
     def track(self, current: Pass, tracker: Tracker) -> None:
-        """Join what the folder and the notebook have of a pass."""
+        """Tie a pass's metrics and files to the folder, and save a record that only the notebook has."""
         index, is_finished = current.index, current.is_skipped or current.record is not None
         self._item_files.attach(tracker, index, is_finished=is_finished)
         if current.record is not None and f"{self._keys[index]}.pkl" not in self._files:

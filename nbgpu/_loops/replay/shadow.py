@@ -1,4 +1,8 @@
-"""Decides whether a loop's items can be read ahead, though its bookkeeping may change their source."""
+"""Decides whether a loop's items can be read ahead, though its bookkeeping may change their source.
+
+A loop over a list to which it appends has more items than reading ahead finds. Where that may be so, the
+input is read a second time, in step with the replay, to confirm each item. That reading is the shadow.
+"""
 
 import ast
 import functools
@@ -20,7 +24,7 @@ _MOST_PARTS = 50  # of one object
 
 
 def needs_shadow(loop: ast.For, iterator: object, division: Division, namespace: dict[str, Any]) -> bool:
-    """Whether the items must be read again, in step with the replay. Raises where that cannot tell."""
+    """Whether the input must be read a second time. Raises where that would not prove the items right."""
     roles, survey, where = division.roles, division.survey, quoted([loop.lineno], division.lines)
     named = {name: namespace[name] for name in sorted(syntax.names_read(loop.iter) & namespace.keys())}
     used_up = [name for name, value in named.items() if hasattr(type(value), "__next__")]
@@ -86,7 +90,7 @@ def _is_globals(value: object) -> bool:
 
 
 def without_bar(items: ast.expr) -> ast.expr:
-    """The same items, where a second progress bar would be in the way."""
+    """The expression of a loop's items without its `tqdm(...)`, so that the shadow draws no second bar."""
     if isinstance(items, ast.Call) and items.args:
         if syntax.callee_word(items) == "tqdm":
             return without_bar(items.args[0])

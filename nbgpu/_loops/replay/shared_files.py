@@ -8,7 +8,10 @@ from nbgpu._worker.files import FileUse
 
 
 class SharedFiles:
-    """`overwritten` and `appended_to` get the first file that several passes have only written to."""
+    """The files that the passes so far have opened.
+
+    `overwritten` and `appended_to` name the first that several of them have written, and none has read.
+    """
 
     def __init__(self, lines: Sequence[str]) -> None:
         self.overwritten: str | None = None
@@ -17,7 +20,10 @@ class SharedFiles:
         self._earlier: dict[FileUse, int] = {}
 
     def add(self, uses: Mapping[FileUse, int]) -> None:
-        """Take in the next pass's. Raises if it reads what another writes, or the other way round."""
+        """Note the files of one more pass, each with the line that opened it.
+
+        Raises if it reads a file that another pass has written, or writes one that another has read.
+        """
         for (path, kind), line in uses.items():
             other = {"read": "write", "write": "read"}.get(kind)
             if other is not None and (path, other) in self._earlier:

@@ -1,4 +1,9 @@
-"""The passes that have been read and not yet replayed. It keeps the workers busy, in bounded memory."""
+"""The passes that have been read and not yet replayed.
+
+The feed bounds how many are running. But records come in any order and are replayed in order, so those behind
+a slow pass pile up here, and the window bounds them too. Each pass is held back until the next has been read,
+since a worker must know which is the last: that one sends the final values of the loop's names.
+"""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -49,7 +54,10 @@ class PassFeed(Feed):
 
 
 class Window:
-    """With `may_break`, a failure is shown only when its turn comes: the plain loop may never get so far."""
+    """Feeds passes to the workers, and gives them back in order as `due`.
+
+    With `may_break`, a failure is shown only when its turn comes: the plain loop may never get so far.
+    """
 
     def __init__(
         self,
@@ -132,15 +140,15 @@ class Window:
         return not (is_full or self.due)
 
     def _take(self, current: Pass) -> None:
-        """Take a pass's item as it is now, unless an earlier run has its record."""
+        """Give a pass its slot, and an earlier run's record or else a payload of its item as it is now."""
         call, item = self._call, None
         current.is_skipped = self._progress.is_done(current)
         is_asked_for = current.index in self._progress.again
         if not current.is_skipped:
             self._reader.count_ahead(current)
             item, current.record = self._reader.item_of(current), self._progress.record_for(current)
-            if current.record is None and (folder := self._feed.folder) and not is_asked_for:
-                current.record = folder.load(current, call.placement.chosen_device)
+            if current.record is None and self._feed.folder is not None and not is_asked_for:
+                current.record = self._feed.folder.load(current, call.placement.chosen_device)
             if not (current.record and current.record["is_full"]):
                 current.payload = payload = self._packer.payload(current.index, item)
                 if type(payload) is Payload:
@@ -185,6 +193,7 @@ class Window:
             self._is_ending |= record["has_broken"] or record["refusal"] is not None
 
     def _finish(self, current: Pass, worker: int | None, seconds: float | None) -> None:
+        """Count a pass as waiting for its turn, and keep its record in case the loop stops before that."""
         record = current.record
         current.size += record["size"] if record else 0
         self._waiting_bytes += current.size

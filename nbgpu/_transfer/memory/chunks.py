@@ -28,7 +28,10 @@ _chunks: "weakref.WeakValueDictionary[bytes, _Chunk]" = weakref.WeakValueDiction
 
 
 class Chunked:
-    """A copy of `data`, in chunks that are shared by content. `address` says where memory is to be cut."""
+    """A copy of `data`, in chunks that are shared by content.
+
+    `address` is where the data lies in memory. The cuts follow it, so that overlapping views share chunks.
+    """
 
     def __init__(self, data: bytes | memoryview, address: int = 0) -> None:
         self._size, self._chunks = len(data), []
@@ -60,12 +63,12 @@ class Slice:
 
 
 def chunked(data: bytes) -> bytes:
-    """What to hold in place of `data` until it is sent."""
+    """What to hold in place of `data` until it is sent: its chunks, unless it is short."""
     return cast(bytes, Chunked(data)) if type(data) is bytes and len(data) >= _WORTH_CHUNKING else data
 
 
 def for_queue(payload: Payload) -> Payload:
-    """The payload, for one that may wait among many with much the same content."""
+    """The payload in chunks, for one that may wait among many with much the same content."""
     for block in payload.blocks:
         block.data = block.data and chunked(block.data)
     return payload._replace(data=chunked(payload.data))
