@@ -57,10 +57,17 @@ def snapshot() -> Context:
         recursion_limit=sys.getrecursionlimit(),
         filters=[
             (action, text, kind.__module__, kind.__name__, place, line)
-            for action, text, kind, place, line in warnings.filters
+            for action, text, kind, place, line in _filters_in_force()
             if isinstance(kind, type)
         ],
     )
+
+
+def _filters_in_force() -> Any:
+    """A free-threaded Python keeps the filters of a `catch_warnings` block apart from `warnings.filters`."""
+    if getattr(sys.flags, "context_aware_warnings", False):
+        return warnings._get_filters()  # type: ignore[attr-defined]
+    return warnings.filters
 
 
 def for_replay(context: Context) -> Context:
