@@ -68,8 +68,15 @@ def pytest_collection_modifyitems(config, items):
         items.sort(key=rank)
 
 
-def pytest_collection_finish():
-    gc.freeze()  # The garbage collector need not look through the libraries and the tests again and again.
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector from looking through the libraries and the tests again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_runtest_setup(item):
@@ -90,15 +97,30 @@ def shared_kernel(tmp_path_factory):
     kernel.close()
 
 
+@pytest.fixture(scope="session")
+def library_kernel(tmp_path_factory):
+    """The shared kernel of the tests that are marked `libraries`.
+
+    Large libraries slow down a kernel for good: its garbage collections, its tracebacks and nbgpu's search
+    for patches look through them, and each worker that replaces another imports them again.
+    """
+    kernel = Notebook(tmp_path_factory.mktemp("libraries"))
+    yield kernel
+    kernel.close()
+
+
 @pytest.fixture
-def notebook(shared_kernel, pool_options, tmp_path):
+def notebook(request, pool_options, tmp_path):
     """A kernel in `tmp_path`, with a warm pool of 2 and no names but `os`, `sys`, `warnings` and `nbgpu`."""
-    shared_kernel.folder = tmp_path
-    shared_kernel.cells.clear()
-    shared_kernel.run(RESET.format(folder=str(tmp_path), pool=pool_options))
-    yield shared_kernel
-    if not all(cell.finished for cell in shared_kernel.cells.values()):
-        shared_kernel.interrupt()
+    has_room = "--ray" not in pool_options and not has_gpu()  # for a second pool
+    is_apart = has_room and request.node.get_closest_marker("libraries")
+    kernel = request.getfixturevalue("library_kernel" if is_apart else "shared_kernel")
+    kernel.folder = tmp_path
+    kernel.cells.clear()
+    kernel.run(RESET.format(folder=str(tmp_path), pool=pool_options))
+    yield kernel
+    if not all(cell.finished for cell in kernel.cells.values()):
+        kernel.interrupt()
 
 
 @pytest.fixture

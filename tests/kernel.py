@@ -120,9 +120,9 @@ class Notebook:
         self.run("%load_ext nbgpu")
         self.process = psutil.Process(self.value("__import__('os').getpid()"))
 
-    def start(self, code, *, stdin=False, cell_id=None):
+    def start(self, code, *, stdin=False, cell_id=None, history=True):
         """Send a cell, and do not wait for it."""
-        content = {"code": code, "silent": False, "store_history": True, "user_expressions": {}}
+        content = {"code": code, "silent": False, "store_history": history, "user_expressions": {}}
         content |= {"allow_stdin": stdin, "stop_on_error": False}
         metadata = {"cellId": cell_id} if cell_id else {}
         request = self.client.session.msg("execute_request", content, metadata=metadata)
@@ -154,8 +154,8 @@ class Notebook:
         """Run a cell that may fail."""
         return self.finish(self.start(code))
 
-    def run(self, code, cell_id=None):
-        cell = self.finish(self.start(code, cell_id=cell_id))
+    def run(self, code, **options):
+        cell = self.finish(self.start(code, **options))
         assert cell.error is None and "UsageError" not in cell.stderr, cell.traceback + cell.stderr
         return cell
 

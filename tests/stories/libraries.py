@@ -1,6 +1,7 @@
 """For tests of libraries that are slow to import, or that change the kernel which imports them."""
 
 import importlib.util
+import re
 
 import pytest
 
@@ -22,6 +23,15 @@ OFFLINE = {
 def needs(*modules):
     missing = [name for name in modules if importlib.util.find_spec(name) is None]
     return pytest.mark.skipif(bool(missing), reason=f"needs {', '.join(missing)}")
+
+
+def names_of(table):
+    """A table's names as parameters. A story whose code uses a large library is marked `libraries`."""
+    large = re.compile(r"sklearn|matplotlib|torch\.optim|deterministic_algorithms")
+    return [
+        pytest.param(name, marks=pytest.mark.libraries if large.search(str(story)) else ())
+        for name, story in table.items()
+    ]
 
 
 def own_kernel(folder, pool_options):

@@ -56,6 +56,7 @@ def test_parametrized_modules_go_out_and_come_back(notebook):
     assert mapped(notebook, "each(x).tolist()", "each in r --checkpoint others") == expected
 
 
+@pytest.mark.libraries
 def test_an_item_trains_and_strips_only_its_own_parametrizations(notebook):
     notebook.run(f"{PARAMETRIZED}\noptimizer = torch.optim.SGD(net.parameters(), 0.1)")
     body = """

@@ -97,6 +97,7 @@ r = await asyncio.gather(*(loop.run_in_executor(executor, pow, 2, n) for n in ra
     assert notebook.value("r") == [1, 2, 4, 8]
 
 
+@pytest.mark.libraries
 def test_grid_search_gives_the_serial_scores(notebook):
     notebook.run("""
 import joblib
@@ -131,6 +132,7 @@ def run(function, count):
     ]
 
 
+@pytest.mark.libraries
 def test_an_optuna_ask_and_tell_loop(notebook):
     pytest.importorskip("optuna")
     notebook.run("""

@@ -328,8 +328,9 @@ def test_a_change_that_may_be_no_setting_gives_a_warning_until_it_is_accepted(no
     )
 
 
+@pytest.mark.slow
 def test_models_and_data_that_are_made_anew_after_a_restart_are_no_change(restart):
-    for reused in (0, 1):
+    for reused in (0, 2):
         kernel = restart()
         kernel.run("""
 import logging, numpy as np, pandas as pd, torch
@@ -341,8 +342,8 @@ optimizer, pipeline = torch.optim.Adam(net.parameters()), make_pipeline(Standard
 loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(2000, 4)), shuffle=True)
 frame, tags, log = pd.DataFrame(np.random.rand(2000, 2)), {"a", "b", "c"}, logging.getLogger("mine")""")
         body = "len([net, optimizer, pipeline, loader, frame, tags, log])"
-        text = kernel.run(f"%%gpu_map i in [0] -o r --checkpoint saved\n{body}").text
-        assert f"reusing {reused} of 1" in text and "has changed" not in text
+        text = kernel.run(f"%%gpu_map i in range(2) -o r --checkpoint saved\n{body}").text
+        assert f"reusing {reused} of 2" in text and "has changed" not in text
 
 
 @pytest.mark.parametrize("use", ["train(i)", "models.train(i)"])

@@ -38,6 +38,7 @@ train()
 """
 
 
+@pytest.mark.libraries
 def test_six_items_train_a_model_with_its_adam_from_the_same_start(notebook):
     notebook.run(TRAINING)
     before = notebook.value("model[0].weight.tolist()")
@@ -173,6 +174,7 @@ def test_imap_names_a_generator_that_its_items_share(notebook):
     assert cell.stderr.count("`items[0]` is copied for each item") == 1
 
 
+@pytest.mark.libraries
 def test_the_sampler_of_optuna_trials_is_named(notebook):
     pytest.importorskip("optuna")
     notebook.run("import optuna\nstudy = optuna.create_study(sampler=optuna.samplers.RandomSampler(0))")
@@ -273,6 +275,7 @@ def test_two_items_that_write_one_file_are_told_so(notebook, marks, save):
     assert not notebook.run(cell.format(2, save.format("f'best-{i}.pt'"))).stderr
 
 
+@pytest.mark.libraries
 def test_two_items_that_log_to_tensorboards_default_folder_are_told_so(notebook, marks):
     notebook.run("from tensorboard.summary.writer.event_file_writer import EventFileWriter")
     cell = "%%gpu_map i in range(2) -o r\nmark({0}), until({0}, 2)\nEventFileWriter({1!r}).close()\ni"

@@ -72,6 +72,7 @@ cases = [(maker, target) for maker in range(len(MAKERS)) for target in (0, 1)]
     assert one_worker.value("[(m, t) for m, t in cases if differences([(m, 0, 0)], each_change(m, t))]") == []
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize(
     ("content", "use"),
     [

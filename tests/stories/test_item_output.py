@@ -122,6 +122,7 @@ def test_an_item_can_update_a_display_of_the_notebook(notebook):
     assert updates["mine"] == {"text/plain": "7"}
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize("ending", ["plt.show()", "None", "plt.plot([i])"])
 def test_each_items_figure_shows_once(notebook, ending):
     notebook.run("import matplotlib.pyplot as plt")

@@ -149,10 +149,12 @@ def test_an_import_of_gpu_all_that_the_notebook_has_too_survives_a_restart(fresh
 
 
 @pytest.mark.local
-def test_a_pool_with_new_options_has_no_gpu_all_work_to_lose(fresh):
-    fresh.run("%%gpu_all\nweights = 'trained'")
-    fresh.run("%gpu_pool -n 1")
-    text = fresh.fail("nbgpu.map(os._exit, [1])").text + fresh.run("nbgpu.map(abs, [1])").text
+def test_a_pool_with_new_options_has_no_gpu_all_work_to_lose(light_notebook):
+    notebook = light_notebook()
+    notebook.run("import nbgpu, os\n%gpu_pool -n 2")
+    notebook.run("%%gpu_all\nweights = 'trained'")
+    notebook.run("%gpu_pool -n 1")
+    text = notebook.fail("nbgpu.map(os._exit, [1])").text + notebook.run("nbgpu.map(abs, [1])").text
     assert "exited with code 1" in text and "%%gpu_all" not in text
 
 

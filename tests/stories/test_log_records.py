@@ -150,6 +150,7 @@ own.stream.getvalue()""")
     assert notebook.value("list(r), len(records)") == (["0\n", "1\n"], 2)
 
 
+@pytest.mark.libraries
 @needs("optuna")
 def test_a_librarys_records_go_where_the_notebook_has_sent_them(notebook):
     notebook.run("import optuna\ndef make(name): optuna.create_study(study_name=name)")

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.stories.libraries import names_of
 from tests.stories.whole_loops import like_the_plain_loop, refusal, start
 
 PANDAS = "import pandas as pd\ndf = pd.DataFrame({'text': ['a', 'bb', 'ccc'], 'n': [1, 2, 3]})"
@@ -319,7 +320,7 @@ OUTLETS = {
 LOOPS = COLLECTING | IDENTITY | CONTROL | OUTLETS
 
 
-@pytest.mark.parametrize("name", LOOPS)
+@pytest.mark.parametrize("name", names_of(LOOPS))
 def test_the_notebook_ends_as_after_the_plain_loop(notebook, name):
     like_the_plain_loop(notebook, *LOOPS[name])
 

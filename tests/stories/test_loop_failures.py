@@ -116,6 +116,7 @@ def test_resume_refuses_where_it_cannot_tell_what_is_done(notebook, edit, loop, 
     assert notebook.value("out, total") == before
 
 
+@pytest.mark.libraries
 def test_a_checkpoint_gives_a_notebook_that_starts_anew_the_variables_and_the_models(notebook):
     before = """
 from sklearn.linear_model import Ridge

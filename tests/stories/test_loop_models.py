@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.stories.libraries import needs
+from tests.stories.libraries import names_of, needs
 from tests.stories.whole_loops import like_the_plain_loop, refusal, start
 
 NET = """
@@ -200,17 +200,18 @@ CHAINED = {
 }
 
 
-@pytest.mark.parametrize("name", FINE)
+@pytest.mark.parametrize("name", names_of(FINE))
 def test_what_a_pass_overwrites_comes_home(notebook, name):
     like_the_plain_loop(notebook, *FINE[name])
 
 
-@pytest.mark.parametrize("name", CHAINED)
+@pytest.mark.parametrize("name", names_of(CHAINED))
 def test_a_model_that_carries_state_between_passes_is_refused(notebook, name):
     before, loop, words = CHAINED[name]
     assert words in refusal(notebook, before, loop)
 
 
+@pytest.mark.libraries
 def test_an_epoch_loop_is_told_what_to_do_and_changes_nothing(notebook):
     message = refusal(notebook, f"{OPTIMIZER}\nbefore = whole(net)", CHAINED["epochs"][1])
     assert "line 5: opt.step()" in message and "run the cell without %%gpu_map" in message

@@ -337,6 +337,7 @@ def test_an_object_that_the_notebook_names_arrives(notebook, write):
     check_like_the_loop(notebook, "import queues as q\nq.waiting.rotate()", "q.first()")
 
 
+@pytest.mark.libraries
 def test_a_model_that_a_modules_function_has_trained_arrives(notebook, write):
     source = """
 import torch

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.stories.libraries import names_of
 from tests.stories.loop import check_a_setting_arrives, mapped
 
 # How to read it, how to change it, and how to change it back.
@@ -34,7 +35,7 @@ TORCH_SETTINGS = {
 }
 
 
-@pytest.mark.parametrize("name", TORCH_SETTINGS)
+@pytest.mark.parametrize("name", names_of(TORCH_SETTINGS))
 def test_a_torch_setting_comes_from_the_notebook_alone(notebook, name):
     read, change, undo = TORCH_SETTINGS[name]
     notebook.run("import torch")

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.stories.libraries import names_of
 from tests.stories.loop import check_like_the_loop, mapped
 
 STORIES = {
@@ -184,7 +185,7 @@ def test_like_the_loop(notebook, story):
     check_like_the_loop(notebook, *STORIES[story])
 
 
-@pytest.mark.parametrize("story", TORCH_STORIES)
+@pytest.mark.parametrize("story", names_of(TORCH_STORIES))
 def test_with_torch_like_the_loop(notebook, story):
     setup, body = TORCH_STORIES[story]
     notebook.run("import torch\nwarnings.filterwarnings('ignore', '.*torch.jit')")

@@ -3,6 +3,7 @@
 import pytest
 
 pytest.importorskip("optuna")
+pytestmark = pytest.mark.libraries
 
 
 @pytest.fixture(autouse=True)

@@ -39,6 +39,7 @@ def wait_for_panel(notebook, cell, words):
     return cell.displays[-1]
 
 
+@pytest.mark.libraries
 def test_the_panel_is_above_what_items_printed_before_it_came(notebook):
     notebook.run(SETUP)
     cell = notebook.start("""%%gpu_map i in range(200) -o r
@@ -69,6 +70,7 @@ def test_many_quick_calls_that_print_leave_at_most_one_empty_place(notebook):
     assert texts(cell) == ["", "".join(f"[item {i}] hello\n" for i in range(30))]
 
 
+@pytest.mark.libraries
 def test_figures_and_both_streams_leave_room_for_the_traceback(notebook):
     notebook.run(SETUP)
     cell = notebook.start("""%%gpu_map i in range(40)
@@ -115,6 +117,7 @@ wait_for("go")""")
     notebook.finish(cell)
 
 
+@pytest.mark.libraries
 def test_the_panel_keeps_its_height_when_a_bar_goes(notebook):
     notebook.run(SETUP)
     cell = notebook.start("""%%gpu_map _ in [0] -o r

@@ -36,6 +36,7 @@ def on_device(request):
     return f"device = torch.device({request.param!r})\n"
 
 
+@pytest.mark.libraries
 def test_a_k_fold_with_out_of_fold_predictions(notebook, on_device):
     before = "from sklearn.model_selection import KFold\ny = X.sum(1, keepdim=True)"
     loop = """
@@ -91,6 +92,7 @@ def test_a_model_that_each_pass_moves_to_the_device(notebook, on_device):
     like_the_plain_loop(notebook, f"{on_device}net, out = make(), []", loop, "out, net[0].weight.device.type")
 
 
+@pytest.mark.libraries
 def test_an_epoch_loop_is_refused(notebook, on_device):
     before = f"{on_device}net = make().to(device).eval()\nopt = torch.optim.SGD(net.parameters(), 0.1)"
     loop = (
@@ -181,6 +183,7 @@ writer.close()
     like_the_plain_loop(notebook, on_device + before, loop, check)
 
 
+@pytest.mark.libraries
 def test_a_figure_that_a_pass_makes_is_shown_once(notebook):
     start(notebook, "import matplotlib.pyplot as plt")
     cell = notebook.run(

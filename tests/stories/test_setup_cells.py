@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.kernel import wait_until
+from tests.stories.marks import Marks
 
 
 def set_up(notebook, *cells):
@@ -153,9 +154,11 @@ def test_a_changed_variable_does_not_destroy_what_gpu_all_has_built(light_notebo
 
 @pytest.mark.parametrize("ending", ["%gpu_pool stop", "%gpu_pool restart"])
 def test_a_worker_that_is_stopped_closes_its_files_and_runs_its_exit_handlers(
-    notebook, forget, marks, ending
+    light_notebook, pool_options, ending
 ):
-    notebook.run("import atexit, gzip")
+    notebook = light_notebook()
+    marks = Marks(notebook)
+    notebook.run(f"import atexit, gzip\n%gpu_pool {pool_options}")
     notebook.run(
         "%%gpu_all\natexit.register(mark, 'left')\nlog = gzip.open(f'{nbgpu.worker().index}.gz', 'wt')"
     )

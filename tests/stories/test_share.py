@@ -69,6 +69,7 @@ frame = pd.DataFrame({"k": [1, 1, 2], "v": 1.0})
 """
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize(
     ("value", "use"),
     [
@@ -100,6 +101,7 @@ def test_a_librarys_own_caches_and_counters_break_no_promise(notebook, value, us
     assert "has changed" not in notebook.run(f"%%gpu_map j in range(2) -o r --share x\n{use}\nj").text
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize(
     ("value", "change"),
     [

@@ -98,8 +98,8 @@ kept = nbgpu.map(large, range(2))""")
     assert notebook.value("[int(each[0]) for each in nbgpu.map(large, range(2))]") == [0, 1]
 
 
-def test_notebooks_that_start_their_pools_at_once_keep_apart(new_notebook):
-    notebooks = [new_notebook(NBGPU_START="spawn") for _ in range(3)]
+def test_notebooks_that_start_their_pools_at_once_keep_apart(light_notebook):
+    notebooks = [light_notebook() for _ in range(3)]
     cells = []
     for number, notebook in enumerate(notebooks):
         notebook.start(f"import nbgpu\nnumber = {number}\n%gpu_pool -n 2 --gpus none")

@@ -50,6 +50,7 @@ def test_to_frame_spreads_a_dict_into_columns(notebook):
     assert notebook.value("frame['half'].fillna(-1).tolist()") == [0.5, -1]
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize(
     "ending",
     [
@@ -88,6 +89,7 @@ def test_a_cell_that_only_prints_or_ends_in_a_semicolon_shows_no_table(notebook,
     assert len(notebook.run("_").contents("execute_result")) == 1
 
 
+@pytest.mark.libraries
 @pytest.mark.parametrize("body", ["i or None", "[]", "';'", "i  # as it is;", "i, plt.plot([i])"])
 def test_any_real_value_shows_the_table(notebook, body):
     cell = notebook.run(f"%%gpu_map i in range(2)\nimport matplotlib.pyplot as plt\n{body}")

@@ -32,7 +32,7 @@ def start(notebook, before=""):
 def like_the_plain_loop(notebook, before, loop, check, options=""):
     """Run both, compare the values of `check`, and give the mapped cell."""
     start(notebook, before)
-    notebook.run(loop)
+    notebook.run(loop, history=False)  # or nbgpu may suspect it of a patch, and search the libraries
     expected = notebook.value(check)
     start(notebook, f"{before}\nearlier = nbgpu.last()")
     cell = notebook.run(f"%%gpu_map {options}\n{loop}")
