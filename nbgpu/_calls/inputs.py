@@ -6,11 +6,11 @@ import gc
 import itertools
 import math
 import operator
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nbgpu._devices import host_memory
+from nbgpu._objects import traits
 from nbgpu._util import ATOMS
 from nbgpu._util.errors import OptionError
 from nbgpu._util.walk import Walk
@@ -93,8 +93,8 @@ def _runs_no_user_code(iterator: Any) -> bool:
     if kind in _OVER_CONTAINERS or kind in _COMBINING or kind in (itertools.count, itertools.repeat):
         return True
     if kind in _BY_INDEX:
-        arrays = [getattr(sys.modules.get(name), "ndarray", None) for name in ("numpy", "cupy")]
-        return type(iterator.__reduce__()[1][0]) in (tuple, str, *arrays)
+        source = type(iterator.__reduce__()[1][0])
+        return source in (tuple, str) or bool(traits.ARRAYS.own(source))  # A subclass may run any code.
     if kind is itertools.islice:
         return all(_runs_no_user_code(each) for each in gc.get_referents(iterator) if each is not kind)
     inner = _inner(iterator)

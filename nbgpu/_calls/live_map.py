@@ -17,6 +17,7 @@ from nbgpu._capture.graph import Graph
 from nbgpu._capture.guard import Guard
 from nbgpu._engine.engine import Engine
 from nbgpu._environment import seeds
+from nbgpu._objects import traits
 from nbgpu._objects.leniency import Leniency
 from nbgpu._transfer.memory.regions import Region
 from nbgpu._util.errors import Error
@@ -117,14 +118,13 @@ def _lent_arrays(graph: Graph, lent: list[object]) -> dict[str, list[object]]:
     """By variable, the GPU arrays whose memory the workers read in place."""
     addresses = {view.address for each in lent if isinstance(each, Region) for view in each.views}
     tensor = getattr(sys.modules.get("torch"), "Tensor", ())
-    cupy_array = getattr(sys.modules.get("cupy"), "ndarray", ())
     arrays = defaultdict(list)
     obj: Any
     for entry, obj in graph.index.objects() if addresses else ():
         if issubclass(type(obj), tensor) and str(obj.layout) == "torch.strided" and not obj.is_nested:
             if obj.data_ptr() in addresses:  # Only its memory is lent: a new `grad`, say, does no harm.
                 arrays[graph.labels[entry]].append(obj.detach())
-        elif issubclass(type(obj), cupy_array) and obj.data.ptr in addresses:
+        elif (address_of := traits.GPU_ARRAYS.get(type(obj))) and address_of(obj) in addresses:
             arrays[graph.labels[entry]].append(obj)
     return arrays
 

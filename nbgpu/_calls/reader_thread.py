@@ -11,18 +11,14 @@ from queue import SimpleQueue
 from types import FunctionType, GeneratorType, ModuleType
 from typing import Any
 
-from nbgpu import _devices as devices
-from nbgpu._environment.settings import torch_settings
+from nbgpu._environment.settings.adapter import THREAD_STATES, Settings, ThreadState
+from nbgpu._objects import traits
+from nbgpu._util import libraries
 from nbgpu._util.installed import is_installed
 from nbgpu._util.walk import Walk
 
-_PER_THREAD = ("grad", "device", "autocast")  # how the names of such settings of torch begin
-# Objects of these work only in the thread that made them, or only in the main one.
-_BOUND_PACKAGES = {"sqlite3", "_sqlite3", "sqlalchemy", "tkinter", "_tkinter", "greenlet", "playwright"}
 _MOST_SEARCHED = 5000
 _MOST_PARTS = 100  # of one object
-
-Settings = dict[str, object]
 
 
 class ReaderThread:
@@ -33,13 +29,14 @@ class ReaderThread:
         self._idle = threading.Event()
         self._idle.set()
         self._variables: dict[contextvars.ContextVar[Any], object] = {}
-        self._settings: Settings = {}
-        self._inference: Any = None
+        self._states: dict[type[ThreadState], ThreadState] = {}
         threading.Thread(target=self._serve, name="nbgpu-reader", daemon=True).start()
 
     def start(self, job: Callable[[], None]) -> None:
         self._idle.clear()
-        self._jobs.put(functools.partial(self._run, job, contextvars.copy_context(), _torch_state()))
+        libraries.load_imported()
+        states = {kind: kind.read() for kind in THREAD_STATES}
+        self._jobs.put(functools.partial(self._run, job, contextvars.copy_context(), states))
 
     def wait(self, seconds: float) -> bool:
         """Say whether it is without a job."""
@@ -56,43 +53,20 @@ class ReaderThread:
                 del job
                 self._idle.set()
 
-    def _run(self, job: Callable[[], None], context: contextvars.Context, settings: Settings) -> None:
-        """Run a job under the caller's context variables and settings of torch.
+    def _run(
+        self, job: Callable[[], None], context: contextvars.Context, states: dict[type[ThreadState], Settings]
+    ) -> None:
+        """Run a job under the caller's context variables and settings.
 
         Only what the caller has changed since the last job is set, so a `with` in a generator stays in force.
         """
         for variable, value in context.items():
             if self._variables.get(variable, self) is not value:
                 variable.set(value)
-        changed = {name: value for name, value in settings.items() if self._settings.get(name) != value}
-        self._variables, self._settings = dict(context), settings
-        if changed:
-            self._set_torch_state(changed)
+        self._variables = dict(context)
+        for kind, settings in states.items():
+            self._states.setdefault(kind, kind()).follow(settings)
         job()
-
-    def _set_torch_state(self, changed: Settings) -> None:
-        torch = sys.modules["torch"]
-        if changed.get("inference"):
-            self._inference = torch.inference_mode()
-            self._inference.__enter__()
-        elif "inference" in changed and self._inference is not None:
-            self._inference.__exit__(None, None, None)
-        torch_settings.write(torch, changed)
-        # Choosing a GPU starts CUDA on it, even if it is the one that the thread has anyway.
-        gpu = changed.get("gpu")
-        if isinstance(gpu, int) and gpu != devices.current_gpu():
-            devices.select(gpu)
-
-
-def _torch_state() -> Settings:
-    torch: Any = sys.modules.get("torch")
-    if not hasattr(torch, "compile"):
-        return {}
-    state = {
-        name: value for name, value in torch_settings.read(torch).items() if name.startswith(_PER_THREAD)
-    }
-    gpu = devices.current_gpu() if devices.started() else None
-    return {**state, "inference": torch.is_inference_mode_enabled(), "gpu": gpu}
 
 
 def is_bound_to_thread(iterator: object) -> bool:
@@ -102,9 +76,11 @@ def is_bound_to_thread(iterator: object) -> bool:
 
 def _is_bound(value: object) -> bool:
     kind = type(value)
-    package = str(kind.__module__).partition(".")[0]
+    libraries.load(package := libraries.package_of(kind))
     return (
-        package in _BOUND_PACKAGES or issubclass(kind, threading.local) or value is sys.modules.get("signal")
+        package in traits.THREAD_BOUND_PACKAGES
+        or issubclass(kind, threading.local)
+        or value is sys.modules.get("signal")
     )
 
 

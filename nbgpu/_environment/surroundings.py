@@ -12,7 +12,6 @@ from nbgpu import _devices as devices
 from nbgpu._devices import identity
 from nbgpu._environment.context import Context, Filter, start_up_variables
 from nbgpu._environment.import_watch import watch_imports
-from nbgpu._environment.settings import torch_settings
 from nbgpu._environment.settings.worker_logging import WorkerLogging
 from nbgpu._environment.settings.worker_settings import Origins, WorkerSettings
 from nbgpu._util.process import current_folder
@@ -63,9 +62,8 @@ class Surroundings:
         self._context, self._filters = context, list(warnings.filters)
 
     def present(self) -> object:
-        """A value that changes with all that `restore` undoes, and inside torch's `with` blocks."""
-        modes = torch_settings.modes()
-        return current_folder(), list(sys.path), dict(self._raw_environ), self._settings.changes(), modes
+        """A value that changes with all that `restore` undoes, and inside the libraries' `with` blocks."""
+        return current_folder(), list(sys.path), dict(self._raw_environ), self._settings.changes()
 
     def restore(self) -> None:
         self._restore_process()

@@ -23,6 +23,7 @@ from nbgpu._transfer.pickling.serializer import Serializer
 from nbgpu._util.libraries import in_worker, private
 
 traits.ARRAYS.include("cupy", "ndarray")
+traits.GPU_ARRAYS.add("cupy", "ndarray", lambda array: array.data.ptr)
 
 
 @reduces("cupy", "ndarray", SEND)

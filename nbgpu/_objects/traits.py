@@ -58,11 +58,17 @@ PLOT_RESULTS = ClassSet()
 ARRAYS = ClassSet()
 """Arrays with NumPy's interface."""
 
+GPU_ARRAYS = ClassTable[Callable[[Any], int]]()
+"""Arrays on a GPU, other than torch's. The function gives the address of the first element."""
+
 DESCRIPTIONS = ClassTable[Callable[[Any], str]]()
 """Gives the few words that stand for an object in a table or a message."""
 
 PICTURES = ClassTable[Callable[[Any], object]]()
 """Gives what an object's thumbnail is made from: one of Pillow's images, the bytes of a file, or None."""
+
+THREAD_BOUND_PACKAGES = {"sqlite3", "_sqlite3", "tkinter", "_tkinter"}
+"""The packages whose objects work only in the thread that made them, or only in the main one."""
 
 DRAWING_MODULES: set[str] = set()
 """The modules whose functions draw on the current figure."""

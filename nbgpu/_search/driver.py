@@ -25,6 +25,7 @@ from nbgpu._capture.work import Work
 from nbgpu._display.brief import brief, five_digits
 from nbgpu._engine.call import Failure, Success
 from nbgpu._environment import seeds
+from nbgpu._libraries.optuna import is_stopped, optimizing
 from nbgpu._search import study as studies
 from nbgpu._search.questions import BeginTrial, UseStudy
 from nbgpu._search.runner import TrialRunner
@@ -89,7 +90,7 @@ class Search:
 
     def run(self) -> None:
         call = self._call
-        with studies.optimizing(self._study), call.engine.answering():
+        with optimizing(self._study), call.engine.answering():
             try:
                 with background.showing(call):
                     call.attend(self._advance, first=call.submit)
@@ -118,7 +119,7 @@ class Search:
         """Whether further trials may begin. Once not, the running ones are left to finish."""
         spent = 0 if self._began is None else monotonic() - self._began
         is_spent = spent >= self._limits.seconds or not self._limits.trials
-        if not self._is_ending and (is_spent or self._error is not None or studies.is_stopped(self._study)):
+        if not self._is_ending and (is_spent or self._error is not None or is_stopped(self._study)):
             self._is_ending = True
             self._call.engine.drain(self._call)
         return not self._is_ending

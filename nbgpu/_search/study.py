@@ -9,8 +9,6 @@ from typing import Any
 import optuna
 
 from nbgpu._checkpoint.keys import keys_of
-from nbgpu._libraries.optuna import is_stopped as is_stopped
-from nbgpu._libraries.optuna import optimizing as optimizing
 from nbgpu._search.questions import UseStudy
 from nbgpu._search.remote_trial import RemoteStudy
 from nbgpu._transfer.pickling.deserializer import unpack

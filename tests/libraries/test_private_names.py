@@ -7,8 +7,9 @@ import pytest
 import torch
 
 import nbgpu
-from nbgpu._environment.settings import notebook_settings, torch_settings
+from nbgpu._environment.settings import notebook_settings
 from nbgpu._libraries import optuna as optunas_names
+from nbgpu._libraries.torch import settings as torch_settings
 from nbgpu._transfer.memory.payload import Route
 from nbgpu._transfer.pickling.serializer import Serializer
 from nbgpu._util.torch_internals import is_before

@@ -2,7 +2,7 @@ import pickle
 
 import pytest
 
-from nbgpu._objects.parts import apply_patch, patch_of, snapshot
+from nbgpu._objects.patches import apply_patch, patch_of, snapshot
 from tests.objects.cases import Cell, rows
 
 # An object, a change to it, the kind of its patch (which records store), and code that tells its state.

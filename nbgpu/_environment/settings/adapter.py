@@ -38,6 +38,10 @@ class Adapter:
         read, values = self.read, self.read()
         return lambda: read() == values
 
+    def modes(self) -> object:
+        """A value that differs inside those of the library's `with` blocks that change no setting."""
+        return None
+
     def for_worker(self, name: str, value: Any) -> Any:
         """What to send in place of a value that has its meaning only in this process."""
         return value
@@ -45,6 +49,31 @@ class Adapter:
     def variable(self, name: str) -> str | None:
         """The environment variable that the library takes this setting from, as it is imported."""
         return None
+
+
+class ThreadState:
+    """The settings that a library keeps for each thread, in a thread that works on behalf of another."""
+
+    def __init__(self) -> None:
+        self._followed: Settings = {}
+
+    @staticmethod
+    def read() -> Settings:
+        """Those of the calling thread."""
+        raise NotImplementedError
+
+    def write(self, changed: Settings) -> None:
+        raise NotImplementedError
+
+    def follow(self, settings: Settings) -> None:
+        """Set, in this thread, what the other one has changed since the last time."""
+        changed = {name: value for name, value in settings.items() if self._followed.get(name) != value}
+        self._followed = settings
+        if changed:
+            self.write(changed)
+
+
+THREAD_STATES: list[type[ThreadState]] = []
 
 
 def same(one: object, other: object) -> bool:

@@ -40,9 +40,10 @@ class WorkerSettings:
             if not library.is_unchanged():
                 library.apply()
 
-    def changes(self) -> str:
-        """A text of what differs from the settings that were applied."""
-        return repr([changes for library in self._libraries if (changes := library.changes())])
+    def changes(self) -> object:
+        """A value that is equal while the settings differ alike from those applied, in the same modes."""
+        changes = [changes for library in self._libraries if (changes := library.changes())]
+        return repr(changes), [modes for library in self._libraries if (modes := library.adapter.modes())]
 
     def keep_changes(self) -> None:
         for library in self._libraries:
@@ -90,7 +91,7 @@ class _Library:
 
     def __init__(self, adapter: Adapter, origins: Origins) -> None:
         self.name = adapter.name
-        self._adapter = adapter
+        self.adapter = adapter
         self._origins = origins
         self._defaults = adapter.read()
         self._packed: bytes | None = None
@@ -120,7 +121,7 @@ class _Library:
         wanted = {**self._defaults, **self._notebooks}
         wanted |= {name: by.value for name, by in self._imported.items() if same(wanted[name], by.replaced)}
         self.applied = self._write(wanted | self._own)
-        self._watch = self._adapter.watch()
+        self._watch = self.adapter.watch()
 
     def is_unchanged(self) -> bool:
         try:
@@ -129,7 +130,7 @@ class _Library:
             return False
 
     def now(self) -> Settings:
-        return self.applied if self.is_unchanged() else self._adapter.read()
+        return self.applied if self.is_unchanged() else self.adapter.read()
 
     def changes(self) -> Settings:
         return _differences(self.now(), self.applied)
@@ -156,22 +157,22 @@ class _Library:
             self._write(undone)
 
     def _has_variable(self, name: str) -> bool:
-        variable = self._adapter.variable(name)
+        variable = self.adapter.variable(name)
         return variable is not None and self._origins.is_own_variable(variable)
 
     def _write(self, wanted: Settings) -> Settings:
         """Set those that differ, and give all as they are then."""
-        now = self._adapter.read()
+        now = self.adapter.read()
         for name, value in wanted.items():
             if name in now and same(now[name], value):
                 continue
             try:
-                self._adapter.write(name, value)
+                self.adapter.write(name, value)
             except Exception as error:
                 if not same(value, self._defaults.get(name)):  # What only an item has set may be for good.
                     self._lost[name] = type_and_text(error)
                     self._warn(name)
-            now = self._adapter.read()  # One setting may change another.
+            now = self.adapter.read()  # One setting may change another.
         return now
 
     def _warn(self, name: str) -> None:

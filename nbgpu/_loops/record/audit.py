@@ -11,7 +11,7 @@ from nbgpu._loops.record.generators import own_streams
 from nbgpu._loops.record.networks import NetworkContracts, members_of
 from nbgpu._loops.record.verdicts import Verdict
 from nbgpu._objects.ledger import CONTENT, ELEMENTS, Change, Ledger, Node, Path, reachable
-from nbgpu._objects.parts import patch_of
+from nbgpu._objects.patches import patch_of
 from nbgpu._transfer.memory.mapping_cache import Loan
 from nbgpu._util import own_attributes
 

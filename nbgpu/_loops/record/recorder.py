@@ -15,7 +15,8 @@ from nbgpu._loops.records import END, Event
 from nbgpu._objects.blame import blame
 from nbgpu._objects.kinds import Kind, kind_of
 from nbgpu._objects.ledger import Ledger, Node, Path, label, reachable
-from nbgpu._objects.parts import is_tensor, patch_of, snapshot, state_patch
+from nbgpu._objects.parts import is_tensor
+from nbgpu._objects.patches import patch_of, snapshot, state_patch
 from nbgpu._transfer.pickling.pickler import is_plain
 from nbgpu._util.torch_internals import storage_address, storage_holders
 

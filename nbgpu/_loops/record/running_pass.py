@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from nbgpu._checkpoint.keys import keys_of
-from nbgpu._environment.settings import torch_settings
+from nbgpu._libraries.torch import settings as torch_settings
 from nbgpu._loops.plan import PASS, LoopPlan
 from nbgpu._loops.record import first_use
 from nbgpu._loops.record.audit import Audit
 from nbgpu._loops.record.recorder import Recorder, Unsendable
 from nbgpu._objects import traits
-from nbgpu._objects.parts import snapshot
+from nbgpu._objects.patches import snapshot
 from nbgpu._util import own_attributes
 from nbgpu._util.torch_internals import MODULE_TABLES
 

@@ -1,6 +1,5 @@
 """Maps one loop: has the workers run its passes, checks each record, and replays them in order."""
 
-import sys
 import weakref
 from time import monotonic
 from typing import Any, NoReturn
@@ -28,6 +27,7 @@ from nbgpu._loops.runner import PassRunner
 from nbgpu._objects.kinds import Kind, Reader, kind_of
 from nbgpu._objects.ledger import Path, label
 from nbgpu._objects.leniency import Leniency
+from nbgpu._objects.parts import is_network_class
 from nbgpu._tracking import current as tracked
 from nbgpu._util.errors import Error
 from nbgpu._util.signals import interrupt_deferred, interrupts_ignored
@@ -51,7 +51,7 @@ class _LoopLeniency(Leniency):
     """
 
     def kind_of(self, cls: type) -> Kind | Reader:
-        if issubclass(cls, getattr(sys.modules.get("torch.nn"), "Module", ())):
+        if is_network_class(cls):
             return kind_of(cls)
         return Kind.INERT if generator_objects.is_generator_class(cls) else super().kind_of(cls)
 

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Set
 from typing import Any
 
+from nbgpu._code.paths import callee_word
 from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.cell import LoopCell, nested_loop
 from nbgpu._loops.divide.division import Division
@@ -54,7 +55,7 @@ class _Guesses:
 
     def bind_targets(self, loop: ast.For) -> None:
         pairs = [(loop.target, loop.iter)]
-        if isinstance(loop.iter, ast.Call) and syntax.callee_word(loop.iter) == "zip":
+        if isinstance(loop.iter, ast.Call) and callee_word(loop.iter) == "zip":
             pairs = list(zip(getattr(loop.target, "elts", []), loop.iter.args, strict=False)) or pairs
         for target, items in pairs:
             source = self(syntax.root(items, through_calls=True) or "")
@@ -100,7 +101,7 @@ class _Guesses:
         with contextlib.suppress(Exception):
             if is_outlet_class(functools.reduce(getattr, rest, self._namespace[first])):
                 return True
-        return syntax.callee_word(call) in (*_MAKE_OUTLETS, "tqdm", "SummaryWriter")
+        return callee_word(call) in (*_MAKE_OUTLETS, "tqdm", "SummaryWriter")
 
 
 def explain(cell: LoopCell, namespace: dict[str, Any], copied: Set[str]) -> str:
@@ -182,10 +183,10 @@ def _mark(marks: dict[int, str], statement: ast.stmt, mark: str) -> None:
 
 def _is_immutable(items: ast.expr, namespace: dict[str, Any]) -> bool:
     """Whether a loop's items are plainly numbers, strings and the like."""
-    if isinstance(items, ast.Call) and syntax.callee_word(items) in ("tqdm", "enumerate", "zip", "product"):
+    if isinstance(items, ast.Call) and callee_word(items) in ("tqdm", "enumerate", "zip", "product"):
         return all(_is_immutable(each, namespace) for each in items.args)
     if isinstance(items, ast.Call):
-        return syntax.callee_word(items) in ("range", "trange", "arange", "linspace", "logspace")
+        return callee_word(items) in ("range", "trange", "arange", "linspace", "logspace")
     with contextlib.suppress(Exception):
         values = namespace[items.id] if isinstance(items, ast.Name) else ast.literal_eval(items)
         return (

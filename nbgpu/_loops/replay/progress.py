@@ -16,8 +16,9 @@ from nbgpu._loops.divide.variables import VariableKind
 from nbgpu._loops.records import Facet, Record
 from nbgpu._loops.replay.reading import Pass
 from nbgpu._loops.replay.variable_kinds import kind_of_value
+from nbgpu._objects import traits
 from nbgpu._objects.kinds import is_inert
-from nbgpu._objects.parts import snapshot
+from nbgpu._objects.patches import snapshot
 from nbgpu._tracking.tracker import Tracker
 from nbgpu._util.errors import Error
 
@@ -193,7 +194,7 @@ def _keeps_output(value: object) -> bool:
 
     A bar or a logger only shows what it is told, and pyplot's figure ends with its cell.
     """
-    is_bar = any(base.__name__ == "tqdm" for base in type(value).__mro__)
+    is_bar = type(value) in traits.BARS
     return (
         not is_bar
         and value is not None

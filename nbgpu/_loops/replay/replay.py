@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from nbgpu import _devices as devices
 from nbgpu._capture.guard import Guard
 from nbgpu._checkpoint.keys import keys_of
-from nbgpu._environment.settings import torch_settings
+from nbgpu._libraries.torch import settings as torch_settings
 from nbgpu._loops.divide.operands import OPERANDS
 from nbgpu._loops.divide.program import JUMP, Program, Step
 from nbgpu._loops.divide.refusals import quoted, refusal
@@ -21,7 +21,8 @@ from nbgpu._loops.records import END, Record
 from nbgpu._loops.replay.exposure import ExposureCheck
 from nbgpu._loops.replay.grid import Targets
 from nbgpu._objects.ledger import Path, label
-from nbgpu._objects.parts import Shallow, apply_patch, part_at, read_shallow
+from nbgpu._objects.parts import Shallow, part_at, read_shallow
+from nbgpu._objects.patches import apply_patch
 from nbgpu._tracking.current import ItemInfo
 from nbgpu._tracking.numbers import as_number, as_step
 from nbgpu._tracking.tracker import Tracker

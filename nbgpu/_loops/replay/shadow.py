@@ -12,6 +12,7 @@ from types import FunctionType, GeneratorType, ModuleType
 from typing import Any
 
 from nbgpu._code.names import code_facts
+from nbgpu._code.paths import callee_word
 from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.division import Division
 from nbgpu._loops.divide.refusals import quoted, refusal
@@ -32,7 +33,7 @@ def needs_shadow(loop: ast.For, iterator: object, division: Division, namespace:
         if division.may_break or name in roles.kept:
             reason = f"nbgpu reads `{name}` ahead, and so would use up more of it than the plain loop does"
             raise refusal(reason, where, advice=f"Go through a list instead, as in `list({name})`.")
-    if isinstance(loop.iter, ast.Call) and syntax.callee_word(loop.iter) in ("walk", "fwalk"):
+    if isinstance(loop.iter, ast.Call) and callee_word(loop.iter) in ("walk", "fwalk"):
         for name in sorted({write.name for write in survey.writes(*survey.body)} & survey.targets)[:1]:
             reason = f"the loop changes `{name}`, which decides where the walk goes next"
             raise refusal(
@@ -92,9 +93,9 @@ def _is_globals(value: object) -> bool:
 def without_bar(items: ast.expr) -> ast.expr:
     """The expression of a loop's items without its `tqdm(...)`, so that the shadow draws no second bar."""
     if isinstance(items, ast.Call) and items.args:
-        if syntax.callee_word(items) == "tqdm":
+        if callee_word(items) == "tqdm":
             return without_bar(items.args[0])
-        if syntax.callee_word(items) in ("enumerate", "zip"):
+        if callee_word(items) in ("enumerate", "zip"):
             call = ast.Call(items.func, list(map(without_bar, items.args)), items.keywords)
             return ast.copy_location(call, items)
     return items

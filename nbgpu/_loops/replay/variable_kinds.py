@@ -17,6 +17,7 @@ from nbgpu._environment.modules.module_state import ModuleState
 from nbgpu._loops.divide.variables import Variable, VariableKind
 from nbgpu._objects import traits
 from nbgpu._objects.kinds import is_inert
+from nbgpu._objects.parts import is_network_class
 from nbgpu._transfer.pickling.definitions import is_importable
 from nbgpu._transfer.pickling.weak import PROXIES, referent
 from nbgpu._util import ATOMS, libraries, own_attributes
@@ -96,7 +97,7 @@ def kind_of_value(value: Any) -> VariableKind:
         return VariableKind.CONTAINER
     if issubclass(cls, Iterator):
         return VariableKind.ITERATOR
-    if issubclass(cls, getattr(sys.modules.get("torch.nn"), "Module", ())):
+    if is_network_class(cls):
         return VariableKind.NETWORK
     return (
         VariableKind.MODEL

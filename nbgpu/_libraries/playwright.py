@@ -1,0 +1,5 @@
+"""Playwright's pages, which only their own thread may use."""
+
+from nbgpu._objects import traits
+
+traits.THREAD_BOUND_PACKAGES.add("playwright")
