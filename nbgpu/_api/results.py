@@ -10,7 +10,7 @@ from typing_extensions import Self
 
 from nbgpu._calls import mapping, rows
 from nbgpu._calls.results import Missing, ResultList, T
-from nbgpu._display import trials
+from nbgpu._display import results_table
 from nbgpu._display.brief import brief, brief_error
 from nbgpu._search.runner import TrialRunner
 from nbgpu._util.errors import Error, OptionError, RemoteError
@@ -85,11 +85,11 @@ class Results(ResultList[T]):
 
     def _repr_html_(self) -> str | None:
         self._before_shown()
-        return trials.table_html(rows.trials(self)) if self._is_intact else None
+        return results_table.table_html(rows.result_rows(self)) if self._is_intact else None
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         is_table = self._is_intact and not cycle
-        printer.text(trials.table_text(rows.trials(self)) if is_table else brief(list(self), 400))
+        printer.text(results_table.table_text(rows.result_rows(self)) if is_table else brief(list(self), 400))
 
     def __reduce_ex__(self, protocol: object) -> Any:
         items = self._items and [_compact(item) for item in self._items]

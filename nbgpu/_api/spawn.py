@@ -43,9 +43,10 @@ def spawn(
         raise OptionError(f"start_method must be 'spawn', 'fork' or 'forkserver', not {start_method!r}.")
     work, args = Work.of(fn, "call"), tuple(args)
     gpus = visible_gpus()
-    seats = [(gpus[rank % len(gpus)],) if gpus else () for rank in range(nprocs)]
+    assignments = [(gpus[rank % len(gpus)],) if gpus else () for rank in range(nprocs)]
     engine = Engine(
-        LocalBackend(seats, gpus, _torchrun_variables(nprocs), unpinned=True, torch_first=True), Lasting()
+        LocalBackend(assignments, gpus, _torchrun_variables(nprocs), unpinned=True, torch_first=True),
+        Lasting(),
     )
     with contextlib.ExitStack() as cleanup:
         cleanup.callback(engine.join, 10)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from nbgpu._devices import Gpu
-from nbgpu._devices.placement import Seat
+from nbgpu._devices.placement import GpuAssignment
 from nbgpu._environment import context
 from nbgpu._protocol.messages import Hello, ItemId
 from nbgpu._transfer.memory.payload import Route
@@ -58,7 +58,7 @@ class Worker(Protocol):
 class Backend(Protocol):
     """Where a pool's workers live: on this machine, or on a Ray cluster."""
 
-    seats: Sequence[Seat]
+    assignments: Sequence[GpuAssignment]
     """The GPUs of each worker that the pool starts with. Further workers take them in turn."""
     notebook_gpus: Sequence[Gpu]  # those that the notebook itself sees
     is_local: bool  # the workers are on the notebook's machine

@@ -169,12 +169,12 @@ def _form_group(engine: Engine, workers: Sequence[int]) -> None:
     may_exist = lasting.group is not None and lasting.group.endswith(members)
     if may_exist and set(_run_internal(engine, process_group.name, workers)) == {lasting.group}:
         return
-    seats = [backend.seats[worker % len(backend.seats)] for worker in workers]
-    library = process_group.library_for([seat[0] if seat else None for seat in seats])
+    assignments = [backend.assignments[worker % len(backend.assignments)] for worker in workers]
+    library = process_group.library_for([assignment[0] if assignment else None for assignment in assignments])
     lasting.group, name = None, uuid.uuid4().hex + members
     engine.end_groups(workers)
     lasting.read_once = {library: process_group.variables_read_once(library), **lasting.read_once}
-    (address,) = _run_internal(engine, process_group.host, workers[:1], [(backend.is_local,)])
+    (address,) = _run_internal(engine, process_group.open_rendezvous, workers[:1], [(backend.is_local,)])
     ranks = [(name, address, library, rank, list(workers)) for rank in range(len(workers))]
     _run_internal(engine, process_group.join, workers, ranks, stores=frozenset())
     lasting.group = name

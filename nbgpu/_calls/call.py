@@ -234,8 +234,11 @@ class CallHandle(Call):
         results = self._results
         if results is not None and results._is_intact:
             states = (rows.status(results, each) for each in list(self.cancelled) if each < len(results))
-            trials, cancelled = rows.trials(results, self._running()), list(states).count("cancelled")
-            progress = replace(progress, trials=trials, cancelled=cancelled)
+            result_rows, cancelled = (
+                rows.result_rows(results, self._running()),
+                list(states).count("cancelled"),
+            )
+            progress = replace(progress, result_rows=result_rows, cancelled=cancelled)
         if not self.has_ended:
             self._idle_watch.sample(progress)
         elif self.outcome == "done":

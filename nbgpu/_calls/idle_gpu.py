@@ -38,13 +38,13 @@ class IdleWatch:
         if not self._loads:
             self._first, self._cpu_seconds = self._last, _cpu_seconds(workers)
         self._loads.append(max(worker.load or 0 for worker in workers))
-        for seat, worker in zip(self._engine.backend.seats, workers, strict=False):
-            free = min(map(free_memory, seat), default=0)
+        for assignment, worker in zip(self._engine.backend.assignments, workers, strict=False):
+            free = min(map(free_memory, assignment), default=0)
             self._has_room &= workers_that_fit(free, worker.memory or 0) > 0
 
     def advice(self, progress: Progress) -> str | None:
         """The line for the summary of a call that has ended well, if more workers would have helped it."""
-        seconds, loads, gpus = self._last - self._first, self._loads, len(self._engine.backend.seats)
+        seconds, loads, gpus = self._last - self._first, self._loads, len(self._engine.backend.assignments)
         if seconds < _LONG or progress.done < _FEWEST_ITEMS * gpus or not self._has_room:
             return None
         if not any(loads) or fmean(load < LOW_LOAD for load in loads) < _MOSTLY:
@@ -52,14 +52,14 @@ class IdleWatch:
         cores = (_cpu_seconds(progress.workers) - self._cpu_seconds) / (progress.seconds - self._first)
         if max(round(cores), gpus) * 2 > placement.usable_cores():
             return None
-        is_one = gpus * len(self._engine.backend.seats[0]) == 1
+        is_one = gpus * len(self._engine.backend.assignments[0]) == 1
         subject, each = ("The GPU was", "it") if is_one else ("The GPUs were", "each")
         return f"{subject} mostly idle. `%gpu_pool --per-gpu auto` runs several items on {each} at once."
 
     def _could_share(self) -> bool:
         """Whether each GPU of this machine has one worker, and further ones could have all that it has."""
-        engine, seats = self._engine, self._engine.backend.seats
-        has_one_each = all(seats) and len(set(seats)) == len(seats)
+        engine, assignments = self._engine, self._engine.backend.assignments
+        has_one_each = all(assignments) and len(set(assignments)) == len(assignments)
         holds_state = engine.lasting.unreplayed or engine.lasting.group
         return engine.backend.is_local and has_one_each and not engine.is_auto and not holds_state
 

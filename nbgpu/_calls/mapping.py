@@ -127,7 +127,7 @@ def _retry(results: ResultList, function: Callable[..., Any] | None, only: Seque
     if function is not None:
         work = Work.of(function, results._style)
     elif origin is not None:
-        work = origin.work.today()
+        work = origin.work.with_present_function()
     else:
         raise OptionError("These Results do not hold their code. Give the function to run: .retry(fn).")
     options = with_defaults(origin.options if origin else {}, resume=True, background=False)

@@ -55,7 +55,7 @@ class PoolOptions:
     def check(self) -> None:
         """Raise what `open_backend` would, as far as that can be known without opening it."""
         if self.ray is None:
-            self._seats(visible_gpus())
+            self._assignments(visible_gpus())
         else:
             _ray_backend().check(self.ray, self.processes, self.gpus, self.per_gpu)
 
@@ -64,26 +64,30 @@ class PoolOptions:
             backend: Backend = _ray_backend().RayBackend(
                 self.ray, self.processes, self.gpus, self.per_gpu, self.env
             )
-            if not backend.seats[0] and self.gpus is None:
-                _say_on_cpu("the cluster has no GPU", len(backend.seats))
+            if not backend.assignments[0] and self.gpus is None:
+                _say_on_cpu("the cluster has no GPU", len(backend.assignments))
             return backend
         available = visible_gpus()
-        seats = self._seats(available)
+        assignments = self._assignments(available)
         if not available and self.gpus is None:
-            _say_on_cpu("no GPU found", len(seats))
+            _say_on_cpu("no GPU found", len(assignments))
             if cause := mistaken_mask():
                 say(cause)
-        most = len(seats) * most_per_gpu(len(seats)) if self.per_gpu == "auto" and seats[0] else None
-        return LocalBackend(seats, available, self.env, sharing_cores=most)
+        most = (
+            len(assignments) * most_per_gpu(len(assignments))
+            if self.per_gpu == "auto" and assignments[0]
+            else None
+        )
+        return LocalBackend(assignments, available, self.env, sharing_cores=most)
 
-    def _seats(self, available: list[Gpu]) -> list[placement.Seat]:
+    def _assignments(self, available: list[Gpu]) -> list[placement.GpuAssignment]:
         fixed = None if self.per_gpu == "auto" else self.per_gpu
         return placement.place(available, self.processes, self.gpus, fixed, self.gpus_per_worker)  # type: ignore[arg-type]
 
 
 def say(text: str) -> None:
     """Print a routine notice."""
-    print(f"nbgpu: {text}", file=getattr(sys, current_screen().calm), flush=True)
+    print(f"nbgpu: {text}", file=getattr(sys, current_screen().notice_stream), flush=True)
 
 
 def _say_on_cpu(reason: str, count: int) -> None:

@@ -25,7 +25,7 @@ from nbgpu._tracking.tracker import Tracker
 from nbgpu._transfer.memory.chunks import for_queue
 from nbgpu._transfer.memory.gpu_map import GpuUse
 from nbgpu._transfer.memory.payload import Payload
-from nbgpu._transfer.memory.routing import gpu_use, ship
+from nbgpu._transfer.memory.routing import gpu_use, make_payloads
 from nbgpu._transfer.pickling.definitions import is_import
 from nbgpu._transfer.result_placement import ResultPlacement
 from nbgpu._util.errors import warn
@@ -85,7 +85,7 @@ def _prepare(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHa
     hiding = (workers_own - imports) | lasting.attributes()
     graph = work.capture(route, hiding, options["share"] or ())
     packer = ListPacker(graph)
-    gpu = gpu_for_results(backend.notebook_gpus, backend.seats if backend.is_local else ())
+    gpu = gpu_for_results(backend.notebook_gpus, backend.assignments if backend.is_local else ())
     placement = ResultPlacement(gpu.index if gpu else None, options["to"], streaming=request.yields)
 
     def uses() -> Uses:
@@ -173,7 +173,7 @@ def _copy_data(
     add_module_state(graph, lasting.code.values())
     add_patches(graph, is_lasting=request.stores is not None)
     all_drafts = [graph.draft(), *drafts.values()]
-    (shared, *packed), lent = ship(all_drafts, graph.route, again=True)
+    (shared, *packed), lent = make_payloads(all_drafts, graph.route, again=True)
     payloads = list(items)
     for position, payload in zip(drafts, packed, strict=True):
         payloads[position] = payload

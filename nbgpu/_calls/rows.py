@@ -6,7 +6,7 @@ from types import MappingProxyType
 from typing import Any
 
 from nbgpu._calls.results import CANCELLED, INTERRUPTED, PRUNED, Missing, ResultList
-from nbgpu._display.views import Row, Trials
+from nbgpu._display.views import ResultRows, Row
 from nbgpu._tracking.targets import spread, unpacked
 
 Running = Mapping[int, tuple[int, float]]
@@ -30,7 +30,7 @@ def targets(results: ResultList, position: int, item: object) -> dict[str, Any]:
     return spread(unpacked(results._target, item) if labels is None else labels[position])
 
 
-def trials(results: ResultList, running: Running = MappingProxyType({})) -> Trials:
+def result_rows(results: ResultList, running: Running = MappingProxyType({})) -> ResultRows:
     """The view from which the display draws its table and curves. The call may go on filling the list."""
     tracker, total = results._tracker, len(results)
 
@@ -59,7 +59,7 @@ def trials(results: ResultList, running: Running = MappingProxyType({})) -> Tria
     def having(wanted: str, positions: list[int]) -> list[int]:
         return sorted(each for each in positions if each < total and status(results, each) == wanted)
 
-    return Trials(
+    return ResultRows(
         total,
         row,
         counts,

@@ -128,7 +128,7 @@ class WorkerPool:
     def _start(self) -> None:
         variables, backend = start_up_variables(), self.options.open_backend()
         _close_all(self._engines)
-        auto = self.options.per_gpu == "auto" and bool(backend.seats[0])
+        auto = self.options.per_gpu == "auto" and bool(backend.assignments[0])
         self._lasting.note_new_workers()
         self._engines[:] = [
             *(each for each in self._engines if not each.join(0)),

@@ -17,7 +17,7 @@ from nbgpu._devices import host
 from nbgpu._protocol.messages import ITEM, SHARED
 from nbgpu._transfer.memory.payload import Payload, ViewLocation
 from nbgpu._transfer.memory.regions import View
-from nbgpu._transfer.memory.routing import Draft, ship
+from nbgpu._transfer.memory.routing import Draft, make_payloads
 from nbgpu._transfer.pickling.definitions import is_import
 from nbgpu._transfer.pickling.pickler import is_plain
 from nbgpu._transfer.pickling.preamble import Preamble
@@ -127,14 +127,14 @@ class LatePacker:
 
     def _ship(self, draft: Draft) -> Payload:
         """Copy the item's own memory. Its views of the graph's unchanged memory only point there."""
-        hosted = self._memory.locate(draft.views) if self._memory else {}
-        views = [view for position, view in enumerate(draft.views) if position not in hosted]
+        in_graph = self._memory.locate(draft.views) if self._memory else {}
+        views = [view for position, view in enumerate(draft.views) if position not in in_graph]
         earlier, self._addresses = self._addresses, {view.address for view in views}
         # Memory that only one item has would push the captured arrays out of what is kept between calls.
         again, route = bool(earlier & self._addresses), self.graph.route.by_host()
-        payload = ship([draft._replace(views=views)], route, again=again).payloads[0]
+        payload = make_payloads([draft._replace(views=views)], route, again=again).payloads[0]
         own = iter(payload.locations)
-        return payload._replace(locations=[hosted.get(at) or next(own) for at in range(len(draft.views))])
+        return payload._replace(locations=[in_graph.get(at) or next(own) for at in range(len(draft.views))])
 
 
 def _is_incidental(obj: object) -> bool:

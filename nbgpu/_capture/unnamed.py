@@ -7,7 +7,7 @@ from typing import Any
 from nbgpu._capture.graph import Graph
 from nbgpu._protocol.messages import SHARED
 from nbgpu._transfer.memory.payload import Payload, Route
-from nbgpu._transfer.memory.routing import ship
+from nbgpu._transfer.memory.routing import make_payloads
 from nbgpu._transfer.pickling.preamble import Preamble
 from nbgpu._util.errors import TransferError, type_and_text
 
@@ -33,6 +33,6 @@ class Unnamed:
             graph.captured[name] = self.definitions[name]
             graph.add(name, self.definitions[name], name)
             graph.add(SHARED, Preamble(graph.sources, graph.submodules()), name)
-            return ship([graph.draft()], graph.route, again=False).payloads[0]
+            return make_payloads([graph.draft()], graph.route, again=False).payloads[0]
         except Exception as error:  # The worker is waiting for an answer.
             return str(error) if isinstance(error, TransferError) else type_and_text(error)

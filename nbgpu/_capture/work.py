@@ -45,7 +45,7 @@ class Work:
             )
         return cls(vars(sys.modules["__main__"]), FunctionRunner(style), function=function)
 
-    def today(self) -> "Work":
+    def with_present_function(self) -> "Work":
         """The same work with the notebook's present definition of its function, as after a fix."""
         name = getattr(self.function, "__qualname__", "")
         if getattr(self.function, "__module__", None) == "__main__" and callable(self.namespace.get(name)):

@@ -5,8 +5,8 @@ The rest of nbgpu uses the names below and the files of this folder, and never i
 A GPU goes through the folder like this. In the notebook:
 
     gpus = visible_gpus()                             # [Gpu(index=0, ...), Gpu(index=1, ...)]
-    seats = placement.place(gpus, None, None, 2)      # two workers on each GPU: 0, 1, 0, 1
-    pinning(seats[1])                                 # {"CUDA_VISIBLE_DEVICES": "1", ...}
+    assignments = placement.place(gpus, None, None, 2)      # two workers on each GPU: 0, 1, 0, 1
+    pinning(assignments[1])                                 # {"CUDA_VISIBLE_DEVICES": "1", ...}
 
 The worker that starts with those variables sees that GPU as "cuda:0". `identity.py` holds what it then knows
 of itself, for `nbgpu.worker()` and `nbgpu.device()`, and `process_group.py` makes it a rank of

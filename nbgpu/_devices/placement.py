@@ -10,7 +10,7 @@ from nbgpu._devices.cuda.inventory import Gpu
 from nbgpu._util import cgroups, is_whole
 from nbgpu._util.errors import OptionError
 
-Seat = tuple[Gpu, ...]
+GpuAssignment = tuple[Gpu, ...]
 """The GPUs of one worker, in the order in which it numbers them. A worker on the CPU has none."""
 
 MOST_CPU_WORKERS = 8
@@ -31,7 +31,7 @@ def place(
     gpus: Sequence[int] | None,
     per_gpu: int | None,
     gpus_per_worker: int | None = None,
-) -> list[Seat]:
+) -> list[GpuAssignment]:
     """The GPUs of each worker, from the pool's options. Raises `OptionError` if those cannot work.
 
     The chosen GPUs form groups of `gpus_per_worker`, which the workers take in turn. With four GPUs, groups
@@ -60,7 +60,7 @@ def place(
     return [groups[worker % len(groups)] for worker in range(processes or count)]
 
 
-def _groups(chosen: Sequence[Gpu], size: int) -> list[Seat]:
+def _groups(chosen: Sequence[Gpu], size: int) -> list[GpuAssignment]:
     asked, listing = f"gpus_per_worker (--gpus-per-worker) is {size}", _listing(chosen)
     if size > len(chosen):
         raise OptionError(
@@ -88,14 +88,14 @@ def check_cpu_options(per_gpu: int | None, gpus_per_worker: int | None) -> None:
             raise OptionError(f"{name} has no meaning for CPU workers. Give their number as processes (-n).")
 
 
-def gpu_for_results(notebook_gpus: Sequence[Gpu], seats: Sequence[Seat]) -> Gpu | None:
+def gpu_for_results(notebook_gpus: Sequence[Gpu], assignments: Sequence[GpuAssignment]) -> Gpu | None:
     """The notebook's GPU on which CUDA results land, or None if it has no current GPU.
 
     That is its current GPU, unless no worker has that one and the notebook has neither chosen nor used it.
     Results would then start CUDA on a GPU that may be someone else's, so they go to the pool's first.
     """
     current = next((gpu for gpu in notebook_gpus if gpu.index == libraries.current_gpu()), None)
-    used = [gpu for seat in seats for gpu in seat]
+    used = [gpu for assignment in assignments for gpu in assignment]
     if current is None or not used or current in used or libraries.is_settled_on(current.index):
         return current
     seen = driver.devices_in_use()  # A mask that was changed too late may have added the pool's.

@@ -1,6 +1,6 @@
 """Makes a worker a rank of `torch.distributed`, for %%gpu_all --distributed.
 
-The notebook has the first rank call `host`, which opens the rendezvous, and then has every rank call `join`
+The notebook has the first rank call `open_rendezvous`, and then has every rank call `join`
 with its address. The group lasts until a member dies or another group is formed.
 
 Between such cells the worker also runs items of maps. Those work alone, and a library that saw the group
@@ -81,7 +81,7 @@ def variables_read_once(library: str) -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if name.startswith(prefixes)}
 
 
-def host(on_one_machine: bool) -> tuple[str, int]:
+def open_rendezvous(on_one_machine: bool) -> tuple[str, int]:
     """Open the rendezvous, and return its address and port.
 
     The system picks the port and it stays open, so no other notebook gets it.

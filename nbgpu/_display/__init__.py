@@ -20,7 +20,7 @@ Log records go to the notebook's handlers instead, by `log_records.py`.
 The *panel* shows a call's progress, and in the end its summary. `live_panel.py` decides when and where it is
 drawn, and `panel.py` lays it out. Its parts are drawn from the snapshots, as HTML and as text:
 
-- the table of items: `trials.py`, with `columns.py` and `thumbnails.py`
+- the table of items: `results_table.py`, with `columns.py` and `thumbnails.py`
 - the curves of metrics: `curves.py`, with `downsampling.py` and `chart.py`
 - what each worker did when: `timeline.py`
 

@@ -28,7 +28,9 @@ class Cell:
     def __init__(self, publisher: Any) -> None:
         self._sender = sender = CellSender(publisher)
         self.run_id = sender.run_id
-        self.calm = "stderr" if sender.is_redirected("stdout") or sender.is_redirected("stderr") else "stdout"
+        self.notice_stream = (
+            "stderr" if sender.is_redirected("stdout") or sender.is_redirected("stderr") else "stdout"
+        )
         self._panel: Display | None = None
         self._outputs = 0
         self._last_stream: str | None = None  # of the last output, which more of that stream would join

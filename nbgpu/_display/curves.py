@@ -11,7 +11,7 @@ from nbgpu._display.brief import five_digits
 from nbgpu._display.chart import Axis, value_axis
 from nbgpu._display.downsampling import DownsampledSeries, Points
 from nbgpu._display.formatting import Html, counted, markup, muted
-from nbgpu._display.views import Trials
+from nbgpu._display.views import ResultRows
 
 _MOST_CHARTS, _MOST_CHARTS_AS_TEXT = 8, 4
 _MOST_BUCKETS, _BUCKETS_IN_ALL = 250, 2000  # for one line, and for all; a bucket has about two points
@@ -33,9 +33,9 @@ class Curves:
         self._downsampled: dict[tuple[int, str], DownsampledSeries] = {}
         self._styles: dict[int, int] = {}  # by position: an item keeps its colour as others come and go
 
-    def html(self, trials: Trials) -> str:
+    def html(self, result_rows: ResultRows) -> str:
         """The charts and their legend, or "" if nothing is logged."""
-        labels, charts, notes = self._drawing(trials, _MOST_CHARTS)
+        labels, charts, notes = self._drawing(result_rows, _MOST_CHARTS)
         if not charts:
             return ""
         buckets = min(_BUCKETS_IN_ALL // sum(map(len, charts.values())), _MOST_BUCKETS)
@@ -52,9 +52,9 @@ class Curves:
         )
         return str(formatting.block(Html("".join(figures)), Html(" ".join(legend)), *map(muted, notes)))
 
-    def text(self, trials: Trials) -> list[str]:
+    def text(self, result_rows: ResultRows) -> list[str]:
         """The lines of a table with a row for each item, and a sparkline for each metric."""
-        labels, charts, notes = self._drawing(trials, _MOST_CHARTS_AS_TEXT)
+        labels, charts, notes = self._drawing(result_rows, _MOST_CHARTS_AS_TEXT)
         if not charts:
             return []
         rows = {position: [str(position), label] for position, label in labels.items()}
@@ -65,11 +65,11 @@ class Curves:
         header = ["#", "", *map(columns.name_text, charts)]
         return [*formatting.text_table(header, list(rows.values()), ["#"]), *notes]
 
-    def _drawing(self, trials: Trials, most_charts: int) -> _Drawing:
+    def _drawing(self, result_rows: ResultRows, most_charts: int) -> _Drawing:
         """Choose the items and metrics to draw, and read their new points."""
-        histories = dict(trials.histories)  # Another thread adds to it.
-        logged = [position for position in histories if position < trials.total]
-        running = set(trials.running)
+        histories = dict(result_rows.histories)  # Another thread adds to it.
+        logged = [position for position in histories if position < result_rows.total]
+        running = set(result_rows.running)
         # Running items are drawn first, then those with most entries. So pruned ones are the first left out.
         ranks = {each: (each in running, len(histories[each]), each) for each in logged}
         positions = sorted(heapq.nlargest(chart.STYLES, logged, key=ranks.__getitem__))
@@ -89,7 +89,7 @@ class Curves:
             notes.append(f"and {counted(earlier, 'other item')}: see .history()")
         if others := [columns.name_text(name) for name in names[most_charts:]]:
             notes.append(f"and {counted(len(others), 'more metric')} ({_some(others)}): see .history()")
-        return _Drawing(_labels(trials, positions), charts, notes)
+        return _Drawing(_labels(result_rows, positions), charts, notes)
 
     def _assign_styles(self, positions: Sequence[int]) -> None:
         """Give each new item a style that is free, and forget the items that are no longer drawn."""
@@ -101,9 +101,9 @@ class Curves:
         }
 
 
-def _labels(trials: Trials, positions: Sequence[int]) -> dict[int, str]:
+def _labels(result_rows: ResultRows, positions: Sequence[int]) -> dict[int, str]:
     """Each item as `lr=0.01`, by the targets in which the items differ."""
-    targets = columns.target_columns([trials.row(position) for position in positions])
+    targets = columns.target_columns([result_rows.row(position) for position in positions])
     names = [name for name, column in targets.items() if columns.varies(column)] or list(targets)
     return {
         position: ", ".join(

@@ -178,11 +178,11 @@ class _Source(NamedTuple):
 
 
 class Inbox:
-    """The output of one call. `calm` is the stream for notices and finished bars, as in `Screen`."""
+    """The output of one call. `notice_stream` is the stream for notices and finished bars, as in `Screen`."""
 
-    def __init__(self, now: float, calm: str) -> None:
+    def __init__(self, now: float, notice_stream: str) -> None:
         self.has_item_output = False  # anything but notices
-        self._calm = calm
+        self._calm = notice_stream
         self._lock = threading.RLock()
         self._began = now
         self._order = itertools.count()

@@ -14,7 +14,7 @@ from nbgpu._display.cell import Cell
 from nbgpu._display.formatting import muted
 from nbgpu._display.panel import Extras, Panel
 from nbgpu._display.screens import Screen
-from nbgpu._display.views import Progress, Trials
+from nbgpu._display.views import Progress, ResultRows
 from nbgpu._util.errors import type_and_text
 
 if TYPE_CHECKING:
@@ -118,36 +118,36 @@ class LivePanel:
         cell.finish(panel.summary(progress, outcome, self._noun, self._extras(progress, [cell], live=False)))
 
     def drop_table(self, run_id: str | None) -> None:
-        """Take the table of trials out of the summary under that run of a cell."""
+        """Take the table of results out of the summary under that run of a cell."""
         if run_id in self._without_table:
             cell, shorter = self._without_table.pop(run_id)
             cell.finish(shorter)
 
     def _extras(self, progress: Progress | None, screens: Sequence[Screen], *, live: bool) -> Extras:
         extras = Extras(self.first_failure)
-        if progress is None or (trials := progress.trials) is None or self._noun != "item":
+        if progress is None or (result_rows := progress.result_rows) is None or self._noun != "item":
             return extras
         is_in_notebook = any(isinstance(screen, Cell) for screen in screens)
-        if not (is_in_notebook or trials.histories):  # A script's log is no place for its values.
+        if not (is_in_notebook or result_rows.histories):  # A script's log is no place for its values.
             return extras
         try:
-            curves, table = self._curves_and_table(trials, live)
+            curves, table = self._curves_and_table(result_rows, live)
         except Exception as error:  # It reads the user's objects as they change. That must not end the call.
             text = f"The trials cannot be shown: {type_and_text(error)}"
             return extras._replace(table=Panel(muted(text), text))
         return extras._replace(curves=curves, table=table)
 
-    def _curves_and_table(self, trials: Trials, live: bool) -> tuple[Panel, Panel]:
+    def _curves_and_table(self, result_rows: ResultRows, live: bool) -> tuple[Panel, Panel]:
         # These import numpy, which `import nbgpu` does not.
         from nbgpu._display.curves import Curves
-        from nbgpu._display.trials import has_content, table_html, table_text
+        from nbgpu._display.results_table import has_content, table_html, table_text
 
         self._curves = self._curves or Curves()
-        lines = self._curves.text(trials)
-        curves = Panel(self._curves.html(trials), "\n".join(lines), lines)
-        if not has_content(trials, live):
+        lines = self._curves.text(result_rows)
+        curves = Panel(self._curves.html(result_rows), "\n".join(lines), lines)
+        if not has_content(result_rows, live):
             return curves, Panel()
-        return curves, Panel(table_html(trials, live), table_text(trials, live))
+        return curves, Panel(table_html(result_rows, live), table_text(result_rows, live))
 
     def _is_own(self, cell: Cell) -> bool:
         return isinstance(self._own, Cell) and self._own.run_id == cell.run_id

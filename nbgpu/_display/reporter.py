@@ -48,7 +48,7 @@ class Reporter:
         self._quiet = quiet
         self.noun = noun
         self._screen = current_screen()
-        self._inbox = Inbox(now, self._screen.calm)
+        self._inbox = Inbox(now, self._screen.notice_stream)
         self._panel = LivePanel(self._screen, progress, noun, now, quiet=quiet)
         self._waiting_for = waiting_for
         self._says_wait_at = now + QUICK_SECONDS if quiet or progress is None else math.inf
@@ -157,7 +157,7 @@ class Reporter:
         return True
 
     def drop_table(self) -> None:
-        """Take the table of trials out of the summary under the running cell, which shows the results."""
+        """Take the table of results out of the summary under the running cell, which shows the results."""
         with self._showing:
             if isinstance(cell := current_screen(), Cell):
                 self._panel.drop_table(cell.run_id)

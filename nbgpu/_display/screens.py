@@ -13,7 +13,7 @@ from nbgpu._util.process import current_shell
 class Screen(Protocol):
     """What shows a call's output and its panel. One thread at a time uses it."""
 
-    calm: str  # "stdout" or "stderr": where notices and finished bars go, which are no errors
+    notice_stream: str  # "stdout" or "stderr": where notices and finished bars go, which are no errors
 
     def write(self, stream: str, text: str) -> None:
         """Add whole lines."""

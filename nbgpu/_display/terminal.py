@@ -18,7 +18,7 @@ _NO_WRAP, _WRAP = "\x1b[?7l", "\x1b[?7h"
 class Terminal:
     """A `Screen` on the standard streams. A terminal's panel is redrawn; a log gets a line now and then."""
 
-    calm = "stderr"  # A program's stdout is its own.
+    notice_stream = "stderr"  # A program's stdout is its own.
 
     def __init__(self, capture: Any = None) -> None:
         self._capture = capture  # the display publisher of `%%capture`

@@ -49,7 +49,7 @@ class Row(NamedTuple):
     is_outdated: bool = False  # older code has made its value
 
 
-class Trials(NamedTuple):
+class ResultRows(NamedTuple):
     """A view of all items of a `Results`. There may be millions, so rows and counts are made on request."""
 
     total: int
@@ -73,5 +73,5 @@ class Progress:
     workers: Sequence[WorkerStatus]
     spans: Sequence[Span]  # at most a few thousand: neighbours are merged as a call grows
     advice: str | None = None  # a line for the summary
-    trials: Trials | None = None  # None for a call that keeps no `Results`
+    result_rows: ResultRows | None = None  # None for a call that keeps no `Results`
     cancelled: int = 0  # items that the user has given up

@@ -44,7 +44,9 @@ class Autoscaler:
     def __init__(
         self, backend: Backend, workers: WorkerSet, lasting: Lasting, backlog: Callable[[], int]
     ) -> None:
-        self._gpus = [seat for seat in backend.seats if seat]  # several GPUs of one worker count as one
+        self._gpus = [
+            assignment for assignment in backend.assignments if assignment
+        ]  # several GPUs of one worker count as one
         self._workers = workers
         self._lasting = lasting
         self._backlog = backlog
@@ -118,7 +120,7 @@ class Autoscaler:
         return bool(self._lasting.unreplayed or self._lasting.group)
 
     def _decide(self) -> None:
-        gpus = [gpu for seat in self._gpus for gpu in seat]
+        gpus = [gpu for assignment in self._gpus for gpu in assignment]
         loads = [devices.usage(gpu, None).load for gpu in gpus]
         self._tuner.decide(
             self._backlog(),

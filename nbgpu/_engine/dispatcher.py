@@ -171,8 +171,8 @@ class Dispatcher:
         """Record what a worker has reported. If its batch is over, free it or end it."""
         process.reports_handled += 1
         done = self._outcomes.record(process, outcomes, report.seconds)
-        if report.returned:
-            self._scheduler.returned(process.slot, report.returned)
+        if report.handed_back:
+            self._scheduler.handed_back(process.slot, report.handed_back)
         if self._autoscaler and done:
             self._autoscaler.observe(process, done, report)
         if report.over and report.broken:

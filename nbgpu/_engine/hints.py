@@ -47,10 +47,10 @@ _COLAB_SECRETS = (
 
 def hint(error: BaseException, backend: Backend, slot: int, processes: Iterable[WorkerHandle]) -> str | None:
     """The note for an error of the worker in this slot, if it deserves one."""
-    seat = backend.seats[slot % len(backend.seats)]
-    if devices.is_out_of_memory(error) and seat and backend.is_local:
+    assignment = backend.assignments[slot % len(backend.assignments)]
+    if devices.is_out_of_memory(error) and assignment and backend.is_local:
         known = {each.worker.pid or 0: f"worker {each.slot}" for each in processes}
-        return "\n".join(devices.holders(gpu, {**known, os.getpid(): "this notebook"}) for gpu in seat)
+        return "\n".join(devices.holders(gpu, {**known, os.getpid(): "this notebook"}) for gpu in assignment)
     if explanation := devices.explain(error):
         return explanation
     # torch's "exited unexpectedly" has the bus error as its cause, and transformers' OSError the 401.

@@ -90,7 +90,7 @@ class OutcomeHandler:
         lacked_room = devices.is_out_of_memory(failure.error) or devices.is_gpu_taken(failure.error)
         if lacked_room and process.shares_gpu and self._autoscaler and self._autoscaler.make_room():
             call.note_span(process.slot, failure.position, 0, failure.seconds, failed=True)
-            return self._scheduler.returned(process.slot, [failure.position])
+            return self._scheduler.handed_back(process.slot, [failure.position])
         if note := hint(failure.error, self._backend, process.slot, self._workers.processes):
             add_note(failure.error, note)
             if not _shows_notes() and not call.attempts:

@@ -222,7 +222,7 @@ class Scheduler:
             self._stop(call, later, interrupt=False)
         return True
 
-    def returned(self, worker: int, indices: Sequence[int]) -> None:
+    def handed_back(self, worker: int, indices: Sequence[int]) -> None:
         """Take back items that the worker has not started, and will not."""
         call, held = self._batches[worker]
         for index in indices:

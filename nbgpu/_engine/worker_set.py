@@ -25,7 +25,7 @@ class WorkerSet:
     """
 
     def __init__(self, supervisor: Supervisor, backend: Backend, lasting: Lasting) -> None:
-        self.size = len(backend.seats)
+        self.size = len(backend.assignments)
         self.residents: dict[int, WorkerHandle] = {}
         self.isolated: dict[int, WorkerHandle] = {}
         self.warm_up: m.WarmUp | None = None  # for workers that join the running calls

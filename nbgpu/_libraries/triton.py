@@ -24,7 +24,7 @@ def _reduce_triton_kernel(serializer: Serializer, kernel: Any) -> Any:
 
 
 def _triton_kernel(kind: Any, function: FunctionType, options: dict[str, Any]) -> Any:
-    kept = deserializer.current().buffers.kept
-    if function.__code__ not in kept:  # All items share one, which holds the binaries.
-        kept[function.__code__] = kind(function, **options)
-    return kept[function.__code__]
+    reusable = deserializer.current().buffers.reusable
+    if function.__code__ not in reusable:  # All items share one, which holds the binaries.
+        reusable[function.__code__] = kind(function, **options)
+    return reusable[function.__code__]

@@ -28,7 +28,7 @@ class PassRunner(BodyRunner):
 
         return passes.record_pass(self.plan, self.code, cast("Copies", scope), index, item, is_last=is_last)
 
-    def observe(self, scope: Scope, group: Any, foreign: Container[int], loans: list[Any]) -> None:
+    def observe(self, scope: Scope, group: Any, foreign: Container[int], mappings: list[Any]) -> None:
         from nbgpu._loops.record import passes
 
-        passes.note_originals(self.plan, scope.globals, group, foreign, loans)
+        passes.note_originals(self.plan, scope.globals, group, foreign, mappings)

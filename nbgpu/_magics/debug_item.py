@@ -40,7 +40,12 @@ def debug_item(index: int | None) -> None:
     )
     options = with_defaults(isolate=origin.options["isolate"], share=origin.options["share"], resume=True)
     request = Request(
-        origin.work.today(), options, latest._items, latest._seed, returns_value=False, debug=True
+        origin.work.with_present_function(),
+        options,
+        latest._items,
+        latest._seed,
+        returns_value=False,
+        debug=True,
     )
     call = prepare(origin.open_pool().engine(), request, ListSink(scratch))
     call.attend(call.wait, first=call.submit)

@@ -29,7 +29,7 @@ from nbgpu._objects.parts import (
     read_shallow,
 )
 from nbgpu._objects.watch import Watch
-from nbgpu._transfer.memory.mapping_cache import Loan
+from nbgpu._transfer.memory.mapping_cache import PrivateMapping
 from nbgpu._util import ATOMS
 from nbgpu._util.torch_internals import MODULE_TABLES, is_parametrized
 from nbgpu._util.walk import PathWalk, Walk
@@ -96,15 +96,15 @@ class Ledger:
 
     Args:
         skip: The ids of objects that get no node, and are not looked into.
-        loan_at: Gives the private mapping, if any, in which an address lies. Its page table tells of
+        mapping_at: Gives the private mapping, if any, in which an address lies. Its page table tells of
             writes, which spares hashing that memory.
     """
 
     def __init__(
-        self, skip: Container[int] = (), loan_at: Callable[[int], Loan | None] = lambda _: None
+        self, skip: Container[int] = (), mapping_at: Callable[[int], PrivateMapping | None] = lambda _: None
     ) -> None:
         self.nodes: dict[int, Node] = {}
-        self._skip, self._loan_at = skip, loan_at
+        self._skip, self._mapping_at = skip, mapping_at
 
     def add(self, roots: Iterable[tuple[object, object]], *, is_tracked: bool = True) -> list[Node]:
         """Add nodes for what the roots are or hold, and give those that are new.
@@ -152,7 +152,7 @@ class Ledger:
         tracked = [node for node in (self.nodes.values() if nodes is None else nodes) if node.shallow]
         if not tracked:
             return []
-        found, is_written = [], functools.cache(lambda loan: loan.is_written() is not False)
+        found, is_written = [], functools.cache(lambda mapping: mapping.is_written() is not False)
         for node, content in zip(tracked, self._contents(tracked), strict=True):
             assert node.shallow is not None
             aspects = set() if node.is_opaque else _differences(node.shallow, read_shallow(node.value))
@@ -161,7 +161,7 @@ class Ledger:
             if type(node.content) is Watch:
                 is_changed = node.content.has_changed()
             else:
-                is_mapped = content and type(content[-1]) is Loan
+                is_mapped = content and type(content[-1]) is PrivateMapping
                 is_changed = content != node.content or (is_mapped and is_written(content[-1]))
             if aspects or is_changed:
                 found.append((node, aspects | {CONTENT} if is_changed else aspects))
@@ -171,7 +171,7 @@ class Ledger:
         """The present `content` of each node that is an array or opaque, and None for any other."""
         arrays = [node.value for node in nodes if kind_of(type(node.value)) in (Kind.TENSOR, Kind.ARRAY)]
         summaries = dict(
-            zip(map(id, arrays), summarize(arrays, self._loan_at) if arrays else (), strict=True)
+            zip(map(id, arrays), summarize(arrays, self._mapping_at) if arrays else (), strict=True)
         )
         return [_opaque_content(node) if node.is_opaque else summaries.get(id(node.value)) for node in nodes]
 
@@ -192,15 +192,17 @@ def reachable(values: Iterable[object], stop: Container[int] = ()) -> dict[int, 
     return found
 
 
-def summarize(arrays: Sequence[Any], loan_at: Callable[[int], Loan | None] = lambda _: None) -> list[Any]:
+def summarize(
+    arrays: Sequence[Any], mapping_at: Callable[[int], PrivateMapping | None] = lambda _: None
+) -> list[Any]:
     """For each array or tensor, a value that is equal while its layout and its content are."""
     spans = list(map(_span, arrays))
-    loans = [span and span.device is None and loan_at(span.address) for span in spans]
-    unique = list({span for span, loan in zip(spans, loans, strict=True) if span and not loan})
+    mappings = [span and span.device is None and mapping_at(span.address) for span in spans]
+    unique = list({span for span, mapping in zip(spans, mappings, strict=True) if span and not mapping})
     by_span = dict(zip(unique, digests(unique), strict=True))
     return [
-        (_layout(array), loan or (by_span[span] if span else _indirect_content(array)))
-        for array, span, loan in zip(arrays, spans, loans, strict=True)
+        (_layout(array), mapping or (by_span[span] if span else _indirect_content(array)))
+        for array, span, mapping in zip(arrays, spans, mappings, strict=True)
     ]
 
 

@@ -233,7 +233,7 @@ class Report:
 
     outcomes: list[tuple[Any, ...]]  # each an `Outcome` as a plain tuple, which pickles much faster
     seconds: float  # since the last report of this batch, or its start
-    returned: list[int] = field(default_factory=list)  # items that it hands back unstarted
+    handed_back: list[int] = field(default_factory=list)  # items that it has not begun
     over: bool = False  # the batch has ended
     broken: bool = False  # the worker is of no more use
     peak: int = 0  # bytes of GPU memory

@@ -44,10 +44,10 @@ class Runner:
         """Give the item's value. `is_last` is true only where the call has named its last item."""
         raise NotImplementedError
 
-    def observe(self, scope: Scope, group: Any, foreign: Container[int], loans: list[Any]) -> None:
+    def observe(self, scope: Scope, group: Any, foreign: Container[int], mappings: list[Any]) -> None:
         """See a group of variables that has just been unpickled. Only a runner that `audits` is shown them.
 
-        `foreign` has the ids of other groups' objects, and `loans` the mappings of this group's memory.
+        `foreign` has the ids of other groups' objects, and `mappings` this group's copy-on-write memory.
         """
 
 

@@ -62,7 +62,7 @@ class Copies:
         self.gpu_bytes = 0  # without those that are read-only
         self._plan, self._buffers, self.namespace, self._blank = plan, buffers, namespace, blank
         self._item_buffers = BufferCache(buffers.gpus)
-        self._item_buffers.kept, self._item_buffers.keep_calls = buffers.kept, buffers.keep_calls
+        self._item_buffers.reusable, self._item_buffers.keep_calls = buffers.reusable, buffers.keep_calls
         self._is_watched = not plan.is_single
         self._entries: list[OpenEntry] = []
         self._read_only: list[Group] = []
@@ -156,14 +156,16 @@ class Copies:
         return [
             group.label
             for group in self._read_only
-            if group.blocks & written or group.has_changed() or any(loan.is_written() for loan in group.loans)
+            if group.blocks & written
+            or group.has_changed()
+            or any(mapping.is_written() for mapping in group.mappings)
         ]
 
     def has_changed(self) -> bool:
         """Whether the running item may have changed anything so far."""
-        loans = (loan for group in self.groups for loan in group.loans)
+        mappings = (mapping for group in self.groups for mapping in group.mappings)
         if any(group.has_changed() for group in self.groups) or any(
-            x.is_written() is not False for x in loans
+            x.is_written() is not False for x in mappings
         ):
             return True
         return bool(self._on_gpu and self._on_gpu.written())
@@ -171,10 +173,10 @@ class Copies:
     def suspects(self) -> list[Group]:
         """The groups that the item, which has ended, may have changed."""
         written = self._on_gpu.written() if self._on_gpu else set()
-        has_faults = page_faults() != self._faults if any(group.loans for group in self.groups) else False
+        has_faults = page_faults() != self._faults if any(group.mappings for group in self.groups) else False
         for group in self.groups:
             group.reset_scratch()
-            is_written = has_faults and any(loan.is_written() is not False for loan in group.loans)
+            is_written = has_faults and any(mapping.is_written() is not False for mapping in group.mappings)
             group.is_known_unchanged = not (is_written or group.blocks & written or group.has_changed())
         return [group for group in self.groups if not group.is_known_unchanged]
 
@@ -339,13 +341,13 @@ class Copies:
         owners = {id(owner) for memory in self._memories.values() for owner in memory.owners}
         # A class is the same object in every copy. Only the entry that defines it can restore it.
         defined = {e: e.opening.classes for e in self._entries if e.opening}
-        skip = self.classes() | watched_ids(self._read_only) | in_place.kept.keys()
+        skip = self.classes() | watched_ids(self._read_only) | in_place.own_parts.keys()
         for group in groups:
             own = {id(cls) for entry in group.entries for cls in defined[entry]}
             skip -= own
             if self._plan.runner.audits:  # First, since even looking at an object can give it a `__dict__`.
-                loans = [loan for block in group.blocks if (loan := self._memories[block].loan)]
-                self._plan.runner.observe(self, group, skip, loans)
+                mappings = [mapping for block in group.blocks if (mapping := self._memories[block].mapping)]
+                self._plan.runner.observe(self, group, skip, mappings)
             group.begin_watch(self._memories, self.names, skip, owners)
             skip |= own | (watched_ids([group]) if group.entries[0].is_read_only else set())
 
@@ -359,15 +361,17 @@ class Copies:
                 group.watch.count_holders()
 
     def _note_page_faults(self) -> None:
-        if any(group.loans for group in self.groups):
+        if any(group.mappings for group in self.groups):
             self._faults, self._since = page_faults(), perf_counter()
 
     def _renew_memory(self, stale: list[Group], written_on_gpu: Callable[[], set[int]]) -> None:
         """Add the groups whose memory was written to `stale`, close those, and make their memory ready."""
-        mapped = [group for group in self.groups if group.loans and group not in stale]
+        mapped = [group for group in self.groups if group.mappings and group not in stale]
         if mapped and page_faults() != self._faults:
             seconds = perf_counter() - self._since
-            stale += [group for group in mapped if not all(loan.renew(seconds) for loan in group.loans)]
+            stale += [
+                group for group in mapped if not all(mapping.renew(seconds) for mapping in group.mappings)
+            ]
         start = perf_counter()
         written = written_on_gpu()
         self.gpu_cost += perf_counter() - start

@@ -44,7 +44,7 @@ class GpuBlocks:
             self._sums = self._read()
         for number, total in self._sums.items():
             block = blocks[number]
-            is_own = block.export is None or block.export.handle not in buffers.kept
+            is_own = block.export is None or block.export.handle not in buffers.reusable
             if block.is_read_only and is_own and block.segment and block.segment.key:
                 _kept.setdefault(block.segment.key, {})[self._position(block)] = memories[number], total
 

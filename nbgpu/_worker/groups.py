@@ -11,7 +11,7 @@ from nbgpu._objects.contents import Contents, MemoryRange
 from nbgpu._objects.leniency import Leniency
 from nbgpu._objects.watch import Watch
 from nbgpu._transfer.memory.buffers import Memory
-from nbgpu._transfer.memory.mapping_cache import Loan
+from nbgpu._transfer.memory.mapping_cache import PrivateMapping
 from nbgpu._transfer.pickling.deserializer import Deserializer
 
 _MOST_UNWATCHED = 16  # items in a row, for a group that keeps changing
@@ -50,7 +50,7 @@ class Group:
         self.entries = entries
         self.blocks = {block for entry in entries for block in entry.blocks}
         self.watch: Watch | None = None
-        self.loans: list[Loan] = []  # the private mappings, whose page table tells of writes
+        self.mappings: list[PrivateMapping] = []  # the private mappings, whose page table tells of writes
         self.is_spent = False  # an item was given a part that is not watched
         self.is_known_unchanged = False  # found so at the end of the last item
         self.notes: Any = None  # what a runner that audits has noted of the open group
@@ -90,9 +90,13 @@ class Group:
         if self.entries[0].is_read_only:
             self._lenient_watch = Watch(roots, skip, owners, Leniency())
         # Where opening has written to a mapping, its pages no longer tell what an item writes.
-        self.loans = [memory.loan for memory in own if memory.loan and not memory.loan.is_written()]
+        self.mappings = [
+            memory.mapping for memory in own if memory.mapping and not memory.mapping.is_written()
+        ]
         spans = [
-            MemoryRange(m.address, m.size, None) for m in own if not m.on_gpu and m.loan not in self.loans
+            MemoryRange(m.address, m.size, None)
+            for m in own
+            if not m.on_gpu and m.mapping not in self.mappings
         ]
         self._contents = Contents(spans) if spans else None
 
@@ -128,7 +132,7 @@ class Group:
 
     def close(self) -> None:
         """Drop the objects. The counts of how well watching pays are kept."""
-        self.watch, self._contents, self.loans, self.is_spent = None, None, [], False
+        self.watch, self._contents, self.mappings, self.is_spent = None, None, [], False
         self._lenient_watch, self.notes, self.is_known_unchanged = None, None, False
         self._scratch = []
         for entry in self.entries:

@@ -9,7 +9,7 @@ from nbgpu._backends.local import stdio
 from nbgpu._objects.blame import blame
 from nbgpu._protocol.messages import PAYLOAD, VALUE
 from nbgpu._transfer.memory.payload import Route
-from nbgpu._transfer.memory.routing import ship
+from nbgpu._transfer.memory.routing import make_payloads
 from nbgpu._transfer.pickling.pickler import is_plain
 from nbgpu._transfer.pickling.serializer import Serializer
 from nbgpu._util.errors import RemoteError, TransferError
@@ -39,7 +39,7 @@ def pack_result(value: object, route: Route, exported: list[object]) -> tuple[in
         )
         failure.partial = rest
         raise failure from None
-    (payload,), owners = ship([serializer.draft()], route, again=False)
+    (payload,), owners = make_payloads([serializer.draft()], route, again=False)
     exported += owners
     return PAYLOAD, payload
 

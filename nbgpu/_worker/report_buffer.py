@@ -76,12 +76,14 @@ class ReportBuffer:
             self._todo = deque()  # the notebook takes back whatever has no outcome
             self._send([], over=True, broken=broken, peak=peak)
 
-    def _send(self, returned: list[int], *, over: bool = False, broken: bool = False, peak: int = 0) -> None:
+    def _send(
+        self, handed_back: list[int], *, over: bool = False, broken: bool = False, peak: int = 0
+    ) -> None:
         if self._metrics.entries:
             self.send_metrics()
         now = perf_counter()
         seconds = now - self._since
-        self._link.send(Report(self._outcomes, seconds, returned, over, broken, peak, hidden_imports()))
+        self._link.send(Report(self._outcomes, seconds, handed_back, over, broken, peak, hidden_imports()))
         self._outcomes, self._since = [], now
         self._shared_status.clear()
 
@@ -96,9 +98,9 @@ class ReportBuffer:
     def _give_back(self) -> None:
         """Report what has finished, and return the items that have not begun to the notebook."""
         with self._lock, contextlib.suppress(OSError):  # the notebook is gone
-            returned = []
+            handed_back = []
             with contextlib.suppress(IndexError):
                 while len(self._todo) > 1 or self._shared_status.item_id:  # at least one runs here
-                    returned.append(self._todo.pop()[0])
-            if returned or self._outcomes:
-                self._send(returned[::-1])
+                    handed_back.append(self._todo.pop()[0])
+            if handed_back or self._outcomes:
+                self._send(handed_back[::-1])

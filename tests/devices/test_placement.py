@@ -84,8 +84,8 @@ def test_wrong_values_are_explained(available, processes, gpus, per_gpu, message
     ],
 )
 def test_workers_take_groups_of_gpus_in_turn(available, processes, gpus, per_gpu, size, expected):
-    seats = place(available, processes, gpus, per_gpu, size)
-    assert [tuple(gpu.index for gpu in seat) for seat in seats] == expected
+    assignments = place(available, processes, gpus, per_gpu, size)
+    assert [tuple(gpu.index for gpu in assignment) for assignment in assignments] == expected
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
-"""`Trials` made from rows, without a call."""
+"""`ResultRows` made from rows, without a call."""
 
 from collections import Counter
 
-from nbgpu._display.views import Row, Trials
+from nbgpu._display.views import ResultRows, Row
 
 
 def row(position, value=None, status="done", metrics=None, is_outdated=False, **targets):
@@ -10,7 +10,7 @@ def row(position, value=None, status="done", metrics=None, is_outdated=False, **
 
 
 def trials_of(rows, histories=None):
-    return Trials(
+    return ResultRows(
         total=len(rows),
         row=rows.__getitem__,
         counts=lambda: Counter(each.status for each in rows),

@@ -125,7 +125,7 @@ class Pool(RuleBasedStateMachine):
         if found := self.busy(pick):
             worker, _, held = found
             returned, held[kept:] = held[kept:], []
-            self.scheduler.returned(worker, returned)
+            self.scheduler.handed_back(worker, returned)
 
     @rule(pick=picks, in_an_item=st.booleans())
     def die(self, pick, in_an_item):

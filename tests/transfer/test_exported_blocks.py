@@ -11,12 +11,12 @@ from nbgpu._devices import memory
 from nbgpu._transfer.memory.buffers import BufferCache
 from nbgpu._transfer.memory.gpu_map import GpuMap
 from nbgpu._transfer.memory.payload import Route
-from nbgpu._transfer.memory.routing import ship
+from nbgpu._transfer.memory.routing import make_payloads
 from nbgpu._transfer.pickling.serializer import Serializer
 x = torch.arange(5_000_000, dtype=torch.int32, device="cuda")
 serializer = Serializer(Route(True, frozenset([memory.uuid(0)])))
 serializer.dump(x)
-(payload,), lent = ship([serializer.draft()], serializer.route, again=False)
+(payload,), lent = make_payloads([serializer.draft()], serializer.route, again=False)
 def fetch(block):
     with memory.on(0):
         return BufferCache(GpuMap(0))._download(pickle.loads(block)).data

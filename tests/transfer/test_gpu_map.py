@@ -7,14 +7,14 @@ from nbgpu._transfer.memory.gpu_map import GpuUse, for_worker, usual_places
 PAIRS = [(0, 1), (2, 3)]
 
 
-def targets(seats, holding, named=(), own=None):
-    own = range(len(seats[0])) if own is None else own
-    found = for_worker(own, usual_places(seats, range(4)), GpuUse(frozenset(holding), frozenset(named)))
+def targets(assignments, holding, named=(), own=None):
+    own = range(len(assignments[0])) if own is None else own
+    found = for_worker(own, usual_places(assignments, range(4)), GpuUse(frozenset(holding), frozenset(named)))
     return [found.target(gpu) for gpu in (*holding, *named)]
 
 
 @pytest.mark.parametrize(
-    ("seats", "holding", "named", "expected"),
+    ("assignments", "holding", "named", "expected"),
     [
         ([()], [0, 1], [2], [None, None, None]),
         ([(0,), (1,)], [0, 1], [2], [0, 0, 0]),
@@ -31,8 +31,8 @@ def targets(seats, holding, named=(), own=None):
         ([(2, 3)], [0, 1], [], [0, 1]),
     ],
 )
-def test_where_the_notebooks_gpus_go(seats, holding, named, expected):
-    assert targets(seats, holding, named) == expected
+def test_where_the_notebooks_gpus_go(assignments, holding, named, expected):
+    assert targets(assignments, holding, named) == expected
 
 
 def test_a_rank_of_spawn_gets_everything_on_its_own_gpu():
@@ -41,9 +41,11 @@ def test_a_rank_of_spawn_gets_everything_on_its_own_gpu():
 
 def test_any_split_is_kept_if_it_fits_and_stays_on_its_cards_in_a_worker_that_has_them():
     for size in (2, 3, 4):
-        for seat, count in itertools.product(itertools.permutations(range(4), size), range(1, size + 1)):
+        for assignment, count in itertools.product(
+            itertools.permutations(range(4), size), range(1, size + 1)
+        ):
             for holding in itertools.combinations(range(4), count):
-                found = targets([seat], holding)
+                found = targets([assignment], holding)
                 assert len(set(found) & set(range(size))) == count
-                if set(holding) <= set(seat):
-                    assert tuple(seat[place] for place in found) == holding
+                if set(holding) <= set(assignment):
+                    assert tuple(assignment[place] for place in found) == holding

@@ -15,7 +15,7 @@ from nbgpu._transfer.memory.buffers import BufferCache
 from nbgpu._transfer.memory.gpu_map import GpuMap
 from nbgpu._transfer.memory.payload import Route
 from nbgpu._transfer.memory.regions import View
-from nbgpu._transfer.memory.routing import Draft, ship
+from nbgpu._transfer.memory.routing import Draft, make_payloads
 from nbgpu._worker import gpu_blocks
 from nbgpu._worker.gpu_blocks import GpuBlocks
 
@@ -81,7 +81,7 @@ class Gpus:
         self.model = [self.allocate(gpu, SIZE).fill_(gpu + 1) for gpu in (0, 1)]
         views = [View(s.data_ptr(), (SIZE,), (1,), 1, gpu, s, None) for gpu, s in enumerate(self.model)]
         draft = Draft(b"", views, True, read_only=2 * shared)
-        return dict(enumerate(ship([draft], route, again=True).payloads[0].blocks))
+        return dict(enumerate(make_payloads([draft], route, again=True).payloads[0].blocks))
 
     def seen(self, memories):
         return [(self.homes[memory.address], memory.storage()[SIZE - 1]) for memory in memories.values()]
@@ -130,7 +130,7 @@ def test_the_only_worker_shares_both_halves_in_place_with_no_copy_on_the_host(gp
 
 
 @pytest.mark.parametrize(
-    ("seats", "tried", "expected"),
+    ("assignments", "tried", "expected"),
     [
         ([(0, 1), (0, 1)], [0, 1], [(True, False), (True, False)]),
         ([(0, 1)], [0], [(True, False), (False, True)]),
@@ -139,11 +139,13 @@ def test_the_only_worker_shares_both_halves_in_place_with_no_copy_on_the_host(gp
     ],
 )
 def test_a_copy_on_the_host_is_left_out_only_if_all_workers_can_import(
-    gpus, monkeypatch, seats, tried, expected
+    gpus, monkeypatch, assignments, tried, expected
 ):
     monkeypatch.setattr(devices, "can_share", lambda gpu: gpu.index in tried)
     cards = [devices.Gpu(index, f"GPU-{index}", "Fake GPU", 1 << 30) for index in range(4)]
-    backend = LocalBackend([tuple(cards[index] for index in seat) for seat in seats], cards, {})
+    backend = LocalBackend(
+        [tuple(cards[index] for index in assignment) for assignment in assignments], cards, {}
+    )
     blocks = gpus.send(backend.route_out()).values()
     assert [(bool(block.export), bool(block.segment)) for block in blocks] == expected
 

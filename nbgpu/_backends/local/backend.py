@@ -16,7 +16,7 @@ from nbgpu._backends.interface import Exit, Listener, Worker
 from nbgpu._backends.local.folder import make_folder, remove_folder
 from nbgpu._backends.local.relay import FailedWorker, could_not_start
 from nbgpu._devices import Gpu, placement
-from nbgpu._devices.placement import Seat
+from nbgpu._devices.placement import GpuAssignment
 from nbgpu._environment import context, seeds
 from nbgpu._protocol.messages import Hello
 from nbgpu._transfer.memory.gpu_map import usual_places
@@ -85,7 +85,7 @@ class LocalBackend:
 
     def __init__(
         self,
-        seats: Sequence[Seat],
+        assignments: Sequence[GpuAssignment],
         notebook_gpus: Sequence[Gpu],
         variables: Mapping[str, str],
         *,
@@ -93,11 +93,13 @@ class LocalBackend:
         unpinned: bool = False,  # each one's own GPU is then its current one
         torch_first: bool = False,
     ) -> None:
-        self.seats = seats
+        self.assignments = assignments
         self.notebook_gpus = notebook_gpus
         self._variables = variables
         self._unpinned = unpinned
-        self._threads = placement.thread_variables(sharing_cores or len(seats), {**os.environ, **variables})
+        self._threads = placement.thread_variables(
+            sharing_cores or len(assignments), {**os.environ, **variables}
+        )
         self._environ = {**os.environ, **self._threads, "PYTHONHASHSEED": seeds.hash_seed()}
         # The user's variables must be set before anything is imported, which rules out a template.
         self._preload = template_modules() if torch_first or not variables else ()
@@ -123,28 +125,28 @@ class LocalBackend:
         return self._launcher.folder if self._launcher else None
 
     def hello(self, index: int, workers: int) -> Hello:
-        seat = self._seat(index)
-        own = tuple(map(self._visible(index).index, seat))
-        usual = usual_places([_indices(each) for each in self.seats], _indices(self.notebook_gpus))
-        return Hello(index, workers, _indices(seat), own, usual, self._own_variables(index))
+        assignment = self._assignment(index)
+        own = tuple(map(self._visible(index).index, assignment))
+        usual = usual_places([_indices(each) for each in self.assignments], _indices(self.notebook_gpus))
+        return Hello(index, workers, _indices(assignment), own, usual, self._own_variables(index))
 
     def context(self, imports: Iterable[str]) -> context.Context:
         return context.snapshot()
 
     def route_out(self) -> Route:
-        route = best_route(frozenset(gpu.uuid for seat in self.seats for gpu in seat))
-        return _tried(replace(route, same_gpus=len(set(self.seats)) == 1), self.seats)
+        route = best_route(frozenset(gpu.uuid for assignment in self.assignments for gpu in assignment))
+        return _tried(replace(route, same_gpus=len(set(self.assignments)) == 1), self.assignments)
 
     def route_home(self, gpu: Gpu | None) -> Route:
-        return _tried(best_route(frozenset([gpu.uuid if gpu else None])), self.seats)
+        return _tried(best_route(frozenset([gpu.uuid if gpu else None])), self.assignments)
 
     def describe(self, index: int, worker: Worker) -> dict[str, Any]:
-        if seat := self._seat(index):
-            now = [devices.usage(gpu, worker.pid) for gpu in seat]
+        if assignment := self._assignment(index):
+            now = [devices.usage(gpu, worker.pid) for gpu in assignment]
             return {
-                "gpu": seat[0].index,
-                "gpus": _indices(seat),
-                "gpu_name": ", ".join(dict.fromkeys(gpu.name for gpu in seat)),
+                "gpu": assignment[0].index,
+                "gpus": _indices(assignment),
+                "gpu_name": ", ".join(dict.fromkeys(gpu.name for gpu in assignment)),
                 "memory": _if_known(sum, [each.memory for each in now]),
                 "memory_total": _if_known(sum, [each.total for each in now]),
                 "load": _if_known(max, [each.load for each in now]),
@@ -163,11 +165,11 @@ class LocalBackend:
         if self._launcher is not None:
             self._launcher.close()
 
-    def _seat(self, index: int) -> Seat:
-        return self.seats[index % len(self.seats)]
+    def _assignment(self, index: int) -> GpuAssignment:
+        return self.assignments[index % len(self.assignments)]
 
-    def _visible(self, index: int) -> Seat:
-        return tuple(self.notebook_gpus) if self._unpinned else self._seat(index)
+    def _visible(self, index: int) -> GpuAssignment:
+        return tuple(self.notebook_gpus) if self._unpinned else self._assignment(index)
 
     def _own_variables(self, index: int) -> dict[str, str]:
         visible = self._visible(index)
@@ -175,9 +177,14 @@ class LocalBackend:
         return {**self._threads, **users, **devices.pinning(visible)}
 
 
-def _tried(route: Route, seats: Iterable[Seat]) -> Route:
+def _tried(route: Route, assignments: Iterable[GpuAssignment]) -> Route:
     """The route with only those of the workers' GPUs on which sharing was seen to work."""
-    good = {gpu.uuid for seat in seats for gpu in seat if gpu.uuid in route.gpus and devices.can_share(gpu)}
+    good = {
+        gpu.uuid
+        for assignment in assignments
+        for gpu in assignment
+        if gpu.uuid in route.gpus and devices.can_share(gpu)
+    }
     return replace(route, gpus=frozenset(uuid if uuid in good else None for uuid in route.gpus))
 
 

@@ -17,7 +17,7 @@ from nbgpu._backends.ray.sources import Sources
 from nbgpu._backends.ray.store import Store
 from nbgpu._backends.ray.wire import Configure
 from nbgpu._devices import Gpu, visible_gpus
-from nbgpu._devices.placement import Seat
+from nbgpu._devices.placement import GpuAssignment
 from nbgpu._environment import context, seeds
 from nbgpu._protocol.messages import Hello
 from nbgpu._transfer.memory.payload import Route, best_route
@@ -63,7 +63,7 @@ class RayBackend:
             connection.close()
             raise
         units = [Gpu(index, f"ray-{index}", "", 0) for index in range(demand.units)]
-        self.seats: Sequence[Seat] = [
+        self.assignments: Sequence[GpuAssignment] = [
             (units[slot % len(units)],) if demand.resource == "GPU" else () for slot in range(demand.workers)
         ]
         atexit.register(self.close)  # before Ray's own shutdown, which must find no thread of ours at work
@@ -85,7 +85,7 @@ class RayBackend:
         return worker
 
     def hello(self, index: int, workers: int) -> Hello:
-        gpus = tuple(gpu.index for gpu in self.seats[index])
+        gpus = tuple(gpu.index for gpu in self.assignments[index])
         return Hello(index, workers, gpus, (0,) if gpus else (), {}, {})
 
     def context(self, imports: Iterable[str]) -> context.Context:
@@ -125,7 +125,7 @@ class RayBackend:
                 shared.connection.close()
 
     def _gpu(self, index: int) -> int | None:
-        return next((gpu.index for gpu in self.seats[index]), None)
+        return next((gpu.index for gpu in self.assignments[index]), None)
 
     def _forget(self, name: int) -> None:
         for host in list(self._hosts.values()):

@@ -103,7 +103,7 @@ class _Claim(NamedTuple):
 
 _found: dict[Address, object] = {}
 _claims: dict[int, _Claim] = {}
-kept: dict[int, object] = {}
+own_parts: dict[int, object] = {}
 """By id, the parts that are the worker's own. They are no copies, so nothing checks them."""
 loads: dict[object, Callable[[], None]] = {}
 """For each value that was loaded on first use, how to drop it."""
@@ -149,7 +149,7 @@ def fill(target: object, state: State) -> None:
     _write(target, state)
     if state.lazy or state.is_cache:
         sent = set(map(id, state.parts()))
-        kept.update((id(part), part) for part in state_of(target).parts() if id(part) not in sent)
+        own_parts.update((id(part), part) for part in state_of(target).parts() if id(part) not in sent)
 
 
 def own_part(address: Address, class_name: str) -> object:
@@ -157,7 +157,7 @@ def own_part(address: Address, class_name: str) -> object:
     part = _find(address)
     if type(part).__name__ != class_name or part is ABSENT:
         raise LookupError(f"the module's own import puts no {class_name} at {address.links[-1][1]!r}")
-    return kept.setdefault(id(part), part)
+    return own_parts.setdefault(id(part), part)
 
 
 def release(lasting: Container[int] = ()) -> None:
@@ -167,7 +167,7 @@ def release(lasting: Container[int] = ()) -> None:
             loads.pop(id(claimed.target), None)
         else:
             _write(claimed.target, claimed.own)
-    for table in (_claims, _found, kept):
+    for table in (_claims, _found, own_parts):
         table.clear()
 
 

@@ -103,13 +103,13 @@ def _load_script(data: bytes, where: Any, is_module: bool) -> Any:
     import torch
 
     buffers = deserializer.current().buffers
-    if data in buffers.kept:
-        return buffers.kept[data]
+    if data in buffers.reusable:
+        return buffers.reusable[data]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # The user has already been told that TorchScript is deprecated.
         script = torch.jit.load(io.BytesIO(data), where)  # type: ignore[no-untyped-call]
     if not is_module:  # A function has no state, so all items may share what it has optimised.
-        buffers.kept[data] = script
+        buffers.reusable[data] = script
     return script
 
 

@@ -4,6 +4,7 @@ import ast
 import copy
 from typing import Any
 
+from nbgpu._code.paths import callee_word
 from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.roles import Roles
 from nbgpu._loops.divide.tidying import opens_to_append
@@ -76,7 +77,7 @@ class Operands:
         if not (isinstance(call.func, ast.Attribute) and self._is_notebooks(call.func)):
             call.func = self._within(call.func, ["value"]) if is_method else self._part(call.func)
         match call.args:
-            case [ast.Call() | ast.GeneratorExp() as only] if syntax.callee_word(call) in _READ_ALL:
+            case [ast.Call() | ast.GeneratorExp() as only] if callee_word(call) in _READ_ALL:
                 if not self._roles.needs(only) and not syntax.names_bound(only):  # A generator cannot travel.
                     call.args = [self._taken(syntax.expression_at(only, "PASS.listed(only)", only=only))]
                     return self._within(call, ["keywords"])  # type: ignore[no-any-return]

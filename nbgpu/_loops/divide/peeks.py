@@ -7,6 +7,7 @@ So the worker peeks into its copy, and the notebook later confirms that it has t
 import ast
 from collections.abc import Iterator, Mapping, Set
 
+from nbgpu._code.paths import callee_word
 from nbgpu._code.writes import OF_CONTAINERS
 from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.survey import LoopSurvey
@@ -56,7 +57,7 @@ class Peeks:
             case ast.Assign([ast.Name(name)], value) if statement in survey.body:
                 others = [each for each in survey.body if each is not statement]
                 changed = syntax.names_bound(*others) | {write.name for write in survey.writes(*others)}
-                selects = all(syntax.callee_word(call) in _SELECTING for call in survey.calls(value))
+                selects = all(callee_word(call) in _SELECTING for call in survey.calls(value))
                 is_part = (
                     syntax.root(value, through_calls=True) in own and survey.reads(value) & self._kept <= own
                 )

@@ -5,6 +5,7 @@ import builtins
 from collections.abc import Iterator, Set
 
 from nbgpu._code.flow import Assigned, Flow
+from nbgpu._code.paths import callee_word
 from nbgpu._code.writes import OF_CONTAINERS, Write, WriteKind
 from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.variables import Describe, Variable, VariableKind
@@ -158,7 +159,7 @@ class LoopSurvey:
                 self.kind(getattr(each, "id", None)) is not VariableKind.FUNCTION for each in call.args
             )
         owner = self.kind(syntax.root(call.func))
-        return syntax.callee_word(call) in _BUILTIN_METHODS and owner in _NO_WORK
+        return callee_word(call) in _BUILTIN_METHODS and owner in _NO_WORK
 
     def _is_outlet(self, name: str) -> bool:
         kind = self.kind(name)

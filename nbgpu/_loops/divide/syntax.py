@@ -6,8 +6,7 @@ import sys
 from collections.abc import Iterable, Iterator
 
 from nbgpu._code.flow import globals_of
-from nbgpu._code.paths import Via, path_of
-from nbgpu._code.paths import callee_word as callee_word
+from nbgpu._code.paths import Via, callee_word, path_of
 from nbgpu._code.writes import IN_PLACE, OF_CONTAINERS, Write, WriteKind, stored_names, writes_in_tree
 
 if sys.version_info >= (3, 12):

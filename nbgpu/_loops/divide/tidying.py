@@ -3,6 +3,7 @@
 import ast
 import contextlib
 
+from nbgpu._code.paths import callee_word
 from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.variables import Describe, VariableKind
 
@@ -88,7 +89,7 @@ def _returns_self(statement: ast.stmt) -> str | None:
 
 
 def opens_to_append(call: ast.expr) -> bool:
-    if not isinstance(call, ast.Call) or syntax.callee_word(call) != "open":
+    if not isinstance(call, ast.Call) or callee_word(call) != "open":
         return False
     modes = [*call.args, *(each.value for each in call.keywords if each.arg == "mode")]
     return any(isinstance(mode, ast.Constant) and mode.value in ("a", "ab", "at", "a+") for mode in modes)

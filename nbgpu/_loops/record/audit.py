@@ -12,14 +12,14 @@ from nbgpu._loops.record.networks import NetworkContracts, members_of
 from nbgpu._loops.record.verdicts import Verdict
 from nbgpu._objects.ledger import CONTENT, ELEMENTS, Change, Ledger, Node, Path, reachable
 from nbgpu._objects.patches import patch_of
-from nbgpu._transfer.memory.mapping_cache import Loan
+from nbgpu._transfer.memory.mapping_cache import PrivateMapping
 from nbgpu._util import own_attributes
 
 
 class Originals:
     """A ledger of some variables as they were opened, and the models and random generators among them.
 
-    Changes to them count only if `is_tracked`. `skip` has the ids of objects to leave out, and `loans` the
+    Changes to them count only if `is_tracked`. `skip` has the ids of objects to leave out, and `mappings` the
     private mappings of their memory.
     """
 
@@ -27,11 +27,11 @@ class Originals:
         self,
         variables: Mapping[str, object],
         skip: Container[int] = (),
-        loans: Sequence[Loan] = (),
+        mappings: Sequence[PrivateMapping] = (),
         *,
         is_tracked: bool = True,
     ) -> None:
-        unwritten = [loan for loan in loans if loan.is_written() is False]
+        unwritten = [mapping for mapping in mappings if mapping.is_written() is False]
         self.ledger = Ledger(skip, lambda address: next((x for x in unwritten if x.covers(address)), None))
         self.ledger.add(variables.items(), is_tracked=is_tracked)
         nodes = list(self.ledger.nodes.values()) if is_tracked else []

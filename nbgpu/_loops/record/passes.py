@@ -11,7 +11,7 @@ from nbgpu._loops.record.recorder import Recorder, Unsendable
 from nbgpu._loops.record.running_pass import Refused, RunningPass
 from nbgpu._loops.records import FORMAT, Record
 from nbgpu._objects.ledger import is_same, reachable
-from nbgpu._transfer.memory.mapping_cache import Loan
+from nbgpu._transfer.memory.mapping_cache import PrivateMapping
 from nbgpu._util.errors import TransferError
 from nbgpu._worker.copies import Copies
 from nbgpu._worker.files import FileUse, noting_files
@@ -22,7 +22,11 @@ _ABSENT = object()
 
 
 def note_originals(
-    plan: LoopPlan, names: dict[str, Any], group: Group, foreign: Container[int], loans: list[Loan]
+    plan: LoopPlan,
+    names: dict[str, Any],
+    group: Group,
+    foreign: Container[int],
+    mappings: list[PrivateMapping],
 ) -> None:
     """Give a group that has just been opened its `Originals`. `foreign` has the ids of others' objects.
 
@@ -32,7 +36,7 @@ def note_originals(
     variables = {name: names[name] for name in bound if name not in plan.copied}
     copied = reachable(names[name] for name in bound if name in plan.copied)
     is_tracked = not group.entries[0].is_read_only
-    group.notes = Originals(variables, _Either(copied, foreign), loans, is_tracked=is_tracked)
+    group.notes = Originals(variables, _Either(copied, foreign), mappings, is_tracked=is_tracked)
 
 
 def record_pass(

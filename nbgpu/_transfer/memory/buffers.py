@@ -32,7 +32,9 @@ class Memory:
     def __init__(self, block: Block | None, storage: Any = None, *, repeated: bool = False) -> None:
         self.size: int = storage.nbytes() if block is None else block.size
         self.on_gpu = storage is not None and storage.device.type == devices.GPU_TYPE
-        self.loan: mapping_cache.Loan | None = None  # set where it is a mapping that can be used again
+        self.mapping: mapping_cache.PrivateMapping | None = (
+            None  # set where it is a mapping that can be used again
+        )
         self._block, self._storage, self._repeated = block, storage, repeated
         self._array: Any = None
         self._own_references = 0
@@ -95,8 +97,8 @@ class Memory:
         if block.segment is None:
             return numpy.frombuffer(block.data or b"", numpy.uint8).copy()
         if self._repeated:
-            self.loan = mapping_cache.Loan(block)
-            return numpy.asarray(self.loan)
+            self.mapping = mapping_cache.PrivateMapping(block)
+            return numpy.asarray(self.mapping)
         array = numpy.asarray(host.Mapping(block.segment.descriptor.number, block.offset, block.size))
         return array if len(host.Mapping.alive) < _MOST_MAPPINGS else array.copy()
 
@@ -128,7 +130,7 @@ class BufferCache:
     def __init__(self, gpus: GpuMap, *, gpu: int | None = None, repeated: bool = False) -> None:
         self.gpus = gpus
         self.repeated = repeated
-        self.kept: dict[object, Any] = {}
+        self.reusable: dict[object, Any] = {}  # what later openings use again; reducers add their own
         self.keep_calls: Callable[[Any, dict[str, Any]], object] | None = None  # makes a `functools.cache`
         self._gpu = gpu
         self._opened: set[Block] = set()
@@ -156,7 +158,7 @@ class BufferCache:
             address = self._exported(block, device)
         if address is None or block.export is None:
             return None
-        owner = self.kept[block.export.handle]
+        owner = self.reusable[block.export.handle]
         return Memory.on_device(functools.partial(devices.borrow, device, address, block.size, owner))
 
     def refill(self, memory: Memory, block: Block) -> None:
@@ -166,14 +168,14 @@ class BufferCache:
 
     def _keep_original(self, block: Block) -> None:
         """Keep an untouched copy of a block on the GPU, if it fits, so that it need not be uploaded again."""
-        is_exported = block.export is not None and block.export.handle in self.kept
-        if (device := self.device_of(block)) is None or is_exported or block in self.kept:
+        is_exported = block.export is not None and block.export.handle in self.reusable
+        if (device := self.device_of(block)) is None or is_exported or block in self.reusable:
             return
         if device not in self._room:
             self._room[device] = devices.free_memory(device) // _SHARE_FOR_ORIGINALS
         if block.size <= self._room[device]:
             self._room[device] -= block.size
-            self.kept[block] = self._filled(block)
+            self.reusable[block] = self._filled(block)
 
     def _filled(self, block: Block) -> Memory:
         memory = Memory.on_device(lambda: devices.allocate(self.device_of(block), block.size))
@@ -185,7 +187,7 @@ class BufferCache:
         gpu = self._gpu if device is None else device
         assert gpu is not None
         with devices.memory.on(gpu):
-            source = self.kept[block].address if block in self.kept else self._exported(block, gpu)
+            source = self.reusable[block].address if block in self.reusable else self._exported(block, gpu)
             if source is None:
                 _upload(target, block if block.segment or block.data is not None else self._download(block))
             elif device is None:
@@ -207,9 +209,9 @@ class BufferCache:
         """The address of the sender's memory, if that is on this GPU."""
         if block.export is None or block.export.gpu != devices.memory.uuid(device):
             return None
-        if (handle := block.export.handle) not in self.kept:
-            self.kept[handle] = devices.memory.Import(device, handle)
-        return int(self.kept[handle].address + block.export.offset)
+        if (handle := block.export.handle) not in self.reusable:
+            self.reusable[handle] = devices.memory.Import(device, handle)
+        return int(self.reusable[handle].address + block.export.offset)
 
 
 def _upload(target: int, block: Block) -> None:

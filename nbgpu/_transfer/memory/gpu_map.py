@@ -21,16 +21,16 @@ class GpuMap(NamedTuple):
         return self.default if source is None else self.table.get(source, self.default)
 
 
-def usual_places(seats: Sequence[Sequence[int]], gpus: Sequence[int]) -> dict[int, int]:
+def usual_places(assignments: Sequence[Sequence[int]], gpus: Sequence[int]) -> dict[int, int]:
     """Which of a worker's GPUs, counted from 0, takes each of the notebook's `gpus`.
 
-    `seats` has the GPUs of each worker. One that a worker has keeps its position there, so that this worker
-    can read the notebook's memory in place. All workers get the same table, so that no item depends on the
-    worker that runs it.
+    `assignments` has the GPUs of each worker. One that a worker has keeps its position there, so that this
+    worker can read the notebook's memory in place. All workers get the same table, so that no item depends
+    on the worker that runs it.
     """
-    if (count := len(seats[0])) < 2:
+    if (count := len(assignments[0])) < 2:
         return {}
-    positions = {gpu: position for seat in seats for position, gpu in enumerate(seat)}
+    positions = {gpu: position for assignment in assignments for position, gpu in enumerate(assignment)}
     return {gpu: positions.get(gpu, gpu % count) for gpu in gpus}
 
 

@@ -26,7 +26,7 @@ _UNWRITTEN = bytes(
 _spares: dict[bytes, dict[tuple[int, int], Mapping]] = {}  # by the segment's key, then by place in it
 
 
-class Loan:
+class PrivateMapping:
     """A copy-on-write mapping of one block.
 
     Arrays hold this object. When the last has gone, an unwritten mapping goes back into the cache.

@@ -27,7 +27,7 @@ _WORTH_OWN_EXPORT = 16 << 20  # also for many small regions together
 _SHARE_FOR_A_COPY = 4  # of the free GPU memory
 _GPU_ALIGNMENT = 512
 
-Cargo = list[tuple[Region, Block]]
+_Pairs = list[tuple[Region, Block]]
 
 
 class Draft(NamedTuple):
@@ -40,42 +40,42 @@ class Draft(NamedTuple):
     gpus: frozenset[int] = frozenset()  # those that the pickle names
 
 
-class Shipment(NamedTuple):
+class Routed(NamedTuple):
     """Payloads, and the GPU memory that their receivers will read in place."""
 
     payloads: list[Payload]
     lent: list[object]  # must live until the receivers have done with the payloads
 
 
-def ship(drafts: Sequence[Draft], route: Route, *, again: bool) -> Shipment:
+def make_payloads(drafts: Sequence[Draft], route: Route, *, again: bool) -> Routed:
     """Give each draft the memory of its arrays. Memory that several of them use travels once.
 
     The first draft is a call's variables, and the others are its items. An item may view memory of the first,
     so it must be opened with that one as its `source`. `again` says that the same content may be sent later,
     so that its shared memory is worth keeping.
     """
-    cargo: dict[tuple[int | None, int, int], tuple[Region, Block]] = {}
+    pairs: dict[tuple[int | None, int, int], tuple[Region, Block]] = {}
     payloads = []
     for draft, (regions, locations) in zip(drafts, _arrange_all(drafts), strict=True):
         blocks = [
-            cargo.setdefault((r.device, r.start, r.end), (r, Block(r.size, r.device)))[1] for r in regions
+            pairs.setdefault((r.device, r.start, r.end), (r, Block(r.size, r.device)))[1] for r in regions
         ]
         for location in locations[: draft.read_only]:
             blocks[location.block].is_read_only = True
         payloads.append(Payload(draft.data, blocks, locations, draft.on_gpu))
-    if not cargo:
-        return Shipment(payloads, [])
+    if not pairs:
+        return Routed(payloads, [])
     lent: list[object] = []
-    for device in {device for device, _, _ in cargo if device is not None}:
+    for device in {device for device, _, _ in pairs if device is not None}:
         with devices.memory.on(device):
             devices.memory.synchronize()  # any stream may still be writing
             if devices.memory.uuid(device) in route.gpus:
-                lent += _export(device, [load for load in cargo.values() if load[0].device == device])
+                lent += _export(device, [pair for pair in pairs.values() if pair[0].device == device])
     all_can_import = route.same_gpus or len(route.gpus) == 1
-    by_host = [load for load in cargo.values() if not (load[1].export and all_can_import)]
+    by_host = [pair for pair in pairs.values() if not (pair[1].export and all_can_import)]
     for is_read_only in (True, False):  # Workers keep the former, whatever happens to the latter.
-        _put_on_host([load for load in by_host if load[1].is_read_only == is_read_only], route, again)
-    return Shipment(payloads, lent)
+        _put_on_host([pair for pair in by_host if pair[1].is_read_only == is_read_only], route, again)
+    return Routed(payloads, lent)
 
 
 def gpu_use(drafts: Sequence[Draft]) -> GpuUse:
@@ -90,20 +90,20 @@ def _arrange_all(drafts: Sequence[Draft]) -> Iterator[tuple[list[Region], list[V
     An item that views captured memory, as a row of `X` does, lies in the first draft's regions.
     """
     first, *rest = drafts
-    guests = common_views(first.views, (draft.views for draft in rest)) if rest else []
-    regions, locations = arrange(first.views + guests)
+    joined = common_views(first.views, (draft.views for draft in rest)) if rest else []
+    regions, locations = arrange(first.views + joined)
     yield regions, locations[: len(first.views)]
-    hosted = {
+    in_first = {
         id(view): place._replace(block=~place.block)
-        for view, place in zip(guests, locations[len(first.views) :], strict=True)
+        for view, place in zip(joined, locations[len(first.views) :], strict=True)
     }
     for draft in rest:
-        regions, locations = arrange([view for view in draft.views if id(view) not in hosted])
+        regions, locations = arrange([view for view in draft.views if id(view) not in in_first])
         own = iter(locations)
-        yield regions, [hosted.get(id(view)) or next(own) for view in draft.views]
+        yield regions, [in_first.get(id(view)) or next(own) for view in draft.views]
 
 
-def _export(device: int, cargo: Cargo) -> list[object]:
+def _export(device: int, pairs: _Pairs) -> list[object]:
     """Export the regions by CUDA IPC, and give what must stay alive meanwhile.
 
     A large one is exported where it lies. The small ones, and any that the driver refuses, are copied into
@@ -111,13 +111,13 @@ def _export(device: int, cargo: Cargo) -> list[object]:
     """
     lent: list[object] = []
     handles: dict[int, bytes] = {}
-    small = sum(region.size for region, _ in cargo if region.size < _WORTH_OWN_EXPORT)
-    for region, block in cargo:
+    small = sum(region.size for region, _ in pairs if region.size < _WORTH_OWN_EXPORT)
+    for region, block in pairs:
         if max(region.size, small) >= _WORTH_OWN_EXPORT:
             with contextlib.suppress(devices.DriverError):  # as with torch's expandable segments
                 block.export = devices.memory.export(device, region.start, handles)
                 lent.append(region)
-    rest = [(region, block) for region, block in cargo if block.export is None]
+    rest = [(region, block) for region, block in pairs if block.export is None]
     sizes = [-(-region.size // _GPU_ALIGNMENT) * _GPU_ALIGNMENT for region, _ in rest]
     # What would crowd the GPU goes by the host.
     if sum(sizes) >= _WORTH_EXPORTING and sum(sizes) * _SHARE_FOR_A_COPY <= devices.memory.free():
@@ -133,33 +133,33 @@ def _export(device: int, cargo: Cargo) -> list[object]:
     return lent
 
 
-def _put_on_host(cargo: Cargo, route: Route, again: bool) -> None:
+def _put_on_host(pairs: _Pairs, route: Route, again: bool) -> None:
     """Fill the blocks with their content: large ones in shared memory, and the others as bytes."""
-    cargo = _without_windows(cargo)
-    large = [load for load in cargo if load[0].size >= _WORTH_MAPPING]
+    pairs = _without_windows(pairs)
+    large = [pair for pair in pairs if pair[0].size >= _WORTH_MAPPING]
     if route.shared and sum(region.size for region, _ in large) >= _WORTH_A_SEGMENT:
-        large.sort(key=lambda load: -load[0].size)  # stable, so a later call bundles in the same order
+        large.sort(key=lambda pair: -pair[0].size)  # stable, so a later call bundles in the same order
         alone = sum(region.size >= _WORTH_OWN_SEGMENT for region, _ in large[:_MOST_OWN_SEGMENTS])
-        for bundle in filter(None, [*([load] for load in large[:alone]), large[alone:]]):
+        for bundle in filter(None, [*([pair] for pair in large[:alone]), large[alone:]]):
             if len(open_segments) < _MOST_OPEN_SEGMENTS:
                 with contextlib.suppress(OSError):  # no descriptor is left, or a sandbox forbids it
                     _share(bundle, again)
-    for region, block in cargo:
+    for region, block in pairs:
         if block.segment is None:
             block.data = read(region)
 
 
-def _without_windows(cargo: Cargo) -> Cargo:
+def _without_windows(pairs: _Pairs) -> _Pairs:
     """Regions that cover the same memory many times over become slices of one copy. Gives the others."""
-    blocks = {id(region): block for region, block in cargo}
-    for whole, parts in windows([region for region, _ in cargo]):
+    blocks = {id(region): block for region, block in pairs}
+    for whole, parts in windows([region for region, _ in pairs]):
         data = read(whole)
         for part in parts:
             blocks[id(part)].data = cast(bytes, Slice(data, part.start - whole.start, part.size))
-    return [load for load in cargo if load[1].data is None]
+    return [pair for pair in pairs if pair[1].data is None]
 
 
-def _share(bundle: Cargo, again: bool) -> None:
+def _share(bundle: _Pairs, again: bool) -> None:
     """Write the regions into one segment, and tell their blocks where they lie."""
     regions = [region for region, _ in bundle]
     segment = segments.write_or_reuse(regions) if again else segments.write(regions)

@@ -281,7 +281,7 @@ def _class(
     if kind is None:
         kind = skeletons.make_empty(qualname, meta, bases, make, arguments, _is_copy)
         _copied_classes[token], _tokens[kind] = kind, token
-    deserializer.current().buffers.kept[token] = kind
+    deserializer.current().buffers.reusable[token] = kind
     deserializer.current().classes.append(kind)
     return kind
 

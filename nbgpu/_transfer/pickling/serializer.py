@@ -6,7 +6,7 @@ from typing import Any
 
 from nbgpu._transfer.memory.payload import Payload, Route
 from nbgpu._transfer.memory.regions import View
-from nbgpu._transfer.memory.routing import Draft, ship
+from nbgpu._transfer.memory.routing import Draft, make_payloads
 from nbgpu._transfer.pickling.pickler import SEND, Pickler
 
 
@@ -63,4 +63,4 @@ def pack(value: object) -> Payload:
     """A payload of plain bytes, which any process can open."""
     serializer = Serializer(Route())
     serializer.dump(value)
-    return ship([serializer.draft()], serializer.route, again=False).payloads[0]
+    return make_payloads([serializer.draft()], serializer.route, again=False).payloads[0]

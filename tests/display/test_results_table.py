@@ -12,8 +12,8 @@ import torch
 from matplotlib.figure import Figure
 from PIL import Image
 
-from nbgpu._display.trials import has_content, table_html, table_text
-from nbgpu._display.views import Row, Trials
+from nbgpu._display.results_table import has_content, table_html, table_text
+from nbgpu._display.views import ResultRows, Row
 from tests.display.made_up import row, trials_of
 
 SCRIPT = "<script>alert(1)</script>"
@@ -124,7 +124,7 @@ def test_a_long_table_shows_its_ends_and_its_failures_and_reads_no_other_row():
         asked.add(position)
         return row(position, KeyError(), "failed") if position == 777 else row(position, 1)
 
-    text = table_text(Trials(100_000, at, lambda: {"done": 99_999, "failed": 1}, [777]))
+    text = table_text(ResultRows(100_000, at, lambda: {"done": 99_999, "failed": 1}, [777]))
     assert positions(text) == sorted(asked) == [*range(10), 777, *range(99_995, 100_000)]
 
 
@@ -149,7 +149,7 @@ def test_the_live_table_shows_what_failed_runs_and_has_just_ended(running):
             return row(3, KeyError(), "failed")
         return row(position, 1, "running" if position in running else "done" if position < 502 else "not run")
 
-    text = table_text(Trials(10**6, at, pytest.fail, [3], running), live=True)
+    text = table_text(ResultRows(10**6, at, pytest.fail, [3], running), live=True)
     assert positions(text) == [3, *range(487, 502)]
     assert text.endswith("16 of 1,000,000 rows") and len(asked) < 40
 

@@ -1,4 +1,4 @@
-"""The table of trials: a row for each item, with its targets, its value and its latest metrics."""
+"""The table of results: a row for each item, with its targets, its value and its latest metrics."""
 
 from bisect import bisect_left
 from collections import defaultdict
@@ -11,7 +11,7 @@ from nbgpu._display.brief import brief
 from nbgpu._display.columns import Column, as_number, cell_text
 from nbgpu._display.formatting import Html, counted, markup, muted
 from nbgpu._display.thumbnails import Thumbnails
-from nbgpu._display.views import Row, Trials
+from nbgpu._display.views import ResultRows, Row
 
 _MOST_ROWS, _HEAD, _TAIL = 50, 10, 5  # a longer table shows its head and its tail
 _LIVE_ROWS = 16
@@ -29,49 +29,52 @@ class _Table(NamedTuple):
     notes: list[str]
 
 
-def table_html(trials: Trials, live: bool = False) -> str:
+def table_html(result_rows: ResultRows, live: bool = False) -> str:
     """The table as HTML. A `live` one is short, reads few rows, and is "" while it has nothing to say."""
-    if live and not has_content(trials, live):
+    if live and not has_content(result_rows, live):
         return ""
-    header, lines, numbers, notes = _table(trials, live, as_html=True)
+    header, lines, numbers, notes = _table(result_rows, live, as_html=True)
     table = formatting.html_table(header, lines, numbers)
     scrolling = Html(f'<div style="overflow-x:auto">{table}</div>') if table else ""
     return str(formatting.block(scrolling, *map(muted, notes)))
 
 
-def table_text(trials: Trials, live: bool = False) -> str:
+def table_text(result_rows: ResultRows, live: bool = False) -> str:
     """The same table as plain text."""
-    if live and not has_content(trials, live):
+    if live and not has_content(result_rows, live):
         return ""
-    header, lines, numbers, notes = _table(trials, live, as_html=False)
+    header, lines, numbers, notes = _table(result_rows, live, as_html=False)
     return "\n".join([*formatting.text_table(header, lines, numbers), *notes])
 
 
-def has_content(trials: Trials, live: bool = False) -> bool:
+def has_content(result_rows: ResultRows, live: bool = False) -> bool:
     """Whether the table would show a failure, a metric, or a value other than None."""
-    rows = map(trials.row, _positions(trials, live))
-    return bool(trials.failed or trials.histories) or any(
+    rows = map(result_rows.row, _positions(result_rows, live))
+    return bool(result_rows.failed or result_rows.histories) or any(
         row.metrics or (row.status == "done" and row.value is not None) for row in rows
     )
 
 
-def _positions(trials: Trials, live: bool) -> list[int]:
+def _positions(result_rows: ResultRows, live: bool) -> list[int]:
     """The rows to show."""
-    total = trials.total
+    total = result_rows.total
     if total <= (_LIVE_ROWS if live else _MOST_ROWS):
         return list(range(total))
-    chosen = {*trials.running[:_MOST_RUNNING], *trials.failed[: _MOST_FAILED_LIVE if live else _MOST_FAILED]}
+    chosen = {
+        *result_rows.running[:_MOST_RUNNING],
+        *result_rows.failed[: _MOST_FAILED_LIVE if live else _MOST_FAILED],
+    }
     if not live:
         return sorted({*chosen, *range(_HEAD), *range(total - _TAIL, total)})
     # Items start in order, so the latest to have ended are just before the first that has not begun.
-    begun = trials.running[-1] if trials.running else 0
-    edge = bisect_left(range(total), True, begun, key=lambda each: trials.row(each).status == "not run")
+    begun = result_rows.running[-1] if result_rows.running else 0
+    edge = bisect_left(range(total), True, begun, key=lambda each: result_rows.row(each).status == "not run")
     nearest = (each for each in chain(reversed(range(edge)), range(edge, total)) if each not in chosen)
     return sorted([*chosen, *islice(nearest, max(_LIVE_ROWS - len(chosen), _TAIL))])
 
 
-def _table(trials: Trials, live: bool, as_html: bool) -> _Table:
-    rows = [trials.row(position) for position in _positions(trials, live)]
+def _table(result_rows: ResultRows, live: bool, as_html: bool) -> _Table:
+    rows = [result_rows.row(position) for position in _positions(result_rows, live)]
     targets = columns.target_columns(rows)
     results = columns.result_columns(rows, targets)
     shown = _at_most(targets, _MOST_TARGETS) | _at_most(results, _MOST_RESULTS)
@@ -86,15 +89,15 @@ def _table(trials: Trials, live: bool, as_html: bool) -> _Table:
         if as_html and row.status == "failed":  # At the end of a wide row, the error would be out of sight.
             lines.append(["", _red(brief(row.value, _ERROR_LENGTH))])
     numbers = [name for name, column in shown.items() if _holds_numbers(column, live)]
-    notes = list(_other_failures(trials, rows, live))
+    notes = list(_other_failures(result_rows, rows, live))
     if hidden := len(targets | results) - len(shown):
         notes.append(f"and {counted(hidden, 'more column')}: see .to_frame(targets=True) and .history()")
     if any(row.is_outdated for row in rows):
         notes.append("* made by older code")
     if not live:
-        notes.append(_tally(trials))
-    elif len(rows) < trials.total:
-        notes.append(f"{len(rows)} of {counted(trials.total, 'row')}")
+        notes.append(_tally(result_rows))
+    elif len(rows) < result_rows.total:
+        notes.append(f"{len(rows)} of {counted(result_rows.total, 'row')}")
     return _Table(header, lines, ["#", *numbers, "worker", "time"], notes)
 
 
@@ -144,17 +147,17 @@ def _holds_numbers(column: Column, live: bool) -> bool:
     return all(cell is None or as_number(cell, live) is not None for cell in column.values())
 
 
-def _other_failures(trials: Trials, rows: Sequence[Row], live: bool) -> Iterator[str]:
+def _other_failures(result_rows: ResultRows, rows: Sequence[Row], live: bool) -> Iterator[str]:
     """Lines that name the failed items without a row. Unless live, there is one for each type of error."""
     shown = {row.position for row in rows}
-    others = [position for position in trials.failed if position not in shown]
+    others = [position for position in result_rows.failed if position not in shown]
     if others and not live:
         by_type: defaultdict[type, list[int]] = defaultdict(list)
         for position in others:
-            by_type[type(trials.row(position).value)].append(position)
+            by_type[type(result_rows.row(position).value)].append(position)
         kinds = list(by_type.values())
         for kind in kinds[:_MOST_KINDS]:
-            error = brief(trials.row(kind[0]).value, _ERROR_LENGTH)
+            error = brief(result_rows.row(kind[0]).value, _ERROR_LENGTH)
             yield f"{len(kind):,} more failed ({_ranges(kind)}), the first with {error}"
         others = sorted(chain.from_iterable(kinds[_MOST_KINDS:]))
     if others:
@@ -170,11 +173,11 @@ def _ranges(positions: Sequence[int]) -> str:
     return f"{text} and {rest:,} others: see .errors" if rest else text
 
 
-def _tally(trials: Trials) -> str:
+def _tally(result_rows: ResultRows) -> str:
     """The line under the table that counts the items by status."""
-    counts = trials.counts()
-    older = f" ({trials.outdated:,} made by older code)" if trials.outdated else ""
-    if counts.get("done", 0) == trials.total:
-        return counted(trials.total, "result") + older
+    counts = result_rows.counts()
+    older = f" ({result_rows.outdated:,} made by older code)" if result_rows.outdated else ""
+    if counts.get("done", 0) == result_rows.total:
+        return counted(result_rows.total, "result") + older
     parts = ", ".join(f"{count:,} {status}" for status, count in counts.items() if count)
-    return f"{counted(trials.total, 'item')}: {parts}{older}"
+    return f"{counted(result_rows.total, 'item')}: {parts}{older}"
