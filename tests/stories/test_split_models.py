@@ -52,12 +52,13 @@ def four_gpus(tmp_path_factory):
     kernel.close()
 
 
-@pytest.fixture
-def on_cpu(new_notebook):
-    kernel = new_notebook(CUDA_VISIBLE_DEVICES="-1")
+@pytest.fixture(scope="module")
+def on_cpu(tmp_path_factory):
+    kernel = Notebook(tmp_path_factory.mktemp("on-cpu"), {"CUDA_VISIBLE_DEVICES": "-1"})
     kernel.run("import nbgpu\n%gpu_pool -n 1")
     kernel.run(MODELS)
-    return kernel
+    yield kernel
+    kernel.close()
 
 
 @pytest.mark.parametrize(
