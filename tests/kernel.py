@@ -1,7 +1,9 @@
 """A real Jupyter kernel, driven as a front end drives it."""
 
 import ast
+import contextlib
 import os
+import queue
 import re
 import sys
 import tempfile
@@ -134,9 +136,9 @@ class Notebook:
 
     def _drop_replies(self):
         """A kernel sends no more replies once some thousands are unread, and a few tests wait for one."""
-        socket = self.client.shell_channel.socket
-        while socket.poll(0):
-            socket.recv_multipart()
+        with contextlib.suppress(queue.Empty):
+            while True:
+                self.client.get_shell_msg(timeout=0)
 
     def wait_for(self, condition):
         """Take in messages until `condition()` holds."""
