@@ -138,7 +138,7 @@ class LatePacker:
 
 
 def _is_incidental(obj: object) -> bool:
-    """Whether the graph has it only because any pickle may: an import, or an array's dtype."""
+    """Whether it is an import or a dtype. All sorts of objects share these, so they mean no variable."""
     return is_import(obj) or type(obj).__name__.endswith(("dtype", "DType"))
 
 

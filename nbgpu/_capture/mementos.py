@@ -103,7 +103,10 @@ class Memento:
         self._blocks = [(_copy(region), region.device) for region in pickled.regions]
 
     def settle(self) -> None:
-        """If the object is still as it was, stand for the object itself from now on. Likewise each part."""
+        """Drop the copy if the object has not changed: `value` then gives the object itself.
+
+        Each large part is settled in the same way, apart from the whole.
+        """
         if self._is_settled:
             return
         self._is_settled = True

@@ -14,5 +14,5 @@ If a step hangs or kills the child, that step has failed, and a new child goes o
 others need it. The report is meant to be pasted in public, so errors, warnings and variables pass through
 `redaction.py`.
 
-A new step is a `CheckStep` and a method of `Machine`, both in `steps.py`, which `Machine.steps` yields.
+To add a step, give `Machine` in `steps.py` a method, and have `Machine.steps` yield it with a `CheckStep`.
 """

@@ -47,7 +47,7 @@ class Details:
     code: dict[str, str] = dataclasses.field(default_factory=dict)
     values: dict[str, str] = dataclasses.field(default_factory=dict)
     state: dict[str, str] = dataclasses.field(default_factory=dict)
-    """What may be no setting: private and fitted attributes, and small arrays."""
+    """Private and fitted attributes, and small arrays. They might not be settings, so a change only warns."""
 
     def changes(self, new: "Details") -> list[str]:
         return changes(Recipe(self.code, self.values), Recipe(new.code, new.values), only_shared=True)

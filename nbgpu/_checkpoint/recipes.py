@@ -136,7 +136,7 @@ def public_name(definition: Any) -> str:
 
 def _leads_to_the_process(value: object) -> bool:
     """Whether its attributes hold streams or threads, and through these all of the notebook's variables."""
-    return is_proxy(value) or any(leads(value) for leads in traits.OF_THE_PROCESS.all(type(value)))
+    return is_proxy(value) or any(leads(value) for leads in traits.HOLDS_THREADS.all(type(value)))
 
 
 def _attributes(value: object) -> dict[str, Any]:

@@ -82,7 +82,7 @@ class Lasting:
         return {name for step in steps for name in step.names} | self.unreplayed.keys()
 
     def lost_names(self) -> set[str]:
-        """The names that %%gpu_all bound only before the last restart. Reading one raises."""
+        """The names that a restart has cost, as %%gpu_all cells are not run again. Reading one raises."""
         return {name for name, calls in self.unreplayed.items() if calls == self._before_restart.get(name)}
 
     def objects(self, names: Set[str]) -> set[str]:

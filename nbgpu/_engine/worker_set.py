@@ -80,7 +80,7 @@ class WorkerSet:
         for step in self._lasting.steps:
             if step.plan.call not in process.steps:
                 process.steps.add(step.plan.call)
-                process.send(m.Replay(step.plan, step.outdated, step.has_failed))
+                process.send(m.RunSetup(step.plan, step.outdated, step.has_failed))
 
     def keep_names(self, step: int, calls: Iterable[int]) -> None:
         """Have the workers keep, for these open calls, the lasting names from before a setup step."""

@@ -1,29 +1,37 @@
-"""All that nbgpu knows of other libraries: one file for each, named as the library's top-level package.
+"""What nbgpu knows of other libraries: one file for each, named as the library's top-level package.
 
-The core never imports these files. It keeps tables, and a file adds its library's rows as it is loaded. That
-happens only in a process that uses the library (see `_util/libraries.py`). So to teach nbgpu a library, add
-a file here, and nothing else:
+The core never imports these files; only the features `_loops` and `_search` may. The core keeps tables, and a
+file adds its library's rows as it is loaded. That happens only in a process that uses the library (see
+`_util/libraries.py`). So to teach nbgpu a library, add a file here, and nothing else. For a made-up one:
 
-    # _libraries/spacy.py
-    @traits.CACHES.register("spacy", "Tokenizer")
-    def _is_cache(tokenizer: object, name: str) -> bool:
-        return name == "_seen"
+    # _libraries/foolib.py
+    @traits.CACHES.register("foolib", "Encoder")
+    def _is_cache(encoder: object, name: str) -> bool:
+        return name == "_memo"
 
-    to add                                use                       which is in                   as in
-    a cache in its objects                traits.CACHES             _objects/traits.py            accelerate
-    a reducer, to pickle its objects      @reduces                  _transfer/pickling/pickler.py pydantic
-    objects that never change, or a       KINDS                     _objects/kinds.py             pandas
-      quick way to read their state
-    a writer, which stays in the          traits.WRITERS            _objects/traits.py            h5py
-      notebook during a whole loop
-    settings that workers must share      @register, on an Adapter  _environment/settings         sklearn
-    a change to the library in a worker   @in_worker                _util/libraries.py            tqdm
-    its look in a table of results        traits.DESCRIPTIONS       _objects/traits.py            PIL
+    @reduces("foolib", "Handle")
+    def _reduce_handle(pickler: object, handle: Any) -> Any:
+        return type(handle), (handle.path,)
+
+    to add                                  use                       which is in                   as in
+    a reducer, to pickle its objects        @reduces                  _transfer/pickling/pickler.py beartype
+    a cache, which is then no reason for    traits.CACHES             _objects/traits.py            torch
+      a warning or to refuse a loop
+    the same, and no reason for a worker    KINDS, with a reader      _objects/kinds.py             pandas
+      to unpickle the object again            that leaves it out
+    objects that never change               KINDS, with Kind.INERT    _objects/kinds.py             pyarrow
+    a writer, which stays in the notebook   traits.WRITERS            _objects/traits.py            h5py
+      during a whole loop
+    settings that workers must share        @register on an Adapter   _environment/settings         sklearn
+    a change to the library in a worker     @in_worker                _util/libraries.py            tqdm
+    its look in a table of results          traits.DESCRIPTIONS       _objects/traits.py            PIL
 
 Rows name a class by its package and its name, so a file need not import its library. Read a private name
-plainly or with `libraries.private`, and never with a default: a version that has renamed it must raise.
+plainly or with `libraries.private`, so that a version which has renamed it raises. Give it a default only
+where the result is right without it.
 
-NumPy and torch are nbgpu's own dependencies, so the core uses their public names too.
+Two kinds of knowledge lie elsewhere. NumPy and torch are nbgpu's own dependencies, so the core uses their
+public names. And what a loop's pass may do to a torch module or to an estimator is in `_loops/record`.
 """
 
 import pkgutil

@@ -4,13 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbgpu._transfer.pickling.pickler import (
-    PORTABLE,
     reduces,
 )
 from nbgpu._transfer.pickling.skeletons import CLASS_ATTRIBUTES
 
 
-@reduces("pydantic", "ValidateCallWrapper", *PORTABLE)
+@reduces("pydantic", "ValidateCallWrapper")
 def _reduce_validated_call(pickler: object, wrapper: Any) -> Any:
     """Reduce `validate_call`, less the namespace from which its validators were made."""
     if not getattr(wrapper, "__pydantic_complete__", True):

@@ -11,7 +11,7 @@ def _splits_special_tokens(tokenizer: Any) -> object:
     return getattr(tokenizer, "encode_special_tokens", None)  # An old version has no such switch.
 
 
-@traits.OWNED_STATE.register("tokenizers", "Tokenizer")
+@traits.LASTING_STATE.register("tokenizers", "Tokenizer")
 def _vocabulary(tokenizer: Any, owner: object) -> object:
     """A tokenizer of transformers sets the padding and all else anew for every text."""
     return [tokenizer.get_vocab_size()] if package_of(type(owner)) == "transformers" else None

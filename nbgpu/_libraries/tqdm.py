@@ -116,7 +116,7 @@ def _use_text_bars(notebook: ModuleType) -> None:
 
 
 reduces("tqdm", "tqdm", RECORD)(as_usual)
-traits.OF_THE_PROCESS.add("tqdm", "tqdm", lambda bar: not _is_picklable(bar))
+traits.HOLDS_THREADS.add("tqdm", "tqdm", lambda bar: not _is_picklable(bar))
 traits.BARS.include("tqdm", "tqdm")
 traits.WRITERS.include("tqdm", "tqdm")
 tables.PATCHES_ON_REQUEST["tqdm"] = "pandas"

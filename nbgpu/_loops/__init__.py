@@ -17,9 +17,11 @@
 
 A new form of loop goes where its knowledge belongs:
 
-- Another statement or pattern of variables: `divide`, where `tidying` rewrites it to a known form, or `roles`
-  decides where it runs. If it needs a new kind of event, `program` emits a call of `record.running_pass`, and
-  `replay.replay` acts on it.
+- Another syntax for the loop itself, such as a comprehension: `divide.cell`, which finds a cell's loops. All
+  that follows takes an `ast.For`, so rewrite it to one there.
+- Another statement or pattern of variables in its body: `divide`, where `tidying` rewrites it to a known
+  form, or `roles` decides where it runs. If it needs a new kind of event, `program` emits a call of
+  `record.running_pass`, and `replay.replay` acts on it.
 - Another kind of input, or of nested loops: `replay.reading` and `replay.grid`.
 - A change that a pass may make to a library's model: a contract beside `record.networks`, which
   `record.audit` follows, and a patch that `replay.replay` applies.

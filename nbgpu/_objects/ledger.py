@@ -235,7 +235,7 @@ def _differences(before: Shallow, now: Shallow) -> set[str]:
 
 
 def _opaque_content(node: Node) -> object:
-    read = traits.OWNED_STATE.get(type(node.value))
+    read = traits.LASTING_STATE.get(type(node.value))
     state = read(node.value, node.parent.value) if read and node.parent else None
     return state or fingerprint(node.value, ())
 

@@ -7,7 +7,8 @@ from nbgpu._util.libraries import ClassSet, ClassTable
 
 CACHES = ClassTable[Callable[[Any, str], bool]]()
 """Says whether an object's attribute of that name is a cache: using the object fills it, and no result
-depends on it. A pass of a loop may change it, and so may an item that has promised only to read."""
+depends on it. A pass of a loop may change it, and so may an item that has promised only to read. The next
+item still gets a new copy; a reader in `kinds.KINDS` spares that too. Only an installed package is asked."""
 
 SCRATCH = ClassTable[Callable[[Any], tuple[str, ...]]]()
 """Gives the attributes that every use overwrites. A worker puts them back, and needs no new copy."""
@@ -15,9 +16,9 @@ SCRATCH = ClassTable[Callable[[Any], tuple[str, ...]]]()
 UNPICKLED_STATE = ClassTable[Callable[[Any], object]]()
 """Reads the state that an opaque object leaves out of its pickle."""
 
-OWNED_STATE = ClassTable[Callable[[Any, object], object]]()
-"""Given an opaque object and its owner, the part of its state that the owner does not set before each use.
-None stands for all that its pickle has."""
+LASTING_STATE = ClassTable[Callable[[Any, object], object]]()
+"""Given an opaque object and its owner: the state that lasts from one use to the next, since the owner sets
+all the rest each time. None says that all of its pickle counts."""
 
 STATE_AT_HOME = ClassTable[Callable[[Any], Any]]()
 """Turns the pickled state of a pass's object into the one that the notebook's object is to get."""
@@ -29,7 +30,7 @@ KEY_CONTENTS = ClassTable[Callable[[Any], tuple[str, list[object]]]]()
 """For an object whose pickle depends on how it was built: a word for its kind, and its content. A
 checkpoint finds an item by these, so they must never change."""
 
-OF_THE_PROCESS = ClassTable[Callable[[Any], bool]]()
+HOLDS_THREADS = ClassTable[Callable[[Any], bool]]()
 """Says whether an object's attributes hold streams or threads. A checkpoint's recipe does not follow them."""
 
 WRITERS = ClassSet()

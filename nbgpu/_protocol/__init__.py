@@ -10,7 +10,7 @@ A new worker that runs a map of three quick items:
     notebook                              worker
     Hello                            -->
                                      <--  Booted
-    a Replay for each setup step     -->
+    a RunSetup for each setup step   -->
     Ping                             -->
                                      <--  Ready
     Plan, Batch([0])                 -->

@@ -80,7 +80,7 @@ class Hello(NamedTuple):
     variables: dict[str, str]  # its own environment variables, which win over the notebook's
 
 
-class Replay(NamedTuple):
+class RunSetup(NamedTuple):
     """Run a setup step that the worker has missed. If that fails, it sends `SetupFailed`, and ends."""
 
     plan: Plan
@@ -187,7 +187,7 @@ class Verified(NamedTuple):
 
 
 class SetupFailed(NamedTuple):
-    """A `Replay` has raised, with this traceback. The worker ends."""
+    """A `RunSetup` has raised, with this traceback. The worker ends."""
 
     text: str
 

@@ -16,9 +16,10 @@ This is how `model = nn.Linear(4096, 4096).cuda()` reaches a worker:
 5. There a `Deserializer` (pickling/deserializer.py) unpickles it. Each tensor asks for the memory of its
    view, and a `BufferCache` (memory/buffers.py) gives the block memory in this process: a clone on the GPU,
    or a copy-on-write mapping on the host.
-6. The worker now has a copy of its own. `_objects` tells after each item whether that is still as it
-   arrived; if not, step 5 is repeated.
+6. The worker now has a copy of its own. Before each further item, a `Watch` of `_objects` checks its objects,
+   and `_worker/gpu_blocks.py` the content of its weights. If anything has changed, the blocks that were
+   written get their content back, and the objects are unpickled again.
 
 A result takes the same steps back, and `result_placement.py` decides on which device it lands.
-This folder knows nothing of calls, of scheduling or of any library.
+This folder knows nothing of calls or of scheduling, and of libraries only NumPy and torch.
 """

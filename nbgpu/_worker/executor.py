@@ -127,7 +127,7 @@ class Executor:
         self._namespace.earlier = {step: self._namespace.earlier.get(step) for step in steps}
         self.is_tidy = False
 
-    def replay(self, request: m.Replay) -> str | None:
+    def replay(self, request: m.RunSetup) -> str | None:
         """Run a setup step from before this process began. Describe its failure, if that is new."""
         plan, outdated, has_failed = request
         newer = {name: value for name, value in self._namespace.lasting.items() if name in outdated}

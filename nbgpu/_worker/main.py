@@ -100,7 +100,7 @@ def _handle(message: object, link: Link, executor: Executor) -> bool:
             executor.keep_names(steps)
         case m.LeaveGroup(workers):
             process_group.leave(workers)
-        case m.Replay():
+        case m.RunSetup():
             if failure := executor.replay(message):
                 link.send(m.SetupFailed(failure))
                 return False

@@ -107,7 +107,7 @@ class Host:
                 self._objects[name] = wire.to_segment(array, key) if is_segment else array.tobytes()
         messages = wire.loads(data, [self._objects[stored.name] for stored in out_of_band])
         for message in messages:
-            plan = message.plan if isinstance(message, m.Replay) else message
+            plan = message.plan if isinstance(message, m.RunSetup) else message
             if isinstance(plan, m.Plan):
                 self._mirror.adapt(plan.context)
         return messages

@@ -16,7 +16,7 @@ import ray
 import xxhash
 
 from nbgpu._backends.ray import wire
-from nbgpu._protocol.messages import Plan, Replay
+from nbgpu._protocol.messages import Plan, RunSetup
 from nbgpu._transfer.memory.payload import Segment
 
 _WORTH_STORING = 100 << 10  # Ray sends a smaller object along with each call anyway
@@ -66,7 +66,7 @@ class Store:
         self._graphs.clear()
 
     def _with_stored_graph(self, message: object) -> object:
-        if isinstance(message, Replay):
+        if isinstance(message, RunSetup):
             return message._replace(plan=self._with_stored_graph(message.plan))  # type: ignore[arg-type]
         if not isinstance(message, Plan):
             return message

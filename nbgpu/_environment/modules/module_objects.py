@@ -78,7 +78,7 @@ class InPlace:
                     yield name
 
     def _part(self, link: in_place.Link, part: object) -> object:
-        """What to pickle for a part: itself, or a reference to the worker's own if it is left to that."""
+        """What to pickle for a part: itself or, if the worker is to use its own, a reference to that."""
         if id(part) not in self._objects.left or not is_plain(link[1]):
             return part
         self._objects.parts_left.append(part)
@@ -125,7 +125,10 @@ class ModuleObjects:
         return is_held or address.name in self._words or self.history.names(address.home, address.name)
 
     def differs_by_worker(self, name: str, facts: ModuleFacts) -> bool:
-        """Whether the import makes it from what is the process's own. `name` is as in `facts`."""
+        """Whether the module's import computes this variable from the rank, the process id or the like.
+
+        On a cluster the host's name counts too. An attribute's `name` begins with a dot.
+        """
         name = name.lstrip(".")
         return name in facts.of_process or (self.is_remote and name in facts.of_machine)
 

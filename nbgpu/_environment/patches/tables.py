@@ -12,7 +12,7 @@ SETTINGS = [r"warnings\.filters", r"logging.*\.level"]
 """Patterns for the labels of places that `_environment.settings` sends, since an item may change them."""
 
 PATCHES_ON_REQUEST: dict[str, str] = {}
-"""For a package, the one to whose classes it adds methods when a cell asks, as by `tqdm.pandas()`."""
+"""Each key is a package that patches the classes of its value when a cell asks, as `tqdm.pandas()` does."""
 
 ONLY_REGISTRIES: dict[str, str] = {}
 """For a package whose other dicts fill by themselves, the one module whose dicts are registries."""

@@ -5,18 +5,17 @@ from typing import Any
 from nbgpu._objects import traits
 from nbgpu._objects.kinds import KINDS, State
 from nbgpu._transfer.pickling.pickler import (
-    PORTABLE,
     reduces,
 )
 from nbgpu._util import own_attributes
 
 _EPOCH = "_MultiProcessingDataLoaderIter"
 
-traits.OF_THE_PROCESS.add("torch", _EPOCH, lambda iterator: True)
+traits.HOLDS_THREADS.add("torch", _EPOCH, lambda iterator: True)
 traits.WRITERS.include("torch", "SummaryWriter")
 
 
-@reduces("torch", "DataLoader", *PORTABLE)
+@reduces("torch", "DataLoader")
 def _reduce_loader(pickler: object, loader: Any) -> Any:
     """Reduce a DataLoader without its persistent workers. Its copy starts its own."""
     if own_attributes(loader).get("_iterator") is None:

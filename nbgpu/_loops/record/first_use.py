@@ -78,7 +78,11 @@ def followed_by(method: Callable[..., Any], then: Callable[..., None]) -> Callab
 
 
 class Facets:
-    """The facets of the notebook's models that one pass has overwritten, used and changed. See `Facet`."""
+    """Which parts of the notebook's models one pass has overwritten, used and changed.
+
+    Such a part is a *facet*: a model's weights, say, or its mode. A pass that overwrites a facet before it
+    uses it does not depend on what earlier passes have done to that.
+    """
 
     def __init__(self) -> None:
         self.overwritten: set[Facet] = set()

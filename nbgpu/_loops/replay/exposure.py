@@ -17,9 +17,10 @@ from nbgpu._objects.parts import is_drawing
 
 
 class ExposureCheck:
-    """Watches what one record brings to the notebook, until the last step that work has followed.
+    """Refuses the loop if a step changes an object that the pass's work used after that step.
 
-    `places` are the notebook's objects that the record names.
+    It watches the objects that one record brings to the notebook, and the notebook's own that the record
+    names (`places`). It stops after the last step that had work behind it in the loop's body.
     """
 
     def __init__(

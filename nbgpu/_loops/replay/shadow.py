@@ -1,4 +1,4 @@
-"""Decides whether a loop's items can be read ahead, though its bookkeeping may change their source.
+"""Decides whether a loop needs a *shadow*: a second reading of its input, which confirms the first.
 
 A loop over a list to which it appends has more items than reading ahead finds. Where that may be so, the
 input is read a second time, in step with the replay, to confirm each item. That reading is the shadow.

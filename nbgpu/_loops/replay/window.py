@@ -140,7 +140,11 @@ class Window:
         return not (is_full or self.due)
 
     def _take(self, current: Pass) -> None:
-        """Give a pass its slot, and an earlier run's record or else a payload of its item as it is now."""
+        """Enter a pass that has just been read into the results, and prepare it.
+
+        If an earlier run has its record, that is used. Otherwise its item is packed now, before the input can
+        change it.
+        """
         call, item = self._call, None
         current.is_skipped = self._progress.is_done(current)
         is_asked_for = current.index in self._progress.again

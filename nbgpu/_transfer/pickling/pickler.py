@@ -12,10 +12,11 @@ purposes, and a class may need another reducer for each:
 
 The reducers of Python's own classes are in this folder, and those of a library in its file:
 
-    @reduces("beartype", "BeartypeConf", SEND, RECORD, STORE)
-    def _reduce_settings(pickler: Pickler, settings: Any) -> Any:
-        return functools.partial(type(settings), **settings.kwargs), ()
+    @reduces("foolib", "Handle")
+    def _reduce_handle(pickler: object, handle: Any) -> Any:
+        return type(handle), (handle.path,)
 
+Without purposes it serves all five, which is right for a reducer like this one, that names nothing of nbgpu.
 The nearest base class that has a reducer for the purpose decides. `NotImplemented` leaves it to pickle.
 """
 
@@ -34,8 +35,7 @@ from nbgpu._util.libraries import ClassTable
 from nbgpu._util.walk import Walk
 
 SEND, RECORD, STORE, SPAWN, KEY = "send", "record", "store", "spawn", "key"
-PORTABLE = (SEND, RECORD, STORE, KEY)
-"""The purposes of a reducer that only mends an object's own pickle, and names nothing of nbgpu."""
+_ALL = (SEND, RECORD, STORE, SPAWN, KEY)
 
 Reducer = Callable[[Any, Any], Any]
 """Takes the pickler and an object, and gives a reduction. For KEY there is no pickler, and it takes None."""
@@ -69,7 +69,7 @@ def reduces(package: str, names: str, *purposes: str) -> Callable[[R], R]:
     def register(reducer: R) -> R:
         for name in names.split():
             others = REDUCERS.rows.get((package, name), {})
-            REDUCERS.add(package, name, others | dict.fromkeys(purposes, reducer))
+            REDUCERS.add(package, name, others | dict.fromkeys(purposes or _ALL, reducer))
         return reducer
 
     return register

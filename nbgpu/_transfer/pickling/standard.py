@@ -12,7 +12,6 @@ from typing import Any
 from nbgpu._transfer.pickling import deserializer, weak
 from nbgpu._transfer.pickling.definitions import is_importable
 from nbgpu._transfer.pickling.pickler import (
-    PORTABLE,
     RECORD,
     SEND,
     SPAWN,
@@ -150,7 +149,7 @@ def _reduce_weak(pickler: Pickler, value: object) -> Any:
 
 
 if sys.version_info >= (3, 14):
-    reduces("functools", "partialmethod", *PORTABLE, SPAWN)(_reduce_partial_method)
+    reduces("functools", "partialmethod")(_reduce_partial_method)
 for _cls in weak.WEAK:  # Their names differ between Pythons.
     reduces(package_of(_cls), _cls.__name__, SEND, RECORD, STORE)(_reduce_weak)
 # A loop's record must see into these, as they may hold the notebook's own objects.

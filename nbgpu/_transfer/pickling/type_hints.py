@@ -15,7 +15,6 @@ from typing import Any
 import typing_extensions
 
 from nbgpu._transfer.pickling.pickler import (
-    PORTABLE,
     SEND,
     SPAWN,
     reduces,
@@ -182,7 +181,7 @@ def _part(values: list[Any], number: int, *own: object) -> Any:
     return value[tuple(next(iter(each)) if type(each).__name__ == "TypeVarTuple" else each for each in new)]
 
 
-@reduces("annotationlib", "ForwardRef", *PORTABLE, SPAWN)
+@reduces("annotationlib", "ForwardRef")
 def _reduce_forward_reference(pickler: object, reference: Any) -> Any:
     """Reduce Python 3.14's `ForwardRef`, less the globals and the class's dict in which it was made."""
     module, owner = reference.__forward_module__, reference.__owner__
