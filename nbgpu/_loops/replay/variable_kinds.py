@@ -20,9 +20,10 @@ from nbgpu._objects.kinds import is_inert
 from nbgpu._objects.parts import is_network_class
 from nbgpu._transfer.pickling.definitions import is_importable
 from nbgpu._transfer.pickling.weak import PROXIES, referent
-from nbgpu._util import ATOMS, libraries, own_attributes
+from nbgpu._util import libraries, own_attributes
 from nbgpu._util.installed import is_installed
 from nbgpu._util.process import current_shell
+from nbgpu._util.walk import Walk
 
 _SAMPLE = 32  # elements of a container that are looked at
 _MOST_SEARCHED = 2000
@@ -119,32 +120,24 @@ def is_outlet_class(cls: type) -> bool:
     return issubclass(cls, io.IOBase) or cls in traits.WRITERS
 
 
-def is_outlet(value: Any, depth: int = 2) -> bool:
+def is_outlet(value: object) -> bool:
     """Whether it is a file, a bar, axes or the like, or a container or a method of one."""
+    walk = Walk([value], _holders_of_outlets, skip={id(sys.stdout), id(sys.stderr)}, deepest=2)
+    return any(is_outlet_class(type(each)) for each in walk)
+
+
+def _holders_of_outlets(value: Any) -> Iterable[object]:
     cls = type(value)
-    if cls in ATOMS or value is sys.stdout or value is sys.stderr:
-        return False
-    if is_outlet_class(cls):
-        return True
     if cls is getattr(sys.modules.get("numpy"), "ndarray", None):
-        parts = value.flat[:1] if value.dtype == object else ()
-    elif cls is MethodType or cls is type(len):
-        parts = [value.__self__]
-    else:
-        parts = _elements(value)
-    return depth > 0 and any(is_outlet(part, depth - 1) for part in parts)
+        return list(value.flat[:1]) if value.dtype == object else ()
+    return [value.__self__] if cls is MethodType or cls is type(len) else _elements(value)
 
 
 def notebook_code(value: object, namespace: dict[str, Any]) -> Iterator[CodeType]:
     """The code of the notebook's functions that a value is, or holds near its top."""
-    found, seen = [value], {id(value)}
-    for each in found:
+    for each in Walk([value], _holders_of_code, most=_MOST_SEARCHED):
         if type(each) is FunctionType and each.__globals__ is namespace:
             yield each.__code__
-        for part in _holders_of_code(each) if len(found) < _MOST_SEARCHED else ():
-            if type(part) not in ATOMS and id(part) not in seen:
-                seen.add(id(part))
-                found.append(part)
 
 
 def _holders_of_code(value: Any) -> Iterable[object]:
@@ -159,7 +152,7 @@ def _holders_of_code(value: Any) -> Iterable[object]:
         return [value.func, value.args, value.keywords]
     if cls is property:
         return [value.fget, value.fset]
-    if issubclass(cls, ModuleType) or value is current_shell() or is_outlet(value, depth=0):
+    if issubclass(cls, ModuleType) or value is current_shell() or is_outlet_class(cls):
         return ()
     return [cls, *_elements(value), *own_attributes(value).values()]
 
