@@ -42,6 +42,7 @@ def test_the_help_of_a_map_explains_every_option():
     assert [name for name in OPTIONS if f"    {name}: " not in nbgpu.map.__doc__] == []
 
 
+@pytest.mark.slow
 def test_a_type_checker_knows_the_options_and_the_result(tmp_path):
     pytest.importorskip("mypy")
     (tmp_path / "script.py").write_text(SCRIPT)
