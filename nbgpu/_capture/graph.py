@@ -22,7 +22,7 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from nbgpu._capture.entries import CONTAINERS, EntryIndex
-from nbgpu._code.names import Facts, code_facts
+from nbgpu._code.names import Facts, code_facts, facts_reached
 from nbgpu._environment.modules.module_objects import ModuleObjects
 from nbgpu._environment.modules.module_state import ModuleState
 from nbgpu._environment.modules.places import Binding, Home, value_at
@@ -283,14 +283,7 @@ class Graph(Serializer):
 
     def _all_reads(self, function: FunctionType) -> list[str]:
         """The globals that it reads, and that the notebook's functions among them read in turn."""
-
-        def functions_read(reader: FunctionType) -> list[FunctionType]:
-            values = map(self.namespace.get, sorted(code_facts(reader.__code__).reads))
-            return [
-                each for each in values if type(each) is FunctionType and each.__globals__ is self.namespace
-            ]
-
-        reads = (sorted(code_facts(each.__code__).reads) for each in Walk([function], functions_read))
+        reads = (sorted(facts.reads) for facts in facts_reached([function], self.namespace))
         return list(dict.fromkeys(itertools.chain.from_iterable(reads)))
 
     def _named_children(self, module: ModuleType) -> Iterator[ModuleType]:

@@ -9,13 +9,14 @@ import dis
 import functools
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 
 from nbgpu._code.paths import Via
 from nbgpu._code.write_backs import is_write_back
 from nbgpu._code.writes import Write, writes_in_bytecode
+from nbgpu._util.walk import Walk
 
 # torch.compile puts these among a function's globals, and its compiled code needs them for the next item too.
 COMPILERS_OWN = re.compile(r"^__import_|^__.*\d|_\d{8,}_c\d+$")  # The long number is an `id`.
@@ -70,6 +71,16 @@ def code_facts(code: CodeType) -> Facts:
         write_backs=frozenset(write.name for write in scan.writes if is_write_back(write)),
         imports=frozenset(scan.imports),
     )
+
+
+def facts_reached(functions: Iterable[FunctionType], namespace: Mapping[str, object]) -> Iterator[Facts]:
+    """The facts of the functions, then of those in `namespace` that they read, also through others."""
+
+    def read_by(reader: FunctionType) -> list[FunctionType]:
+        values = map(namespace.get, sorted(code_facts(reader.__code__).reads))
+        return [each for each in values if type(each) is FunctionType and each.__globals__ is namespace]
+
+    return (code_facts(each.__code__) for each in Walk(functions, read_by))
 
 
 def closure_of(function: FunctionType) -> Iterator[tuple[str, object]]:

@@ -21,11 +21,10 @@ from time import perf_counter
 from types import CodeType, FunctionType
 from typing import Any
 
-from nbgpu._code.names import code_facts
+from nbgpu._code.names import facts_reached
 from nbgpu._environment.seeds import Draws, Seeder
 from nbgpu._objects.kinds import is_inert
 from nbgpu._objects.watch import Watch
-from nbgpu._util.walk import Walk
 from nbgpu._worker.copies import Copies
 from nbgpu._worker.namespace import Namespace
 
@@ -200,14 +199,8 @@ class CachedCalls:
         """Whether every global that the function may read, also through others, is as each item finds it."""
         assert self.copies is not None
         names, now, lasting = self.copies.names, self._namespace.globals, self._namespace.lasting
-
-        def functions_read_by(reader: FunctionType) -> list[FunctionType]:
-            values = map(now.get, code_facts(reader.__code__).reads)
-            return [value for value in values if type(value) is FunctionType and value.__globals__ is now]
-
         reads: set[str] = set()
-        for each in Walk([function, *self.copies.functions_without_a_name()], functions_read_by):
-            facts = code_facts(each.__code__)
+        for facts in facts_reached([function, *self.copies.functions_without_a_name()], now):
             if facts.dynamic:
                 return False
             reads |= facts.reads
