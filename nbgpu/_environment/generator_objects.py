@@ -4,10 +4,12 @@ import random
 import sys
 from typing import Any
 
+from nbgpu._util.libraries import package_of
+
 
 def _library(cls: type) -> str | None:
     for base in cls.__mro__:
-        package = str(base.__module__).partition(".")[0]
+        package = package_of(base)
         if base is random.Random:
             return None if issubclass(cls, random.SystemRandom) else "random"
         if base.__name__ in ("Generator", "RandomState") and package in ("numpy", "torch"):

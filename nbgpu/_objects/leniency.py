@@ -13,6 +13,7 @@ from nbgpu._objects.kinds import Kind, Reader, caches_of, kind_of
 from nbgpu._transfer.pickling.type_hints import DEFERRED
 from nbgpu._util import ATOMS
 from nbgpu._util.installed import is_installed
+from nbgpu._util.libraries import package_of
 
 _CACHE_WORDS = ("cache", "call_count", "warning")  # in the names of any library's caches and counters
 _CONTAINERS = (dict, list, set, tuple)
@@ -67,7 +68,7 @@ def _read_class(cls: type) -> tuple[object, list[object]]:
 
 def is_from_a_library(cls: type) -> bool:
     """Whether an installed package defines it. Python's own classes do not count."""
-    package = str(cls.__module__).partition(".")[0]
+    package = package_of(cls)
     module = sys.modules.get(package)
     return package not in sys.stdlib_module_names and module is not None and is_installed(module)
 

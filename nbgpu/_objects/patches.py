@@ -14,6 +14,7 @@ from nbgpu._objects import traits
 from nbgpu._objects.kinds import Kind, kind_of
 from nbgpu._objects.parts import READ_ONLY, is_frame, is_tensor, read_shallow, slot_names
 from nbgpu._util import own_attributes
+from nbgpu._util.libraries import package_of
 
 Patch = tuple[str, Any]
 """The kind of a patch, and the state. A loop's records store both, so neither may change its form."""
@@ -111,7 +112,7 @@ def _put_attributes(value: object, attributes: dict[str, Any]) -> None:
 def snapshot(value: Any) -> Any:
     """A copy of an array, a tensor or a frame, which later writes do not reach. Any other value is itself."""
     if is_tensor(value):
-        if type(value).__module__.partition(".")[0] != "torch" and value.is_leaf:
+        if package_of(type(value)) != "torch" and value.is_leaf:
             return copy.deepcopy(value)
         same = value.detach().clone()
         if isinstance(value, sys.modules["torch"].nn.Parameter):

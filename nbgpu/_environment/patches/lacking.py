@@ -10,6 +10,7 @@ from nbgpu._environment.patches import library_search as search
 from nbgpu._environment.patches import patches, tables
 from nbgpu._util import own_attributes
 from nbgpu._util.errors import type_and_text
+from nbgpu._util.libraries import package_of
 
 _ATTRIBUTE = re.compile(r"(module|type object)? ?'([\w.]+)'(?: object)? has no attribute '(\w+)'")
 _LOOK_UP = re.compile(r"(?i)^KeyError|unknown|unrecogni[sz]ed|not registered|n[o']t exist")
@@ -67,5 +68,5 @@ def _only_here(text: str, package: str | None, cells: int) -> str | None:
 
 def _is_added(member: object, cls: type) -> bool:
     """Whether a member of a class comes from a package other than those of the class and its bases."""
-    own = {str(base.__module__).partition(".")[0] for base in cls.__mro__} | sys.stdlib_module_names
+    own = set(map(package_of, cls.__mro__)) | sys.stdlib_module_names
     return any(author.partition(".")[0] not in own for author in search.authors(member, depth=1))
