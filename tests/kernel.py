@@ -180,5 +180,7 @@ class Notebook:
         """Kill the kernel, and check that nothing outlives it."""
         children = self.descendants() if is_running(self.process) else []
         self.client.stop_channels()
+        # jupyter_client 7 leaves this to the garbage collector, whose order then decides whether it warns.
+        self.client.context.destroy(linger=0)
         self.manager.shutdown_kernel(now=True)
         wait_until(lambda: not any(map(is_running, children)))
