@@ -18,8 +18,9 @@ from types import CodeType, FunctionType
 from typing import Any, BinaryIO, NamedTuple
 
 from nbgpu._checkpoint.files import make_folder, retrying, writing
+from nbgpu._checkpoint.recipes import recipe_of_classes
 from nbgpu._transfer.pickling import gpu_numbers, type_hints
-from nbgpu._transfer.pickling.definitions import is_importable
+from nbgpu._transfer.pickling.definitions import is_copy, is_importable
 from nbgpu._transfer.pickling.pickler import STORE, Pickler, by_cloudpickle, reduces
 from nbgpu._util.libraries import unsupported
 
@@ -43,7 +44,7 @@ class Definitions:
         self._path = path
         self._lock = threading.Lock()
         self._stored: weakref.WeakKeyDictionary[Any, str | None] = weakref.WeakKeyDictionary()
-        self._revived: dict[str, object] = {}
+        self._revived: dict[str, object] = {}  # by the name of the file
 
     def store(self, definition: object, *, is_spare: bool) -> str | None:
         """The name of its file. A spare one, which the notebook is likely to have, may be left out."""
@@ -73,8 +74,7 @@ class Definitions:
             return present
         if filename is None:
             raise LookupError(f"{name.partition(':')[2]} is not defined")
-        key = filename if "#" in name else name
-        if key not in self._revived:
+        if filename not in self._revived:
             digest, python, _ = filename.split(".")
             # Bytecode of another version can crash the interpreter.
             if python != sys.implementation.cache_tag:
@@ -82,8 +82,8 @@ class Definitions:
             content = retrying((self._path / filename).read_bytes)
             if _digest(content) != digest:
                 raise ValueError(f"{filename} is damaged")
-            self._revived[key] = _Unpickler(io.BytesIO(content), target, pkgutil.resolve_name).load()
-        return self._revived[key]
+            self._revived[filename] = _Unpickler(io.BytesIO(content), target, pkgutil.resolve_name).load()
+        return self._revived[filename]
 
 
 def write_result(path: Path, value: object, definitions: Definitions) -> None:
@@ -135,6 +135,22 @@ def _present(name: str) -> object:
     return None
 
 
+def _has_name(definition: object, name: str) -> bool:
+    """Whether it is the notebook's definition of that name, so that a later one may take its place.
+
+    Its `__name__` does not tell: a body that defines a class makes one for each item, all called alike. So
+    what a worker has made never is. A class whose cell has been run again still is, if their recipes agree.
+    """
+    present = _present(name)
+    if present is None or is_copy(definition):
+        return False
+    if present is definition:
+        return True
+    if isinstance(present, type) and isinstance(definition, type):
+        return recipe_of_classes([definition]) == recipe_of_classes([present])
+    return False
+
+
 class _Checked:
     """A file that keeps a CRC of what is written, and raises OverflowError beyond `limit` bytes."""
 
@@ -182,9 +198,7 @@ class StoringPickler(Pickler):
             return reduced
         if self._definitions is not None:
             name = f"{value.__module__}:{value.__qualname__}"
-            return self._reference(
-                value, name, has_name="<" not in name if is_class else _present(name) is value
-            )
+            return self._reference(value, name, has_name=_has_name(value, name))
         if is_class:
             # Given the id under which it tracks a class, cloudpickle overwrites that class on loading.
             build, (*arguments, tracking_id, extra), *rest = reduced
@@ -197,7 +211,7 @@ class StoringPickler(Pickler):
         assert self._definitions is not None
         if not has_name:
             name += f"#{len(self.needs)}"
-        self.needs[name] = self._definitions.store(definition, is_spare=_present(name) is not None)
+        self.needs[name] = self._definitions.store(definition, is_spare=has_name)
         return pkgutil.resolve_name, (name,)
 
 

@@ -93,6 +93,36 @@ def test_closures_and_local_classes_keep_their_own_values(session, through_disk)
     assert [(instance.get(), function()) for instance, function in results] == [(1, 1), (2, 2)]
 
 
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "for k in range(3):\n    class A: value = k\n    made.append(A())",
+        "made += [type('A', (), {'value': k, '__module__': '__main__'})() for k in range(3)]",
+    ],
+    ids=["the last has the name", "none has the name"],
+)
+@pytest.mark.parametrize("restarts", [False, True])
+def test_classes_of_one_name_keep_their_own_values(session, open_checkpoint, cell, restarts):
+    session.run(f"made = []\n{cell}")
+    checkpoint, made = open_checkpoint(), session.names["made"]
+    for key, value in zip("abcd", [*made, made], strict=True):
+        checkpoint.save(key, value)
+    if restarts:
+        session.restart()
+    *apart, together = open_checkpoint().load("abcd", device=None).values()
+    assert [each.value for each in apart] == [each.value for each in together] == [0, 1, 2]
+
+
+def test_a_class_whose_cell_was_run_again_is_still_the_notebooks(session, open_checkpoint):
+    session.run(CLASSES)
+    score = session.value("Score(1)")
+    session.run(CLASSES)
+    open_checkpoint().save("a", score)
+    session.restart()
+    session.run(CLASSES)
+    assert open_checkpoint().load(["a"], device=None) == {0: session.value("Score(1)")}
+
+
 @pytest.mark.parametrize("data", ["bytes(20 << 20)", "__import__('threading').Lock()"])
 def test_what_a_class_reads_does_not_burden_its_results(session, through_disk, folder, data):
     session.run(f"DATA = {data}\nclass Model:\n    def fit(self): return DATA")

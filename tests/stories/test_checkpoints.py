@@ -236,6 +236,24 @@ def test_a_class_defined_in_the_body_comes_back(notebook):
     assert not any(b"nbgpu._" in path.read_bytes() for path in notebook.folder.glob("saved/*/*.pkl"))
 
 
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "%%gpu_map i in range({}) -o r --checkpoint saved --resume\nnote(i)\nclass A:\n    k = i\nA()",
+        "%%gpu_map --checkpoint saved --resume\nr = []\nfor i in range({}):\n"
+        "    note(i)\n    class A:\n        k = i\n    r.append(make(A))",
+    ],
+    ids=["heading", "loop"],
+)
+def test_each_items_class_is_its_own_whatever_the_notebook_has_under_that_name(notebook, cell):
+    notebook.run("def make(cls): return cls()\nclass A:\n    k = 2")
+    for count, before in [(3, ""), (5, ""), (5, "class A:\n    k = -1"), (5, "del A")]:
+        notebook.run(f"r = None\ndel r\n{before}")  # Only the folder has the values.
+        notebook.run(cell.format(count))
+        assert notebook.value("[a.k for a in r]") == list(range(count))
+    assert ran(notebook) == [0, 1, 2, 3, 4]
+
+
 def test_a_cell_reuses_the_sample_folder(notebook):
     shutil.copytree(SAMPLES / "format-1", notebook.folder / "saved")
     before = {path: path.stat().st_mtime_ns for path in saved(notebook)}

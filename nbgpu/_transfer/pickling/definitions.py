@@ -69,7 +69,7 @@ def _token(definition: object) -> str:
     return token
 
 
-def _is_copy(definition: object) -> bool:
+def is_copy(definition: object) -> bool:
     """Whether a definition has come from another process."""
     return definition in _tokens and _tokens[definition] not in _originals
 
@@ -170,7 +170,7 @@ def reduce_function(serializer: Serializer, function: FunctionType) -> Any:
     if is_importable(function):
         serializer.met_import(function)
         return NotImplemented
-    if serializer.homeward and _is_copy(function):
+    if serializer.homeward and is_copy(function):
         return _original, (_tokens[function], function.__name__)
     if (compiler := compiler_of(function)) and (reduced := compiler.reduce(function)) is not NotImplemented:
         return reduced
@@ -261,7 +261,7 @@ def _fill_function(function: FunctionType, state: tuple[dict[str, Any], dict[str
 
 @reduces("builtins", "type", SEND)
 def reduce_class(serializer: Serializer, kind: type) -> Any:
-    if serializer.homeward and _is_copy(kind):
+    if serializer.homeward and is_copy(kind):
         return _original, (_tokens[kind], kind.__name__)
     reduced = by_cloudpickle(serializer, kind)
     if reduced is NotImplemented or len(reduced) == 2:  # it can be imported, or is built in
@@ -279,7 +279,7 @@ def _class(
     """The class with this token. The first time, it is made without its attributes."""
     kind: type | None = _originals.get(token, _copied_classes.get(token))
     if kind is None:
-        kind = skeletons.make_empty(qualname, meta, bases, make, arguments, _is_copy)
+        kind = skeletons.make_empty(qualname, meta, bases, make, arguments, is_copy)
         _copied_classes[token], _tokens[kind] = kind, token
     deserializer.current().buffers.reusable[token] = kind
     deserializer.current().classes.append(kind)
@@ -289,5 +289,5 @@ def _class(
 def _fill_class(kind: type, filling: tuple[skeletons.State, bool]) -> None:
     """Give a copied class its attributes. A class that has come home is left as it is."""
     state, homeward = filling
-    if _is_copy(kind) and not (homeward and kind in _born_with):
+    if is_copy(kind) and not (homeward and kind in _born_with):
         skeletons.fill(kind, state, _born_with.setdefault(kind, frozenset(vars(kind))))
