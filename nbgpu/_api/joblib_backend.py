@@ -12,6 +12,7 @@ from nbgpu._calls import mapping
 from nbgpu._calls.options import with_defaults
 from nbgpu._devices import identity
 from nbgpu._environment.settings import notebook_settings
+from nbgpu._util.libraries import private
 
 Pending = concurrent.futures.Future[Any]
 
@@ -23,6 +24,7 @@ class JoblibBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
     supports_timeout = True
 
     def __init__(self, **options: Any) -> None:
+        _check_overrides()
         super().__init__(**options)
         self._pending: set[Pending] = set()
         self._settings: notebook_settings.Captured = {}
@@ -79,3 +81,11 @@ class JoblibBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
 
     def terminate(self) -> None:
         self.reset_batch_stats()
+
+
+def _check_overrides() -> None:
+    """Raise if joblib lacks a name that the back end overrides. It would never use the override."""
+    private(ParallelBackendBase, "submit", "apply_async")
+    for name in vars(JoblibBackend):
+        if not name.startswith("_") and name not in ("submit", "apply_async"):
+            private(ParallelBackendBase, name)

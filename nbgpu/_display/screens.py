@@ -1,12 +1,12 @@
 """Where a call's output goes: under a notebook's cell, or to a terminal or a log."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 from nbgpu._display.cell import Cell
 from nbgpu._display.inbox import Display
 from nbgpu._display.panel import Panel
 from nbgpu._display.terminal import Terminal
-from nbgpu._util.libraries import private
+from nbgpu._util.libraries import private_of
 from nbgpu._util.process import current_shell
 
 
@@ -43,18 +43,7 @@ class Screen(Protocol):
 def current_screen() -> Screen:
     """The screen of the code that is running now. It stays the same when other cells run later."""
     publisher = getattr(current_shell(), "display_pub", None)
-    if _has(publisher, "session", known_from="ZMQDisplayPublisher"):
+    if private_of("ZMQDisplayPublisher", publisher, "session") is not None:
         return Cell(publisher)
-    is_capture = _has(publisher, "outputs", known_from="CapturingDisplayPublisher")
+    is_capture = private_of("CapturingDisplayPublisher", publisher, "outputs") is not None
     return Terminal(publisher if is_capture else None)
-
-
-def _has(publisher: Any, name: str, *, known_from: str) -> bool:
-    """Whether a display publisher has a value under that name.
-
-    Raises if it is of the class `known_from` and lacks the name. To take it for a terminal's would lose all
-    rich output without a word.
-    """
-    if any(cls.__name__ == known_from for cls in type(publisher).__mro__):
-        return private(publisher, name) is not None
-    return getattr(publisher, name, None) is not None

@@ -25,6 +25,7 @@ from nbgpu._magics.map_cell import map_cell, results_in
 from nbgpu._magics.options import GPU_ALL, GPU_SETUP, GRAMMARS
 from nbgpu._util.errors import OptionError
 from nbgpu._util.frames import without_own_frames
+from nbgpu._util.libraries import private_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -318,6 +319,7 @@ class GpuMagics:
         # One cell may run many setup cells, with `%run other.ipynb`; they must not replace each other.
         if history is None or magic not in history.input_hist_raw[-1]:
             return None
-        metadata = getattr(self.shell, "parent_header", {}).get("metadata") or {}
+        request = private_of("ZMQInteractiveShell", self.shell, "parent_header") or {}
+        metadata = request.get("metadata") or {}
         cell_id: str | None = metadata.get("cellId") or metadata.get("colab", {}).get("cell_id")
         return cell_id

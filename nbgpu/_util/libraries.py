@@ -103,6 +103,13 @@ def private(owner: object, *names: str) -> Any:
     raise unsupported(str(home or type(owner).__module__).partition(".")[0], f"it has no `{names[0]}`")
 
 
+def private_of(class_name: str, owner: object, name: str) -> Any:
+    """`private` for an attribute that the class of this name must have. Any other owner may give None."""
+    if any(cls.__name__ == class_name for cls in type(owner).__mro__):
+        return private(owner, name)
+    return getattr(owner, name, None)
+
+
 def unsupported(package: str, reason: str) -> Error:
     """The error for a version of a library whose inner workings are not as nbgpu knows them."""
     version = getattr(sys.modules.get(package), "__version__", "")

@@ -1,4 +1,4 @@
-"""A name that IPython, ipykernel or torch has dropped is an error, and is never passed over."""
+"""A name that IPython, ipykernel, joblib or torch has dropped is an error, and is never passed over."""
 
 import importlib.util
 import types
@@ -7,6 +7,7 @@ import pytest
 from IPython.core import interactiveshell
 
 import nbgpu
+from nbgpu._magics.magics import GpuMagics
 from nbgpu._objects.watch import Watch
 from nbgpu._util import torch_internals
 from nbgpu._worker import kernel
@@ -49,6 +50,26 @@ def test_no_kernel_starts_with_an_override_or_an_option_that_nothing_reads(
 def test_output_is_not_handed_to_an_attribute_that_nothing_reads(name, other):
     with lacking(name):
         RichOutput(types.SimpleNamespace(**{other: None}), print)
+
+
+def test_an_edited_setup_cell_is_not_taken_for_a_new_one():
+    history = types.SimpleNamespace(input_hist_raw=["%%gpu_setup\nx = 1"])
+    terminal, kernel = (
+        GpuMagics(type(name, (), {"history_manager": history})())
+        for name in ("TerminalInteractiveShell", "ZMQInteractiveShell")
+    )
+    assert terminal._cell_id("%%gpu_setup") is None
+    with lacking("parent_header"):
+        kernel._cell_id("%%gpu_setup")
+
+
+@pytest.mark.parametrize("name", ["start_call", "abort_everything", "default_n_jobs"])
+def test_joblib_gets_no_back_end_whose_overrides_it_would_not_use(monkeypatch, name):
+    joblib = pytest.importorskip("joblib")
+    with joblib.parallel_config(backend="nbgpu"):
+        monkeypatch.delattr(joblib.parallel.ParallelBackendBase, name)
+    with lacking(name), joblib.parallel_config(backend="nbgpu"):
+        pass
 
 
 def test_the_files_of_a_cell_do_not_go_unnoticed(monkeypatch):
