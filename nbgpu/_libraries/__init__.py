@@ -19,12 +19,16 @@ file adds its library's rows as it is loaded. That happens only in a process tha
       a warning or to refuse a loop
     the same, and no reason for a worker    KINDS, with a reader      _objects/kinds.py             pandas
       to unpickle the object again            that leaves it out
+    an attribute that every use overwrites  traits.SCRATCH            _objects/traits.py            accelerate
     objects that never change               KINDS, with Kind.INERT    _objects/kinds.py             pyarrow
     a writer, which stays in the notebook   traits.WRITERS            _objects/traits.py            h5py
       during a whole loop
     settings that workers must share        @register on an Adapter   _environment/settings         sklearn
     a change to the library in a worker     @in_worker                _util/libraries.py            tqdm
     its look in a table of results          traits.DESCRIPTIONS       _objects/traits.py            PIL
+
+`_objects/traits.py` has further tables. Many caches need no row: `leniency.is_cache` knows them by their
+names. A reducer also changes the keys of stored checkpoints, unless it names its purposes (see `pickler.py`).
 
 Rows name a class by its package and its name, so a file need not import its library. Read a private name
 plainly or with `libraries.private`, so that a version which has renamed it raises. Give it a default only

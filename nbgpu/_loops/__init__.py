@@ -18,7 +18,8 @@
 A new form of loop goes where its knowledge belongs:
 
 - Another syntax for the loop itself, such as a comprehension: `divide.cell`, which finds a cell's loops. All
-  that follows takes an `ast.For`, so rewrite it to one there.
+  that follows takes an `ast.For`, so rewrite it to one there, before the loops are listed and with its line
+  numbers. The help in `_magics.magics` and the hint in `_magics.loop_cell` name the forms that there are.
 - Another statement or pattern of variables in its body: `divide`, where `tidying` rewrites it to a known
   form, or `roles` decides where it runs. If it needs a new kind of event, `program` emits a call of
   `record.running_pass`, and `replay.replay` acts on it.

@@ -11,7 +11,8 @@ more than most items, so a worker reuses its copy for as long as it can show tha
         net = <unpickled anew>
 
 There the watch leaves the arrays' memory to quicker checks. `_worker.groups` has the page table tell of
-writes to a private mapping, and `_worker.gpu_blocks` has a checksum tell of those on a GPU.
+writes to a private mapping, and compares other host memory with `contents`. `_worker.gpu_blocks` has a
+checksum tell of writes on a GPU.
 
 There are two ways to compare, because there are two questions:
 

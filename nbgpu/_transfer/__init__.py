@@ -17,8 +17,9 @@ This is how `model = nn.Linear(4096, 4096).cuda()` reaches a worker:
    view, and a `BufferCache` (memory/buffers.py) gives the block memory in this process: a clone on the GPU,
    or a copy-on-write mapping on the host.
 6. The worker now has a copy of its own. Before each further item, a `Watch` of `_objects` checks its objects,
-   and `_worker/gpu_blocks.py` the content of its weights. If anything has changed, the blocks that were
-   written get their content back, and the objects are unpickled again.
+   and `_worker/gpu_blocks.py` the content of its weights. If the last item has changed or stored any of
+   it, the blocks that were written get their content back, and that variable is unpickled again. Where a
+   check does not pay, it is unpickled for every item. What `--share` names is not checked between items.
 
 A result takes the same steps back, and `result_placement.py` decides on which device it lands.
 This folder knows nothing of calls or of scheduling, and of libraries only NumPy and torch.
