@@ -12,7 +12,7 @@ from nbgpu._calls import mapping
 from nbgpu._calls.options import with_defaults
 from nbgpu._devices import identity
 from nbgpu._environment.settings import notebook_settings
-from nbgpu._util.libraries import private
+from nbgpu._util.libraries import private, require
 
 Pending = concurrent.futures.Future[Any]
 
@@ -85,7 +85,7 @@ class JoblibBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
 
 def _check_overrides() -> None:
     """Raise if joblib lacks a name that the back end overrides. It would never use the override."""
-    private(ParallelBackendBase, "submit", "apply_async")
-    for name in vars(JoblibBackend):
-        if not name.startswith("_") and name not in ("submit", "apply_async"):
-            private(ParallelBackendBase, name)
+    either = "submit", "apply_async"
+    private(ParallelBackendBase, *either)
+    others = (name for name in vars(JoblibBackend) if not name.startswith("_") and name not in either)
+    require(ParallelBackendBase, *others)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from types import FunctionType, ModuleType
+from types import FunctionType
 from typing import Any
 
 from nbgpu._capture.graph import Graph
@@ -10,8 +10,7 @@ from nbgpu._capture.mementos import content_key
 from nbgpu._protocol.messages import ITEM, SHARED
 from nbgpu._transfer.memory.chunks import chunked
 from nbgpu._transfer.memory.routing import Draft
-from nbgpu._transfer.pickling.pickler import is_bulky, is_plain
-from nbgpu._transfer.pickling.rebuilding import lacks
+from nbgpu._transfer.pickling.pickler import is_bulky, is_pickled_whole, is_plain
 from nbgpu._transfer.pickling.standard import COPIED_GENERATOR
 
 _MOST_JOINING = 16  # items whose local classes join the call's graph, all of which every worker opens
@@ -146,13 +145,9 @@ def _parts(
         if is_bulky(item) or not only_bulky:
             yield path, item
         # A class with its own way of pickling may leave out any attribute.
-        if depth and kind.__dictoffset__ and not callable(item) and _is_pickled_whole(kind):
+        if depth and kind.__dictoffset__ and not callable(item) and is_pickled_whole(kind):
             for name, part in object.__getattribute__(item, "__dict__").items():
                 yield from _parts(part, f"{path}.{name}", depth - 1, only_bulky=True)
-
-
-def _is_pickled_whole(kind: type) -> bool:
-    return lacks(kind, "__reduce__", "__reduce_ex__", "__getstate__") and not issubclass(kind, ModuleType)
 
 
 def common_parts(items: list[object]) -> list[object]:

@@ -103,6 +103,12 @@ def private(owner: object, *names: str) -> Any:
     raise unsupported(str(home or type(owner).__module__).partition(".")[0], f"it has no `{names[0]}`")
 
 
+def require(owner: object, *names: str) -> None:
+    """Raise unless it has all these names. To override or assign one that has gone would do nothing."""
+    for name in names:
+        private(owner, name)
+
+
 def private_of(class_name: str, owner: object, name: str) -> Any:
     """`private` for an attribute that the class of this name must have. Any other owner may give None."""
     if any(cls.__name__ == class_name for cls in type(owner).__mro__):

@@ -11,7 +11,7 @@ import sys
 from types import ModuleType
 from typing import Any
 
-from nbgpu._util.libraries import imported, private
+from nbgpu._util.libraries import imported, private, require
 
 SUBMODULES, PARAMETERS, BUFFERS = "_modules", "_parameters", "_buffers"
 MODULE_TABLES = (SUBMODULES, PARAMETERS, BUFFERS)
@@ -33,11 +33,8 @@ _COUNT_AT = tuple.__itemsize__  # `c10::intrusive_ptr_target::refcount_`, after 
 def check_names() -> None:
     """Raise if torch lacks one of the attributes above. Call it before comparing a name with them."""
     torch = sys.modules["torch"]
-    module = torch.nn.Module()
-    for name in (*MODULE_TABLES, *MODULE_CALLS, MODULE_APPLY):
-        private(module, name)
-    for name in TENSOR_HOOKS:
-        private(torch.Tensor, name)
+    require(torch.nn.Module(), *MODULE_TABLES, *MODULE_CALLS, MODULE_APPLY)
+    require(torch.Tensor, *TENSOR_HOOKS)
     tensor_base()
 
 
@@ -46,7 +43,7 @@ def file_opener() -> tuple[ModuleType, str] | None:
     module, name = imported("torch.serialization"), "_open_zipfile_writer"
     if module is None:
         return None
-    private(module, name)
+    require(module, name)
     return module, name
 
 

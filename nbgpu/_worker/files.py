@@ -17,7 +17,7 @@ from time import perf_counter
 from typing import Any
 
 from nbgpu._util import torch_internals
-from nbgpu._util.libraries import imported, private
+from nbgpu._util.libraries import imported, require
 
 FileUse = tuple[str, str]
 """A file's absolute path, and "read", "write" or "append"."""
@@ -64,7 +64,7 @@ def _openers() -> list[tuple[dict[str, Any], str, str]]:
     """Each function that opens files: the dict that holds it, its name there, and its usual mode."""
     openers = [(vars(builtins), "open", "r"), (vars(io), "open", "r")]
     if shell := imported("IPython.core.interactiveshell"):  # A cell's own `open` calls this one.
-        private(shell, "io_open")
+        require(shell, "io_open")
         openers.append((vars(shell), "io_open", "r"))
     if saving := torch_internals.file_opener():
         openers.append((vars(saving[0]), saving[1], "w"))

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from nbgpu._util.libraries import private
+from nbgpu._util.libraries import require
 
 
 @contextlib.contextmanager
@@ -81,10 +81,8 @@ def start_kernel(folder: str) -> InteractiveShell:
     }
     # An override or an option that the library has renamed would be ignored without a word.
     overrides = [name for name in vars(_WorkerApp) if not name.startswith("__")]
-    for name in (*overrides, *options, "iopub_port", "iopub_thread", "iopub_socket"):
-        private(IPKernelApp, name)
-    for name in history:
-        private(HistoryManager, name)
+    require(IPKernelApp, *overrides, *options, "iopub_port", "iopub_thread", "iopub_socket")
+    require(HistoryManager, *history)
     path = list(sys.path)
     with _environment(IPYTHONDIR=home, VIRTUAL_ENV=None):
         app = _WorkerApp.instance(**options)

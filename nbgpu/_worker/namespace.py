@@ -11,7 +11,7 @@ from typing import Any
 from nbgpu._code.names import COMPILERS_OWN, code_facts
 from nbgpu._transfer.pickling.pickler import is_plain
 from nbgpu._util.errors import Error
-from nbgpu._util.libraries import private
+from nbgpu._util.libraries import require
 from nbgpu._util.process import current_shell
 
 
@@ -84,8 +84,7 @@ class Namespace:
         module = sys.modules["__main__"] = ModuleType("__main__")
         vars(module).update({name: self.globals[name] for name in self.compilers & self.globals.keys()})
         self.globals, shell = vars(module), current_shell()
-        for name in ("user_module", "user_ns"):
-            private(shell, name)
+        require(shell, "user_module", "user_ns")
         shell.user_module, shell.user_ns = module, self.globals
 
     def bind(self, names: object) -> frozenset[str]:

@@ -21,8 +21,7 @@ class RichOutput:
     """Makes `display`, figures and tqdm in `shell` work without a front end of its own."""
 
     def __init__(self, shell: Any, publish: Publish) -> None:
-        for name in ("display_pub", "_showtraceback"):  # Assigning to a name that has gone would do nothing.
-            libraries.private(shell, name)
+        libraries.require(shell, "display_pub", "_showtraceback")
         shell.display_pub = _Publisher(shell, publish)
         shell._showtraceback = _print_traceback
         os.environ["MPLBACKEND"] = "module://matplotlib_inline.backend_inline"  # as in any kernel

@@ -49,7 +49,7 @@ def _compile_options(context: Any) -> dict[str, Any] | None:
         return None  # torch.compiler.disable
     layers = [context.callback]
     for layer in layers:
-        inner = vars(layer).get("_torchdynamo_orig_backend") or vars(layer).get("_torchdynamo_orig_callable")
+        inner = vars(layer).get("_torchdynamo_orig_backend") or vars(layer).get(_ORIGINAL)
         layers += [inner] if inner else []
     names = [type(layer).__name__ for layer in layers]
     fullgraph = getattr(context, "fullgraph", "ConvertFrame" not in names)
