@@ -11,13 +11,14 @@ import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from dataclasses import dataclass
 from queue import SimpleQueue
 from time import monotonic
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import GetTimeoutError, RayActorError
+from ray.exceptions import RayActorError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from nbgpu._backends.interface import Exit, Listener
@@ -195,6 +196,8 @@ class HostProxy:
         except RayActorError:
             self._kill()  # A command may be lost, even if the actor lives. The listener finds the cause.
         except Exception as error:
+            if not self._shared.connection.is_open:
+                return  # The listener reports that.
             reason = describe_error(getattr(error, "cause", error))
             self._send_error = f"was stopped, as a message could not reach it on {self._address}: {reason}"
             self._kill()
@@ -206,9 +209,10 @@ class HostProxy:
             return _DISCONNECTED
         self._handle = shared.host_class.options(**reservation.actor_options(self._slot)).remote()
         answer, deadline = self._handle.identify.remote(), monotonic() + _PLACEMENT_TIMEOUT
+        future = answer.future()
         while shared.is_open:
-            with contextlib.suppress(GetTimeoutError):
-                python, version, self._address, self._node = ray.get(answer, timeout=_POLL_SECONDS)
+            if futures.wait([future], _POLL_SECONDS).done:
+                python, version, self._address, self._node = future.result()
                 return _version_mismatch(python, version, self._address)
             if monotonic() > deadline and not reservation.is_placed(self._slot):
                 return _no_room(reservation.resource)
@@ -224,7 +228,7 @@ class HostProxy:
             waiting.append(self._commands.get())
         if self._is_gone or not self._shared.is_open:
             return False
-        ray.get(self._handle.tell.remote([command for each in waiting for command in self._prepare(each)]))
+        self._get(self._handle.tell.remote([command for each in waiting for command in self._prepare(each)]))
         return True
 
     def _prepare(self, command: wire.Command | PendingSend | None) -> Iterator[wire.Command]:
@@ -250,7 +254,7 @@ class HostProxy:
         exit = _DISCONNECTED
         try:
             while self._shared.is_open:
-                self._deliver(*ray.get(self._handle.listen.remote()))
+                self._deliver(*self._get(self._handle.listen.remote()))
         except Exception as error:
             if self._send_error:
                 exit = Exit(self._send_error)
@@ -258,6 +262,18 @@ class HostProxy:
                 exit = _lost(error, self._address, self._node)
         finally:
             self._end(exit)
+
+    def _get(self, answer: Any) -> Any:
+        """Like `ray.get`, but it waits outside Ray, and raises once the connection has been closed.
+
+        The user may call `ray.shutdown()` at any time. A thread that is then inside `ray.get` may stay there
+        for ever, or crash the notebook.
+        """
+        future = answer.future()
+        while not futures.wait([future], _POLL_SECONDS).done:
+            if not self._shared.connection.is_open:
+                raise ConnectionError("the connection to Ray was closed")
+        return future.result()
 
     def _deliver(self, events: list[wire.Event], snapshots: dict[int, wire.WorkerSnapshot]) -> None:
         for number, snapshot in snapshots.items():
@@ -320,7 +336,8 @@ def _node_is_alive(node: str) -> bool:
     there = NodeAffinitySchedulingStrategy(node, soft=False)
     try:
         question = ray.remote(lambda: None).options(num_cpus=0, max_retries=0, scheduling_strategy=there)
-        ray.get(question.remote(), timeout=_NODE_TIMEOUT)
+        answer = question.remote()
+        answer.future().result(_NODE_TIMEOUT)
     except Exception:
         return False
     return True

@@ -84,6 +84,21 @@ def test_a_pool_outlives_the_users_shutdown_only_by_a_restart(bare_notebook):
     assert notebook.value("list(nbgpu.map(abs, [-1]))") == [1]
 
 
+def test_no_thread_waits_inside_ray_where_a_shutdown_would_strand_it_or_crash_the_notebook(bare_notebook):
+    notebook = bare_notebook
+    notebook.run("%gpu_pool --ray auto -n 1\nnbgpu.map(abs, [-1])")
+    notebook.run("""import threading, traceback
+def stacks():
+    frames = sys._current_frames()
+    own = [frames.get(each.ident) for each in threading.enumerate() if each.name == "nbgpu-ray"]
+    return [[entry.name for entry in traceback.extract_stack(frame)] for frame in own if frame]""")
+    wait_until(
+        lambda: notebook.value("[stack[-1] in ('wait', '_tell_next') for stack in stacks()]") == [1, 1]
+    )
+    notebook.run("ray.shutdown()")
+    wait_until(lambda: notebook.value("stacks()") == [])
+
+
 @pytest.mark.usefixtures("bare_notebook")
 def test_the_notebooks_death_frees_the_cluster(new_notebook, free, tmp_path):
     (tmp_path / "helper.py").write_text("")
