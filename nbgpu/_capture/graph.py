@@ -46,7 +46,7 @@ _UNPICKLING_HOOKS = {
     *("__reduce__", "__reduce_ex__"),  # for the functions that these name, which unpickling calls
 }
 _REDUCERS = ("__reduce__", "__reduce_ex__")
-_ADVICE = "Create it there with %%gpu_setup, or use only the parts that the cell needs."
+ADVICE = "Create it there with %%gpu_setup, or use only the parts that the cell needs."
 
 
 class Graph(Serializer):
@@ -114,6 +114,13 @@ class Graph(Serializer):
         reason = self._try_dump(name, value, label, is_optional=True, warns=warns)
         if reason is None:
             self.add_globals(())
+        return reason
+
+    def try_to_add(self, name: str, value: object, label: str) -> str | None:
+        """Add an entry that a worker must be able to open, or give the reason why it cannot be sent."""
+        self.add_globals(())
+        reason = self._try_dump(name, value, label)
+        self.add_globals(())
         return reason
 
     def add_read_only(self, names: Sequence[str]) -> None:
@@ -336,7 +343,7 @@ class Graph(Serializer):
                 return
             place = self._place_of(name, value)
             if place is None:
-                raise TransferError(f"`{label}` cannot be sent to the workers: {reason}.\n{_ADVICE}")
+                raise TransferError(f"`{label}` cannot be sent to the workers: {reason}.\n{ADVICE}")
         self.by_reference.append(label)
         self._try_dump(name, PickledCall(value_at, *place), label)
 

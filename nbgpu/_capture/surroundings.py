@@ -3,14 +3,16 @@
 import re
 from collections.abc import Iterable
 
-from nbgpu._capture.graph import Graph
-from nbgpu._environment.modules import history, user_modules
-from nbgpu._environment.modules.module_state import Found
+from nbgpu._capture.graph import ADVICE, Graph
+from nbgpu._environment.modules import history, in_place, user_modules
+from nbgpu._environment.modules.module_state import LOOKUPS, Found
 from nbgpu._environment.modules.places import Binding
 from nbgpu._environment.patches import patches
 from nbgpu._objects.kinds import is_inert
 from nbgpu._protocol.messages import BINDING, SHARED
 from nbgpu._transfer.pickling.definitions import import_path
+from nbgpu._util import PickledCall
+from nbgpu._util.errors import TransferError
 
 
 def add_module_state(graph: Graph, lasting_code: Iterable[object] = ()) -> None:
@@ -26,11 +28,11 @@ def add_module_state(graph: Graph, lasting_code: Iterable[object] = ()) -> None:
     imports = () if "environ" in graph.words else graph.imports
     while True:
         values = [*graph.code_met(), *graph.captured.values(), *(lasting_code if graph.lasting_read else ())]
-        found = graph.modules.follow(values, graph.words, imports)
+        found = graph.modules.follow(values, graph.words | (graph.unbound & LOOKUPS), imports)
         if not found:
             break
         for each in found:
-            _add(graph, each)
+            (_add_exactly if graph.modules.objects.is_exact else _add)(graph, each)
     graph.end_entry()
     for each in list(graph.modules.aliases):
         if any(graph.entry_of(value) is not None for value in each.binding.values.values()):
@@ -83,6 +85,21 @@ def add_patches(graph: Graph, *, is_lasting: bool) -> None:
 def _add(graph: Graph, found: Found) -> None:
     reason = graph.add_if_possible(BINDING, found.binding, found.label, warns=found.is_edited)
     _note(graph, reason, found.label, found.is_edited)
+
+
+def _add_exactly(graph: Graph, found: Found) -> None:
+    """Add a variable that a worker must have. Raise if it cannot be sent, unless the worker's own will do.
+
+    That is so if nothing shows that the notebook has changed it, and the worker's is of the same class.
+    """
+    reason = graph.try_to_add(BINDING, found.binding, found.label)
+    if reason is None:
+        return
+    if found.is_edited or found.address is None:
+        raise TransferError(f"`{found.label}` cannot be sent to the workers: {reason}.\n{ADVICE}")
+    name = found.address.name
+    own = PickledCall(in_place.own_part, found.address, type(found.binding.values[name]).__name__)
+    graph.add(BINDING, found.binding._replace(values={name: own}), found.label)
 
 
 def _note(graph: Graph, reason: str | None, label: str, is_edited: bool) -> None:

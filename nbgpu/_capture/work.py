@@ -61,7 +61,14 @@ class Work:
         function = self._notebook_function()
         facts = self.body.facts if self.body else function and code_facts(function.__code__)
         words, is_remote = facts.words if facts else frozenset(), not route.same_files
-        objects = ModuleObjects(history.notebooks, self.namespace, words, lasting, is_remote=is_remote)
+        objects = ModuleObjects(
+            history.notebooks,
+            self.namespace,
+            words,
+            lasting,
+            is_remote=is_remote,
+            is_exact=self.runner.audits,
+        )
         graph = Graph(route, self.namespace, lasting, objects)
         graph.targets = _plain_names(self.body.target or "") if self.body else frozenset()
         graph.targets |= self.runner.withheld

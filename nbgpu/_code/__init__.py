@@ -14,5 +14,5 @@ The division of a loop filters that list, and so do three files here:
 
     write_backs    an item changes its own copy of `out` to no purpose, which is worth a warning
     edits          what an ordinary cell may have put into modules: `config.RATE = 0.1`, `gym.register(...)`
-    module_facts   which variables of the user's module its functions change, and which are caches
+    module_facts   which variables of the user's module are caches, or differ in each process
 """

@@ -1,12 +1,12 @@
-"""Guesses from a module's source which of its variables a worker needs from the notebook.
+"""Reads from a module's source which of its variables a worker may keep as its own import leaves them.
 
-A worker imports the module itself, and so has every variable as the import leaves it. Three kinds need more
-thought: what the module's functions may have changed since, a cache that a worker can as well fill for
-itself, and what is rightly different in each process.
+A call sends every variable that its code can reach. Where items need not act like the passes of one loop, two
+kinds are spared: a cache that a worker can as well fill for itself, and what is rightly different in each
+process. Both are recognised by patterns, so a whole loop, whose result must be exact, has no use for them.
 
     RANK = int(os.environ["RANK"])    # of the process
     def model():
-        global _model                 # assigned, and written
+        global _model                 # assigned
         if _model is None:            # a cache, since it is filled after a test of whether it is empty
             _model = load()
 
@@ -15,12 +15,11 @@ It goes by last names alone: `.net` stands for the attribute `net` of any object
 
 import ast
 import functools
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from nbgpu._code.paths import AccessPath, Dotted, Via, path_of
-from nbgpu._code.writes import ADDING, OF_MODELS, REMOVING, Write, WriteKind, declared_global, writes_in_tree
+from nbgpu._code.writes import ADDING, Write, WriteKind, declared_global, writes_in_tree
 from nbgpu._util.walk import Walk
 
 _OF_THE_PROCESS = {
@@ -29,7 +28,6 @@ _OF_THE_PROCESS = {
 }
 _OF_THE_MACHINE = {"__file__", "is_available", "device_count", "cpu_count", "gethostname", "nbgpu", "home"}
 _FILLING = ADDING - {"insert"}
-_ONE_WORD_IN_PLACE = re.compile("[a-z]+_")  # `mul_`, and not `requires_grad_`
 _CONSTRUCTORS = ("__init__", "__post_init__")
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -37,11 +35,10 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 class ModuleFacts(NamedTuple):
     """What a module's source tells of its variables.
 
-    In `written` and `caches`, the name of an attribute begins with a dot.
+    In `caches`, the name of an attribute begins with a dot.
     """
 
     assigned: frozenset[str]  # the names that its functions declare `global`
-    written: frozenset[str]  # what its functions, other than constructors, plainly change
     caches: dict[str, frozenset[str]]  # filled on first use; for each, the names whose emptiness is tested
     borrowed: dict[str, Dotted]  # bound by `from a import b` or `x = a.b`
     of_process: frozenset[str]  # made from what differs among workers, such as the rank
@@ -60,9 +57,6 @@ def module_facts(source: bytes) -> ModuleFacts:
     statements = list(_outside_functions(tree.body))
     return ModuleFacts(
         assigned=frozenset(declared_global(ast.walk(tree))),
-        written=frozenset(
-            name for each in _changers(tree) for name in _lasting_writes([each], each, _changes)
-        ),
         caches=_caches(tree, functions),
         borrowed=dict(_borrowed(node for node, _ in statements)),
         of_process=_made_from(_OF_THE_PROCESS, statements, definitions),
@@ -121,13 +115,6 @@ def _run_by_a_call(node: ast.AST) -> list[ast.AST]:
     return [each for each in node.body if getattr(each, "name", "") in _CONSTRUCTORS]
 
 
-def _changers(tree: ast.Module) -> Iterator[ast.AST]:
-    """The functions that may change an object after it was made."""
-    return (
-        node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS) and node.name not in _CONSTRUCTORS
-    )
-
-
 def _last_name(path: AccessPath) -> str:
     """The `a` of `a` and `a[key]`, or the `.b` of `a.b` and `a.b[key]`. Any other path has the empty name."""
     container = path.container
@@ -150,20 +137,13 @@ def _fills(write: Write) -> bool:
     return write.is_store or write.callee in _FILLING
 
 
-def _changes(write: Write) -> bool:
-    """Whether a write may change a variable in any way."""
-    method = write.callee
-    is_in_place = _ONE_WORD_IN_PLACE.fullmatch(method)
-    return write.is_store or method in ADDING | REMOVING or bool(is_in_place or OF_MODELS.fullmatch(method))
-
-
-def _lasting_writes(code: list[ast.AST], function: ast.AST, counts: Callable[[Write], bool]) -> set[str]:
-    """The names of the writes in `code` that count, but for the local variables of it and of `function`."""
+def _filled(code: list[ast.AST], function: ast.AST) -> set[str]:
+    """The names that `code` puts a value into, but for the local variables of it and of `function`."""
     inner = [part for node in code for part in ast.walk(node)]
     parts = [*ast.walk(function), *inner]
     own = {part.arg for part in parts if isinstance(part, ast.arg)}
     own |= {write.name for write in writes_in_tree(parts) if write.is_store and write.rebinds}
-    return _names(filter(counts, writes_in_tree(inner))) - (own - declared_global(parts))
+    return _names(filter(_fills, writes_in_tree(inner))) - (own - declared_global(parts))
 
 
 def _tested(test: ast.AST, function: ast.AST) -> set[str]:
@@ -216,16 +196,25 @@ def _first_uses(
                     yield _tested(test, function), [node]
 
 
+def _numbered(tree: ast.Module) -> Iterator[str]:
+    """The tables that are given a value made from their own length, as by `ids[word] = f"id{len(ids)}"`."""
+    for assignment in (node for node in ast.walk(tree) if isinstance(node, ast.Assign)):
+        for node in ast.walk(assignment.value):
+            match node:
+                case ast.Call(func=ast.Name(id="len"), args=[table]):
+                    yield from {_name(table)} & set(map(_name, assignment.targets))
+
+
 def _caches(
     tree: ast.Module, functions: dict[str, ast.FunctionDef | ast.AsyncFunctionDef]
 ) -> dict[str, frozenset[str]]:
     """The names that are filled after a test of whether they are empty, each with the names tested."""
-    # What is counted up, or added to under a key, is a result and no cache.
+    # What is counted up, added to under a key, or numbered by its own length, is a result and no cache.
     growing = _names(
         write
         for write in writes_in_tree(ast.walk(tree))
         if write.kind is WriteKind.AUGMENT or (write.callee in _FILLING and write.path.is_item)
-    )
+    ).union(_numbered(tree))
 
     def called_by(node: ast.AST) -> list[ast.AST]:
         return [functions[name] for name in _words(node) & functions.keys()]
@@ -234,7 +223,7 @@ def _caches(
     for function in (node for node in ast.walk(tree) if isinstance(node, _FUNCTIONS)):
         for tested, filling in _first_uses(function):
             code = list(Walk(filling, called_by))
-            filled = _lasting_writes(code, function, _fills) - growing
+            filled = _filled(code, function) - growing
             if tested & filled:
                 caches.update({name: caches.get(name, frozenset()) | (tested & filled) for name in filled})
     return caches

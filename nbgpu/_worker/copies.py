@@ -83,6 +83,8 @@ class Copies:
 
     def open(self) -> None:
         """Open all entries for the first time."""
+        if self._plan.runner.audits:
+            in_place.drop_loads()
         self._open_gpu_blocks()
         with collector_paused():
             while len(self._entries) < _count_to_open(self._plan.entries):  # Opening imports packages.

@@ -161,19 +161,12 @@ def note(key, value):
     if key not in LOG:
         LOG[key] = []
     LOG[key].append(value)
-
-class Trainer:
-    def __init__(self):
-        self.rate = 1
-    def train(self):
-        self.net.fit()
 """
 
 
 def test_facts_of_a_module():
     facts = module_facts(MODULE)
     assert facts.assigned == {"_model"}
-    assert facts.written == {"_model", "LOG", ".net"}
     assert facts.caches == {"_model": {"_model"}}
     assert facts.of_process == {"RANK", "FOLDER"}
 

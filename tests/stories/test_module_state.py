@@ -438,3 +438,88 @@ def test_a_module_keeps_the_class_that_it_imported_before_a_reload(notebook, wri
     notebook.run("import sizes, user\nfrom sizes import Config")
     write("sizes", "class Config: size = 2")
     check_like_the_loop(notebook, "importlib.reload(sizes)", "user.size(), sizes.Config.size")
+
+
+# In each, `change` alters the value of `read` in a way that its text does not show.
+HIDDEN_CHANGES = {
+    "a frame": """
+import pandas as pd
+frame = pd.DataFrame({"a": [1.0, None, 3.0]})
+def fill(data): data.fillna(0, inplace=True)
+def change(): fill(frame)
+def read(): return float(frame.a.mean())
+""",
+    "a long list": """
+import heapq
+heap = list(range(20_000))
+def change(): heapq.heappop(heap)
+def read(): return heap[0]
+""",
+    "a part of a small object, beside one without a pickle": """
+import collections, queue, types
+state = types.SimpleNamespace(ring=collections.deque([1, 2]), inbox=queue.Queue())
+def change(): state.ring.rotate()
+def read(): return state.ring[0], state.inbox.qsize()
+""",
+    "the object of a bound method": """
+import collections
+first = collections.UserList([1, 2]).__getitem__
+def change(): first.__self__.reverse()
+def read(): return first(0)
+""",
+    "a function in a class": """
+class Config:
+    act = abs
+def choose(owner, name): setattr(owner, name, float)
+def change(): choose(Config, "act")
+def read(): return Config.act(-2)
+""",
+    "a function in a table": """
+ACTS = {"by": lambda x: x}
+def register(table, factor): table["by"] = lambda x: x * factor
+def change(): register(ACTS, 3)
+def read(): return ACTS["by"](2)
+""",
+}
+
+
+@pytest.mark.parametrize("kind", HIDDEN_CHANGES)
+def test_what_a_helper_has_changed_arrives(notebook, write, kind):
+    write("helped", HIDDEN_CHANGES[kind])
+    notebook.run("from helped import change, read")
+    before = notebook.value("read()")
+    check_like_the_loop(notebook, "change()", "read()")
+    assert notebook.value("looped[0]") != before
+    notebook.run("%%gpu_map\nout = []\nfor j in range(3):\n    out.append(read())")
+    assert notebook.value("out == looped")
+
+
+@pytest.mark.parametrize("kind", HIDDEN_CHANGES)
+def test_no_item_sees_what_a_helper_has_changed_in_another(notebook, write, kind):
+    write("helped", HIDDEN_CHANGES[kind])
+    notebook.run("from helped import change, read")
+    assert (
+        mapped(notebook, "seen = read()\nchange()\nseen", "j in range(8)") == [notebook.value("read()")] * 8
+    )
+
+
+def test_a_table_of_names_is_no_cache(notebook, write):
+    source = """
+ids = {}
+def id_of(word):
+    if word not in ids:
+        ids[word] = f"id{len(ids)}"
+    return ids[word]
+"""
+    write("vocabulary", source)
+    notebook.run("import vocabulary")
+    assert mapped(notebook, "vocabulary.id_of(word)", "word in 'abcdef'") == ["id0"] * 6
+
+
+@pytest.mark.local
+def test_a_setup_cell_leaves_a_large_object_to_the_workers(notebook, write, forget):
+    write("large", "import os\ntable = list(range(1000))\ndef first(): return table[0]")
+    notebook.run("import large")
+    notebook.run("%%gpu_setup\nfrom large import table")
+    notebook.run("large.table.reverse()")
+    assert mapped(notebook, "large.first()") == [0] * 3

@@ -4,12 +4,13 @@ Much may hold such an object that a call does not send: a model that was loaded 
 So a pickle names it by its `Address`. Opening that calls `claim`, which finds the worker's own object and
 remembers its state, and then `fill`. After the call, `release` puts the remembered state back.
 
-What the worker has loaded on first use survives both, so that it need not load it for each call.
+What the worker has loaded on first use survives both, so that it need not load it for each call. Before
+a whole loop it is dropped, since a pass must find only what the notebook has loaded.
 """
 
 import collections
 import functools
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -32,6 +33,11 @@ class Address(NamedTuple):
 
     def at(self, link: Link) -> "Address":
         return Address(self.home, self.name, (*self.links, link))
+
+    @property
+    def path(self) -> str:
+        """The way from the home as code, such as `cfg.files['log']`."""
+        return self.name + "".join(f".{key}" if is_name else f"[{key!r}]" for is_name, key in self.links)
 
 
 class State(NamedTuple):
@@ -105,8 +111,15 @@ _found: dict[Address, object] = {}
 _claims: dict[int, _Claim] = {}
 own_parts: dict[int, object] = {}
 """By id, the parts that are the worker's own. They are no copies, so nothing checks them."""
+unsent: dict[Address, object] = {}
+"""Those of them that stand in for a part of the notebook's which cannot travel."""
 loads: dict[object, Callable[[], None]] = {}
 """For each value that was loaded on first use, how to drop it."""
+
+
+def filled() -> Collection[int]:
+    """The ids of the objects that have the notebook's state."""
+    return _claims.keys()
 
 
 def _find(address: Address) -> object:
@@ -156,8 +169,10 @@ def own_part(address: Address, class_name: str) -> object:
     """The worker's own object at an address, in the place of a part that the notebook has not sent."""
     part = _find(address)
     if type(part).__name__ != class_name or part is ABSENT:
-        raise LookupError(f"the module's own import puts no {class_name} at {address.links[-1][1]!r}")
-    return own_parts.setdefault(id(part), part)
+        key = address.links[-1][1] if address.links else address.name
+        raise LookupError(f"the module's own import puts no {class_name} at {key!r}")
+    own_parts[id(part)] = unsent[address] = part
+    return part
 
 
 def release(lasting: Container[int] = ()) -> None:
@@ -167,7 +182,7 @@ def release(lasting: Container[int] = ()) -> None:
             loads.pop(id(claimed.target), None)
         else:
             _write(claimed.target, claimed.own)
-    for table in (_claims, _found, own_parts):
+    for table in (_claims, _found, own_parts, unsent):
         table.clear()
 
 

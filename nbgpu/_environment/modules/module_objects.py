@@ -3,30 +3,34 @@
 There are three ways:
 
 - A small object, such as a dict of settings, is filled in place, as `in_place` describes.
-- Any other is copied if something shows that the notebook may have changed it: a cell names it, a function
-  of its module writes to it, or it holds a few numbers that may be random.
-- The rest is left to the worker. So a large model that the import loads is not sent as well.
+- Any other is copied, like a variable of the notebook. Nothing tells whether it has changed since the import.
+- What cannot travel is left to the worker, such as a lock, a file, or an object that has no pickle.
+
+A call that is not exact also leaves to the worker what is meant to differ there: its caches, its random
+generators, and what the import makes from the rank or the like. `ModuleObjects.facts` draws that line.
 """
 
 import abc
 import argparse
 import collections
 import functools
-import math
 import sys
 import typing
 from collections.abc import Iterator, Mapping, Set
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 from nbgpu._code.module_facts import ModuleFacts, module_facts
+from nbgpu._environment.generator_objects import is_generator_class
 from nbgpu._environment.modules import in_place, user_modules
 from nbgpu._environment.modules.history import CellHistory, is_notebooks
 from nbgpu._environment.modules.in_place import Address, State
 from nbgpu._environment.modules.places import ABSENT, Home, contents
 from nbgpu._objects.kinds import is_inert
+from nbgpu._transfer.memory.payload import Route
 from nbgpu._transfer.pickling.definitions import is_importable
 from nbgpu._transfer.pickling.pickler import is_plain
+from nbgpu._transfer.pickling.serializer import Serializer
 from nbgpu._util import ATOMS, PickledCall, libraries, own_attributes
 from nbgpu._util.installed import is_installed
 from nbgpu._util.walk import Walk
@@ -39,7 +43,7 @@ Their files in `_libraries` add them."""
 _CONTAINERS = (dict, list, set, collections.OrderedDict, collections.defaultdict)
 _SIMPLE = {*_CONTAINERS, object, SimpleNamespace, abc.ABC, typing.Generic, *argparse.Namespace.__mro__}
 _OF_THE_PROCESS = ("_thread", "threading", "_io", "socket", "sqlite3", "logging", "tempfile")
-_FEW_NUMBERS = 1 << 24
+_PICKLING_HOOKS = ("__getstate__", "__reduce__", "__reduce_ex__")
 _MOST_PARTS = 256  # of one object
 _MOST_OBJECTS = 256  # in one variable
 
@@ -55,7 +59,8 @@ class InPlace:
     def __reduce__(self) -> tuple[Any, ...]:
         value, address = self.container, self.address
         attributes, elements, *_ = in_place.state_of(value)
-        lazy = frozenset(() if type(value) in _CONTAINERS else self._lazy(attributes))
+        can_be_lazy = type(value) not in _CONTAINERS and not self._objects.is_exact
+        lazy = frozenset(self._lazy(attributes) if can_be_lazy else ())
         attributes = {name: self._part((True, name), part) for name, part in attributes.items()}
         if type(elements) is dict:
             elements = {key: self._part((False, key), part) for key, part in elements.items()}
@@ -79,7 +84,7 @@ class InPlace:
 
     def _part(self, link: in_place.Link, part: object) -> object:
         """What to pickle for a part: itself or, if the worker is to use its own, a reference to that."""
-        if id(part) not in self._objects.left or not is_plain(link[1]):
+        if not is_plain(link[1]) or not self._objects.is_left(part):
             return part
         self._objects.parts_left.append(part)
         return PickledCall(in_place.own_part, self.address.at(link), type(part).__name__)
@@ -89,7 +94,8 @@ class ModuleObjects:
     """Sorts the objects of the user's modules into those to fill, to copy and to leave, for one call.
 
     `words` are the attributes that the call's body names. `lasting` has the labels of the variables that a
-    setup cell has given to the workers, which are left. `is_remote` is for workers on other machines.
+    setup cell has given to the workers, which are left. `is_remote` is for workers on other machines, and
+    `is_exact` for a call whose items must together do just what a plain loop does.
     """
 
     def __init__(
@@ -100,14 +106,17 @@ class ModuleObjects:
         lasting: Set[str] = frozenset(),
         *,
         is_remote: bool = False,
+        is_exact: bool = False,
     ) -> None:
         self.stand_ins: dict[int, InPlace] = {}  # by id, for the objects that are filled
         self.left: set[int] = set()  # the ids of what is neither filled nor copied
         self.with_copies: set[int] = set()  # of the variables that are filled, but hold something to copy
         self.parts_left: list[object] = []  # the objects in `left` that pickles have referred to so far
-        self.lasting, self.is_remote, self.history = lasting, is_remote, history
+        self.lasting, self.history = lasting, history
+        self.is_remote, self.is_exact = is_remote, is_exact
         self._words = words
-        self._copied: set[int] = set()
+        self._rebound: set[int] = set()  # of the values that may not be those of the import
+        self._untried: set[int] = set()  # of the parts to copy, if they turn out to have a pickle
         self._held: set[int] = set()  # of the notebook's variables
         self._stays: set[int] = set()  # of the lasting variables
         self._sorted: set[str] = set()
@@ -118,6 +127,21 @@ class ModuleObjects:
             # A global may hold an object of these, and is pickled before the code leads to any module.
             for name in _known_to(namespace, own, history.attributes.keys()):
                 self.sort(name)
+
+    def facts(self, source: bytes) -> ModuleFacts:
+        """What this call may take from a module's source. An exact one knows no caches and no processes."""
+        facts = module_facts(source)
+        return facts._replace(caches={}, of_process=frozenset()) if self.is_exact else facts
+
+    def is_left(self, part: object) -> bool:
+        """Whether a worker is to use its own in the place of this part of a small object."""
+        if id(part) in self._untried:
+            self._untried.remove(id(part))
+            try:
+                Serializer(Route()).dump(part)
+            except Exception:
+                self.left.add(id(part))
+        return id(part) in self.left
 
     def _is_named(self, address: Address) -> bool:
         """Whether the notebook or the call names the variable that an address begins with."""
@@ -138,40 +162,43 @@ class ModuleObjects:
         if source is None:
             return
         self._sorted.add(module)
-        facts = module_facts(source)
-        leaves: list[tuple[object, int]] = []
-        for address, value in _variables(sys.modules[module], facts):
+        facts = self.facts(source)
+        for address, value in _variables(sys.modules[module], facts, self.is_exact):
             name = _names(address)[0]
             is_rebound = name in facts.assigned or (address.home, address.name) in self.history.assigned
-            is_own = self.differs_by_worker(name, facts) and not self._is_named(address)
-            if id(value) in self._stays or (is_own and not is_rebound):
+            may_differ = not (self.is_exact or is_rebound or self._is_named(address))
+            if id(value) in self._stays or (may_differ and self.differs_by_worker(name, facts)):
                 self.left.add(id(value))
             elif is_rebound:
-                self._copied.add(id(value))
+                self._rebound.add(id(value))
             else:
-                for at, leaf in self._walk(address, value, facts):
-                    leaves.append((leaf, id(value)))
-                    if self._may_have_changed(at, leaf, facts):
-                        self._copied.add(id(leaf))
-        # An optimizer holds its model's weights, so the two go together.
-        is_trained = any(id(leaf) in self._copied and _is_torchs(leaf) for leaf, _ in leaves)
-        for leaf, variable in leaves:
-            if id(leaf) in self._copied or (is_trained and _is_torchs(leaf)):
-                self._copied.add(id(leaf))
-                self.left.discard(id(leaf))
-                self.with_copies.add(variable)
-            else:
-                self.left.add(id(leaf))
+                is_edited = address.home.label(address.name) in self.history.changed
+                for part in self._walk(address, value, facts):
+                    is_own_stream = may_differ and is_generator_class(type(part))
+                    self._sort_part(part, value, is_own_stream=is_own_stream, is_edited=is_edited)
 
-    def _walk(self, start: Address, variable: object, facts: ModuleFacts) -> Iterator[tuple[Address, object]]:
+    def _sort_part(self, part: object, variable: object, *, is_own_stream: bool, is_edited: bool) -> None:
+        """Have a part that is not filled in place copied or left. `is_edited`: a cell assigns in `variable`.
+
+        What the notebook has made is never left, so that a failure to send it is reported.
+        """
+        is_from_import = not (id(part) in self._rebound or is_notebooks(part) or is_notebooks(type(part)))
+        if is_from_import and (is_of_the_process(part) or (is_own_stream and id(part) not in self._held)):
+            self.left.add(id(part))
+            return
+        self.left.discard(id(part))
+        self.with_copies.add(id(variable))
+        if is_from_import and not is_edited:
+            self._untried.add(id(part))
+
+    def _walk(self, start: Address, variable: object, facts: ModuleFacts) -> Iterator[object]:
         """Make stand-ins for the small objects in a variable, and give its other changeable parts."""
-        # It walks over pairs, since an object that is not filled is judged at each of its addresses.
         walk = Walk([(start, variable)], self._addressed_parts)
         for address, value in walk:
             if id(value) in self.stand_ins or is_inert(value):
                 continue
-            if len(walk.found) > _MOST_OBJECTS or id(value) in self._copied or not _is_small(value):
-                yield address, value
+            if len(walk.found) > _MOST_OBJECTS or id(value) in self._rebound or not _is_small(value):
+                yield value
             else:
                 self.stand_ins[id(value)] = InPlace(value, address, facts, self)
 
@@ -182,21 +209,6 @@ class ModuleObjects:
         if stand_in is None or stand_in.address is not address:
             return []
         return [(address.at(link), part) for link, part in _linked_parts(value) if type(part) not in ATOMS]
-
-    def _may_have_changed(self, address: Address, value: object, facts: ModuleFacts) -> bool:
-        """Whether the notebook's object may differ from the one that a worker's import makes."""
-        kind, names = type(value), _names(address)
-        if is_notebooks(value) or is_notebooks(kind):
-            return True
-        if is_of_the_process(value):
-            return False
-        if _has_few_numbers(value):  # They may have been drawn at random, and an item may change them.
-            return True
-        if address.home.label(address.name) in self.history.changed or not facts.written.isdisjoint(names):
-            return True
-        if kind in _CONTAINERS or kind is tuple or is_code(value):  # A change to a table shows in the code.
-            return False
-        return id(value) in self._held or self._is_named(address)
 
 
 def _known_to(namespace: Mapping[str, Any], own: dict[str, ModuleType], attributes: Set[str]) -> list[str]:
@@ -225,13 +237,13 @@ def _value_of(label: str, own: dict[str, ModuleType]) -> object:
     return functools.reduce(lambda at, step: own_attributes(at).get(step, ABSENT), steps, own.get(module))
 
 
-def _variables(module: ModuleType, facts: ModuleFacts) -> Iterator[tuple[Address, object]]:
+def _variables(module: ModuleType, facts: ModuleFacts, is_exact: bool) -> Iterator[tuple[Address, object]]:
     """The changeable globals of a module, and attributes of its classes."""
     homes = [(Home(module.__name__), vars(module).copy())]
     homes += [(Home.of(cls), vars(cls).copy()) for cls in classes_in(module)]
     for home, values in homes:
         for key, value in values.items():
-            is_data = type(value) not in ATOMS and is_variable(key) and not is_code(value)
+            is_data = type(value) not in ATOMS and is_variable(key) and not is_code(value, is_exact)
             if is_data and (home.steps or not is_borrowed(key, value, module, facts)):
                 yield Address(home, key), value
 
@@ -282,22 +294,16 @@ def _is_plain_class(cls: type) -> bool:
 
 
 def is_of_the_process(value: object) -> bool:
-    """Whether it stands for a file, a lock or the like, so that a copy would not do."""
+    """Whether it stands for a file, a lock or the like, so that a copy would not do.
+
+    A copy with a finalizer would free what the original holds, unless its class is made to be pickled.
+    """
     kind = type(value)
-    return kind.__module__ in _OF_THE_PROCESS or hasattr(kind, "__del__") or kind.__name__ == "memmap"
-
-
-def _has_few_numbers(value: Any) -> bool:
-    """Whether it is an array, a tensor or a network that is cheap to copy."""
-    torch, array = sys.modules.get("torch"), getattr(sys.modules.get("numpy"), "ndarray", None)
-    if torch and isinstance(value, torch.nn.Module):
-        sizes = (each.numel() for each in value.parameters() if not torch.nn.parameter.is_lazy(each))
-        return bool(sum(sizes) <= _FEW_NUMBERS)
-    return type(value) in (array, getattr(torch, "Tensor", None)) and math.prod(value.shape) <= _FEW_NUMBERS
-
-
-def _is_torchs(value: object) -> bool:
-    return any(str(base.__module__).startswith("torch.") for base in type(value).__mro__)
+    if kind.__module__ in _OF_THE_PROCESS or kind.__name__ == "memmap":
+        return True
+    if not hasattr(kind, "__del__"):
+        return False
+    return not any(hook in vars(base) for base in kind.__mro__[:-1] for hook in _PICKLING_HOOKS)
 
 
 def is_variable(name: object) -> bool:
@@ -315,10 +321,18 @@ def is_filled(name: str, facts: ModuleFacts, values: Mapping[str, Any]) -> bool:
     return False
 
 
-def is_code(value: object) -> bool:
-    """Whether it is a definition, which the worker's import makes as well."""
+def is_code(value: object, is_exact: bool = False) -> bool:
+    """Whether it is a definition, which the worker's import makes as well.
+
+    A bound method or a `partial` holds data. So does an instance of the user's own decorator or descriptor,
+    but that is most often a cache, and counts as data only where the call `is_exact`.
+    """
     kind = type(value)
-    if issubclass(kind, ModuleType | type) or hasattr(kind, "__get__") and kind is not functools.partial:
+    if issubclass(kind, ModuleType | type):
+        return True
+    if kind in (functools.partial, MethodType) or (is_exact and user_modules.is_own(kind.__module__)):
+        return False
+    if hasattr(kind, "__get__"):
         return True
     if not callable(value):
         return False

@@ -4,18 +4,22 @@ A function reaches the globals that it reads, a class all of its attributes, and
 an object those globals whose names occur as attributes anywhere in the code so far. Each value found may be
 code that reaches further. Once anything in a module or a class is reached, its plain values and small objects
 are sent as well, since that costs little.
+
+An exact call goes further. It sends what functions hold in their closures, defaults and attributes, and if
+its code looks attributes up by computed names, it reaches all globals of the modules that it has as objects.
 """
 
 import functools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Set
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from nbgpu._code.module_facts import ModuleFacts, module_facts
+from nbgpu._code.module_facts import ModuleFacts
 from nbgpu._code.names import code_facts
 from nbgpu._environment.modules import user_modules
 from nbgpu._environment.modules.history import is_notebooks
+from nbgpu._environment.modules.in_place import Address
 from nbgpu._environment.modules.module_objects import (
     ModuleObjects,
     classes_in,
@@ -34,6 +38,8 @@ from nbgpu._transfer.pickling.pickler import is_plain
 from nbgpu._util import ATOMS, own_attributes
 
 _WRAPPERS = {**WRAPPERS, functools.cached_property: ("func",)}
+LOOKUPS = frozenset(["getattr", "vars", "attrgetter", "getmembers", "__dict__"])
+"""The names by which code gets at attributes that it does not spell out."""
 
 
 class Found(NamedTuple):
@@ -42,6 +48,7 @@ class Found(NamedTuple):
     binding: Binding
     label: str
     is_edited: bool = False  # The notebook may have changed it, so the workers' own is no substitute.
+    address: Address | None = None  # for a single variable of a module or a class
 
 
 class ModuleState:
@@ -52,7 +59,7 @@ class ModuleState:
 
     def __init__(self, objects: ModuleObjects) -> None:
         self.objects = objects
-        self.words: set[str] = set()  # the attributes that the code so far names
+        self.words: set[str] = set()  # the attributes that the code so far names, and its `LOOKUPS`
         self.reached: dict[str, object] = {}  # the variables so far, by label, sent or not
         self.stores: set[str] = set()  # the attributes that the code so far assigns
         self.aliases: list[Found] = []  # default arguments and the like, to bind if their objects are sent
@@ -95,8 +102,9 @@ class ModuleState:
             (value, None) for value in [*values, *self.objects.parts_left, *map(sys.modules.get, imports)]
         ]
         while True:
+            reaches_all = self.objects.is_exact and not LOOKUPS.isdisjoint(self.words)
             for name, module in list(self._named.items()):
-                self._reach(Home(name), vars(module), self.words)
+                self._reach(Home(name), vars(module), vars(module).keys() if reaches_all else self.words)
             if not self._todo:
                 found, self._found = self._found, []
                 return found
@@ -115,7 +123,7 @@ class ModuleState:
         """One of the user's modules with its facts, or None if the workers do not run the same source."""
         if name not in self._modules:
             source = user_modules.current_source(name)
-            self._modules[name] = None if source is None else (sys.modules[name], module_facts(source))
+            self._modules[name] = None if source is None else (sys.modules[name], self.objects.facts(source))
         return self._modules[name]
 
     def _visit(self, value: Any, home: Home | None) -> None:
@@ -146,9 +154,13 @@ class ModuleState:
         own = self._module(name)
         if own and vars(own[0]) is names:
             facts = code_facts(function.__code__)
-            self.words |= facts.words
+            self.words |= facts.words | (facts.reads & LOOKUPS)
             self.stores |= facts.attribute_stores
             self._reach(Home(str(name)), names, names.keys() if facts.dynamic else facts.reads)
+            if "modules" in facts.words:  # `sys.modules[__name__]`
+                self._todo.append((own[0], None))
+            if home is not None and self.objects.is_exact:
+                self._send_held(function, home)
             paths = (
                 prefix + each for each in facts.imports for prefix in ("", f"{names.get('__package__')}.")
             )
@@ -158,6 +170,24 @@ class ModuleState:
             self._todo.append((value, None))
             if home is not None and not is_inert(value) and id(value) not in self.objects.stand_ins:
                 self.aliases.append(Found(Binding(home.at(*steps), {key: value}), home.label(key)))
+
+    def _send_held(self, function: FunctionType, home: Home) -> None:
+        """Bind the data that a function holds: in its defaults, its closure and its attributes."""
+        facts = code_facts(function.__code__)
+        attributes = [
+            (("__dict__",), key, value) for key, value in vars(function).items() if is_variable(key)
+        ]
+        held = [
+            (steps, key, value)
+            for steps, key, value in (*_held_by(function), *attributes)
+            if not (is_code(value, is_exact=True) or is_of_the_process(value))
+            if not is_inert(value) or steps not in ((), ("__kwdefaults__",))
+        ]
+        may_set_attribute = function.__name__ in facts.reads and facts.attribute_stores
+        if held or may_set_attribute:
+            self._found.append(Found(Binding(home, {}, is_users=True), home.label("")))
+        for steps, key, value in held:
+            self._found.append(Found(Binding(home.at(*steps), {key: value}), home.label(key), is_edited=True))
 
     def _visit_class(self, cls: type) -> None:
         if not self._module(cls.__module__):
@@ -180,7 +210,8 @@ class ModuleState:
                 self.reached[label] = value
                 is_sent = self._is_sent(home, values, name, is_data)
                 self._todo.append((value, None if is_sent else home.at(name)))
-                found = Found(Binding(home, {name: value}), label, self._is_needed(label, value))
+                binding = Binding(home, {name: value}, is_users=True)
+                found = Found(binding, label, self._is_needed(home, name, value), Address(home, name))
                 if is_sent:
                     self._found.append(found)
                 elif id(value) in self.objects.left and label not in self.objects.lasting:
@@ -201,16 +232,20 @@ class ModuleState:
             for name, tested in facts.caches.items()
             if name.startswith(".") == bool(home.steps)
         }
-        self._found.append(Found(Binding(home, plain, (), caches if is_data else None), home.label("")))
+        binding = Binding(home, plain, (), caches if is_data else None, is_users=True)
+        self._found.append(Found(binding, home.label("")))
         for cls in () if home.steps else classes_in(module):
             if any(is_variable(name) and is_plain(value) for name, value in vars(cls).items()):
                 self._reach(Home.of(cls), vars(cls), frozenset())
         small = self.objects.stand_ins.keys() - self.objects.with_copies
         return [name for name, value in now.items() if id(value) in small and is_variable(name)]
 
-    def _is_needed(self, label: str, value: object) -> bool:
-        """Whether the notebook may have changed a variable, so that failing to send it needs a warning."""
-        return label in self.objects.history.changed or id(value) in self.objects.stand_ins
+    def _is_needed(self, home: Home, name: str, value: object) -> bool:
+        """Whether the notebook shows signs of having changed a variable, which is then missed if not sent."""
+        own, objects = self._module(home.module), self.objects
+        assert own is not None
+        may_be_rebound = objects.is_exact and not home.steps and name in own[1].assigned
+        return may_be_rebound or home.label(name) in objects.history.changed or id(value) in objects.stand_ins
 
     def _is_sent(self, home: Home, values: Mapping[str, Any], name: str, is_data: bool) -> bool:
         """Whether a variable is sent, and not left to the worker's own import."""
@@ -221,18 +256,34 @@ class ModuleState:
             return False
         if (home, name) in objects.history.assigned or is_notebooks(value):
             return True
-        if not (is_data and is_variable(name)) or type(value) is object or id(value) in objects.left:
+        # In an enum or a pydantic model the private names are machinery.
+        is_data = is_data or (objects.is_exact and name[:1] != "_")
+        if not (is_data and is_variable(name)) or id(value) in objects.left:
             return False
         if id(value) in objects.stand_ins or _is_superseded(value):
             return True
         if known_as in facts.caches:
             return is_filled(known_as, facts, values)
-        if known_as in facts.assigned or (home.steps and known_as in facts.written):
+        if known_as in facts.assigned:
             return True
         is_own = objects.differs_by_worker(name, facts) and is_inert(value)
-        return not (
-            is_own or is_of_the_process(value) or is_code(value) or is_borrowed(name, value, module, facts)
-        )
+        if is_own or type(value) is object or is_of_the_process(value):
+            return False
+        if is_code(value, objects.is_exact):
+            return _may_be_chosen(value, home, name) and not is_borrowed(name, value, module, facts)
+        return not is_borrowed(name, value, module, facts)
+
+
+def _may_be_chosen(code: Any, home: Home, name: str) -> bool:
+    """Whether a variable holds a function or a class as a value, as `act = relu` does, and no `def` made it.
+
+    What a library's decorator or compiler has made does not count, since a copy would be compiled again.
+    """
+    if not issubclass(type(code), type | FunctionType | BuiltinFunctionType):
+        return False
+    if is_importable(code):
+        return Home.of(code) != home.at(name)
+    return type(code) is FunctionType and user_modules.is_own(code.__globals__.get("__name__", ""))
 
 
 def _is_superseded(value: Any) -> bool:

@@ -94,6 +94,7 @@ class Binding(NamedTuple):
     # None in a library. In the user's module or class, all that an item assigns is undone but these caches,
     # each of which comes with the names that tell whether it is filled.
     caches: dict[str, frozenset[str]] | None = None
+    is_users: bool = False  # The places are state of the user's, though `caches` may be None.
 
 
 def contents(holder: Any) -> Mapping[Any, object]:
