@@ -343,7 +343,9 @@ class Graph(Serializer):
                 return
             place = self._place_of(name, value)
             if place is None:
-                raise TransferError(f"`{label}` cannot be sent to the workers: {reason}.\n{ADVICE}")
+                error = TransferError(f"`{label}` cannot be sent to the workers: {reason}.\n{ADVICE}")
+                error.variable = label
+                raise error
         self.by_reference.append(label)
         self._try_dump(name, PickledCall(value_at, *place), label)
 

@@ -80,6 +80,18 @@ class Guard(Generic[Key]):
             self._postpone(start)
         return keys
 
+    def changed_among(self, keys: Iterable[Key]) -> list[Key]:
+        """Those of these groups that have changed, however large they are."""
+        return [key for key in keys if self._watches[key].has_changed()]
+
+    def objects(self, key: Key) -> Sequence[object]:
+        """The changeable objects in a group."""
+        return self._watches[key].objects
+
+    def renew(self, keys: Iterable[Key]) -> None:
+        """Take these groups as they are now."""
+        self._take_as_they_are(keys)
+
     def exempt(self, value: object, *, with_parts: bool) -> None:
         """Stop watching an object that is meant to change. Unless `with_parts`, what it holds now stays."""
         if id(value) in self._exempt:

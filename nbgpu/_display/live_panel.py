@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from nbgpu._display.curves import Curves
 
 QUICK_SECONDS = 1.0  # a shorter call shows no panel
+WITHDRAWN = "withdrawn"  # the outcome of a call whose work goes on in another way. It leaves no summary.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.5, 2.0  # seconds between drawings, at first and after some minutes
 _BYTES_PER_SECOND = 40_000
 _SHARE_OF_TIME = 0.1  # the most that drawing may take
@@ -100,7 +101,7 @@ class LivePanel:
         screens, read_progress = self._drawn_on, self._progress
         self._progress, self._drawn_on, self._copies, self._latest = None, [], {}, Panel()
         last = Panel()
-        if screens and read_progress is not None:
+        if screens and read_progress is not None and outcome != WITHDRAWN:
             progress = read_progress()
             extras = self._extras(progress, screens, live=False)
             last = panel.summary(progress, outcome, self._noun, extras)

@@ -125,7 +125,10 @@ class Seeder:
     counted rather than hashed, which cannot collide, and NumPy takes the even numbers and torch the odd.
     """
 
+    running: "Seeder | None" = None  # that of this worker
+
     def __init__(self) -> None:
+        Seeder.running = self
         self._seed, self._index = from_system(), 0
         self._numpy_random: Any = None
         self._torch: Any = None
@@ -168,6 +171,10 @@ class Seeder:
             content = bytes(host.at(state.data_ptr(), len(state)))
             states["torch", str(each.device)] = _State(content, each.set_state, state)
         return states
+
+    def used(self) -> set[str]:
+        """The libraries whose generators the item has drawn from, or seeded."""
+        return set(_SEEDED) - self._unused()
 
     def _unused(self) -> set[str]:
         """The libraries whose generators are still as this item's seeding has left them."""

@@ -4,7 +4,8 @@ import sys
 from typing import Any
 
 from nbgpu._environment.settings.adapter import Adapter, Settings, register
-from nbgpu._util.libraries import private
+from nbgpu._objects import traits
+from nbgpu._util.libraries import package_of, private
 
 
 @register
@@ -21,6 +22,13 @@ class Sklearn(Adapter):
 
     def variable(self, name: str) -> str:
         return f"SKLEARN_{name.upper()}"
+
+
+@traits.REFITS.register("sklearn", "BaseEstimator")
+def _starts_anew(estimator: Any) -> bool:
+    """Others' subclasses have promised nothing, and a frozen estimator ignores `fit`."""
+    is_own = package_of(type(estimator).fit) == "sklearn" and type(estimator).__name__ != "FrozenEstimator"
+    return is_own and not getattr(estimator, "warm_start", False)
 
 
 def is_estimator(value: object) -> bool:

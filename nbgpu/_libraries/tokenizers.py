@@ -14,4 +14,5 @@ def _splits_special_tokens(tokenizer: Any) -> object:
 @traits.LASTING_STATE.register("tokenizers", "Tokenizer")
 def _vocabulary(tokenizer: Any, owner: object) -> object:
     """A tokenizer of transformers sets the padding and all else anew for every text."""
-    return [tokenizer.get_vocab_size()] if package_of(type(owner)) == "transformers" else None
+    is_wrapped = owner is None or package_of(type(owner)) == "transformers"
+    return [tokenizer.get_vocab_size()] if is_wrapped else None

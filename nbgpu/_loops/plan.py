@@ -1,7 +1,7 @@
 """What a worker is told about a divided loop, beside its code."""
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 PASS = "<pass>"  # the worker's global through which that code records
 
@@ -22,6 +22,7 @@ class StepPlan(NamedTuple):
     reach: Reach
     is_exposed: bool  # work may follow it, and read or change what it was sent
     has_settings: bool  # it stands in a `with`, which may have changed torch's settings
+    may_draw: bool = False  # it calls code that may use the global random generators, or ends the loop
 
 
 class LoopPlan(NamedTuple):
@@ -37,3 +38,7 @@ class LoopPlan(NamedTuple):
     withheld: frozenset[str]  # the names whose values in the notebook no worker gets
     echoed: frozenset[str]  # bound by a statement that runs both in the worker and in the notebook
     copied: frozenset[str]  # by `--copy`
+    read_by_functions: frozenset[str] = frozenset()  # own names that a function may read when a step calls it
+    assigned_globals: frozenset[str] = frozenset()  # the notebook's names that the work's functions may bind
+    traced: frozenset[tuple[Any, ...]] = frozenset()  # the paths of objects that earlier passes assigned to
+    since: int = 0  # the workers have the notebook's variables as they were before the pass with this index

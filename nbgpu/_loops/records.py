@@ -1,6 +1,9 @@
 """What a worker reports of one pass of a loop. Checkpoints store it, so it is plain data."""
 
-from typing import Any, TypedDict
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+from typing_extensions import NotRequired, TypedDict
 
 from nbgpu._objects.ledger import Path
 from nbgpu._worker.files import FileUse
@@ -9,7 +12,10 @@ FORMAT = 1
 END = -1  # in place of a step's number, for the event that ends a pass
 
 Event = tuple[int, dict[str, object] | None, Any]
-"""A step's number, the settings of torch that a `with` had changed, and its content.
+"""A step's number, the settings that hold for it, and its content.
+
+The settings are those of torch that a `with` had changed, and the states of generators that the pass has
+seeded.
 
 The content is a tuple of the step's operands and a dict of the names to bind. Unless all are plain, it is a
 pickle of these, of a list of patches, and of the objects to which later events may refer.
@@ -23,9 +29,30 @@ The text begins with the kind: "weights", "mode", "place" (device and dtype), "g
 a kind of facet that the earlier one has changed, and has not overwritten that facet first.
 """
 
+Place = tuple[Path, Hashable]
+"""An object's path, and a part of it: an attribute's name, a key as `(key,)`, `ELEMENTS` or `ORDER`."""
+GLOBALS: Path = ()  # the path of the notebook's globals, whose attributes are their names
+ORDER = "<order>"  # of a dict's keys
+
+Reads = tuple[list[Hashable], list[Hashable] | None]
+"""The parts of an object that a pass read before it wrote them; and, if it read the object as a whole, the
+parts that it had written by then."""
+
+
+class Refusal(NamedTuple):
+    """Why a pass has no effect but in its worker. A record with one is never stored."""
+
+    names: list[str]  # the variables that tie it to other passes
+    reason: str
+    advice: str = ""
+    is_lasting: bool = False  # every pass is likely to do the same
+
 
 class Record(TypedDict):
-    """All that the notebook needs to check one pass, and to replay its bookkeeping."""
+    """All that the notebook needs to check one pass, and to replay its bookkeeping.
+
+    A key that is not required is there only if it has something to say.
+    """
 
     format: int
     shape: str  # as in `LoopPlan`
@@ -43,5 +70,11 @@ class Record(TypedDict):
     changed: list[Facet]  # left otherwise than the pass found them
     generators: list[Path]  # the random generators that it drew from
     files: dict[FileUse, int]  # with the line of the cell that opened it
-    doubts: list[str]  # the parts of libraries' objects that it changed
-    refusal: tuple[list[str], str] | None  # the variables that tie it to other passes, and how
+    refusal: Refusal | None
+    since: NotRequired[int]  # as in `LoopPlan`
+    views: NotRequired[
+        list[tuple[int, Any]]
+    ]  # that the pickles name: each one's base in `places`, and layout
+    assigned: NotRequired[list[Place]]  # left otherwise than the pass found them
+    reads: NotRequired[dict[Path, Reads]]  # for each object that was traced
+    is_by_chance: NotRequired[bool]  # it may build on what it assigned, with random numbers of its own

@@ -45,7 +45,7 @@ def parse_map(line: str, namespace: dict[str, Any]) -> MapLine | dict[str, Any]:
         reader.read_to_end()
         items = compile_items(target, expression, namespace)
         options = reader.options
-        for key in sorted(options.keys() & {"copy", "explain"}):
+        for key in sorted(options.keys() & {"copy", "explain", "strict"}):
             raise OptionError(
                 f"--{key} is for a cell with a whole `for` loop, and no `TARGET in EXPR` on this line."
             )

@@ -27,6 +27,7 @@ def loop_cell(
     pool: object = None,
     copy: Sequence[str] = (),
     explain: bool = False,
+    strict: bool = False,
     **given: Any,
 ) -> object:
     """Run the cell with its loops mapped, and give the value of its last expression."""
@@ -46,4 +47,5 @@ def loop_cell(
         print(explanation.explain(cell, namespace, frozenset(copy)))
         return None
     workers = functools.partial(workers_of, pool)
-    return running.CellRun(cell, namespace, workers, options, Results, out=out, copied=frozenset(copy)).run()
+    setting = running.CellOptions(options, out, frozenset(copy), strict)
+    return running.CellRun(cell, namespace, workers, setting, Results).run()

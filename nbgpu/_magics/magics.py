@@ -77,8 +77,8 @@ class GpuMagics:
                 scores.append(train(lr))
 
         The work of each outermost `for` loop runs in the workers, and its bookkeeping here,
-        in order. The notebook ends as the plain cell would leave it, but for random numbers,
-        or an error names the variable that makes one pass depend on another.
+        in order. The notebook ends as the plain cell would leave it, but for random numbers.
+        Where passes depend on each other, the loop runs here, and a line says why.
 
         The second form runs the cell once for each item, and gives the values back::
 
@@ -112,6 +112,7 @@ class GpuMagics:
             --isolate         Run each item in a process of its own.
             --background      Second form: give an nbgpu.Job at once; .result() has the values.
             -q, --quiet       Show no progress and no output of the workers.
+            --strict          First form: raise an error in place of running the loop here.
             --copy NAME,...   First form: every pass starts from these variables' present
                               values, and its changes to them are dropped.
             --explain         First form: show where each line would run, and run nothing.

@@ -59,6 +59,7 @@ OUT = Option(("-o", "--out"), "a variable's name", _name, key="out")
 POOL = Option(("--pool",), "the name of an nbgpu.Pool", lambda value: value, key="pool")
 ENV = Option(("--env",), "KEY=VALUE", _variable, key="env")
 COPY = Option(("--copy",), "the names of notebook variables", variable_names, key="copy")
+STRICT = Option(("--strict",), key="strict")
 EXPLAIN = Option(("--explain",), key="explain")
 _GPUS = "different indices such as 0,2, all or none"
 
@@ -66,7 +67,7 @@ GPU_MAP = Grammar(
     "%%gpu_map",
     "[options] [for] TARGET in EXPR[:] [options]",
     "j in range(4) -o results",
-    (OUT, POOL, *OPTIONS.values(), COPY, EXPLAIN),
+    (OUT, POOL, *OPTIONS.values(), STRICT, COPY, EXPLAIN),
 )
 GPU_SETUP = Grammar("%%gpu_setup", "[--pool NAME]", "--pool big", (POOL,))
 GPU_ALL = Grammar(

@@ -155,7 +155,7 @@ class Ledger:
         found, is_written = [], functools.cache(lambda mapping: mapping.is_written() is not False)
         for node, content in zip(tracked, self._contents(tracked), strict=True):
             assert node.shallow is not None
-            aspects = set() if node.is_opaque else _differences(node.shallow, read_shallow(node.value))
+            aspects = set() if node.is_opaque else differences(node.shallow, read_shallow(node.value))
             if node.has_been_parametrized:
                 aspects.add("parametrizations")
             if type(node.content) is Watch:
@@ -196,7 +196,7 @@ def summarize(
     arrays: Sequence[Any], mapping_at: Callable[[int], PrivateMapping | None] = lambda _: None
 ) -> list[Any]:
     """For each array or tensor, a value that is equal while its layout and its content are."""
-    spans = list(map(_span, arrays))
+    spans = list(map(span_of, arrays))
     mappings = [span and span.device is None and mapping_at(span.address) for span in spans]
     unique = list({span for span, mapping in zip(spans, mappings, strict=True) if span and not mapping})
     by_span = dict(zip(unique, digests(unique), strict=True))
@@ -224,7 +224,7 @@ def _changeable_parts(value: object, shallow: Shallow) -> Iterable[tuple[Selecto
     return [(selector, part) for selector, part in parts(value, shallow) if type(part) not in ATOMS]
 
 
-def _differences(before: Shallow, now: Shallow) -> set[str]:
+def differences(before: Shallow, now: Shallow) -> set[str]:
     """The names of the attributes that differ, and `ELEMENTS` if those do."""
     old, new = before.attributes, now.attributes
     aspects = {name for name in old.keys() & new.keys() if not is_same(old[name], new[name])}
@@ -246,7 +246,7 @@ def _layout(array: Any) -> object:
     return array.shape, array.dtype, array.strides
 
 
-def _span(array: Any) -> MemoryRange | None:
+def span_of(array: Any) -> MemoryRange | None:
     """The memory that an array's content lies in. None if there is none that is worth hashing."""
     if is_tensor(array):
         if not is_dense(array) or not array.numel() or not array.untyped_storage().nbytes():

@@ -1,8 +1,8 @@
 """Has a `Watch` overlook what merely using an object changes.
 
 Reading a library's object often fills a cache in it, or moves a counter. A worker opens its copy anew even
-then, which costs only time. But where a change leads to a warning or a refusal, as for a variable that items
-have promised only to read, such changes must not count.
+then, which costs only time. But where a change leads to a warning, as for a variable that items have
+promised only to read, such changes must not count.
 """
 
 import sys
@@ -33,7 +33,7 @@ class Leniency:
         """Takes the place of `kinds.kind_of`."""
         kind = kind_of(cls)
         if kind is Kind.CLASS:
-            return _read_class
+            return read_class
         if kind not in (Kind.VISIBLE, Kind.OPAQUE) or not is_from_a_library(cls):
             return kind
         if issubclass(cls, _CONTAINERS) or cls.__name__ in ("Generator", "RandomState"):
@@ -42,7 +42,7 @@ class Leniency:
 
     def _read(self, value: Any) -> tuple[object, list[object]]:
         own = object.__getattribute__(value, "__dict__")
-        own = {name: part for name, part in own.items() if not is_cache(value, name)}
+        own = {name: part for name, part in own.items() if not _may_be_cache(value, name)}
         public = {name: part for name, part in own.items() if name[:1] != "_"}
         if id(value) not in self._private:
             self._private[id(value)] = [
@@ -55,7 +55,7 @@ class Leniency:
         return facts, parts + self._private[id(value)]
 
 
-def _read_class(cls: type) -> tuple[object, list[object]]:
+def read_class(cls: type) -> tuple[object, list[object]]:
     """Read a class without what Python fills in by itself: caches, and annotations that are empty."""
     own = vars(cls).copy()
     for name in (*caches_of(cls), "__slotnames__"):
@@ -73,9 +73,12 @@ def is_from_a_library(cls: type) -> bool:
     return package not in sys.stdlib_module_names and module is not None and is_installed(module)
 
 
-def is_cache(value: object, name: str) -> bool:
-    """Whether the attribute of a library's object is one that merely using the object may change."""
-    cls = type(value)
-    is_lazy = any(hasattr(type(vars(base).get(name)), "__get__") for base in cls.__mro__)
-    is_vouched_for = any(is_cached(value, str(name)) for is_cached in traits.CACHES.all(cls))
-    return is_lazy or is_vouched_for or any(word in str(name) for word in _CACHE_WORDS)
+def is_vouched_cache(value: object, name: str) -> bool:
+    """Whether a library's file says that no result depends on this attribute of the object."""
+    return any(is_cached(value, name) for is_cached in traits.CACHES.all(type(value)))
+
+
+def _may_be_cache(value: object, name: str) -> bool:
+    """Whether merely using a library's object may change this attribute. It is a guess, fit for warnings."""
+    is_lazy = any(hasattr(type(vars(base).get(name)), "__get__") for base in type(value).__mro__)
+    return is_lazy or is_vouched_cache(value, str(name)) or any(word in str(name) for word in _CACHE_WORDS)

@@ -20,6 +20,13 @@ Patch = tuple[str, Any]
 """The kind of a patch, and the state. A loop's records store both, so neither may change its form."""
 
 
+Delta = tuple[dict[str, Any], list[str], list[Any], bool]
+"""Some of an object's state: attributes to set and to remove, elements, and whether these are all it has.
+
+Otherwise they are appended, or in a dict set by their keys.
+"""
+
+
 def patch_of(value: Any) -> Patch | None:
     """The object's own present state, as `apply_patch` takes it. None if no other object can be given it."""
     cls, kind = type(value), kind_of(type(value))
@@ -74,6 +81,15 @@ def apply_patch(value: Any, patch: Patch) -> None:
             _put_attributes(value, attributes)
 
 
+def apply_delta(value: Any, delta: Delta) -> None:
+    """Make some assignments in an object, past the methods of its own class."""
+    attributes, removed, elements, are_all = delta
+    _put_elements(value, elements, replace=are_all)
+    if attributes or removed:
+        now = read_shallow(value).attributes | attributes
+        _put_attributes(value, {name: part for name, part in now.items() if name not in removed})
+
+
 def put_data(tensor: Any, data: Any) -> None:
     """Give a tensor other content, in its own memory where that fits."""
     if (tensor.shape, tensor.dtype, tensor.device.type) != (data.shape, data.dtype, data.device.type):
@@ -83,11 +99,12 @@ def put_data(tensor: Any, data: Any) -> None:
             tensor.detach().copy_(data)
 
 
-def _put_elements(value: Any, elements: list[Any]) -> None:
+def _put_elements(value: Any, elements: list[Any], *, replace: bool = True) -> None:
     for base in (collections.OrderedDict, dict, list, collections.deque, set):
         if issubclass(type(value), base):
             methods: Any = base
-            methods.clear(value)
+            if replace:
+                methods.clear(value)
             if issubclass(base, dict):
                 for key, part in zip(elements[::2], elements[1::2], strict=True):
                     methods.__setitem__(value, key, part)

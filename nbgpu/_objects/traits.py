@@ -8,7 +8,10 @@ from nbgpu._util.libraries import ClassSet, ClassTable
 CACHES = ClassTable[Callable[[Any, str], bool]]()
 """Says whether an object's attribute of that name is a cache: using the object fills it, and no result
 depends on it. A pass of a loop may change it, and so may an item that has promised only to read. The next
-item still gets a new copy; a reader in `kinds.KINDS` spares that too. Only an installed package is asked."""
+item still gets a new copy; a reader in `kinds.KINDS` spares that too."""
+
+REFITS = ClassTable[Callable[[Any], bool]]()
+"""Says whether an estimator's `fit` starts anew, whatever it was fitted to before."""
 
 SCRATCH = ClassTable[Callable[[Any], tuple[str, ...]]]()
 """Gives the attributes that every use overwrites. A worker puts them back, and needs no new copy."""
@@ -18,7 +21,7 @@ UNPICKLED_STATE = ClassTable[Callable[[Any], object]]()
 
 LASTING_STATE = ClassTable[Callable[[Any, object], object]]()
 """Given an opaque object and its owner: the state that lasts from one use to the next, since the owner sets
-all the rest each time. None says that all of its pickle counts."""
+all the rest each time. None says that all of its pickle counts. The owner is None where it is not known."""
 
 STATE_AT_HOME = ClassTable[Callable[[Any], Any]]()
 """Turns the pickled state of a pass's object into the one that the notebook's object is to get."""

@@ -33,6 +33,9 @@ class TransferError(Error, pickle.PicklingError):
     partial: Any = None
     """Of a result that is a dict, list or tuple: the same, with None for each part that cannot travel."""
 
+    variable: str = ""
+    """The notebook's variable that cannot be sent, if it is one."""
+
 
 class OptionError(Error, ValueError):
     """An option has a value that cannot work. The magics show it as a `UsageError`."""

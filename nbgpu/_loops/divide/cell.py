@@ -15,7 +15,8 @@ _HEADING = "# %%gpu_map"
 class LoopCell:
     """A cell, compiled so that each of its outermost loops can be mapped.
 
-    While `code` runs, the global `LOOPS` must have `items(number, iterable)` and `has_broken`.
+    While `code` runs, the global `LOOPS` must have `items(number, iterable)`, `has_broken`,
+    and `begin(number)`, which is called before the loop's items are made and gives None.
     `items` gives what is left for the plain loop to go through: all, or nothing once it is mapped.
     """
 
@@ -57,6 +58,8 @@ def nested_loop(loop: ast.For) -> ast.For | None:
 
 
 def _hand_over(loop: ast.For, number: int) -> None:
-    loop.iter = syntax.expression_at(loop.iter, f"LOOPS.items({number}, items)", items=loop.iter)
+    loop.iter = syntax.expression_at(
+        loop.iter, f"LOOPS.begin({number}) or LOOPS.items({number}, items)", items=loop.iter
+    )
     if loop.orelse:
         loop.orelse = syntax.at(loop.orelse[0], "if not LOOPS.has_broken: block", block=loop.orelse)

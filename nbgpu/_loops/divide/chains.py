@@ -8,8 +8,6 @@ from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.roles import Roles
 from nbgpu._loops.divide.variables import VariableKind
 
-_MODELS = (VariableKind.NETWORK, VariableKind.MODEL)
-
 
 class Chain(NamedTuple):
     """A variable that each pass changes, and that a call in the next one needs."""
@@ -24,11 +22,28 @@ def costly_calls(roles: Roles, template: ast.stmt) -> list[ast.Call]:
     for call in survey.calls(template):
         callee = syntax.root(call.func, through_calls=True)
         kind, is_kept = survey.kind(callee), callee in roles.sources | roles.outlets
-        if kind in (*_MODELS, VariableKind.FUNCTION) or (
-            not is_kept and (callee in survey.bound or kind is VariableKind.OBJECT)
+        if (
+            survey.is_model(callee)
+            or kind is VariableKind.FUNCTION
+            or (
+                not is_kept
+                and (callee in survey.bound or kind in (VariableKind.OBJECT, VariableKind.OPTIMIZER))
+            )
         ):
             found.append(call)
     return found
+
+
+def hands_over_function(survey: LoopSurvey, statement: ast.stmt, template: ast.stmt) -> bool:
+    """Whether a step makes a call that may run a model or a function of the user's, which it is given."""
+    parts = list(syntax.walk(statement))
+    callees = {part for call in parts if isinstance(call, ast.Call) for part in ast.walk(call.func)}
+    given = {part for call in parts if isinstance(call, ast.Call) for part in call.args} | (
+        set(parts) - callees
+    )
+    names = (part.id for part in given if isinstance(part, ast.Name))
+    has_lambda = any(isinstance(part, ast.Lambda) and survey.has_work(part.body) for part in given)
+    return bool(survey.calls(template)) and (has_lambda or any(map(survey.is_function, names)))
 
 
 def find_chain(roles: Roles, templates: Mapping[ast.stmt, ast.stmt], *, has_work: bool) -> Chain | None:
@@ -40,11 +55,11 @@ def find_chain(roles: Roles, templates: Mapping[ast.stmt, ast.stmt], *, has_work
     survey, origins = roles.survey, _origins(roles)
     for statement, template in templates.items():
         for call in costly_calls(roles, template):
-            needed = roles.needs(call) if has_work else roles.needs(statement) or roles.kept
+            needed = roles.needs(call) or (set() if has_work else roles.needs(statement) or roles.kept)
             suspects = {source for name in needed for source in origins[name]} & roles.sources
             if has_work:
                 fed = {name for name in suspects if not origins[name].isdisjoint(roles.changes(statement))}
-                uses_model = any(survey.kind(name) in _MODELS for name in survey.reads(call.func))
+                uses_model = any(map(survey.is_model, survey.reads(call.func)))
                 suspects = fed | suspects & {syntax.root(call.func)} if uses_model else set()
             if suspects:
                 name = min(suspects, key=lambda each: (each not in needed, survey.lines_with({each}), each))

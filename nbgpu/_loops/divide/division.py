@@ -1,23 +1,47 @@
-"""Divides a loop's body into work and bookkeeping, or refuses it."""
+"""Divides a loop's body into work and bookkeeping, or finds that its passes depend on each other."""
 
 import ast
 import copy
 from collections.abc import Iterator, Sequence, Set
+from typing import NamedTuple
 
-from nbgpu._loops.divide import syntax
-from nbgpu._loops.divide.chains import Chain, costly_calls, find_chain
+from nbgpu._loops.conflicts import Conflict
+from nbgpu._loops.divide import collectors, syntax
+from nbgpu._loops.divide.chains import Chain, costly_calls, find_chain, hands_over_function
 from nbgpu._loops.divide.operands import Operands
-from nbgpu._loops.divide.refusals import quoted, refusal
 from nbgpu._loops.divide.roles import MODULES, Roles
 from nbgpu._loops.divide.survey import LoopSurvey
 from nbgpu._loops.divide.tidying import Tidier
-from nbgpu._loops.divide.variables import Describe
+from nbgpu._loops.divide.variables import Describe, VariableKind
 
 _SEE_ALL_NAMES = {"globals", "locals", "vars", "dir"}
+NAME_THE_VARIABLES = "Name the variables in the code, or keep the values in a dict."
+
+
+class Cost(NamedTuple):
+    """What a way to divide a loop leaves to the notebook. Less is better."""
+
+    has_chain: bool
+    lacks_work: bool
+    costly_calls: int
+    handed_functions: int = 0  # steps that give a call one of the user's functions, as `apply(f)` does
 
 
 class Division:
-    """Raises if the text shows that passes depend on each other. `lines` are the cell's, for messages."""
+    """Raises a `Conflict` if the text shows that passes depend on each other.
+
+    The text allows several ways to divide a loop. It takes the one that leaves least to the notebook. None
+    needs to be right about what a call does, since the run observes that.
+
+    Args:
+        targets: The names that the loop's heading binds.
+        body: Its statements.
+        describe: Tells about the notebook's variables.
+        copied: The names of `--copy`.
+        lines: The cell's, for messages.
+        collecting: The variables that a run has shown calls to change. Such calls become bookkeeping.
+        is_basic: Try only the ways that the records of a released checkpoint can have been made in.
+    """
 
     def __init__(
         self,
@@ -26,20 +50,36 @@ class Division:
         describe: Describe,
         copied: Set[str],
         lines: Sequence[str],
+        collecting: Set[str] = frozenset(),
+        *,
+        is_basic: bool = False,
     ) -> None:
         self.lines = lines
         tidier = Tidier(copy.deepcopy(body), describe)
-        self.survey = LoopSurvey(targets, tidier.body, describe)
-        plain, peeking = (
-            Roles(self.survey, copied, tidier.appended_to, may_peek=may) for may in (False, True)
-        )
-        # A peek can fail in the middle of the loop, so it must gain something.
-        costs = [self._divide(roles) for roles in (plain, peeking)]
-        if costs[0] <= costs[1]:
-            self._divide(plain)
+        self.survey = survey = LoopSurvey(targets, tidier.body, describe, collecting)
+        self._check_optimizers(copied)
+
+        def roles(peeks: bool, scratch: Set[str] = frozenset(), eager: bool = False) -> Roles:
+            return Roles(survey, copied, tidier.appended_to, scratch, may_peek=peeks, is_eager=eager)
+
+        # Each later way speculates more, so it must gain something.
+        basic = min(roles(False), roles(True), key=lambda way: self._divide(way)[:3])
+        ways = [basic]
+        if not is_basic:
+            cleared = collectors.cleared_first(survey, basic.written)
+            ways = [roles(False, cleared), roles(True, cleared)] if cleared else ways
+            if min(map(self._divide, ways)) != Cost(False, False, 0):
+                for scratch in (cleared, cleared | collectors.assigned_first(survey, basic.written)):
+                    ways += [
+                        roles(peeks, scratch, eager) for eager in (False, True) for peeks in (False, True)
+                    ]
+        self._divide(min(ways, key=self._divide))
+        self.is_basic = self.roles is basic
         if self._chain is not None:
-            reason = f"each pass changes `{self._chain.name}`, and the next one's work needs it"
-            raise refusal(reason, quoted(self._chain.lines, lines), copy=self._chain.name)
+            name, numbers = self._chain
+            raise Conflict(
+                f"each pass changes `{name}`, and the next one's work needs it", [name], lines=numbers
+            )
         if self.has_work:
             self._check_settings()
             self._check_names_are_plain()
@@ -61,10 +101,6 @@ class Division:
         ]
         return f"all its calls need {', '.join(names) or 'the current figure'}, which only the notebook has"
 
-    def where(self, *names: str) -> str:
-        """The lines that use the names, for a message."""
-        return quoted(self.survey.lines_with(set(names)), self.lines)
-
     def work_in(self, block: Sequence[ast.stmt]) -> Iterator[ast.AST]:
         """What the workers evaluate of a block."""
         for statement in block:
@@ -75,29 +111,45 @@ class Division:
                 for inner in syntax.blocks(statement):
                     yield from self.work_in(inner)
 
-    def _divide(self, roles: Roles) -> tuple[bool, bool, int]:
-        """Take these roles. Gives a measure of what they leave to the notebook."""
+    def models_at_home(self) -> int:
+        """How many calls of models the bookkeeping makes."""
+        calls = (call for each in self.operands.values() for call in costly_calls(self.roles, each.template))
+        return sum(self.survey.is_model(syntax.root(call.func, through_calls=True)) for call in calls)
+
+    def _divide(self, roles: Roles) -> Cost:
+        """Take these roles."""
         self.roles = roles
         self.operands = {step: Operands(step, roles) for step in roles.steps}
         self.has_work = self.survey.has_work(*self.work_in(self.survey.body))
         templates = {step: each.template for step, each in self.operands.items()}
         self._chain: Chain | None = find_chain(roles, templates, has_work=self.has_work)
         left = sum(len(costly_calls(roles, template)) for template in templates.values())
-        return self._chain is not None, not self.has_work, left
+        handed = sum(hands_over_function(self.survey, step, each) for step, each in templates.items())
+        return Cost(self._chain is not None, not self.has_work, left, handed)
+
+    def _check_optimizers(self, copied: Set[str]) -> None:
+        """Spare an epoch loop the pass that would show what its text does."""
+        survey = self.survey
+        if "step" in survey.words and "load_state_dict" not in survey.words:
+            for name in sorted(survey.reads(*survey.body) - copied - survey.bound):
+                if survey.kind(name) is VariableKind.OPTIMIZER:
+                    numbers = survey.lines_with({name})
+                    numbers.sort(key=lambda number: ".step(" not in self.lines[number - 1])
+                    reason = f"`{name}` trains a model, and each pass goes on from the last"
+                    raise Conflict(reason, [name], lines=numbers)
 
     def _check_settings(self) -> None:
-        """Refuse a loop whose passes hand on state in a module.
+        """Raise for a loop whose passes hand on state in a module.
 
         Any library may read a module's variable, though no line of the loop names it.
         """
         for name in sorted(self.roles.sources & self.roles.written.keys()):
             if self.survey.kind(name) in MODULES:
-                reason = f"passes leave something in the module `{name}` for those after them"
-                advice = (
-                    "Have every pass assign the same places at its start, or use a variable of the notebook."
-                )
-                raise refusal(
-                    reason, quoted((s.lineno for s in self.roles.written[name]), self.lines), advice=advice
+                raise Conflict(
+                    f"passes leave something in the module `{name}` for those after them",
+                    [name],
+                    lines=[each.lineno for each in self.roles.written[name]],
+                    advice="Have every pass assign the same places at its start, or use a variable instead.",
                 )
 
     def _check_names_are_plain(self) -> None:
@@ -105,6 +157,5 @@ class Division:
             match node:
                 case ast.Call(ast.Name(name), arguments) if self.survey.kind(name) is None:
                     if name == "exec" or (name in _SEE_ALL_NAMES and not arguments):
-                        reason = f"`{name}` hides which variables they share"
-                        advice = "Name the variables, or keep the values in a dict."
-                        raise refusal(reason, quoted([node.lineno], self.lines), advice=advice)
+                        reason = f"`{name}` hides which variables the passes share"
+                        raise Conflict(reason, lines=[node.lineno], advice=NAME_THE_VARIABLES)

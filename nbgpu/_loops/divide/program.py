@@ -2,8 +2,8 @@
 
 import ast
 import copy
+import dataclasses
 import hashlib
-from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
@@ -16,12 +16,13 @@ from nbgpu._loops.divide.variables import VariableKind
 from nbgpu._loops.plan import LoopPlan, Reach, StepPlan
 
 JUMP = "<jump>"
+STEP_NAMES = (JUMP, "<once>")  # which the code of a step binds
 _STEP = 'JUMP = "break"\nfor ONCE in (0,):\n    block\n    JUMP = None\n    break\nelse: JUMP = "continue"'
 _PASS = "for ONCE in (0,): block\nelse: PASS.go_on()"
 _KEEPERS = {"append", "appendleft", "add", "insert"}
 
 
-@dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Step:
     """What the notebook does for one event of a pass. Its `code` leaves in `JUMP` how it ended."""
 
@@ -31,6 +32,10 @@ class Step:
     names: frozenset[str] = frozenset()  # all kept names that it reads or changes
     is_peek: bool = False  # `code` is an expression whose value the work has already used
     is_tried: bool = False  # it stands in a `try` whose handlers are in the worker
+    only_binds: bool = False  # it has no effect but on names
+    reads: frozenset[str] = frozenset()  # all of the notebook's names that it may read
+    may_change: bool = False  # objects that it is given, or finds in its variables
+    calls_code: bool = False  # which may change all that it reads
     place: CodeType | None = None  # of an assignment on both sides: gives the object that it writes to
 
 
@@ -49,7 +54,7 @@ class Program:
         start = survey.body[0]
         code = self._compiled(syntax.at(start, _PASS, block=self._block(survey.body, [], [])))
         counting = roles.runs_ahead()
-        self.ahead = self._compiled(syntax.at(start, _STEP, block=counting)) if counting else None
+        self.ahead = compile_step(counting, filename) if counting else None
         self.plan = plan = self._plan()
         facts = code_facts(code)
         reads = dict.fromkeys(facts.reads - plan.withheld, plan.withheld)
@@ -62,6 +67,7 @@ class Program:
         used = self._read_by_work | {name for step in self._plans for name in step.names}
         loggers = {name for name in roles.kept if survey.kind(name) is VariableKind.LOGGER}
         deletions = [each for each in syntax.statements(survey.body) if isinstance(each, ast.Delete)]
+        lasting = {name for name in survey.reads(*survey.body) if survey.kind(name) is VariableKind.LASTING}
         return LoopPlan(
             shape=hashlib.sha256(ascii(self._texts).encode()).hexdigest()[:16],
             steps=tuple(self._plans),
@@ -75,6 +81,17 @@ class Program:
             withheld=frozenset(own | roles.kept - roles.peeked - loggers | survey.targets),
             echoed=frozenset(syntax.names_bound(*roles.echoes)),
             copied=frozenset(roles.copied),
+            traced=frozenset((name,) for name in roles.scratch - roles.kept),
+            read_by_functions=frozenset(
+                (survey.read_by_functions() | survey.read_by_lambdas()) & (own | roles.copied)
+            ),
+            assigned_globals=frozenset(
+                survey.stored_by_functions(*self.division.work_in(survey.body))
+                - survey.bound
+                - roles.kept
+                - roles.copied
+                - lasting
+            ),
         )
 
     def _block(self, block: list[ast.stmt], later: list[ast.stmt], around: list[ast.stmt]) -> list[ast.stmt]:
@@ -117,11 +134,12 @@ class Program:
         parts = ast.List([self._work(part, [], []) for part in operands.parts], ast.Load())
         changed, needed = roles.changes(statement) & roles.kept, roles.needs(statement)
         step = Step(
-            self._compiled(syntax.at(statement, _STEP, block=[operands.template])),
+            compile_step([operands.template], self._filename),
             statement.lineno,
             min(changed or needed, default=""),
             frozenset(changed | needed),
             is_tried=any(map(_handles_errors, around)),
+            only_binds=statement in roles.echoes,
         )
         has_settings = any(isinstance(each, ast.With) for each in around)
         number = self._add(step, operands.template, later, has_settings=has_settings)
@@ -133,7 +151,7 @@ class Program:
         (target,) = statement.targets
         value = self._work(statement.value, [], [])
         (template,) = syntax.at(statement, "target = OPERANDS[0]", target=target)
-        code = self._compiled(syntax.at(statement, _STEP, block=[template]))
+        code = compile_step([template], self._filename)
         step = Step(code, statement.lineno, syntax.root(target) or "", place=self._compiled(target.value))
         is_attribute = isinstance(target, ast.Attribute)
         key = target.attr if is_attribute else target.slice.value
@@ -151,7 +169,8 @@ class Program:
     ) -> int:
         survey, roles = self._survey, self._roles
         reads, own = survey.reads(template), (survey.bound | roles.copied) - roles.kept
-        if own & {syntax.root(call.func, through_calls=True) for call in survey.calls(template)}:
+        callees = {syntax.root(call.func, through_calls=True) for call in survey.calls(template)}
+        if any(name in own | survey.bound or survey.kind(name) is VariableKind.CONTAINER for name in callees):
             reads |= survey.read_by_functions()  # It may call any of them.
         breaks = syntax.may_break([template])
         names = (reads | (survey.rebound if breaks else set())) & own
@@ -160,8 +179,23 @@ class Program:
         reach = Reach.ALL if breaks else self._reach(template)
         idle = (ast.Pass, ast.Break, ast.Continue)
         is_exposed = not all(isinstance(each, idle) for each in self.division.work_in(later))
+        calls_code = bool(callees - roles.outlets) and not step.is_peek
         self._plans.append(
-            StepPlan(tuple(sorted(names)), tuple(sorted(watched)), reach, is_exposed, has_settings)
+            StepPlan(
+                tuple(sorted(names)),
+                tuple(sorted(watched)),
+                reach,
+                is_exposed,
+                has_settings,
+                may_draw=calls_code or breaks,
+            )
+        )
+        is_output = not calls_code and bool(callees) and not self._roles.changes(template) - roles.outlets
+        step = dataclasses.replace(
+            step,
+            reads=frozenset((reads | step.names) - own - survey.targets),
+            may_change=reach > Reach.OPERANDS and not (step.is_peek or step.only_binds or is_output),
+            calls_code=calls_code and not step.only_binds,
         )
         self._texts.append(ast.unparse(template))
         self.steps.append(step)
@@ -191,6 +225,12 @@ class Program:
                 ast.fix_missing_locations(ast.Module(code, [])), self._filename, "exec", dont_inherit=True
             )
         return compile(ast.Expression(code), self._filename, "eval", dont_inherit=True)
+
+
+def compile_step(block: list[ast.stmt], filename: str) -> CodeType:
+    """Compile statements of a loop's body to run by themselves. The code leaves in `JUMP` how it ended."""
+    module = ast.Module(syntax.at(block[0], _STEP, block=block), [])
+    return compile(ast.fix_missing_locations(module), filename, "exec", dont_inherit=True)
 
 
 def _handles_errors(statement: ast.stmt) -> bool:

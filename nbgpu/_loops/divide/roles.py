@@ -5,6 +5,7 @@ from collections.abc import Set
 
 from nbgpu._code.writes import WriteKind
 from nbgpu._loops.divide import syntax
+from nbgpu._loops.divide.counters import Counters
 from nbgpu._loops.divide.peeks import Peeks
 from nbgpu._loops.divide.survey import LoopSurvey
 from nbgpu._loops.divide.variables import VariableKind
@@ -16,18 +17,35 @@ class Roles:
     """The names that are `kept` in the notebook, and the statements, or `steps`, that touch them.
 
     `copied` names start each pass from the notebook's value. `at_home` ones are outlets that the pass itself
-    opens. With `may_peek` there may be `peeks` and `echoes`, as `Peeks` describes them.
+    opens. With `may_peek` there may be `peeks` and `echoes`, as `Peeks` describes them. Writes to `scratch`
+    are work. `is_eager` is as in `Counters`.
     """
 
-    def __init__(self, survey: LoopSurvey, copied: Set[str], at_home: Set[str], *, may_peek: bool) -> None:
-        self.survey, self.copied = survey, copied
+    def __init__(
+        self,
+        survey: LoopSurvey,
+        copied: Set[str],
+        at_home: Set[str],
+        scratch: Set[str],
+        *,
+        may_peek: bool,
+        is_eager: bool,
+    ) -> None:
+        self.survey, self.copied, self.scratch = survey, copied, scratch - survey.collecting
         self.outlets = (survey.outlets | at_home) - copied
-        self.written = self._written_variables()
+        self.written = {
+            name: each for name, each in self._written_variables().items() if name not in self.scratch
+        }
         self.mirrored = {name for name in self.written if self._is_mirrored(name)}
-        self.counters = self._counters()
+        changing = self.written.keys() | self.outlets | survey.collecting | scratch
+        self._chains = Counters(survey, copied, changing, is_eager=is_eager)
+        self.counters = set(self._chains.names)
         self.sources = (survey.carried | self.written.keys()) - copied - self.mirrored - self.counters
+        self.sources |= survey.collecting
         self.kept = self.sources | self.outlets
-        peeking = Peeks(survey, self.written, self.kept, self.sources if may_peek else set())
+        peeking = Peeks(
+            survey, self.written, self.kept, self.sources - survey.collecting if may_peek else set()
+        )
         self.peeks, self.echoes, self.peeked = peeking.lookups, peeking.echoes, peeking.variables
         self.kept |= syntax.names_bound(*self.echoes)
         self.steps: dict[ast.stmt, bool] = {}  # and whether any part of it can be computed beforehand
@@ -65,7 +83,7 @@ class Roles:
 
     def runs_ahead(self) -> list[ast.stmt]:
         """The statements that advance the counters."""
-        return self._light_statements(self.counters) if self.counters else []
+        return self._chains.ahead if self.counters else []
 
     def _divide(self, block: list[ast.stmt], around: list[ast.stmt]) -> None:
         for statement in block:
@@ -170,51 +188,6 @@ class Roles:
         if isinstance(node, (ast.Name, *syntax.DEFINITIONS)):
             return True
         return any(self._may_read(part, name, place) for part in ast.iter_child_nodes(node))
-
-    def _counters(self) -> set[str]:
-        """The carried numbers that need no work, and that work reads."""
-        survey = self.survey
-        counters = {name for name in survey.carried - self.copied if survey.kind(name) is VariableKind.PLAIN}
-        while True:
-            light = self._light_statements(counters)
-            others = [each for each in survey.body if each not in light]
-            if not (lost := counters & syntax.names_bound(*others)):
-                break
-            counters -= lost
-        readers = [
-            part
-            for statement in syntax.statements(survey.body)
-            for part in syntax.heading(statement)
-            if statement not in light or any(syntax.jumps([statement]))
-        ]
-        return counters if counters & survey.reads(*readers) else set()
-
-    def _light_statements(self, counters: Set[str]) -> list[ast.stmt]:
-        """The statements that need only counters, items and constants, up to a `continue` that needs more."""
-        light = []
-        for statement in self.survey.body:
-            if self._is_light(statement, counters):
-                light.append(statement)
-            elif any(isinstance(jump, ast.Continue) for jump in syntax.jumps([statement])):
-                break
-        return light
-
-    def _is_light(self, statement: ast.stmt, counters: Set[str]) -> bool:
-        survey = self.survey
-        kinds = (ast.Assign, ast.AugAssign, ast.If, ast.Continue, ast.Break, ast.Pass)
-        if not all(isinstance(each, kinds) for each in syntax.statements([statement])):
-            return False
-        if survey.has_work(statement) or not self.changes(statement) <= counters:
-            return False
-        parts = list(syntax.walk(statement))
-        measured = {p.args[0] for p in parts if isinstance(p, ast.Call) and ast.unparse(p.func) == "len"}
-        for part in parts:
-            if isinstance(part, ast.Name) and part.id not in counters:
-                is_fixed = part.id not in survey.rebound and part.id not in self.written
-                is_simple = part in measured or survey.kind(part.id) in (VariableKind.PLAIN, None)
-                if not (is_fixed and is_simple) or part.id in self.outlets or part.id in ("print", "input"):
-                    return False
-        return True
 
 
 def _is_try(statement: ast.stmt) -> bool:

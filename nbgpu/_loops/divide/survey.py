@@ -56,9 +56,15 @@ class _Endings(Flow):
 
 
 class LoopSurvey:
-    """What a loop's body does with names. `targets` have their values as each pass begins."""
+    """What a loop's body does with names. `targets` have their values as each pass begins.
 
-    def __init__(self, targets: Set[str], body: list[ast.stmt], describe: Describe) -> None:
+    The variables in `collecting` are known to be changed by calls, whatever those are named.
+    """
+
+    def __init__(
+        self, targets: Set[str], body: list[ast.stmt], describe: Describe, collecting: Set[str] = frozenset()
+    ) -> None:
+        self.collecting = collecting
         self.targets, self.body, self._describe = frozenset(targets), body, describe
         self.rebound = frozenset(syntax.names_bound(*body))
         self.bound = self.targets | self.rebound
@@ -79,6 +85,7 @@ class LoopSurvey:
         for name in syntax.names_read(*body):
             self.words |= variable.words if (variable := self.variable(name)) else set()
         self._is_drawing = self.words.isdisjoint(_OWN_FIGURE)
+        self._fed = {write.name for write in self.writes(*body) if write.kind is WriteKind.METHOD}
         self.outlets = {name for name in self.reads(*body) if self._is_outlet(name)}
 
     def variable(self, name: str) -> Variable | None:
@@ -89,6 +96,28 @@ class LoopSurvey:
     def kind(self, name: str | None) -> VariableKind | None:
         variable = self.variable(name) if name else None
         return variable and variable.kind
+
+    def is_model(self, name: str | None) -> bool:
+        """Whether calls on it are likely to be the loop's work. A metric is a torch module too."""
+        variable = self.variable(name) if name else None
+        if variable is None or variable.kind is not VariableKind.NETWORK:
+            return variable is not None and variable.kind is VariableKind.MODEL
+        return name not in self.collecting and (name not in self._fed or self.runs_as_model(name or ""))
+
+    def is_function(self, name: str) -> bool:
+        """Whether it is a function or a class of the user's, in the notebook or of the loop's own."""
+        return name in self._definitions or self.kind(name) is VariableKind.FUNCTION
+
+    def runs_as_model(self, name: str) -> bool:
+        """Whether it learns or predicts in this loop, and so is no collector."""
+        variable = self.variable(name)
+        if variable is None or not variable.has_weights:
+            return variable is None or variable.kind in (VariableKind.MODEL, VariableKind.OPTIMIZER)
+        statements = (each for each in syntax.statements(self.body) if isinstance(each, ast.Expr))
+        calls = [each.value for each in statements if isinstance(each.value, ast.Call)]
+        methods = [call.func for call in calls if isinstance(call.func, ast.Attribute)]
+        uses = sum(isinstance(node, ast.Name) and node.id == name for node in syntax.walk(*self.body))
+        return not uses or uses > sum(syntax.root(each) == name for each in methods)
 
     def reads(self, *nodes: ast.AST) -> set[str]:
         """The names that the nodes may read, themselves or through the notebook's functions."""
@@ -109,10 +138,18 @@ class LoopSurvey:
         variables = filter(None, map(self.variable, self.reads(*self.body)))
         return set().union(*self._definitions.values(), *(variable.reads for variable in variables))
 
+    def read_by_lambdas(self) -> set[str]:
+        """The names that the loop's own functions read, also those that get no name."""
+        return self.reads(*(node for node in syntax.walk(*self.body) if isinstance(node, syntax.DEFINITIONS)))
+
+    def stored_by_functions(self, *nodes: ast.AST) -> set[str]:
+        """The names that the functions which the nodes use may assign, by `global`."""
+        variables = filter(None, map(self.variable, self.reads(*nodes)))
+        return {name for variable in variables for name in variable.stores}
+
     def bound_by_functions(self, *nodes: ast.AST) -> set[str]:
         """The loop's own names that the functions which the nodes use may assign, by `global`."""
-        variables = filter(None, map(self.variable, self.reads(*nodes)))
-        return {name for variable in variables for name in variable.stores if name in self.bound}
+        return self.stored_by_functions(*nodes) & self.bound
 
     def writes(self, *nodes: ast.AST) -> Iterator[Write]:
         """The writes that change what a variable holds. `np.add(a, b)` is none."""

@@ -154,3 +154,14 @@ def expression_at(place: ast.AST, source: str, **parts: ast.AST) -> ast.expr:
     (statement,) = at(place, source, **parts)
     assert isinstance(statement, ast.Expr)
     return statement.value
+
+
+def without_bar(items: ast.expr) -> ast.expr:
+    """The expression of a loop's items without its `tqdm(...)`, for a second reading with no second bar."""
+    if isinstance(items, ast.Call) and items.args:
+        if callee_word(items) == "tqdm":
+            return without_bar(items.args[0])
+        if callee_word(items) in ("enumerate", "zip"):
+            call = ast.Call(items.func, list(map(without_bar, items.args)), items.keywords)
+            return ast.copy_location(call, items)
+    return items

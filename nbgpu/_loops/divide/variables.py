@@ -12,6 +12,7 @@ class VariableKind(enum.Enum):
     FUNCTION = "a function or class of the user's"
     NETWORK = "a torch module"
     MODEL = "an estimator, a pipeline or another object that predicts"
+    OPTIMIZER = "a torch optimizer"
     OBJECT = "anything else that can be copied"
     LASTING = "a name that the workers have of their own"
     OUTLET = "what lives in the notebook and takes output: a file, a bar, axes, a tracker's run"
@@ -26,6 +27,8 @@ class Variable(NamedTuple):
     reads: frozenset[str] = frozenset()  # the globals that the notebook's code in it may read
     words: frozenset[str] = frozenset()  # the attributes that this code names
     stores: frozenset[str] = frozenset()  # the globals that it may assign
+    is_data: bool = False  # an array or a table
+    has_weights: bool = False  # a torch module with parameters
 
 
 Describe = Callable[[str], Variable | None]

@@ -1,19 +1,28 @@
 """Finds out what one pass has done to its copies of the notebook's variables."""
 
 import contextlib
+import functools
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from nbgpu._environment.generator_objects import is_generator_class
+from nbgpu._loops.plan import LoopPlan
 from nbgpu._loops.record import first_use, verdicts
 from nbgpu._loops.record.estimators import EstimatorContracts, estimators_of
 from nbgpu._loops.record.generators import own_streams
 from nbgpu._loops.record.networks import NetworkContracts, members_of
-from nbgpu._loops.record.verdicts import Verdict
+from nbgpu._loops.record.overwrites import Overwrites
+from nbgpu._loops.records import Refusal
+from nbgpu._loops.views import Layout, Memory
+from nbgpu._objects.kinds import Kind, kind_of
 from nbgpu._objects.ledger import CONTENT, ELEMENTS, Change, Ledger, Node, Path, reachable
 from nbgpu._objects.patches import patch_of
 from nbgpu._transfer.memory.mapping_cache import PrivateMapping
 from nbgpu._util import own_attributes
+
+
+class Refused(BaseException):
+    """Ends a pass that depends on another. Its arguments are those of a `Refusal`."""
 
 
 class Originals:
@@ -38,24 +47,32 @@ class Originals:
         self.networks, self.estimators = members_of(nodes), estimators_of(nodes)
         self.generators = [node for node in nodes if is_generator_class(type(node.value))]
 
+    @functools.cached_property
+    def memory(self) -> Memory:
+        values = (node.value for node in self.ledger.nodes.values())
+        return Memory(each for each in values if kind_of(type(each)) in (Kind.TENSOR, Kind.ARRAY))
+
 
 class Audit:
     """Follows one pass, and judges each change that it makes to the `originals`.
 
-    `refused` has, for each variable that the pass must not have changed, the changed part as code. `doubts`
-    are the changes that deserve only a warning.
+    A change is harmless, or comes home as a patch, or is `refused`: that has, for each variable concerned,
+    the changed part as code. What is in `unpatched` is known only in this pass, and so gets no patch.
     """
 
-    def __init__(self, originals: list[Originals]) -> None:
+    def __init__(
+        self, plan: LoopPlan, names: dict[str, Any], originals: list[Originals], unpatched: Originals
+    ) -> None:
         self.facets = first_use.Facets()
         self.refused: dict[str, str] = {}
-        self.doubts: dict[str, None] = {}
         self.drawn_from: list[Path] = []
         self.assigned: set[int] = set()  # ids of the objects that `RunningPass.mirror` has assigned to
-        self._originals = originals
-        networks = {key: each for part in originals for key, each in part.networks.items()}
-        estimators = {key: each for part in originals for key, each in part.estimators.items()}
-        self._networks = NetworkContracts(networks, self.facets, self._changes_in)
+        self.overwrites = Overwrites(plan, names, self.node_of, self._is_accounted_for)
+        self._originals, self._unpatched = [*originals, unpatched], unpatched
+        self._is_training: dict[str, bool] = {}  # by variable: whether only that has changed it
+        networks = {key: each for part in self._originals for key, each in part.networks.items()}
+        estimators = {key: each for part in self._originals for key, each in part.estimators.items()}
+        self._networks = NetworkContracts(networks, self.facets, self._changes_in, self._refuse_training)
         self._estimators = EstimatorContracts(estimators, self.facets)
 
     def __contains__(self, key: object) -> bool:
@@ -69,12 +86,16 @@ class Audit:
                 return node
         return None
 
+    def base_of(self, array: Any) -> tuple[Any, Layout] | None:
+        """The notebook's array of which this one is a view, if there is one."""
+        return next(filter(None, (part.memory.base_of(array) for part in self._originals)), None)
+
     @contextlib.contextmanager
     def following(self, index: int) -> Iterator[None]:
         """A block in which the pass with this index runs under the contracts."""
         generators = [node for part in self._originals for node in part.generators]
         streams = own_streams(generators, index, self.drawn_from)
-        with streams, self._networks.following(), self._estimators.following():
+        with streams, self._networks.following(), self._estimators.following(), self.overwrites.following():
             yield
 
     def patches(self) -> list[tuple[str, Any, object]]:
@@ -82,6 +103,18 @@ class Audit:
         fitted = [node.value for node, _ in self._changes_in(self._estimators.fitted.values())]
         objects = {id(each): each for each in fitted} | self._estimators.changed_objects()
         return [*self._networks.patches(), *(("model", each, patch_of(each)) for each in objects.values())]
+
+    def refusal(self) -> Refusal | None:
+        if not self.refused:
+            return None
+        places = " and ".join(f"`{place}`" for place in list(self.refused.values())[:2])
+        name, advice = next(iter(self.refused)), ""
+        if all(self._is_training.get(each) for each in self.refused):
+            advice = (
+                f"`{name}` is in training mode, and so learns from each batch. "
+                "If it is only to predict, call its `eval()` before the loop."
+            )
+        return Refusal(list(self.refused), f"a pass changes {places}, which the next one starts from", advice)
 
     def check(self, values: Iterable[object]) -> None:
         """Judge the changes so far in what some values hold. A step is about to read the notebook's own."""
@@ -94,13 +127,14 @@ class Audit:
 
     def conclude(self, suspects: Iterable[Originals]) -> None:
         """Judge all changes, once the pass has ended. `suspects` are the originals that may have any."""
-        self._judge(self._networks.violations, by_contract=False)
+        for node, aspects in self._networks.violations:
+            self._refuse(node, aspects)
         for part in suspects:
             changes = part.ledger.changes()
             self._judge(changes)
             for node, aspects in changes:  # With its counters as they were, the copy can serve again.
                 for aspect in aspects - {CONTENT, ELEMENTS}:
-                    if verdicts.judge(node, aspect) is Verdict.FINE:
+                    if verdicts.is_harmless(node, aspect):
                         _restore(node, aspect)
 
     def _changes_in(self, values: Iterable[object]) -> list[Change]:
@@ -111,20 +145,31 @@ class Audit:
             changes += part.ledger.changes(nodes[key] for key in keys if key in nodes)
         return changes
 
-    def _judge(self, changes: Iterable[Change], *, by_contract: bool = True) -> None:
-        for node, aspects in changes:
-            for aspect in sorted(aspects, key=lambda aspect: (aspect[0] == "_", aspect)):
-                if by_contract and (
-                    self._networks.allows(node, aspect) or self._estimators.allows(node, aspect)
-                ):
-                    continue
-                verdict = verdicts.judge(node, aspect)
-                if verdict is Verdict.REFUSED:
-                    self.refused.setdefault(
-                        list(node.lineage())[-1].selector, verdicts.described(node, aspect)
-                    )
-                elif verdict is Verdict.DOUBT:
-                    self.doubts.setdefault(verdicts.described(node, aspect))
+    def _is_accounted_for(self, node: Node, aspect: str) -> bool:
+        """Whether a contract brings this change home, or nothing needs to."""
+        is_allowed = self._networks.allows(node, aspect) or self._estimators.allows(node, aspect)
+        return is_allowed or verdicts.is_harmless(node, aspect)
+
+    def _judge(self, changes: Iterable[Change]) -> None:
+        for node, all_aspects in changes:
+            aspects = {aspect for aspect in all_aspects if not self._is_accounted_for(node, aspect)}
+            if not aspects:
+                continue
+            if id(node.value) not in self._unpatched.ledger.nodes and self.overwrites.can_take(node, aspects):
+                self.overwrites.take(node)
+            else:
+                self._refuse(node, aspects)
+
+    def _refuse(self, node: Node, aspects: set[str]) -> None:
+        name, aspect = verdicts.variable_of(node), min(aspects, key=lambda each: (each[0] == "_", each))
+        self.refused.setdefault(name, verdicts.described(node, aspect))
+        self._is_training[name] = self._is_training.get(name, True) and verdicts.is_training_statistic(node)
+
+    def _refuse_training(self, optimizer: object) -> None:
+        """End a pass at the first step of one of the notebook's optimizers, and not only after its epoch."""
+        if (node := self.node_of(optimizer)) is not None:
+            name, place = verdicts.variable_of(node), verdicts.described(node, CONTENT)
+            raise Refused([name], f"`{place}` trains a model, and each pass goes on from the last", "", True)
 
 
 def _restore(node: Node, attribute: str) -> None:

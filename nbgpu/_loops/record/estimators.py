@@ -1,18 +1,20 @@
 """What a pass may do to a scikit-learn estimator of the notebook's: set its parameters, and fit it anew."""
 
 import contextlib
+import inspect
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from nbgpu._libraries.sklearn import is_estimator, parameter_names
 from nbgpu._loops.record import first_use
 from nbgpu._loops.record.first_use import Facets
+from nbgpu._objects import traits
 from nbgpu._objects.kinds import Kind, kind_of
 from nbgpu._objects.ledger import Node, Path, reachable
 from nbgpu._objects.leniency import is_from_a_library
 
 _FITS = ("fit", "fit_transform", "fit_predict")
-_USES = ("predict", "score", "transform", "inverse_", "decision_", "partial_fit", "__reduce_ex__")
+_NEED_NO_FIT = (*_FITS, "set_params", "get_params", "__class__", "__sklearn_tags__", "__sklearn_clone__")
 
 Estimators = dict[int, tuple[Any, Path]]
 
@@ -62,20 +64,24 @@ class EstimatorContracts:
     def _attribute(self, estimator: Any, name: str) -> object:
         """Give an estimator's attribute, and note the use or the overwrite that it stands for."""
         path = self._estimators[id(estimator)][1]
-        if name == "__dict__" or (name.endswith("_") and not name.endswith("__")):
-            self._facets.use([path], "fit", "parameter")
-        elif name == "get_params" or name in object.__getattribute__(estimator, "__dict__"):
+        is_method = inspect.isroutine(inspect.getattr_static(type(estimator), name, None))
+        if name == "get_params" or (not is_method and name in parameter_names(estimator)):
             self._facets.use([path], "parameter")
+        elif not (is_method or name in _NEED_NO_FIT):
+            self._facets.use([path], "fit", "parameter")
         value = object.__getattribute__(estimator, name)
-        if name.startswith(_USES) and callable(value):  # A pipeline only looks whether its steps have these.
+        if is_method and name not in _NEED_NO_FIT:  # A pipeline only looks whether its steps have some.
+            if not callable(value):
+                self._use(estimator)
+                return value
             return first_use.followed_by(value, lambda *_: self._use(estimator))
         if name == "set_params":
-            return first_use.followed_by(value, lambda _, given: self._set(estimator, given))
+            return first_use.followed_by(value, lambda _, __, given: self._set(estimator, given))
         if name not in _FITS:
             return value
         with first_use.paused():
             before = reachable([estimator])
-        return first_use.followed_by(value, lambda *_: self._fit(estimator, before))
+        return first_use.followed_by(value, lambda _, *given: self._fit(estimator, before, given))
 
     def _use(self, estimator: Any) -> None:
         parts = (self._estimators[key][1] for key in reachable([estimator]) if key in self._estimators)
@@ -90,11 +96,20 @@ class EstimatorContracts:
             if path and self._facets.overwrite([(path, f"parameter {name}")]):
                 self._parameters.setdefault(id(owner), set()).add(name)
 
-    def _fit(self, estimator: Any, before: dict[int, Any]) -> None:
+    def _fit(self, estimator: Any, before: dict[int, Any], given: tuple[Any, ...]) -> None:
         """Note a fit. `before` has the objects that the estimator held when it began."""
         paths = [self._estimators[key][1] for key in before if key in self._estimators]
         parts = [each for each in before.values() if is_estimator(each)]
-        is_anew = all(is_from_a_library(type(each)) and not getattr(each, "warm_start", 0) for each in parts)
+        # It may have been given itself to go on from, as by `xgb_model=`.
+        arguments = [*given[0], *given[1].values()]
+        is_anew = all(map(_refits, parts)) and not any(id(each) in before for each in arguments)
         if is_anew and self._facets.overwrite([(path, "fit") for path in paths]):
             self.fitted |= {key: each for key, each in before.items() if kind_of(type(each)) is Kind.VISIBLE}
         self._facets.use(paths, "fit", "parameter")
+
+
+def _refits(estimator: Any) -> bool:
+    """Whether its library's file vouches that `fit` starts anew."""
+    return not hasattr(type(estimator), "fit") or any(
+        each(estimator) for each in traits.REFITS.all(type(estimator))
+    )

@@ -13,18 +13,48 @@ from typing import Any
 
 from nbgpu._loops.records import Facet
 from nbgpu._objects.ledger import Path
+from nbgpu._objects.parts import slot_names
+from nbgpu._util import own_attributes
 
 Listener = Callable[[Any, str], object]
 """Gives an attribute of an object, in place of `object.__getattribute__`."""
 
+Observer = Callable[[str], None]
+"""Is told the name of an attribute."""
+
+_HEAP_TYPE = 1 << 9
 _listeners: dict[int, tuple[Listener, type]] = {}  # by the object's id
-_listened_to: collections.Counter[type] = collections.Counter()
+_observers: dict[int, tuple[Observer, Observer, type]] = {}  # of reads and of writes
+_hooked: collections.Counter[type] = collections.Counter()
+_observed: collections.Counter[type] = collections.Counter()
+_own_setters: dict[type, Any] = {}  # the `__setattr__` that an observed class itself has defined, if any
 _pauses: list[None] = []
 
 
 def _get_attribute(value: object, name: str) -> object:
+    if _observers and id(value) in _observers:
+        _observers[id(value)][0](name)
     entry = None if _pauses else _listeners.get(id(value))
     return object.__getattribute__(value, name) if entry is None else entry[0](value, name)
+
+
+def _hook(cls: Any) -> bool:
+    if (
+        cls.__getattribute__ not in (object.__getattribute__, _get_attribute)
+        or not cls.__flags__ & _HEAP_TYPE
+    ):
+        return False
+    if not _hooked[cls]:
+        type.__setattr__(cls, "__getattribute__", _get_attribute)
+    _hooked[cls] += 1
+    return True
+
+
+def _unhook(cls: type) -> None:
+    _hooked[cls] -= 1
+    if not _hooked[cls]:
+        del _hooked[cls]
+        type.__delattr__(cls, "__getattribute__")
 
 
 def listen(value: object, listener: Listener) -> bool:
@@ -32,26 +62,52 @@ def listen(value: object, listener: Listener) -> bool:
 
     Every instance of the class is slower meanwhile, so stop as soon as the answer is known.
     """
-    cls = type(value)
-    if cls.__getattribute__ not in (object.__getattribute__, _get_attribute):
-        return False
-    if id(value) not in _listeners:
-        if not _listened_to[cls]:
-            type.__setattr__(cls, "__getattribute__", _get_attribute)
-        _listened_to[cls] += 1
-        _listeners[id(value)] = listener, cls
-    return True
+    if id(value) not in _listeners and _hook(type(value)):
+        _listeners[id(value)] = listener, type(value)
+    return id(value) in _listeners
 
 
 def stop_listening(ids: Iterable[int]) -> None:
     """Remove the listeners of the objects with these ids. A class is restored with its last one."""
     for key in list(ids):
         if key in _listeners:
-            _, cls = _listeners.pop(key)
-            _listened_to[cls] -= 1
-            if not _listened_to[cls]:
-                del _listened_to[cls]
-                type.__delattr__(cls, "__getattribute__")
+            _unhook(_listeners.pop(key)[1])
+
+
+def observe(value: object, note_read: Observer, note_write: Observer) -> bool:
+    """Tell of each attribute of the object that is read or assigned, even in a pause. False as in `listen`."""
+    cls = type(value)
+    if not _hook(cls):
+        return False
+    if not _observed[cls]:
+        _own_setters[cls] = vars(cls).get("__setattr__")
+        type.__setattr__(cls, "__setattr__", _observing_setter(cls.__setattr__))
+    _observed[cls] += 1
+    _observers[id(value)] = note_read, note_write, cls
+    return True
+
+
+def stop_observing(value: object) -> None:
+    cls = _observers.pop(id(value))[2]
+    _unhook(cls)
+    _observed[cls] -= 1
+    if not _observed[cls]:
+        del _observed[cls]
+        if (setter := _own_setters.pop(cls)) is None:
+            type.__delattr__(cls, "__setattr__")
+        else:
+            type.__setattr__(cls, "__setattr__", setter)
+
+
+def _observing_setter(original: Any) -> Callable[[object, str, object], None]:
+    def set_attribute(value: object, name: str, part: object) -> None:
+        original(value, name, part)
+        if id(value) in _observers:
+            cls: Any = type(value)  # A setter may have stored it elsewhere, or not at all.
+            if dict.get(own_attributes(value), name, _observers) is part or name in slot_names(cls):
+                _observers[id(value)][1](name)
+
+    return set_attribute
 
 
 @contextlib.contextmanager
@@ -65,13 +121,13 @@ def paused() -> Iterator[None]:
 
 
 def followed_by(method: Callable[..., Any], then: Callable[..., None]) -> Callable[..., Any]:
-    """Wrap a method so that it runs with the listeners paused, and then calls `then(result, keywords)`."""
+    """Wrap a method so that it runs with the listeners paused, then calls `then(result, args, keywords)`."""
 
     @functools.wraps(method)
     def call(*args: Any, **keywords: Any) -> Any:
         with paused():
             result = method(*args, **keywords)
-            then(result, keywords)
+            then(result, args, keywords)
         return result
 
     return call

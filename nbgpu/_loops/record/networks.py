@@ -40,11 +40,19 @@ def members_of(nodes: Iterable[Node]) -> Members:
 
 
 class NetworkContracts:
-    """Follows what one pass does to the modules. `changes_in` gives the changes so far among some objects."""
+    """Follows what one pass does to the modules. `changes_in` gives the changes so far among some objects.
+
+    `on_training` gets each optimizer that is about to change weights which the pass has not loaded.
+    """
 
     def __init__(
-        self, members: Members, facets: Facets, changes_in: Callable[[Iterable[object]], list[Change]]
+        self,
+        members: Members,
+        facets: Facets,
+        changes_in: Callable[[Iterable[object]], list[Change]],
+        on_training: Callable[[object], None],
     ) -> None:
+        self._on_training = on_training
         self.violations: list[Change] = []  # changes that were not allowed, and that a move would hide
         self._members, self._facets, self._changes_in = members, facets, changes_in
         self._modes: dict[int, tuple[Any, list[tuple[Any, bool]]]] = {}  # with each part's first flag
@@ -63,11 +71,14 @@ class NetworkContracts:
         """A block in which the modules are listened to, and moves and `zero_grad` are intercepted."""
         with contextlib.ExitStack() as undo:
             if self._members:
+                from torch.optim.optimizer import register_optimizer_step_pre_hook
+
                 torch = sys.modules["torch"]
                 torch_internals.check_names()
                 undo.enter_context(_wrapped(torch.nn.Module, torch_internals.MODULE_APPLY, self._apply))
                 undo.enter_context(_wrapped(torch.nn.Module, "zero_grad", self._zero_grad))
                 undo.enter_context(_wrapped(torch.optim.Optimizer, "zero_grad", self._zero_grad))
+                undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
             undo.callback(first_use.stop_listening, self._members)
             for module, models in self._members.values():
                 if not first_use.listen(module, self._attribute):
@@ -143,7 +154,7 @@ class NetworkContracts:
                 flags = [(part, part.training) for part in module.modules()]
             return first_use.followed_by(value, lambda *_: self._mode_set(module, flags))
         if name == "load_state_dict":
-            return first_use.followed_by(value, lambda result, _: self._weights_loaded(module, result))
+            return first_use.followed_by(value, lambda result, *_: self._weights_loaded(module, result))
         return first_use.followed_by(value, lambda *_: None) if name in _MOVES else value
 
     def _mode_set(self, module: Any, flags: list[tuple[Any, bool]]) -> None:
@@ -175,6 +186,11 @@ class NetworkContracts:
                 else:
                     self._zeroed.update({id(each): each for each in new})
             return method(owner, *args, **keywords)
+
+    def _before_step(self, optimizer: Any, *_: object) -> None:
+        first = next((each for group in optimizer.param_groups for each in group["params"]), None)
+        if id(first) in self._parameters and not self._loaded:
+            self._on_training(optimizer)
 
     @functools.cached_property
     def _parameters(self) -> dict[int, Iterable[Path]]:

@@ -5,12 +5,13 @@ from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
 from nbgpu._code.names import COMPILERS_OWN
+from nbgpu._environment.modules import in_place
 from nbgpu._loops.plan import LoopPlan
-from nbgpu._loops.record.audit import Audit, Originals
+from nbgpu._loops.record.audit import Audit, Originals, Refused
 from nbgpu._loops.record.recorder import Recorder, Unsendable
-from nbgpu._loops.record.running_pass import Refused, RunningPass
-from nbgpu._loops.records import FORMAT, Record
-from nbgpu._objects.ledger import is_same, reachable
+from nbgpu._loops.record.running_pass import RunningPass
+from nbgpu._loops.records import FORMAT, Record, Refusal
+from nbgpu._objects.ledger import is_same, label, reachable
 from nbgpu._transfer.memory.mapping_cache import PrivateMapping
 from nbgpu._util.errors import TransferError
 from nbgpu._worker.copies import Copies
@@ -48,8 +49,11 @@ def record_pass(
     values = dict(zip(given, [item] if len(given) == 1 else item, strict=True))
     known: list[Originals] = [group.notes for group in copies.all_groups]
     modules = {name: SimpleNamespace(**state) for name, state in _module_state(plan, copies)}
-    extra = Originals(_with_item(plan, copies) | modules, skip=Audit(known))
-    audit = Audit([*known, extra])
+    extra = Originals(
+        _with_item(plan, copies) | modules,
+        skip=_Either(*(part.ledger.nodes for part in known), in_place.own_parts),
+    )
+    audit = Audit(plan, names, known, extra)
     names.update(values)
     before = dict(names)
     current = RunningPass(plan, names, audit, Recorder(audit, values))
@@ -65,16 +69,18 @@ def record_pass(
                 vars(modules[name]).clear()
                 vars(modules[name]).update(state)
         audit.conclude([*(group.notes for group in copies.suspects()), extra])
+        if audit.overwrites:
+            _add_late_patches(current)
         _check(plan, copies.namespace, current, before)
     except Refused as refused:
-        refusal, unbound = refused.args, {}
+        refusal, unbound = Refusal(*refused.args), {}
     except Unsendable as error:
         raise TransferError(
             f"The loop's bookkeeping needs a value that cannot be sent to the notebook: {error.reason}.\n"
             "Keep only the parts that you need."
         ).with_traceback(error.__traceback__) from None
     recorder = Recorder(audit, {}) if refusal else current.recorder
-    return {
+    record: Record = {
         "format": FORMAT,
         "shape": plan.shape,
         "counters": tuple(values[name] for name in plan.counters),
@@ -83,7 +89,7 @@ def record_pass(
         "leaves": recorder.leaves,
         "with_history": recorder.with_history,
         "size": recorder.size,
-        "has_broken": current.has_broken,
+        "has_broken": current.has_broken and not refusal,
         "is_full": is_last or current.has_broken or not plan.always_bound & plan.results,
         "unbound": unbound,
         "overwritten": list(audit.facets.overwritten),
@@ -91,9 +97,27 @@ def record_pass(
         "changed": list(audit.facets.changed),
         "generators": audit.drawn_from,
         "files": files,
-        "doubts": list(audit.doubts),
         "refusal": refusal,
     }
+    if plan.since:
+        record["since"] = plan.since
+    if recorder.views:
+        record["views"] = recorder.views
+    if audit.overwrites:
+        record["assigned"], record["reads"] = audit.overwrites.changed(), audit.overwrites.reads()
+        if audit.overwrites.builds_on_state():
+            record["is_by_chance"] = bool(audit.drawn_from) or current.seeding.has_drawn_unseeded()
+        audit.overwrites.restore()
+    return record
+
+
+def _add_late_patches(current: RunningPass) -> None:
+    """Record the assignments that the audit has found, or refuse those that cannot be sent."""
+    try:
+        current.recorder.add_late_patches()
+    except Unsendable:
+        for path, _ in current.audit.overwrites.changed():
+            current.audit.refused.setdefault(path[0], label(path))
 
 
 def _with_item(plan: LoopPlan, copies: Copies) -> dict[str, object]:
@@ -116,7 +140,7 @@ def _module_state(plan: LoopPlan, copies: Copies) -> Iterator[tuple[str, dict[st
 def _check(plan: LoopPlan, namespace: Namespace, current: RunningPass, before: dict[str, object]) -> None:
     """Raise `Refused` if the pass has changed what it must not, or has bound a global that is not its own."""
     refused = current.audit.refused
-    own = plan.results | plan.copied | plan.echoed | namespace.arrived
+    own = plan.results | plan.copied | plan.echoed | plan.assigned_globals | namespace.arrived
     now = namespace.globals
     rebound = [name for name, value in now.items() if before.get(name, _ABSENT) is not value]
     for name in {*rebound, *(before.keys() - now.keys())} - own:
@@ -125,9 +149,8 @@ def _check(plan: LoopPlan, namespace: Namespace, current: RunningPass, before: d
         )
         if not is_ours and not is_same(before.get(name, _ABSENT), now.get(name, _ABSENT)):
             refused.setdefault(name, name)
-    if refused:
-        places = " and ".join(f"`{place}`" for place in list(refused.values())[:3])
-        raise Refused(list(refused), f"a pass changes {places}, and the next one would start from that")
+    if (refusal := current.audit.refusal()) is not None:
+        raise Refused(*refusal)
     for place in current.recorder.unpatchable:
         reason = f"a pass changes `{place}` in a way that cannot be repeated on the notebook's own object"
         raise Refused([place.partition(".")[0].partition("[")[0]], reason)

@@ -12,6 +12,7 @@ from nbgpu._loops.event_pickles import EventPickler, has_history
 from nbgpu._loops.plan import Reach, StepPlan
 from nbgpu._loops.record.audit import Audit
 from nbgpu._loops.records import END, Event
+from nbgpu._loops.views import Layout
 from nbgpu._objects.blame import blame
 from nbgpu._objects.kinds import Kind, kind_of
 from nbgpu._objects.ledger import Ledger, Node, Path, label, reachable
@@ -41,6 +42,7 @@ class Recorder:
         self.events: list[Event] = []
         self.places: list[tuple[Path, str]] = []
         self.leaves: list[object] = []
+        self.views: list[tuple[int, Layout]] = []
         self.with_history: list[int] = []
         self.size = 0
         self.unpatchable: list[str] = []  # what has changed, and cannot be changed alike in the notebook
@@ -52,6 +54,7 @@ class Recorder:
         self._unchecked = 0  # The first so many of those were not checked before a step that could read them.
         self._models: list[tuple[str, Any, object]] = []  # patches that no event has yet
         self._numbers: dict[int, int] = {}  # positions in `places`, by id
+        self._last_roots: list[object] = []  # of the event that has ended the pass
 
     def add(
         self,
@@ -70,7 +73,7 @@ class Recorder:
             operands: The values that the worker has computed for it.
             names: The pass's own variables that it reads, which the notebook is to bind.
             watched: The worker's copies of the notebook's variables that it reads.
-            settings: The settings of torch that a `with` around it has changed.
+            settings: As in `Event`.
         """
         own = {id(operands[at]) for at in range(len(operands)) if _is_only_holder(operands, at)}
         values = [value for value in (*operands, *names.values()) if not is_plain(value)]
@@ -79,6 +82,8 @@ class Recorder:
         if theirs and number != END:
             self._audit.check(theirs)
         self._models += self._audit.patches() if theirs or plan.reach is Reach.ALL else []
+        if self._audit.overwrites:
+            self._models += self._audit.overwrites.patches(is_last=number == END)
         patches = list(self._models)
         changed = self._changed(held, plan.reach, is_last=number == END)
         patches += [("object", node.value, patch) for node in changed if (patch := self._patch(node))]
@@ -87,29 +92,40 @@ class Recorder:
             return
         roots = [value for value in values if id(value) not in own]
         roots += [state[1] for kind, _, state in patches if kind == "object" and state[0] == "parts"]  # type: ignore[index]
+        roots += [state for kind, _, state in patches if kind == "assign"]
         data = self._pickled((tuple(operands), names, patches, roots), own, is_exposed=plan.is_exposed)
         self.events.append((number, settings, data))
         self.size += len(data)
         self._models = []
-        if number != END:
+        if number == END:
+            self._last_roots = roots
+        else:
             self._sent.note(changed)
             _, *new = self._sent.add([(len(self.events) - 1, roots)], is_tracked=plan.is_exposed)
             self._tracked.update({id(node.value): node for node in new if plan.is_exposed})
 
-    def end(self, names: dict[str, Any]) -> dict[str, Unsendable]:
+    def end(self, names: dict[str, Any], settings: dict[str, object] | None) -> dict[str, Unsendable]:
         """Add the last event, which binds `names`. Give those that cannot be sent, and are left out."""
         try:
-            self.add(END, _LAST, [], names, [])
+            self.add(END, _LAST, [], names, [], settings)
             return {}
         except Unsendable:
             lost = {}
             for name, value in names.items():
                 try:
-                    self._dump(name, value, lambda _: 0, referents=[])
+                    self._dump(name, value, lambda _: "l0", referents=[])
                 except Unsendable as error:
                     lost[name] = error
-            self.add(END, _LAST, [], {name: names[name] for name in names if name not in lost}, [])
+            self.add(END, _LAST, [], {name: names[name] for name in names if name not in lost}, [], settings)
             return lost
+
+    def add_late_patches(self) -> None:
+        """Add an event for the assignments that only the audit after the pass has found."""
+        if patches := self._audit.overwrites.patches(is_last=True):
+            self._sent.add([(len(self.events) - 1, self._last_roots)], is_tracked=False)
+            data = self._pickled(((), {}, patches, []), set(), is_exposed=False)
+            self.events.append((END, None, data))
+            self.size += len(data)
 
     def _changed(self, held: dict[int, Any], reach: Reach, *, is_last: bool) -> list[Node]:
         """The objects that the notebook has, that the step can see, and that have changed since."""
@@ -156,10 +172,19 @@ class Recorder:
         its id is in `own`.
         """
         leaves: list[Any] = []
+        # A patch's own arrays view what it is to change, and must bring their content.
+        of_patches = (
+            reachable(state for kind, _, state in content[2] if kind != "assign") if content[2] else {}
+        )
 
-        def leaf_of(value: object) -> int:
+        def leaf_of(value: object) -> str:
+            is_array = kind_of(type(value)) in (Kind.TENSOR, Kind.ARRAY) and id(value) not in own
+            found = self._audit.base_of(value) if is_array and id(value) not in of_patches else None
+            if found is not None and (base := self._place_of(found[0])) is not None:
+                self.views.append((base, found[1]))
+                return f"v{len(self.views) - 1}"
             leaves.append(value)
-            return len(self.leaves) + len(leaves) - 1
+            return f"l{len(self.leaves) + len(leaves) - 1}"
 
         # The roots come last, so referents join them in time. The notebook holds them until the pass ends.
         data = self._dump("value", content, leaf_of, referents=content[-1])

@@ -7,11 +7,15 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from nbgpu._checkpoint.keys import keys_of
+from nbgpu._code.names import code_facts
 from nbgpu._libraries.torch import settings as torch_settings
-from nbgpu._loops.plan import PASS, LoopPlan
-from nbgpu._loops.record import first_use
-from nbgpu._loops.record.audit import Audit
+from nbgpu._loops.notebook_code import NotebookCode
+from nbgpu._loops.plan import PASS, LoopPlan, Reach
+from nbgpu._loops.record import first_use, tracing
+from nbgpu._loops.record.audit import Audit, Refused
 from nbgpu._loops.record.recorder import Recorder, Unsendable
+from nbgpu._loops.record.seeding import Seeding
+from nbgpu._loops.streams import STREAMS
 from nbgpu._objects import traits
 from nbgpu._objects.patches import snapshot
 from nbgpu._util import own_attributes
@@ -20,16 +24,14 @@ from nbgpu._util.torch_internals import MODULE_TABLES
 _ABSENT = object()
 
 
-class Refused(BaseException):
-    """Ends a pass that depends on another. Its arguments are a `Record`'s refusal."""
-
-
 class RunningPass:
     """The global `PASS` in a worker. `divide.program` puts calls of its methods into the loop's body."""
 
     def __init__(self, plan: LoopPlan, names: dict[str, Any], audit: Audit, recorder: Recorder) -> None:
         self.audit, self.recorder = audit, recorder
         self.has_broken = True
+        self.seeding = Seeding()
+        self._functions_read: set[str] = set()  # the globals of the functions that steps have been given
         self._plan, self._names = plan, names
         self._echoes: dict[str, str] = {}  # the digests of the echoed variables that a peek gave whole
         self._undo = contextlib.ExitStack()
@@ -40,7 +42,7 @@ class RunningPass:
         """A block for the body. At its end, the assignments of `mirror` are undone."""
         self._names[PASS] = self
         try:
-            with self._undo:
+            with self._undo, self.seeding.following(self._names):
                 yield
         except NameError:
             self.caught()
@@ -58,7 +60,7 @@ class RunningPass:
         if isinstance(error, Refused | Unsendable):  # A bare `except` has caught it.
             raise error
         name = error.name if type(error) is NameError else None
-        if name in self._plan.withheld and name not in self._names:
+        if name in self._plan.withheld | self._plan.assigned_globals and name not in self._names:
             raise Refused([name], f"a pass's work reads `{name}` as the passes before it have left it")
 
     def listed(self, values: Any) -> object:
@@ -67,16 +69,23 @@ class RunningPass:
 
     def record(self, number: int, operands: list[Any]) -> None:
         """Add the event for a step that the pass has reached."""
-        step, settings = self._plan.steps[number], None
+        step = self._plan.steps[number]
+        settings: dict[str, object] | None = None
         if step.has_settings:
             settings = {
                 key: value
                 for key, value in torch_settings.current().items()
                 if self._settings.get(key) != value
             }
-        with first_use.paused():
-            watched = list(self._bound(step.watched).values())
-            self.recorder.add(number, step, operands, self._bound(step.names), watched, settings)
+        if step.may_draw and (streams := self.seeding.news()):
+            settings = {**(settings or {}), STREAMS: streams}
+        with first_use.paused(), tracing.suspended():
+            names, watched = self._bound(step.names), list(self._bound(step.watched).values())
+            if self._plan.read_by_functions:
+                self._note_functions([*operands, *names.values()])
+                if step.reach > Reach.OPERANDS:
+                    names |= self._bound(sorted(self._functions_read & self._plan.read_by_functions))
+            self.recorder.add(number, step, operands, names, watched, settings)
 
     def mirror(self, number: int, value: object, owner: Any, key: Any, is_attribute: bool) -> None:
         """Make an assignment here, for as long as the pass runs, and have the notebook make it too."""
@@ -106,12 +115,21 @@ class RunningPass:
         plan = self._plan
         self.recorder.unpatchable += [n for n, key in self._echoes.items() if _key_of(self._names[n]) != key]
         wanted = plan.results if is_last or self.has_broken else plan.results - plan.always_bound
-        with first_use.paused():
-            lost = self.recorder.end(self._bound(sorted(wanted)))
+        streams = self.seeding.news() if is_last or self.has_broken or self.seeding.has_reported else None
+        with first_use.paused(), tracing.suspended():
+            lost = self.recorder.end(self._bound(sorted(wanted)), {STREAMS: streams} if streams else None)
         unbound = {
             name: "" if _is_handle(self._names[name]) else error.reason for name, error in lost.items()
         }
         return dict.fromkeys(plan.deleted - self._names.keys(), "") | unbound
+
+    def _note_functions(self, values: list[object]) -> None:
+        """Note the globals that the notebook's functions among some values read, since a step may call them."""
+        while values:
+            found = NotebookCode(values, self._names)
+            new = {name for code in found for name in code_facts(code).reads} - self._functions_read
+            self._functions_read |= self._plan.read_by_functions if found.is_cut_short else new
+            values = [] if found.is_cut_short else list(self._bound(new).values())
 
     def _bound(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: self._names[name] for name in names if name in self._names}

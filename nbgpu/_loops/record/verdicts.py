@@ -1,48 +1,27 @@
-"""Judges a change that a pass has made to its copy, and that no contract allows."""
-
-import collections
-import enum
-import sys
+"""Tells which changes to the notebook's objects do not count, and describes those that do."""
 
 from nbgpu._environment.generator_objects import is_generator_class
-from nbgpu._libraries.sklearn import is_estimator
-from nbgpu._objects import traits
 from nbgpu._objects.ledger import CONTENT, ELEMENTS, Node, label
-from nbgpu._objects.leniency import is_cache, is_from_a_library
-from nbgpu._objects.parts import is_network_class
-from nbgpu._util.torch_internals import MODULE_TABLES
-
-_CONTAINERS = (dict, list, tuple, set, collections.OrderedDict, collections.defaultdict, collections.deque)
-_OF_NETWORKS = (*MODULE_TABLES, "training")
-# Libraries fill these as they are used, and no result depends on whether they have.
-_LAZY = ("_supports_", "_logged", "_iterator")
+from nbgpu._objects.leniency import is_vouched_cache
+from nbgpu._util.torch_internals import BUFFERS
 
 
-class Verdict(enum.Enum):
-    """What follows from a change: nothing, a warning, or a refusal. Each value says for which changes."""
+def is_harmless(node: Node, aspect: str) -> bool:
+    """Whether a change lies in a random generator, or in a cache that its library's file vouches for.
 
-    FINE = "a cache or a counter"
-    DOUBT = "something else in a library's object"
-    REFUSED = "state that the next pass would have started from"
+    `aspect` is what has changed in the object: an attribute, `ELEMENTS` or `CONTENT`.
+    """
+    way: object = aspect
+    for each in node.lineage():
+        if is_generator_class(type(each.value)) or (type(way) is str and is_vouched_cache(each.value, way)):
+            return True
+        way = each.selector
+    return False
 
 
-def judge(node: Node, aspect: str) -> Verdict:
-    """The verdict on a change to one aspect of an object: an attribute, `ELEMENTS` or `CONTENT`."""
-    lineage = list(node.lineage())
-    ways = list(zip(lineage, [aspect, *(each.selector for each in lineage)], strict=False))
-    if any(is_generator_class(type(each.value)) or _is_harmless(each.value, way) for each, way in ways):
-        return Verdict.FINE
-    if type(node.value) in traits.BARS:
-        return Verdict.DOUBT
-    # A change in a container counts against the nearest object that is none, and its attribute.
-    owners = ((each.value, way) for each, way in ways if type(each.value) not in _CONTAINERS)
-    owner, name = next(owners, (0, 0))
-    is_data = aspect == CONTENT or hasattr(type(owner), "shape")
-    is_state = is_network_class(type(owner)) and (name in _OF_NETWORKS or str(name).endswith("_hooks"))
-    is_trained = any(is_estimator(each.value) or _is_optimizer(each.value) for each in lineage)
-    if is_data or is_state or is_trained or not is_from_a_library(type(owner)):
-        return Verdict.REFUSED
-    return Verdict.DOUBT
+def variable_of(node: Node) -> str:
+    """The name of the variable that holds an object."""
+    return str(list(node.lineage())[-1].selector)
 
 
 def described(node: Node, aspect: str) -> str:
@@ -52,13 +31,9 @@ def described(node: Node, aspect: str) -> str:
     return label(path if aspect in (CONTENT, ELEMENTS) else [*path, aspect])
 
 
-def _is_harmless(owner: object, name: object) -> bool:
-    """Whether the attribute is a cache in a library's object."""
-    if not isinstance(name, str) or not is_from_a_library(type(owner)) or name in ("grad", "requires_grad"):
+def is_training_statistic(node: Node) -> bool:
+    """Whether it is a buffer of a torch module in training mode, as a batch norm's running mean is."""
+    table = node.parent
+    if table is None or table.selector != BUFFERS or table.parent is None:
         return False
-    return name != "__class__" and (name.startswith(_LAZY) or is_cache(owner, name))
-
-
-def _is_optimizer(value: object) -> bool:
-    optim = sys.modules.get("torch.optim")
-    return optim is not None and issubclass(type(value), (optim.Optimizer, optim.lr_scheduler.LRScheduler))
+    return bool(vars(table.parent.value).get("training"))

@@ -1,40 +1,44 @@
-"""Maps one loop: has the workers run its passes, checks each record, and replays them in order."""
+"""One round of a loop: has the workers run its passes, checks each record, and replays them in order.
 
+A round begins by capturing the notebook's variables, and lasts until the loop ends or a conflict stops it.
+"""
+
+import dataclasses
 import weakref
+from collections.abc import Callable, Collection
 from time import monotonic
 from typing import Any, NoReturn
 
+from nbgpu import _devices as devices
 from nbgpu._calls import background
 from nbgpu._calls.call import REFRESH, Request
 from nbgpu._calls.mapping import Origin
 from nbgpu._calls.options import Options, with_defaults
 from nbgpu._calls.results import ResultList, remember
 from nbgpu._calls.worker_pool import WorkerPool
-from nbgpu._capture.guard import Guard
 from nbgpu._capture.work import Work
-from nbgpu._devices import GPU_TYPE
-from nbgpu._environment import generator_objects, seeds
+from nbgpu._display.live_panel import WITHDRAWN
+from nbgpu._environment import generator_objects
+from nbgpu._loops.conflicts import Conflict, LateConflict, Remedy, transfer_conflict
+from nbgpu._loops.divide.division import NAME_THE_VARIABLES
 from nbgpu._loops.divide.program import Program
-from nbgpu._loops.divide.refusals import refusal
-from nbgpu._loops.records import Record
+from nbgpu._loops.records import GLOBALS, Record
+from nbgpu._loops.replay import assignments
 from nbgpu._loops.replay.progress import LoopProgress, spare_copy
 from nbgpu._loops.replay.reading import Pass, PassReader
+from nbgpu._loops.replay.remarks import Remarks
 from nbgpu._loops.replay.replay import ReplayedPass, Replayer
 from nbgpu._loops.replay.saving import RecordFolder
-from nbgpu._loops.replay.shared_files import SharedFiles
 from nbgpu._loops.replay.window import PassFeed, Window
+from nbgpu._loops.replay.work_variables import WorkVariables
 from nbgpu._loops.runner import PassRunner
-from nbgpu._objects.kinds import Kind, Reader, kind_of
 from nbgpu._objects.ledger import Path, label
-from nbgpu._objects.leniency import Leniency
-from nbgpu._objects.parts import is_network_class
 from nbgpu._tracking import current as tracked
-from nbgpu._util.errors import Error
+from nbgpu._util.errors import Error, TransferError
 from nbgpu._util.signals import interrupt_deferred, interrupts_ignored
 
-_WORTH_A_REMARK = 2.0  # seconds in one step
-
 _PRINTING = frozenset({"print", "pprint", "display", "show"})
+_READ_WITH_CARE = 3  # passes, after reading each of which even large variables are checked
 
 
 def refuse_retry(*arguments: object) -> NoReturn:
@@ -44,133 +48,238 @@ def refuse_retry(*arguments: object) -> NoReturn:
     )
 
 
-class _LoopLeniency(Leniency):
-    """What counts as a change to a variable that the passes read.
+@dataclasses.dataclass
+class LoopState:
+    """What all rounds of one loop have in common. `results` gets a slot for each pass."""
 
-    An input may draw from a random generator. A torch module is far quicker to read strictly.
-    """
+    pool: WorkerPool
+    namespace: dict[str, Any]
+    options: Options
+    results: ResultList
+    reader: PassReader
+    progress: LoopProgress
+    remarks: Remarks
+    length: int | None
+    is_strict: bool
+    before_change: Callable[[Pass, Collection[str]], None]  # may raise: a pass is about to change variables
+    first_pass_alone: bool = False  # the input may read what a pass changes, so none is read ahead of it
+    folder: RecordFolder | None = None
+    streams: dict[str, Any] = dataclasses.field(default_factory=dict)  # as in `Replayer`
 
-    def kind_of(self, cls: type) -> Kind | Reader:
-        if is_network_class(cls):
-            return kind_of(cls)
-        return Kind.INERT if generator_objects.is_generator_class(cls) else super().kind_of(cls)
 
+class Round:
+    """Runs the passes from the first that has no slot in the results. Making it may raise a `Conflict`."""
 
-class LoopDriver:
-    """One run of one mapped loop. `results` gets a slot for each pass."""
-
-    def __init__(
-        self,
-        pool: WorkerPool,
-        program: Program,
-        reader: PassReader,
-        progress: LoopProgress,
-        namespace: dict[str, Any],
-        options: Options,
-        results: ResultList,
-    ) -> None:
-        self._program, self._division, self._reader = program, program.division, reader
-        self._progress, self._options, self._results = progress, options, results
-        work = Work(namespace, PassRunner(program.body.code, program.plan), program.body)
+    def __init__(self, program: Program, loop: LoopState) -> None:
+        self.has_broken = False
+        self._program, self._loop, self._reader = program, loop, loop.reader
+        options, progress, results = loop.options, loop.progress, loop.results
+        self._start = len(results)
+        since = progress.begin_round(self._start)
+        self._plan = program.plan._replace(traced=program.plan.traced | progress.traced, since=since)
+        if loop.reader.shadow is not None and loop.length is None:  # Any pass may turn out to be the last.
+            self._plan = self._plan._replace(always_bound=frozenset())
+        work = Work(loop.namespace, PassRunner(program.body.code, self._plan), program.body)
         # Bookkeeping needs the values where the loop had them.
-        placed = with_defaults(options, to=options["to"] or GPU_TYPE)
+        placed = with_defaults(options, to=options["to"] or devices.GPU_TYPE)
         self._feed = feed = PassFeed(results)
-        packer = feed.open(pool.engine(), Request(work, placed, None, progress.seed, goes_on=True))
+        try:
+            packer = feed.open(loop.pool.engine(), Request(work, placed, None, progress.seed, goes_on=True))
+        except (TransferError, MemoryError) as error:
+            raise transfer_conflict(error, Remedy.PLAIN_LOOP) from None
+        if packer.graph.dynamic and not loop.is_strict:
+            lines = program.division.survey.lines_with({"eval", "exec", "globals", "vars"})
+            reason = "it finds variables by names that are made as it runs"
+            raise Conflict(reason, lines=lines, advice=NAME_THE_VARIABLES)
         self._call = call = feed.call
         assert call.plan is not None
-        self._captured = feed.uses.variables
-        reader.is_captured, call.total = packer.is_captured, reader.length
-        unguarded = program.plan.copied | self._division.roles.peeked
-        guarded = {name: value for name, value in self._captured.items() if name not in unguarded}
-        self._guarded = {name: [value] for name, value in guarded.items()}
-        self._guard = Guard[str](_LoopLeniency)
-        self._guard.watch_names(namespace, guarded)
-        if reader.is_live:  # Otherwise it can wait until the workers have something to do.
-            self._guard.watch(self._guarded)
-        self._replayer = Replayer(program, namespace, self._guard, call.placement.chosen_device)
+        self._reader.begin_round(program, packer.is_captured)
+        call.total, call.done = loop.length, self._start
+        self._variables = WorkVariables(program, loop.namespace, feed.uses.variables)
+        if self._reader.is_live:  # Otherwise it can wait until the workers have something to do.
+            self._variables.begin()
+        self._replayer = Replayer(program, loop.namespace, self._variables, call.placement.chosen_device)
         if progress.folder is not None:
-            items = reader.read_all()  # A record's name depends on the items before it.
-            feed.folder = folder = RecordFolder(
-                progress.folder, work, program.plan.shape, feed.uses, items, progress.seed, options
-            )
-            call.plan.seed, progress.seed, call.total = folder.seed, folder.seed, len(items)
-            call.reporter.notice(f"reusing {folder.count:,} of {len(items):,} passes from {folder.path}")
-        results._listed, results._labels, results._seed = [], [], progress.seed
-        results._origin = Origin(work, options, weakref.ref(pool), refuse_retry)
+            self._open_folder(progress.folder, work)
+        if not self._start:
+            results._listed, results._labels, results._seed = [], [], progress.seed
+        results._origin = Origin(work, options, weakref.ref(loop.pool), refuse_retry)
         remember(results)
-        self._window = Window(feed, packer, reader, progress, results, may_break=self._division.may_break)
+        self._window = Window(feed, packer, self._reader, progress, results, self._check_input)
+        self._window.goes_alone = loop.first_pass_alone and not self._start
         self._steps_print = any(_PRINTING.intersection(step.code.co_names) for step in program.steps)
-        self._has_broken = False
+        self._stale = assignments.StalePlaces()
+        self._has_checked_steps = False
         self._follows_gap = False  # the previous pass was not replayed
         self._drawn_from: set[Path] = set()  # the random generators that passes have drawn from
-        self._files = SharedFiles(self._division.lines)
-        self._doubt: str | None = None  # the first part of a library's object that a pass has changed
+        self._conflict: Conflict | None = None
 
-    def run(self) -> bool:
-        """Run the loop to its end, and say whether that was a `break`."""
+    def run(self) -> Conflict | None:
+        """Run to the loop's end, or to a conflict. The passes that were not replayed go back to the reader."""
         call, feed = self._call, self._feed
         try:
             with background.showing(call):
-                call.attend(self._advance, first=call.submit)
+                call.attend(self._advance_to_conflict, first=call.submit)
                 call.attend(call.wait, first=self._stop)
-            if not (self._has_broken or call.exception() or feed.error):
-                self._reader.confirm_input(None)
-            self._check_variables(thorough=True)
+            if self._conflict is None:
+                self._check_end()
+        except Conflict as conflict:
+            self._conflict = conflict
         finally:
             with interrupts_ignored():
                 self._conclude()
-        call.warn()
-        for error in (call.exception(), None if self._has_broken else feed.error):
-            if error is not None:
-                raise error
-        return self._has_broken
+        if self._conflict is None:
+            call.warn()
+            for error in (call.exception(), None if self.has_broken else feed.error):
+                if error is not None:
+                    raise error
+        return self._conflict
+
+    def _open_folder(self, path: str, work: Work) -> None:
+        loop, call = self._loop, self._call
+        assert call.plan is not None
+        if loop.folder is None:
+            items = self._reader.read_all()  # A record's name depends on the items before it.
+            loop.folder = RecordFolder(path, work, self._feed.uses, items, loop.progress.seed, loop.options)
+            loop.progress.seed, loop.length = loop.folder.seed, len(items)
+            call.reporter.notice(
+                f"reusing {loop.folder.count:,} of {len(items):,} passes from {loop.folder.path}"
+            )
+        self._feed.folder, call.plan.seed, call.total = loop.folder, loop.folder.seed, loop.length
+
+    def _advance_to_conflict(self, seconds: float) -> bool:
+        try:
+            return self._advance(seconds)
+        except Conflict as conflict:
+            self._conflict = conflict
+            return True
 
     def _advance(self, seconds: float) -> bool:
         """Do what can be done now, or else wait for news. Say whether no more is to be replayed."""
         call, window = self._call, self._window
         had_ended, deadline = call.has_ended, monotonic() + REFRESH
         window.fill(deadline)
-        self._guard.watch(self._guarded)
+        if not self._has_checked_steps:
+            self._has_checked_steps = True
+            self._variables.begin()
+            self._variables.check_steps(
+                value for each in window.waiting()[:2] for value in each.targets.values()
+            )
+        self._loop.remarks.note_times(call, self._replayer.seconds, window.reading_seconds)
         window.collect(0 if had_ended or window.due or window.has_room() else seconds)
         while current := window.due:
+            self._check(current)
             window.announce(current)
-            if current.failure and not self._options["keep_going"]:
+            if current.failure and not self._loop.options["keep_going"]:
                 return True
             self._take_turn(current)
-            window.drop_due()
-            if self._has_broken or monotonic() > deadline or (not self._feed.is_light and window.has_room()):
-                return self._has_broken
+            if self.has_broken or monotonic() > deadline or (not self._feed.is_light and window.has_room()):
+                return self.has_broken
         return had_ended
 
-    def _take_turn(self, current: Pass) -> None:
-        """Check and replay the pass that is due. One that was skipped or has failed has no record."""
-        if current.record is None:
-            self._reader.confirm_input(current)
-            self._has_broken = current.is_skipped and current.index == self._progress.broke_at
-        else:
-            self._check(current, current.record)
-            self._replay(current, current.record)
-            self._check_variables()
-        self._follows_gap = current.record is None
+    def _check_input(self, current: Pass) -> None:
+        """Raise if reading a pass has changed a variable that the work reads."""
+        is_thorough = current.index < self._start + _READ_WITH_CARE
+        if names := self._variables.changed_at_all(thorough=is_thorough):
+            is_exact = is_thorough or all(map(self._variables.is_checked_always, names))
+            is_read = any(not step.reads.isdisjoint(names) for step in self._program.steps)
+            kind = Conflict if is_exact and not (is_read and self._window.waiting()[:-1]) else LateConflict
+            self._variables.accept_names(names)
+            raise kind(f"the loop's input changes `{names[0]}`, which its passes read", names, Remedy.RETRY)
 
-    def _check(self, current: Pass, record: Record) -> None:
+    def _check(self, current: Pass) -> None:
         """Raise if the pass has not computed what it would have after those before it."""
-        where = self._division.where
-        if record["refusal"] is not None:
-            names, reason = record["refusal"]
-            is_copyable = all(name in self._captured for name in names)
-            raise refusal(reason, where(*names), copy=",".join(names) if is_copyable else None)
-        for path, facet in self._progress.changed.difference(record["overwritten"]):
-            if (path, facet.partition(" ")[0]) in record["used"]:
+        if current.conflict is not None:
+            raise current.conflict
+        record, progress = current.record, self._loop.progress
+        if current.is_skipped:
+            return self._reader.confirm_input(current)
+        self._reader.confirm(current, follows_gap=self._follows_gap)
+        if record is None:
+            return self._check_failure(current)
+        since = record.get("since", 0)
+        if since > self._plan.since and progress.has_changes(self._plan.since, since):
+            raise Conflict("its record was made after those of the earlier passes", (), Remedy.RETRY)
+        self._stale.check(record)
+        for (path, facet), index in progress.changed.items():
+            is_used = (path, facet.partition(" ")[0]) in record["used"]
+            if index >= since and is_used and (path, facet) not in record["overwritten"]:
                 reason = f"a pass uses `{label(path)}` as an earlier one has left it"
                 advice = "Have every pass set, load or fit it before it is used."
-                raise refusal(reason, where(path[0]), copy=path[0], advice=advice)
-        self._reader.confirm(current, follows_gap=self._follows_gap)
-        self._files.add(record["files"])
+                raise Conflict(reason, [path[0]], Remedy.RETRY, advice=advice)
+        if record["refusal"] or record.get("assigned"):
+            self._check_changes(current, record)
+        self._loop.remarks.files.add(record["files"])
+
+    def _check_changes(self, current: Pass, record: Record) -> None:
+        """Raise unless what the pass has changed in the notebook's objects can come home as it is."""
+        refusal, assigned = record["refusal"], record.get("assigned", [])
+        self._loop.progress.traced.update(path for path, _ in assigned if path != GLOBALS)
+        names = dict.fromkeys([*(refusal.names if refusal else ()), *map(assignments.variable_of, assigned)])
+        self._loop.before_change(current, names)
+        if refusal is not None:
+            remedy = Remedy.PLAIN_LOOP if refusal.is_lasting else Remedy.PLAIN_PASS
+            raise Conflict(refusal.reason, refusal.names, remedy, advice=refusal.advice)
+        conflict = assignments.conflict_over(assigned[0])
+        if (
+            record.get("is_by_chance") and not self._loop.is_strict
+        ):  # Only here are the numbers the plain ones.
+            conflict.remedy = Remedy.PLAIN_PASS
+            raise conflict
+        if self._untraced(record) and not self._variables.read_by_steps.isdisjoint(names):
+            raise conflict  # The steps need each assignment in its turn.
+
+    def _check_failure(self, current: Pass) -> None:
+        """Raise if a pass may have failed only because it ran in a worker, or ran ahead."""
+        assert current.failure is not None
+        error = current.failure.error
+        if not self._loop.is_strict and (isinstance(error, TransferError) or devices.is_out_of_memory(error)):
+            raise transfer_conflict(error, Remedy.PLAIN_PASS)
+        has_peeks = any(step.is_peek for step in self._program.steps)
+        has_changed = any(index >= self._start for index in self._loop.progress.changed.values())
+        is_speculative = current.index > self._start and (self._stale or has_peeks or has_changed)
+        if is_speculative and not isinstance(error, Error):
+            raise Conflict(f"pass {current.index} fails where it runs ahead", (), Remedy.RETRY)
+
+    def _take_turn(self, current: Pass) -> None:
+        """Replay the pass that is due. One that was skipped or has failed has no record."""
+        record, progress = current.record, self._loop.progress
+        if record is None:
+            self.has_broken = current.is_skipped and current.index == progress.broke_at
+        else:
+            self._replay(current, record)
+        self._follows_gap = record is None
+        self._window.drop_due()
+        if record is None:
+            return
+        names = self._variables.changed(self._replayer.suspects) or self._changed_elsewhere(thorough=False)
+        if self.has_broken or self._window.is_over:
+            self._variables.accept_names(names)
+        elif names:
+            progress.note_change(current.index)
+            reason = f"the bookkeeping changes `{names[0]}`, which the work reads"
+            raise Conflict(reason, names, Remedy.RETRY)
+        elif places := self._untraced(record):
+            raise assignments.conflict_over(places[0])
+
+    def _untraced(self, record: Record) -> list[Any]:
+        """The places that the pass has changed, and whose reads this round's passes do not report."""
+        return [each for each in record.get("assigned", ()) if each[0] not in {GLOBALS, *self._plan.traced}]
+
+    def _changed_elsewhere(self, *, thorough: bool) -> list[str]:
+        """The variables that something unknown has changed. Raises unless later passes are all it affects."""
+        names = self._variables.changed_at_all(thorough=thorough)
+        is_exposed = any(step.is_exposed for step in self._plan.steps)
+        if names and (is_exposed or not all(map(self._variables.is_checked_always, names))):
+            reason = (
+                f"`{names[0]}` changes in the notebook while the loop runs, and the passes' work reads it"
+            )
+            raise LateConflict(reason, names)
+        return names
 
     def _replay(self, current: Pass, record: Record) -> None:
         """Do a pass's bookkeeping and note that for `--resume`, with no interrupt between the two."""
-        progress, index, replayer = self._progress, current.index, self._replayer
+        progress, index, replayer = self._loop.progress, current.index, self._replayer
         done = progress.done_steps if index in progress.applied else ()
         if self._steps_print:
             self._call.reporter.reserve_panel()
@@ -180,74 +289,58 @@ class LoopDriver:
             progress.records.pop(index, None)
             if progress.keeps_records:
                 progress.records[index] = current.key, spare_copy(record)
+            if "assigned" in record:
+                progress.follow(record["assigned"])
             outer, tracked.running = tracked.running, ReplayedPass(progress.tracker, index)
             try:
-                self._has_broken = replayer.replay(record, current.targets, done)
+                self.has_broken = replayer.replay(record, current.targets, done)
             except BaseException:
                 progress.half_done = index if replayer.has_begun else None
                 raise
             finally:
                 tracked.running = outer
             after = self._reader.key_of(current.targets) if replayer.has_patched else current.key
-            progress.applied[index] = current.key, after
-            progress.broke_at = index if self._has_broken else progress.broke_at
-            progress.changed.update(record["changed"])
+            progress.note_applied(index, current.key, after, has_broken=self.has_broken)
+            progress.changed.update(dict.fromkeys(record["changed"], index))
+            if record.get("assigned"):
+                progress.note_change(index)
+                self._stale.add(record)
+        self._reader.note_replay(has_patched=replayer.has_patched or self._variables.are_items_written)
         self._drawn_from.update(record["generators"])
-        self._doubt = self._doubt or next(iter(record["doubts"]), None)
+        self._loop.streams = replayer.streams
 
-    def _check_variables(self, *, thorough: bool = False) -> None:
-        """Raise if a variable that the work reads is no longer as the workers have it."""
-        if names := self._guard.rebound() or self._guard.changed(thorough=thorough):
-            name = names[0]
-            reason = f"`{name}` changes in the notebook while the loop runs, and the passes' work reads it"
-            advice = "The bookkeeping or the input changes it, maybe by another name. Do not use the results."
-            raise refusal(reason, self._division.where(name), advice=advice)
+    def _check_end(self) -> None:
+        if not (self._call.exception() or self._feed.error):
+            self._changed_elsewhere(thorough=True)
+            if not self.has_broken:
+                self._reader.confirm_input(None)
 
     def _stop(self) -> None:
-        """End the call. Unless the loop has broken, running passes finish: `--resume` can use them."""
-        if self._has_broken:
+        """End the call. After a failure, running passes finish: `--resume` can use them."""
+        if self.has_broken or self._conflict:
             self._call.engine.stop(self._call, None)
         else:
             self._call.engine.drain(self._call)
 
     def _conclude(self) -> None:
-        """Keep what has finished for `--resume`, and leave the notebook's generators as after a map."""
-        call, turn = self._call, self._window.turn
-        self._window.collect(0)
-        if self._has_broken:
-            call.failures, call.total = [each for each in call.failures if each.position < turn], turn
-            self._results._truncate(turn)
-        self._remark()
+        """Keep what has finished for `--resume`, or after a conflict discard it."""
+        call, window, loop = self._call, self._window, self._loop
+        window.collect(0)
+        if self.has_broken or self._conflict:
+            call.failures = [each for each in call.failures if each.position < window.turn]
+            call.total = window.turn
+            loop.results._truncate(window.turn)
+        else:
+            for each in window.waiting():
+                window.announce(each)
+        if self._conflict:
+            call.stopped_as = WITHDRAWN
+            loop.progress.discard_from(window.turn)
+            self._reader.give_back(window.waiting())
+        loop.remarks.note_unbound(self._replayer.unbound)
+        if not self._conflict:
+            loop.remarks.conclude(call)
         call.close_output()
-        for path in self._drawn_from:
-            generator_objects.draw(self._replayer.variable_at(path))
-        if self._options["seed"] is None:
-            seeds.draw()  # the draw that `peek` has left out
-
-    def _remark(self) -> None:
-        """Tell the user where the loop may have differed from the plain one, or gained little."""
-        call = self._call
-        for name, reason in self._replayer.unbound.items():
-            if reason:
-                call.say(f"`{name}` is left unbound, as it cannot be sent to the notebook: {reason}.")
-        for step, seconds in self._replayer.seconds.items():
-            if seconds > max(_WORTH_A_REMARK, (monotonic() - call.began) / 2):
-                call.say(
-                    f"line {step.line} took most of the time. It runs in the notebook, one pass after "
-                    f"another, since it needs `{step.name}`. --explain shows more."
-                )
-        if file := self._files.appended_to:
-            call.say(
-                f"passes have appended to `{file}` side by side, so not in their order. "
-                "To keep that, open the file in the cell, and write to it in the loop itself."
-            )
-        if file := self._files.overwritten:
-            call.warnings.setdefault(
-                f"Several passes have written `{file}` side by side, so it may not be the last one's. "
-                "Give each pass a file of its own, or write it after the loop."
-            )
-        if self._doubt is not None:
-            call.warnings.setdefault(
-                f"A pass changes `{self._doubt}`. Later passes and the notebook do not see that, as they "
-                "would in the plain loop. If that is meant, add --copy with the variable's name."
-            )
+        patcher = self._replayer.patcher
+        for name, *steps in self._drawn_from:
+            generator_objects.draw(patcher.follow(patcher.variable(str(name)), tuple(steps)))

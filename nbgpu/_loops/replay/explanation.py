@@ -8,13 +8,14 @@ from collections.abc import Set
 from typing import Any
 
 from nbgpu._code.paths import callee_word
+from nbgpu._loops.conflicts import Conflict
 from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.cell import LoopCell, nested_loop
 from nbgpu._loops.divide.division import Division
 from nbgpu._loops.divide.variables import Variable, VariableKind
+from nbgpu._loops.notebook_code import is_outlet_class
 from nbgpu._loops.replay.grid import changed_below
-from nbgpu._loops.replay.variable_kinds import Variables, is_outlet_class, kind_of_value
-from nbgpu._util.errors import Error
+from nbgpu._loops.replay.variable_kinds import Variables, kind_of_value
 
 _MAKE_OUTLETS = {
     "open",
@@ -116,8 +117,9 @@ def explain(cell: LoopCell, namespace: dict[str, Any], copied: Set[str]) -> str:
         if statement in cell.loops and isinstance(statement, ast.For):
             try:
                 remarks.append(_explain_loop(cell, statement, guesses, copied, marks, notes, namespace))
-            except Error as error:
-                remarks.append(f"Line {statement.lineno}: {error}")
+            except Conflict as conflict:
+                _mark(marks, statement, "notebook")
+                remarks.append(f"Line {statement.lineno}: {conflict.notice(cell.lines)}")
     rows = [
         f"{number:>3} {marks.get(number, ''):<8} | {line.rstrip()}{notes.get(number, '')}"
         for number, line in enumerate(cell.lines[1:], 2)

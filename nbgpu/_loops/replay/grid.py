@@ -11,7 +11,7 @@ from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.cell import LoopCell, nested_loop
 from nbgpu._loops.divide.survey import LoopSurvey
 from nbgpu._loops.divide.variables import Describe, VariableKind
-from nbgpu._loops.replay.shadow import names_behind
+from nbgpu._loops.replay.shadow import InputReach
 from nbgpu._objects.kinds import is_inert
 
 Targets = dict[str, Any]
@@ -25,10 +25,10 @@ class Grid:
     """
 
     def __init__(
-        self, cell: LoopCell, loop: ast.For, items: Iterable[Any], namespace: dict[str, Any]
+        self, cell: LoopCell, loop: ast.For, items: Iterable[Any], namespace: dict[str, Any], *, is_live: bool
     ) -> None:
         self.levels = [loop]
-        self.is_live = False  # whether the user's code makes an inner loop's items
+        self.is_live = is_live  # whether the user's code makes the items of any level
         self.latest: Targets = {}  # the targets' values so far, even where an inner loop was empty
         self._cell, self._namespace = cell, namespace
         self._rest = self._unpacked(loop, items, {})
@@ -42,7 +42,7 @@ class Grid:
         if (changed := changed_below(inner, first, describe)) is None:
             return False
         sources = [namespace.get(name) for name in syntax.names_read(inner.iter) - first.keys()]
-        if names_behind(sources, {name: namespace.get(name) for name in changed}, namespace)[0]:
+        if InputReach(sources, namespace).among(changed):
             return False
         self.levels.append(inner)
         self._rest = self._expanded(inner, self.passes())

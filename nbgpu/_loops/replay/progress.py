@@ -5,6 +5,8 @@ their records. If `scores` was made in another cell, it still has their part, an
 run notes each variable of the bookkeeping at its start and at its end, and the next run compares.
 """
 
+import bisect
+import functools
 import io
 from collections.abc import Iterable
 from typing import Any
@@ -13,11 +15,13 @@ from nbgpu._capture.mementos import content_key
 from nbgpu._environment.seeds import Seed
 from nbgpu._loops.divide.program import Program
 from nbgpu._loops.divide.variables import VariableKind
-from nbgpu._loops.records import Facet, Record
-from nbgpu._loops.replay.reading import Pass
+from nbgpu._loops.records import Facet, Place, Record
+from nbgpu._loops.replay.reading import Pass, counter_key
 from nbgpu._loops.replay.variable_kinds import kind_of_value
 from nbgpu._objects import traits
 from nbgpu._objects.kinds import is_inert
+from nbgpu._objects.ledger import ELEMENTS, Path, label
+from nbgpu._objects.parts import part_at
 from nbgpu._objects.patches import snapshot
 from nbgpu._tracking.tracker import Tracker
 from nbgpu._util.errors import Error
@@ -38,7 +42,7 @@ class LoopProgress:
         *,
         keeps_records: bool,
     ) -> None:
-        self.seed, self.shape, self.keeps_records = seed, program.plan.shape, keeps_records
+        self.seed, self.keeps_records = seed, keeps_records
         self.folder = folder  # of its checkpoint
         self.applied: dict[int, tuple[object, object]] = {}  # each pass's key, before and after its replay
         self.records: dict[int, tuple[object, Record]] = {}  # with their keys
@@ -46,19 +50,62 @@ class LoopProgress:
         self.tracker = tracker
         self._keys: list[object] = []  # of the passes that have been read
         self._earlier: tuple[Tracker, list[object]] | None = None
-        self.changed: set[Facet] = set()
+        self.changed: dict[Facet, int] = {}  # with the last pass that has changed it
+        self.traced: set[Path] = set()  # the objects that passes have assigned to
+        self.is_plain = False  # the loop runs in the notebook now
+        self._changes: list[int] = []  # the passes after which the work's variables were not as before
+        self._lists: dict[str, Path] = {}  # that the work itself appends to, by label
+        self._since = 0  # as in `LoopPlan`, of the present round
         self.half_done: int | None = None  # a pass whose replay has stopped in the middle
         self.broke_at: int | None = None
         self.done_steps: set[int] = set()  # those whose effects from an earlier run are still there
         self.redoes = True  # whether the passes that an earlier run has applied are replayed again
-        self._steps, self._namespace = program.steps, namespace
+        self._namespace = namespace
+        self._at_start: dict[str, object] = {}
+        self._at_end: dict[str, object] = {}
+        self._last_values: dict[str, object] = {}
+        self.divide_anew(program)
+
+    def divide_anew(self, program: Program) -> None:
+        """Take the loop's code, which may have more bookkeeping than before."""
+        self.shape, self._steps = program.plan.shape, program.steps
         self._roles = roles = program.division.roles
+        self.collecting = frozenset(roles.survey.collecting)
         self._appended = roles.outlets & roles.survey.rebound
         self._names = sorted(roles.sources | roles.counters | roles.outlets - roles.survey.bound)
         self._results = sorted(program.plan.results | roles.kept & roles.survey.rebound)
-        self._at_start = self._marks()
-        self._at_end: dict[str, object] = {}
-        self._last_values: dict[str, object] = {}
+        self._at_start |= {name: self._mark(name) for name in self._names if name not in self._at_start}
+
+    def begin_round(self, start: int) -> int:
+        """Gives the first pass that has had no effect yet. Those that a resumed run skips have had theirs."""
+        self._since = start
+        while not self.redoes and self._since in self.applied:
+            self._since += 1
+        return self._since
+
+    def note_applied(self, index: int, key: object, key_after: object, *, has_broken: bool) -> None:
+        self.applied[index] = key, key_after
+        self.broke_at = index if has_broken else self.broke_at
+
+    def note_change(self, index: int) -> None:
+        """Note that a pass has left the work's variables otherwise than it found them."""
+        self._changes.append(index)
+
+    def has_changes(self, first: int, end: int) -> bool:
+        """Whether one of these passes has done so."""
+        return bisect.bisect_left(self._changes, first) < bisect.bisect_left(self._changes, end)
+
+    def follow(self, places: Iterable[Place]) -> None:
+        """Note the lists that a pass is about to add to. Like bookkeeping, that must not be done twice."""
+        for path, part in places:
+            if part == ELEMENTS and label(path) not in self._lists:
+                self._lists[label(path)] = path
+                self._at_start.setdefault(label(path), self._mark(label(path)))
+
+    def discard_from(self, index: int) -> None:
+        """Forget this pass, which has conflicted. Those that ran ahead of it stay for as long as they `fit`."""
+        del self._keys[index:]
+        self.records.pop(index, None)
 
     def close(self) -> None:
         """Note how the cell has left the variables."""
@@ -69,6 +116,13 @@ class LoopProgress:
 
         `again` are the passes that are to run in any case.
         """
+        if earlier.is_plain:
+            raise Error(
+                "The loop cannot be resumed: it was running in the notebook, where nothing notes how far a "
+                "pass has come. Give its variables their first values again, and run it without --resume."
+            )
+        self._lists, self.traced = dict(earlier._lists), set(earlier.traced)
+        self._at_start |= {name: self._mark(name) for name in self._lists}
         left, anew = self._compare(earlier)
         for group in self._groups():
             if group & left and group & anew:
@@ -89,15 +143,21 @@ class LoopProgress:
                 f"Pass {min(applied)} cannot run again: `{min(left)}` has its part already, and the cell "
                 "does not set it anew. Give it its first value again, and then retry."
             )
+        if (lists := left & self._lists.keys()) and (anew or again):
+            raise Error(
+                f"The loop cannot be resumed: `{min(lists)}` still has the earlier passes' part, and they "
+                f"must run again. Give it its first value again, {_START_OVER}."
+            )
         self.again, self._earlier = again, (earlier.tracker, earlier._keys)
         self.done_steps = {n for n, step in enumerate(self._steps) if step.names & left}
         are_values_lost = earlier._last_values != self._identities(earlier._last_values)
         self.redoes = bool(anew or (again and not left)) or (
-            are_values_lost and not left & self._roles.counters
+            are_values_lost and not left & {*self._roles.counters, *self._lists}
         )
         self.applied, self.broke_at = dict(earlier.applied), earlier.broke_at
         self.records = dict(earlier.records) if earlier.shape == self.shape else {}
-        self.changed = set() if self.redoes else set(earlier.changed)
+        if not self.redoes:
+            self.changed, self._changes = dict(earlier.changed), list(earlier._changes)
         self._at_start |= {name: mark for name, mark in earlier._at_start.items() if name in left}
 
     def is_done(self, current: Pass) -> bool:
@@ -131,7 +191,13 @@ class LoopProgress:
             return None
         key, record = self.records.get(current.index, (None, None))
         keys = (key, *self.applied.get(current.index, ()))
-        return record if record and current.key in keys and record["counters"] == current.counters else None
+        return record if record and current.key in keys and self.fits(record, current) else None
+
+    def fits(self, record: Record, current: Pass) -> bool:
+        """Whether a record was made for this bookkeeping and these counters, and from the same variables."""
+        is_outdated = self.has_changes(record.get("since", 0), self._since)
+        has_counters = counter_key(record["counters"]) == (current.counter_key or counter_key(()))
+        return record["shape"] == self.shape and has_counters and not is_outdated
 
     def _compare(self, earlier: "LoopProgress") -> tuple[set[str], set[str]]:
         """The variables that are as the earlier run left them, and those that are as it found them."""
@@ -165,11 +231,14 @@ class LoopProgress:
         return groups
 
     def _marks(self) -> dict[str, object]:
-        return {name: self._mark(name) for name in self._names}
+        return {name: self._mark(name) for name in (*self._names, *self._lists)}
 
     def _mark(self, name: str) -> object:
         value = self._namespace.get(name)
         try:
+            if name in self._lists:
+                root, *steps = self._lists[name]
+                value = functools.reduce(part_at, steps, self._namespace[root])
             return _Same(value) if name in self._roles.outlets else content_key(value)
         except Exception:
             return id(value)

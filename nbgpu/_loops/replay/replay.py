@@ -1,34 +1,39 @@
-"""Does a pass's bookkeeping in the notebook, from its record."""
+"""Does a pass's bookkeeping in the notebook, from its record.
+
+It opens all of the record first, so that most conflicts are found before anything has happened. Three kinds
+show only as the steps run: one changes what later work has used, one raises where a handler of the work's
+was to catch that, or one draws random numbers that the work has drawn too. Where that can be, it takes a
+snapshot first, and undoes the pass.
+"""
 
 import collections
 import contextlib
-import functools
-import pkgutil
 import sys
 from collections.abc import Container, Iterator, Mapping
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from nbgpu import _devices as devices
-from nbgpu._capture.guard import Guard
 from nbgpu._checkpoint.keys import keys_of
 from nbgpu._libraries.torch import settings as torch_settings
+from nbgpu._loops.conflicts import Conflict, LateConflict, Remedy
 from nbgpu._loops.divide.operands import OPERANDS
-from nbgpu._loops.divide.program import JUMP, Program, Step
-from nbgpu._loops.divide.refusals import quoted, refusal
-from nbgpu._loops.event_pickles import open_event, with_lost_history
+from nbgpu._loops.divide.program import JUMP, STEP_NAMES, Program, Step
+from nbgpu._loops.divide.variables import VariableKind
 from nbgpu._loops.records import END, Record
-from nbgpu._loops.replay.exposure import ExposureCheck
+from nbgpu._loops.replay.exposure import Exposure
 from nbgpu._loops.replay.grid import Targets
-from nbgpu._objects.ledger import Path, label
-from nbgpu._objects.parts import Shallow, part_at, read_shallow
-from nbgpu._objects.patches import apply_patch
+from nbgpu._loops.replay.opening import OpenedEvent, OpenedRecord
+from nbgpu._loops.replay.pass_streams import PassStreams
+from nbgpu._loops.replay.patching import Patcher
+from nbgpu._loops.replay.undo import Snapshot, Snapshots
+from nbgpu._loops.replay.work_variables import WorkVariables
+from nbgpu._loops.streams import STREAMS
+from nbgpu._objects import traits
+from nbgpu._objects.kinds import Kind, kind_of
 from nbgpu._tracking.current import ItemInfo
 from nbgpu._tracking.numbers import as_number, as_step
 from nbgpu._tracking.tracker import Tracker
-from nbgpu._util.errors import Error, TransferError, type_and_text
-
-_OWN_NAMES = (OPERANDS, JUMP, "<once>")
+from nbgpu._util.errors import type_and_text
 
 
 class ReplayedPass(NamedTuple):
@@ -51,162 +56,209 @@ class ReplayedPass(NamedTuple):
 
 
 class Replayer:
-    """Applies records to the notebook: binds their names, patches its objects, and runs their steps."""
+    """Applies the records of one round: binds their names, patches the objects, and runs their steps."""
 
     def __init__(
-        self, program: Program, namespace: dict[str, Any], guard: Guard[str], gpu: int | None
+        self, program: Program, namespace: dict[str, Any], variables: WorkVariables, gpu: int | None
     ) -> None:
         self.has_begun = False  # a step of the latest pass has been done
         self.has_patched = False  # the latest pass has changed one of the notebook's objects in place
+        self.suspects: set[str] = set()  # the work's variables that its steps may have changed
+        self.streams: dict[str, Any] = {}  # the states in which it has left the generators that it seeded
         self.unbound: dict[str, str] = {}  # the names that are left so, and why
         self.seconds: dict[Step, float] = collections.defaultdict(float)
+        self.patcher = Patcher(namespace, variables, gpu)
         self._program, self._division = program, program.division
-        self._namespace, self._guard = namespace, guard
-        self._gpu = gpu  # where the passes' values land
-        plan = program.plan
+        self._namespace, self._variables, self._gpu = namespace, variables, gpu
+        plan, survey = program.plan, self._division.survey
         # A step finds the worker's value of a copied or lasting name, but the notebook keeps its own.
-        sent = {name for step in plan.steps for name in step.names}
-        self._temporary = [*_OWN_NAMES, *(sent - plan.results - self._division.survey.targets)]
-        # A record's paths lead through the models as they were sent, before any patch.
-        self._first_states: dict[int, tuple[object, Shallow]] = {}
+        sent = {name for step in plan.steps for name in step.names} | plan.read_by_functions
+        self._temporary = [OPERANDS, *STEP_NAMES, *(sent - plan.results - survey.targets)]
+        stored = survey.stored_by_functions(*survey.body)
+        self._bound = sorted(survey.bound | self._division.roles.kept | stored)
+        self._has_peeks = any(step.is_peek for step in program.steps)
+        self._snapshots = Snapshots()
+        self._has_effects = False  # the latest pass has done more than to bind names
+        self._has_output = False  # it has written to a file or the like, which nothing takes back
 
     def replay(self, record: Record, targets: Targets, done: Container[int] = ()) -> bool:
-        """Do one pass's bookkeeping, but for the steps in `done`. Say whether the pass breaks the loop."""
-        self.has_begun = self.has_patched = False
-        namespace = self._namespace
+        """Do one pass's bookkeeping, but for the steps in `done`. Say whether the pass breaks the loop.
+
+        After a `Conflict` the notebook is as it was before.
+        """
+        self.has_begun = self.has_patched = self._has_effects = self._has_output = False
+        self.suspects, namespace = set(), self._namespace
+        opened = OpenedRecord(record, targets, self._program, self.patcher, self._gpu)
+        self._variables.hand_over(opened.given)
+        bindings = {name: namespace[name] for name in (*self._bound, *self._temporary) if name in namespace}
+        exposed = self._last_exposed(opened, targets)
+        snapshot = self._snapshot(opened, targets, exposed)
+        streams, rebound = PassStreams(), self._temporary
         namespace.update(targets)
-        before = {name: namespace[name] for name in self._temporary if name in namespace}
         try:
-            return self._replay(record, targets, done)
+            return self._replay(opened, targets, done, exposed, streams)
+        except Conflict as conflict:
+            rebound = [*rebound, *self._bound]
+            if self._has_output or (self._has_effects and not (snapshot and snapshot.restore())):
+                raise LateConflict(conflict.reason, conflict.names, lines=conflict.lines) from None
+            self.has_begun = False
+            raise
         finally:
-            for name in self._temporary:
-                namespace.pop(name, None)
-            namespace.update(before)
+            self.streams = streams.end()
+            for name in rebound:
+                if name in bindings:
+                    namespace[name] = bindings[name]
+                else:
+                    namespace.pop(name, None)
 
-    def variable_at(self, path: Path) -> Any:
-        """The notebook's object at a path that a record names."""
-        return self._follow(
-            self._variable(str(path[0])) if ":" in str(path[0]) else self._namespace[path[0]], path[1:]
-        )
+    def _last_exposed(self, opened: OpenedRecord, targets: Targets) -> int:
+        """The position of the last step that can change an object which later work has used, or -1."""
+        variables, last = self._variables, -1
+        has_objects = variables.are_items_written
+        for position, event in enumerate(opened.events):
+            if event.number != END:
+                step, plan = self._program.steps[event.number], self._program.plan.steps[event.number]
+                has_objects |= event.has_objects or step.is_peek
+                may_change = step.may_change or self._has_peeks or variables.are_items_written
+                is_risky = (has_objects and may_change) or variables.at_risk_from(step)
+                last = position if is_risky and plan.is_exposed and not step.is_peek else last
+        return last
 
-    def _variable(self, name: str) -> Any:
-        """A module or a class that the loop reaches, but does not name, goes by its import path."""
-        return pkgutil.resolve_name(name) if ":" in name else self._namespace.get(name)
+    def _snapshot(self, opened: OpenedRecord, targets: Targets, exposed: int) -> Snapshot | None:
+        """A snapshot of all that the pass changes before the last point at which a conflict can show."""
+        steps, last, has_streams = self._program.steps, exposed, False
+        for position, event in enumerate(opened.events):
+            step = None if event.number == END else steps[event.number]
+            is_seeded = bool(event.settings and STREAMS in event.settings)
+            if (step and (step.is_peek or step.is_tried)) or (is_seeded and has_streams):
+                last = max(last, position if step and step.is_tried else position - 1)
+            has_streams |= is_seeded
+        events = opened.events[: last + 1]
+        numbers = {event.number for event in events} - {END}
+        active = [
+            steps[number] for number in numbers if not (steps[number].is_peek or steps[number].only_binds)
+        ]
+        if not active:
+            return None
+        values: list[object] = [*opened.objects, *targets.values()]
+        containers: list[object] = []
+        for step in active:
+            names = (step.reads if step.may_change else step.names) | self._variables.at_risk_from(step)
+            for value in map(self._namespace.get, names):
+                is_only_added_to = not step.may_change and kind_of(type(value)) is Kind.VISIBLE
+                (containers if is_only_added_to and type(value) in (list, dict, set) else values).append(
+                    value
+                )
+        return self._snapshots.take(values, containers)
 
-    def _replay(self, record: Record, targets: Targets, done: Container[int]) -> bool:
-        leaves, places = list(record["leaves"]), dict[int, object]()
-        for position in record["with_history"]:
-            leaves[position] = with_lost_history(leaves[position])
-        wanted: dict[object, list[int]] = {}
-        for number, (path, _) in enumerate(record["places"]):
-            wanted.setdefault(path[0], []).append(number)
-        for name in filter(lambda root: isinstance(root, str), wanted):
-            self._locate(record, wanted[name], self._variable(str(name)), places)
-        exposure = ExposureCheck(self._program, record, targets, places)
-        jump = None
-        for position, (number, settings, content) in enumerate(record["events"]):
-            if type(content) is bytes:
-                operands, names, patches, roots = self._opened(content, number, places, leaves)
-                self._locate(record, wanted.get(position, []), roots, places)
-                with exposure.receiving(roots, has_patches=bool(patches)):
-                    for patch in patches:
-                        self._patch(*patch)
-            else:
-                operands, names = content
-            self._namespace.update(names)
-            for name in names if self.unbound else ():
-                self.unbound.pop(name, None)
-            if number != END and jump is None and number not in done:
+    def _replay(
+        self, opened: OpenedRecord, targets: Targets, done: Container[int], exposed: int, streams: PassStreams
+    ) -> bool:
+        exposure = Exposure(() if self._has_peeks else set(map(id, opened.objects))) if exposed >= 0 else None
+        if exposure and (self._variables.are_items_written or opened.has_items):
+            exposure.add(targets[name] for name in self._program.plan.inputs)
+        jump: str | None = None
+        step: Step | None = None
+        for position, event in enumerate(opened.events):
+            watching = exposure if position <= exposed else None
+            settings = dict(event.settings or ())
+            if STREAMS in settings and not streams.take(settings.pop(STREAMS)):  # type: ignore[arg-type]
+                reason = (
+                    "its bookkeeping draws from a random stream that the pass has seeded, and its work too"
+                )
+                lines = [step.line] if step else []
+                raise Conflict(reason, lines=lines, advice="Draw those numbers in a line of their own.")
+            self._receive(event, opened, watching, step)
+            if event.number != END and jump is None and event.number not in done:
+                step = self._program.steps[event.number]
                 with _torch_settings(settings):
-                    jump = self._run(self._program.steps[number], operands, exposure)
-            exposure.end_event(is_last=jump == "break")
+                    if step.is_peek:
+                        self._peek(step, event, watching)
+                    else:
+                        jump = self._run(step, event)
+                suspects = self._variables.at_risk_from(step)
+                self.suspects |= suspects
+                if watching and not step.is_peek and self._program.plan.steps[event.number].is_exposed:
+                    self._check(step, watching, suspects, thorough=position == exposed or jump == "break")
             if jump == "break":
                 return True
-        for name, reason in record["unbound"].items():
-            self._unbind(name, reason)
-        return record["has_broken"]
+        for name, reason in opened.unbound.items():
+            self._namespace.pop(name, None)
+            self.unbound[name] = reason
+        return opened.has_broken
 
-    def _run(self, step: Step, operands: tuple[object, ...], exposure: ExposureCheck) -> str | None:
+    def _receive(
+        self, event: OpenedEvent, opened: OpenedRecord, exposure: Exposure | None, previous: Step | None
+    ) -> None:
+        """Apply an event's patches, and bind its names."""
+        if event.patches:
+            if exposure and previous:
+                self._check(previous, exposure, set(), thorough=True)
+            with exposure.patching() if exposure else contextlib.nullcontext():
+                for kind, target, state in event.patches:
+                    self.has_patched |= kind == "object"
+                    self._has_effects |= kind == "object" or (kind == "assign" and target is not None)
+                    self.patcher.apply(kind, target, state, opened.variable_of(target))
+        if exposure:
+            exposure.add(event.roots)
+        self._namespace.update(event.names)
+        for name in event.names if self.unbound else ():
+            self.unbound.pop(name, None)
+
+    def _check(self, step: Step, exposure: Exposure, suspects: set[str], *, thorough: bool) -> None:
+        """Raise if the steps so far have changed what the work after them has used."""
+        names = self._variables.changed(suspects)
+        if names or exposure.has_changed(thorough=thorough):
+            what = f"`{names[0]}`, which" if names else "an object that"
+            reason = f"the bookkeeping of `{step.name}` changes {what} the pass's work goes on to use"
+            advice = "Give it a copy, or move that line below the work."
+            raise Conflict(reason, [step.name], Remedy.PLAIN_PASS, lines=[step.line], advice=advice)
+
+    def _peek(self, step: Step, event: OpenedEvent, exposure: Exposure | None) -> None:
+        """Confirm that the notebook has what the work has read in its copy."""
+        with contextlib.suppress(Exception):
+            value = eval(step.code, self._namespace)
+            if keys_of([value])[0][0] == event.operands[0]:
+                return exposure.add([value]) if exposure else None
+        raise Conflict(
+            f"a pass's work reads a part of `{step.name}` that the loop has written",
+            [step.name],
+            Remedy.PLAIN_PASS if self._has_effects else Remedy.RETRY,
+            lines=[step.line],
+            advice="Collect the results in a variable that the work does not read, and merge it after the loop.",
+        )
+
+    def _run(self, step: Step, event: OpenedEvent) -> str | None:
         """Run one step of the bookkeeping. Gives the jump that it has made, such as "break", if any."""
-        namespace = self._namespace
-        if step.is_peek:
-            with contextlib.suppress(Exception):
-                value = eval(step.code, namespace)
-                if keys_of([value])[0][0] == operands[0]:
-                    exposure.add([value])
-                    return None
-            reason = f"a pass's work reads a part of `{step.name}` that an earlier pass has written"
-            advice = (
-                "Collect the results in a variable that the work does not read, and merge it after the loop."
-            )
-            raise refusal(reason, self._division.where(step.name), advice=advice)
-        if step.place is not None:
-            self._guard.exempt(eval(step.place, namespace), with_parts=False)
-        namespace[OPERANDS], start = operands, perf_counter()
+        namespace, had_effects = self._namespace, self._has_effects
+        self._has_effects |= not (step.only_binds or step.place)
+        namespace[OPERANDS], start = event.operands, perf_counter()
         try:
-            exec(step.code, namespace)
+            if step.place is None:
+                exec(step.code, namespace)
+            else:
+                with self._variables.patching(eval(step.place, namespace), step.name):
+                    exec(step.code, namespace)
         except Exception as error:
             if not step.is_tried:
                 raise
+            self._has_effects = had_effects or step.may_change
             reason = f"writing `{step.name}` raised {type_and_text(error)}, in a `try` that holds work too"
-            advice = "Mend that line, or move it out of the `try`."
-            raise refusal(reason, quoted([step.line], self._division.lines), advice=advice) from error
+            advice = "Move that line out of the `try`."
+            raise Conflict(reason, [step.name], Remedy.PLAIN_PASS, lines=[step.line], advice=advice) from None
         self.seconds[step] += perf_counter() - start
         self.has_begun |= step.place is None
+        self._has_output = self._has_output or self._keeps_output(step)
         jump: str | None = namespace[JUMP]
         return jump
 
-    def _opened(self, data: bytes, number: int, places: dict[int, object], leaves: list[object]) -> Any:
-        try:
-            return open_event(data, places, leaves, self._gpu)
-        except Exception as error:
-            where = "" if number == END else quoted([self._program.steps[number].line], self._division.lines)
-            raise TransferError(
-                f"A value of the pass cannot be rebuilt in the notebook: {type_and_text(error)}{where}\n"
-                "Keep only the parts that you need, and `del` other names at the end of the loop's body."
-            ) from error
-
-    def _locate(self, record: Record, numbers: list[int], root: object, places: dict[int, object]) -> None:
-        """Add to `places` the objects under `root` that the record refers to by these numbers."""
-        for number in numbers:
-            path, class_name = record["places"][number]
-            with contextlib.suppress(LookupError):
-                value = self._follow(root, path[1:])
-                if type(value).__name__ == class_name:
-                    places[number] = value
-            if number not in places:
-                raise Error(
-                    f"A pass refers to `{label(path)}`, which is not as the worker had it. "
-                    "Have the loop keep a copy of that part, or run the cell without %%gpu_map."
-                )
-
-    def _follow(self, value: object, steps: Path) -> Any:
-        states = self._first_states
-        return functools.reduce(
-            lambda at, step: part_at(at, step, states.get(id(at), (0, None))[1]), steps, value
+    def _keeps_output(self, step: Step) -> bool:
+        """Whether a step has written what would be there twice if the pass ran again."""
+        return any(
+            self._division.survey.kind(name) is not VariableKind.LOGGER
+            and type(self._namespace.get(name)) not in traits.BARS
+            for name in step.names & self._division.roles.outlets
         )
-
-    def _patch(self, kind: str, target: Any, state: Any) -> None:
-        """Make a change to one of the notebook's objects that the worker has made to its copy."""
-        if kind == "object":
-            self.has_patched = True
-            apply_patch(target, state)
-        elif kind in ("mode", "place"):
-            if _set_mode(target, state) if kind == "mode" else _move(target, self._gpu, *state):
-                self._guard.accept(target)
-        else:
-            self._guard.exempt(target, with_parts=True)
-            if kind == "model":
-                self._first_states.setdefault(id(target), (target, read_shallow(target)))
-                apply_patch(target, state)
-            elif kind == "gradient":
-                target.grad = None if state is None else state.to(target.device)
-            else:
-                target.load_state_dict(state, strict=False)
-
-    def _unbind(self, name: str, reason: str) -> None:
-        self._namespace.pop(name, None)
-        self.unbound[name] = reason
 
 
 @contextlib.contextmanager
@@ -221,29 +273,3 @@ def _torch_settings(settings: dict[str, object] | None) -> Iterator[None]:
         yield
     finally:
         torch_settings.write(torch, before)
-
-
-def _set_mode(network: Any, flags: list[bool]) -> bool:
-    """Give each part of a network its `training` flag. Say whether that has changed anything."""
-    others = [
-        (part, flag) for part, flag in zip(network.modules(), flags, strict=True) if part.training != flag
-    ]
-    for part, flag in others:
-        part.training = flag
-    return bool(others)
-
-
-def _move(network: Any, gpu: int | None, device: str, dtype: str | None) -> bool:
-    """Move a network to a kind of device, and a dtype. Say whether that has changed anything."""
-
-    def places() -> list[tuple[Any, Any]]:
-        return [(each.device, each.dtype) for each in (*network.parameters(), *network.buffers())]
-
-    torch, before = sys.modules["torch"], places()
-    # A cluster's notebook may have no GPU.
-    is_possible = device and (device != devices.GPU_TYPE or devices.is_available())
-    place = devices.torch_device(gpu) if device == devices.GPU_TYPE and gpu is not None else device
-    is_there = all(each.type == device for each, _ in before)  # A model on several GPUs keeps its split.
-    moves = is_possible and not is_there
-    torch.nn.Module.to(network, device=place if moves else None, dtype=dtype and getattr(torch, dtype))
-    return before != places()

@@ -24,7 +24,6 @@ class RecordFolder:
         self,
         path: str | os.PathLike[str],
         work: Work,
-        shape: str,
         uses: Uses,
         items: Sequence[object],
         seed: Seed | None,
@@ -35,20 +34,14 @@ class RecordFolder:
         self._files = self._folder.files()
         self._older = self._folder.from_earlier_recipes()
         self._item_files = self._folder.item_files(self._keys)
-        self._shape = shape
         self.path, self.seed = self._folder.path, self._folder.seed
         self.count = sum(f"{key}.pkl" in self._files for key in self._keys)
 
     def load(self, current: Pass, device: int | None) -> Record | None:
-        """The pass's record, if it was made for the bookkeeping and the counters that the loop has now."""
+        """The pass's record, if there is one of this format."""
         saved = self._folder.load([self._keys[current.index]], device=device, files=self._files)
         record = cast(Record | None, saved.get(0))
-        fits = record and (record["format"], record["shape"], record["counters"]) == (
-            FORMAT,
-            self._shape,
-            current.counters,
-        )
-        return record if fits else None
+        return record if record and record["format"] == FORMAT else None
 
     def track(self, current: Pass, tracker: Tracker) -> None:
         """Tie a pass's metrics and files to the folder, and save a record that only the notebook has."""

@@ -1,9 +1,9 @@
 """Finds the files through which the passes of a loop reach each other."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from nbgpu._loops.divide.refusals import quoted, refusal
+from nbgpu._loops.conflicts import LateConflict
 from nbgpu._worker.files import FileUse
 
 
@@ -13,10 +13,9 @@ class SharedFiles:
     `overwritten` and `appended_to` name the first that several of them have written, and none has read.
     """
 
-    def __init__(self, lines: Sequence[str]) -> None:
+    def __init__(self) -> None:
         self.overwritten: str | None = None
         self.appended_to: str | None = None
-        self._lines = lines
         self._earlier: dict[FileUse, int] = {}
 
     def add(self, uses: Mapping[FileUse, int]) -> None:
@@ -28,11 +27,11 @@ class SharedFiles:
             other = {"read": "write", "write": "read"}.get(kind)
             if other is not None and (path, other) in self._earlier:
                 reason = f"one pass reads the file `{os.path.basename(path)}`, which another writes"
-                where = quoted(filter(None, [line, self._earlier[path, other]]), self._lines)
-                advice = (
-                    "Give each pass a file of its own, with its item in the name. Do not use the results."
+                raise LateConflict(
+                    reason,
+                    lines=list(filter(None, [line, self._earlier[path, other]])),
+                    advice="Give each pass a file of its own, with its item in the name.",
                 )
-                raise refusal(reason, where, advice=advice)
         for path, kind in uses.keys() & self._earlier.keys():
             if kind == "write":
                 self.overwritten = self.overwritten or os.path.basename(path)

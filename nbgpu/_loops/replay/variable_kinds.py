@@ -2,19 +2,19 @@
 
 import collections
 import functools
-import io
 import itertools
 import logging
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Set
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from nbgpu._code.names import closure_of, code_facts
+from nbgpu._code.names import code_facts
 from nbgpu._environment.modules import history, user_modules
 from nbgpu._environment.modules.module_objects import ModuleObjects
 from nbgpu._environment.modules.module_state import ModuleState
 from nbgpu._loops.divide.variables import Variable, VariableKind
+from nbgpu._loops.notebook_code import NotebookCode, is_outlet_class
 from nbgpu._objects import traits
 from nbgpu._objects.kinds import is_inert
 from nbgpu._objects.parts import is_network_class
@@ -26,7 +26,6 @@ from nbgpu._util.process import current_shell
 from nbgpu._util.walk import Walk
 
 _SAMPLE = 32  # elements of a container that are looked at
-_MOST_SEARCHED = 2000
 
 
 class Variables:
@@ -43,21 +42,24 @@ class Variables:
 
     def _describe(self, name: str) -> Variable | None:
         if name in self._targets:
-            value = self._targets[name]
+            value: Any = self._targets[name]
         elif name in self._lasting and not isinstance(self._namespace.get(name), ModuleType):
             return Variable(VariableKind.LASTING)
         elif name in self._namespace and not (name == "open" and _is_shells(self._namespace[name])):
             value = self._namespace[name]
         else:
             return None
-        facts = list(map(code_facts, notebook_code(value, self._namespace)))
+        facts = list(map(code_facts, NotebookCode([value], self._namespace)))
         parts = (
             [each.reads for each in facts],
             [each.words for each in facts],
             [each.stores for each in facts],
         )
         reads, words, stores = (frozenset().union(*part) for part in parts)
-        return Variable(kind_of_value(value), reads | self._read_in_modules(value) - {name}, words, stores)
+        kind, reads = kind_of_value(value), reads | self._read_in_modules(value) - {name}
+        is_data = kind is VariableKind.OBJECT and hasattr(type(value), "shape")
+        has_weights = kind is VariableKind.NETWORK and any(True for _ in value.parameters())
+        return Variable(kind, reads, words, stores, is_data, has_weights)
 
     @functools.cached_property
     def _objects(self) -> ModuleObjects:
@@ -100,6 +102,8 @@ def kind_of_value(value: Any) -> VariableKind:
         return VariableKind.ITERATOR
     if is_network_class(cls):
         return VariableKind.NETWORK
+    if issubclass(cls, getattr(sys.modules.get("torch.optim"), "Optimizer", ())):
+        return VariableKind.OPTIMIZER
     return (
         VariableKind.MODEL
         if any(hasattr(cls, name) for name in ("predict", "generate"))
@@ -116,10 +120,6 @@ def _kind_of_module(name: str) -> VariableKind:
     return VariableKind.LOGGER if name == "logging" else VariableKind.IMPORT
 
 
-def is_outlet_class(cls: type) -> bool:
-    return issubclass(cls, io.IOBase) or cls in traits.WRITERS
-
-
 def is_outlet(value: object) -> bool:
     """Whether it is a file, a bar, axes or the like, or a container or a method of one."""
     walk = Walk([value], _holders_of_outlets, skip={id(sys.stdout), id(sys.stderr)}, deepest=2)
@@ -131,30 +131,6 @@ def _holders_of_outlets(value: Any) -> Iterable[object]:
     if cls is getattr(sys.modules.get("numpy"), "ndarray", None):
         return list(value.flat[:1]) if value.dtype == object else ()
     return [value.__self__] if cls is MethodType or cls is type(len) else _elements(value)
-
-
-def notebook_code(value: object, namespace: dict[str, Any]) -> Iterator[CodeType]:
-    """The code of the notebook's functions that a value is, or holds near its top."""
-    for each in Walk([value], _holders_of_code, most=_MOST_SEARCHED):
-        if type(each) is FunctionType and each.__globals__ is namespace:
-            yield each.__code__
-
-
-def _holders_of_code(value: Any) -> Iterable[object]:
-    cls = type(value)
-    if cls is FunctionType:
-        return [*(part for _, part in closure_of(value)), value.__defaults__, *vars(value).values()]
-    if issubclass(cls, type):
-        return [*vars(value).values(), *value.__bases__] if value.__module__ == "__main__" else ()
-    if cls is MethodType or cls is classmethod or cls is staticmethod:
-        return [value.__func__, getattr(value, "__self__", None)]
-    if cls is functools.partial:
-        return [value.func, value.args, value.keywords]
-    if cls is property:
-        return [value.fget, value.fset]
-    if issubclass(cls, ModuleType) or value is current_shell() or is_outlet_class(cls):
-        return ()
-    return [cls, *_elements(value), *own_attributes(value).values()]
 
 
 def _elements(value: Any) -> Iterable[object]:

@@ -20,12 +20,14 @@ from nbgpu._capture.late_items import LatePacker
 from nbgpu._display.brief import brief
 from nbgpu._engine.call import Failure
 from nbgpu._environment.seeds import Seed
+from nbgpu._loops.conflicts import Conflict, Remedy, transfer_conflict
 from nbgpu._loops.replay.progress import LoopProgress
 from nbgpu._loops.replay.reading import Pass, PassReader
 from nbgpu._loops.replay.saving import RecordFolder
 from nbgpu._transfer.memory.payload import Payload
 from nbgpu._transfer.pickling.pickler import is_plain
 from nbgpu._transfer.result_placement import ResultPlacement
+from nbgpu._util.errors import TransferError
 
 _MOST_IN_LABEL = 64  # elements of one container
 _SMALL_RECORD = 1 << 16  # bytes
@@ -56,7 +58,8 @@ class PassFeed(Feed):
 class Window:
     """Feeds passes to the workers, and gives them back in order as `due`.
 
-    With `may_break`, a failure is shown only when its turn comes: the plain loop may never get so far.
+    A failure is shown only when its turn comes: the plain loop may never get so far. `check_input` is called
+    after a live input has given a pass, and may raise a `Conflict`.
     """
 
     def __init__(
@@ -66,27 +69,41 @@ class Window:
         reader: PassReader,
         progress: LoopProgress,
         results: ResultList,
-        *,
-        may_break: bool,
+        check_input: Callable[[Pass], None],
     ) -> None:
-        self.turn = 0  # the index of the pass to replay next
+        self.turn = len(results)  # the index of the pass to replay next
+        self.goes_alone = False  # nothing is read ahead of that pass
+        self.reading_seconds = 0.0
         self._feed, self._call, self._packer = feed, feed.call, packer
         self._reader, self._progress = reader, progress
-        self._results, self._may_break = results, may_break
+        self._results, self._check_input = results, check_input
         self._passes: dict[int, Pass] = {}
         self._held_back: Pass | None = None  # until it is known whether it is the last
         self._waiting_bytes = 0
-        self._is_ending = False  # a pass has finished after which the loop cannot go on
+        self._is_ending = False  # a pass is known after which the round cannot go on
+
+    def waiting(self) -> list[Pass]:
+        """The passes that have been read and not replayed, in their order."""
+        return [*self._passes.values(), *([self._held_back] if self._held_back else [])]
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the input has ended, and all its passes have had their turn."""
+        return not (self._feed.has_more or self._passes)
 
     @property
     def due(self) -> Pass | None:
         """The pass whose turn it is, once it has finished."""
         current = self._passes.get(self.turn)
-        return current if current and (current.record or current.failure or current.is_skipped) else None
+        return (
+            current
+            if current and (current.record or current.failure or current.is_skipped or current.conflict)
+            else None
+        )
 
     def drop_due(self) -> None:
         self._waiting_bytes -= self._passes.pop(self.turn).size
-        self._reader.has_replayed = True
+        self.goes_alone = False
         self.turn += 1
 
     def has_room(self) -> bool:
@@ -99,9 +116,7 @@ class Window:
         while feed.added < most and self._may_read() and monotonic() < deadline:
             previous, input_error = self._held_back, None
             try:
-                self._held_back = current = self._reader.read()
-                if current is not None:
-                    self._take(current)
+                self._held_back = self._read()
             except Exception as error:
                 input_error, self._held_back = error, None
             if previous is not None:
@@ -109,6 +124,9 @@ class Window:
             if self._held_back is None:
                 call.total = len(self._results) if input_error is None else call.total
                 return feed.close(input_error)
+            if self.goes_alone or self._held_back.conflict:
+                current, self._held_back = self._held_back, None
+                self._release(current, is_last=True)
             if self._reader.is_live or not feed.is_light:  # The next item may take any time.
                 feed.send()
         feed.send()
@@ -132,12 +150,29 @@ class Window:
 
     def _may_read(self) -> bool:
         """Whether the loop can go on, and its replay keeps up with the workers."""
-        if self._is_ending or self._call.has_ended:
+        if self._is_ending or self._call.has_ended or (self.goes_alone and self._passes):
             return False
         if len(self._passes) <= AHEAD_PER_WORKER * self._call.engine.workers.size:
             return True
         is_full = len(self._passes) > _MOST_WAITING or self._waiting_bytes > _MOST_WAITING_BYTES
         return not (is_full or self.due)
+
+    def _read(self) -> Pass | None:
+        """Read the next pass, and prepare it. If that shows a conflict, the round ends at its turn."""
+        is_new, start = not self._reader.has_waiting, monotonic()
+        current = self._reader.read()
+        self.reading_seconds += monotonic() - start
+        if current is not None:
+            try:
+                self._held_back = current
+                if is_new and self._reader.is_live:
+                    self._check_input(current)
+                self._take(current)
+            except TransferError as error:
+                current.conflict = transfer_conflict(error, Remedy.PLAIN_PASS)
+            except Conflict as conflict:
+                current.conflict = conflict
+        return current
 
     def _take(self, current: Pass) -> None:
         """Enter a pass that has just been read into the results, and prepare it.
@@ -152,22 +187,23 @@ class Window:
             self._reader.count_ahead(current)
             item, current.record = self._reader.item_of(current), self._progress.record_for(current)
             if current.record is None and self._feed.folder is not None and not is_asked_for:
-                current.record = self._feed.folder.load(current, call.placement.chosen_device)
+                saved = self._feed.folder.load(current, call.placement.chosen_device)
+                current.record = saved if saved and self._progress.fits(saved, current) else None
             if not (current.record and current.record["is_full"]):
                 current.payload = payload = self._packer.payload(current.index, item)
                 if type(payload) is Payload:
                     current.size = len(payload.data) + sum(block.size for block in payload.blocks)
         results = self._results
-        assert results._listed is not None and results._labels is not None
-        results._listed.append(item if is_plain(item) and not current.is_skipped else ...)
-        results._labels.append({name: _label(value) for name, value in current.targets.items()})
-        results._grow()
+        add_slot(results, current, item if is_plain(item) and not current.is_skipped else ...)
         self._progress.track(current)
         if self._feed.folder is not None:
             self._feed.folder.track(current, results._tracker)
 
     def _release(self, current: Pass, *, is_last: bool) -> None:
         """Let a pass take its place in the window, and have a worker run it unless it has a record."""
+        if current.conflict is not None:
+            self._passes[current.index], self._is_ending = current, True
+            return
         if is_last:
             self._call.last = current.index
             if current.record is not None and not current.record["is_full"]:
@@ -186,8 +222,6 @@ class Window:
         current = self._passes[failure.position]
         current.failure, current.size = failure, 0
         self._is_ending |= not self._call.options["keep_going"]
-        if not self._may_break:
-            self.announce(current)
 
     def _note_records(self, delivery: Delivery) -> None:
         for index, seconds, record in delivery.successes:
@@ -205,6 +239,14 @@ class Window:
             self._results._put(current.index, None, worker, seconds)
             if record is not None:
                 self._progress.records[current.index] = current.key, record
+
+
+def add_slot(results: ResultList, current: Pass, item: object) -> None:
+    """Give a pass its slot in the loop's results."""
+    assert results._listed is not None and results._labels is not None
+    results._listed.append(item)
+    results._labels.append({name: _label(value) for name, value in current.targets.items()})
+    results._grow()
 
 
 def _label(value: Any, depth: int = 3) -> Any:

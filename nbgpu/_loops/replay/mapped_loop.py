@@ -1,0 +1,233 @@
+"""Runs one loop to its end: in rounds on the workers, and plainly in the notebook where they conflict.
+
+The oldest pass of a round began from the notebook's true state. So when a conflict shows, all that has been
+replayed is right, and only what ran ahead is discarded. Then, in this order:
+
+1. If the conflict has shown that calls change a variable which only collects, the loop is divided anew.
+2. If it has come before, all the rest runs plainly.
+3. Otherwise its own remedy applies, and a new round begins.
+"""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterable, Set
+from typing import Any
+
+from nbgpu._calls.options import Options
+from nbgpu._calls.pool_options import say
+from nbgpu._calls.results import ResultList
+from nbgpu._calls.worker_pool import WorkerPool
+from nbgpu._environment import seeds
+from nbgpu._loops.conflicts import Conflict, LateConflict, Remedy
+from nbgpu._loops.divide import collectors
+from nbgpu._loops.divide.cell import LoopCell
+from nbgpu._loops.divide.division import Division
+from nbgpu._loops.divide.program import JUMP, STEP_NAMES, Program, compile_step
+from nbgpu._loops.divide.variables import VariableKind
+from nbgpu._loops.replay.driver import LoopState, Round
+from nbgpu._loops.replay.grid import Grid, Targets
+from nbgpu._loops.replay.progress import LoopProgress
+from nbgpu._loops.replay.reading import Pass, PassReader
+from nbgpu._loops.replay.remarks import Remarks
+from nbgpu._loops.replay.shadow import Shadow
+from nbgpu._loops.replay.window import add_slot
+from nbgpu._loops.streams import set_states
+
+_CALM = 16  # passes, after which a conflict is forgotten
+_MOST_CONFLICTS = 4  # of different kinds, in so many passes
+_DATA = (VariableKind.PLAIN, VariableKind.IMPORT, VariableKind.FUNCTION)
+
+
+def run_plainly(cell: LoopCell, grid: Grid, passes: Iterable[Targets], namespace: dict[str, Any]) -> bool:
+    """Run the innermost loop's body in the notebook for each of the passes. Say whether one breaks."""
+    code = compile_step(grid.levels[-1].body, cell.filename)
+    try:
+        for targets in passes:
+            namespace.update(targets)
+            exec(code, namespace)
+            if namespace[JUMP] == "break":
+                return True
+        return False
+    finally:
+        for name in STEP_NAMES:
+            namespace.pop(name, None)
+
+
+class MappedLoop:
+    """One run of a loop that has been divided.
+
+    Args:
+        cell: The cell that it stands in.
+        grid: Its passes.
+        shadow: Knows its input.
+        program: Its code, as it is divided at first.
+        divide: Divides it anew, with these collectors. It may raise a `Conflict`.
+        why_strict: What rules out a plain run, if anything.
+    """
+
+    def __init__(
+        self,
+        cell: LoopCell,
+        grid: Grid,
+        shadow: Shadow,
+        program: Program,
+        divide: Callable[[Set[str]], Division],
+        why_strict: str,
+    ) -> None:
+        self._cell, self._grid, self._shadow = cell, grid, shadow
+        self._program, self._divide, self._why_strict = program, divide, why_strict
+        self._recent: list[tuple[int, set[str]]] = []  # the conflicts so far: where, and over what
+        self._told: set[str] = set()  # the variables that a line has named
+
+    def run(
+        self,
+        pool: WorkerPool,
+        namespace: dict[str, Any],
+        options: Options,
+        results: ResultList,
+        progress: LoopProgress,
+        length: int | None,
+    ) -> bool:
+        """Run it, and say whether it has ended with `break`."""
+        grid, division = self._grid, self._program.division
+        shadowed = self._shadow.changed_by(division)
+        reader = PassReader(self._program, grid.passes(), namespace, is_live=grid.is_live)
+        if shadowed:
+            reader.shadow, reader.shadowed = grid.again(self._shadow.items()), min(shadowed)
+            may_resize = any(division.survey.kind(name) is VariableKind.CONTAINER for name in shadowed)
+            length = None if may_resize else length
+        remarks = Remarks(self._cell.lines, grid.levels[0].lineno)
+        self._state = state = LoopState(
+            pool,
+            namespace,
+            options,
+            results,
+            reader,
+            progress,
+            remarks,
+            length,
+            bool(self._why_strict),
+            self._before_change,
+        )
+        state.first_pass_alone = self._shares_objects_with_input() and progress.folder is None
+        try:
+            while (outcome := self._run_round()) is None:
+                pass
+            return outcome
+        except LateConflict as conflict:
+            raise self._located(conflict).too_late(self._cell.lines) from None
+        finally:
+            if not progress.is_plain:
+                if options["seed"] is None:
+                    seeds.draw()  # the draw that `peek` has left out
+                set_states(state.streams)
+
+    def _run_round(self) -> bool | None:
+        """Run a round, and remedy its conflict. Says whether the loop has broken, or None if it goes on."""
+        conflict: Conflict | None
+        try:
+            this = Round(self._program, self._state)
+        except Conflict as early:
+            conflict = early
+        else:
+            if (conflict := this.run()) is None:
+                return this.has_broken
+        if isinstance(conflict, LateConflict):
+            raise conflict
+        remedy = self._remedy_for(conflict)
+        if remedy is Remedy.RETRY:
+            return None
+        self._located(conflict)
+        if self._why_strict:
+            raise conflict.refusal(self._cell.lines, self._why_strict)
+        if not (self._told and self._told.issuperset(conflict.names)):
+            say(conflict.notice(self._cell.lines, is_for_now=remedy is Remedy.PLAIN_PASS))
+            self._told.update(conflict.names or [""])
+        set_states(self._state.streams)
+        self._state.streams = {}
+        return self._run_pass() if remedy is Remedy.PLAIN_PASS else self._run_rest()
+
+    def _remedy_for(self, conflict: Conflict) -> Remedy:
+        index, over = len(self._state.results), set(conflict.names) or {conflict.reason}
+        if conflict.remedy is Remedy.DIVIDED_ANEW:
+            return Remedy.RETRY
+        self._recent = [(at, names) for at, names in self._recent if at > index - _CALM]
+        has_come_before = any(names & over for _, names in self._recent)
+        if conflict.names or conflict.remedy > Remedy.RETRY:
+            self._recent.append((index, over))
+        if (
+            conflict.remedy < Remedy.PLAIN_LOOP
+            and not has_come_before
+            and len(self._recent) <= _MOST_CONFLICTS
+        ):
+            return conflict.remedy
+        if self._try_collectors(conflict.names):
+            self._recent = []
+            return Remedy.RETRY
+        return Remedy.PLAIN_LOOP
+
+    def _before_change(self, current: Pass, names: Collection[str]) -> None:
+        """Raise if a pass that changes these variables is not simply to take effect."""
+        survey, reader = self._program.division.survey, self._state.reader
+        if all(collectors.only_collects(survey, name) for name in names) and self._try_collectors(names):
+            raise Conflict("calls change a variable that only collects", names, Remedy.DIVIDED_ANEW)
+        for name in sorted(self._shadow.reach.among(names)) if reader.shadow is None else ():
+            conflict = self._shadow.conflict(name)
+            if reader.count == current.index + 1 and not reader.is_exhausted:
+                raise conflict
+            if not (
+                self._shadow.is_possible
+                and reader.begin_shadow(self._grid.again(self._shadow.items()), name, current)
+            ):
+                raise LateConflict(conflict.reason, [name])
+            raise conflict
+
+    def _try_collectors(self, names: Collection[str]) -> bool:
+        """Divide the loop anew with these variables in the notebook, if its work can do without them."""
+        division, progress = self._program.division, self._state.progress
+        survey, new = division.survey, set(names) - progress.collecting
+        if not new or any(survey.runs_as_model(name) for name in new):
+            return False
+        with contextlib.suppress(Conflict):
+            other = self._divide(progress.collecting | new)
+            is_gain = other.has_work and other.models_at_home() <= division.models_at_home()
+            if is_gain and not self._shadow.changed_by(other) - {self._state.reader.shadowed}:
+                self._program = Program(other, self._program.body.source, self._cell.filename)
+                progress.divide_anew(self._program)
+                return True
+        return False
+
+    def _run_pass(self) -> bool | None:
+        """Run the next pass in the notebook. Gives the same as `_run_round`."""
+        state = self._state
+        current, progress = state.reader.read(), state.progress
+        assert current is not None
+        state.reader.confirm_input(current)
+        progress.note_change(current.index)
+        progress.half_done, progress.is_plain = current.index, True
+        has_broken = run_plainly(self._cell, self._grid, [current.targets], state.namespace)
+        progress.half_done, progress.is_plain = None, False
+        after = state.reader.key_of(current.targets)
+        progress.note_applied(current.index, current.key, after, has_broken=has_broken)
+        state.reader.note_replay(has_patched=True)
+        add_slot(state.results, current, ...)
+        progress.track(current)
+        state.results._put(current.index, None, None, None)
+        return has_broken if has_broken or state.reader.has_ended else None
+
+    def _run_rest(self) -> bool:
+        self._state.progress.is_plain = True
+        return run_plainly(self._cell, self._grid, self._state.reader.rest(), self._state.namespace)
+
+    def _shares_objects_with_input(self) -> bool:
+        """Whether the notebook's code makes the items from something that a pass is apt to change."""
+        survey, reach = self._program.division.survey, self._shadow.reach
+        shared = map(survey.variable, reach.among(survey.reads(*survey.body) - survey.bound))
+        return reach.runs_code and any(
+            each and each.kind not in _DATA and not each.is_data for each in shared
+        )
+
+    def _located(self, conflict: Conflict) -> Conflict:
+        """The conflict, with the lines that use its variables unless it has its own."""
+        survey = self._program.division.survey
+        conflict.lines = conflict.lines or survey.lines_with(set(conflict.names))
+        return conflict
