@@ -27,7 +27,8 @@ file adds its library's rows as it is loaded. That happens only in a process tha
     a change to the library in a worker     @in_worker                _util/libraries.py            tqdm
     its look in a table of results          traits.DESCRIPTIONS       _objects/traits.py            PIL
 
-`_objects/traits.py` has further tables. A reducer also changes the keys of stored checkpoints, unless it names its purposes (see `pickler.py`).
+`_objects/traits.py` has further tables. A reducer also changes the keys of stored checkpoints, unless it
+names its purposes (see `pickler.py`).
 
 Rows name a class by its package and its name, so a file need not import its library. Read a private name
 plainly or with `libraries.private`, so that a version which has renamed it raises. Give it a default only

@@ -57,7 +57,7 @@ class Conflict(BaseException):
         """The error in place of a plain run. `why_strict` is the option or the name that rules that out."""
         return self._error(
             f"The passes of this loop cannot run side by side: {self.reason}.{quoted(self.lines, source)}\n"
-            f"{self.advice or _INDEPENDENT}\nWithout {why_strict}, the loop would run in the notebook instead."
+            f"{self.advice or _INDEPENDENT}\nWithout {why_strict}, the loop would run in the notebook."
         )
 
     def too_late(self, source: Sequence[str]) -> Error:

@@ -1,4 +1,4 @@
-"""Finds the notebook's functions that a value is or holds, in whatever wrapper, and so the globals it needs."""
+"""Finds the notebook's functions that a value is or holds, in whatever wrapper."""
 
 import functools
 import io

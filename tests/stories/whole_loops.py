@@ -43,8 +43,8 @@ def like_the_plain_loop(notebook, before, loop, check, options=""):
 
 
 def refusal(notebook, before, loop, options=""):
-    """The message with which the loop is refused."""
+    """The message with which the loop is refused under --strict."""
     start(notebook, before)
-    cell = notebook.fail(f"%%gpu_map {options}\n{loop}")
+    cell = notebook.fail(f"%%gpu_map --strict {options}\n{loop}")
     assert cell.error == "Error" and "cannot run side by side" in cell.message, cell.traceback
     return cell.message

@@ -75,7 +75,7 @@ def stop_listening(ids: Iterable[int]) -> None:
 
 
 def observe(value: object, note_read: Observer, note_write: Observer) -> bool:
-    """Tell of each attribute of the object that is read or assigned, even in a pause. False as in `listen`."""
+    """Tell of each attribute that is read or assigned, even in a pause. False as in `listen`."""
     cls = type(value)
     if not _hook(cls):
         return False

@@ -124,7 +124,7 @@ class RunningPass:
         return dict.fromkeys(plan.deleted - self._names.keys(), "") | unbound
 
     def _note_functions(self, values: list[object]) -> None:
-        """Note the globals that the notebook's functions among some values read, since a step may call them."""
+        """Note the globals that the notebook's functions among some values read. A step may call them."""
         while values:
             found = NotebookCode(values, self._names)
             new = {name for code in found for name in code_facts(code).reads} - self._functions_read

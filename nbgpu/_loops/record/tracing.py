@@ -150,7 +150,7 @@ class _Globals(dict[str, Any]):
 
 
 def _set_class(value: object, cls: type) -> None:
-    """Exchange an object's class. The garbage collector expects an instance of a Python class to hold that."""
+    """Exchange an object's class. The garbage collector expects it to hold a Python class."""
     former = type(value)
     if cls not in _CONTAINERS:
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(cls))

@@ -44,5 +44,6 @@ def variable_of(place: Place) -> str:
 def conflict_over(place: Place) -> Conflict:
     path, part = place
     is_attribute = type(part) is str and part not in (ELEMENTS, ORDER)
-    reason = f"a pass changes `{label([*path, str(part)] if is_attribute else path)}`, which the next one starts from"
+    changed = label([*path, str(part)] if is_attribute else path)
+    reason = f"a pass changes `{changed}`, which the next one starts from"
     return Conflict(reason, [variable_of(place)], Remedy.RETRY)

@@ -115,7 +115,7 @@ class Round:
         self._conflict: Conflict | None = None
 
     def run(self) -> Conflict | None:
-        """Run to the loop's end, or to a conflict. The passes that were not replayed go back to the reader."""
+        """Run to the loop's end, or to a conflict. After that, the reader has the rest again."""
         call, feed = self._call, self._feed
         try:
             with background.showing(call):

@@ -103,7 +103,7 @@ class LoopProgress:
                 self._at_start.setdefault(label(path), self._mark(label(path)))
 
     def discard_from(self, index: int) -> None:
-        """Forget this pass, which has conflicted. Those that ran ahead of it stay for as long as they `fit`."""
+        """Forget this pass, which has conflicted. Those that ran ahead of it stay while they fit."""
         del self._keys[index:]
         self.records.pop(index, None)
 

@@ -1,4 +1,4 @@
-"""What a mapped loop tells the user beside its conflicts: where it has gained little, or may have differed."""
+"""What a mapped loop says beside its conflicts: where it has gained little, or may have differed."""
 
 from collections.abc import Mapping, Sequence
 from time import monotonic

@@ -225,7 +225,7 @@ class Replayer:
             [step.name],
             Remedy.PLAIN_PASS if self._has_effects else Remedy.RETRY,
             lines=[step.line],
-            advice="Collect the results in a variable that the work does not read, and merge it after the loop.",
+            advice="Collect the results in another variable, and merge that after the loop.",
         )
 
     def _run(self, step: Step, event: OpenedEvent) -> str | None:

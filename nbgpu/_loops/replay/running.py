@@ -101,8 +101,8 @@ class CellRun:
             )
             if is_run and variable and variable.kind in (VariableKind.NETWORK, VariableKind.MODEL):
                 self._tell(
-                    f"`{ast.unparse(call)}` in line {loop.lineno} runs in the notebook, as it makes the loop's "
-                    f"items. To have the workers do that, loop over its inputs, and call it in the body."
+                    f"`{ast.unparse(call)}` in line {loop.lineno} runs in the notebook, as it makes the "
+                    "items. To have the workers do that, loop over its inputs, and call it in the body."
                 )
 
     def items(self, number: int, iterable: Any) -> Iterable[Any]:
