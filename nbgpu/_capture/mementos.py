@@ -187,9 +187,13 @@ class _Pickle(Serializer):
         for device in {region.device for region in self.regions if region.device is not None}:
             with devices.memory.on(device):
                 devices.memory.synchronize()
-        contents = b"".join(segments.digests(self.regions))
+        # Regions are sorted by address, which is chance for the arrays that pickling itself makes.
+        order = {block: at for at, block in enumerate(dict.fromkeys(each.block for each in self.locations))}
+        digests = segments.digests(self.regions)
+        contents = b"".join(digests[block] for block in order)
+        locations = [each._replace(block=order[each.block]) for each in self.locations]
         names = [id(part.function if type(part) is _Template else part) for part in self.parts]
-        self.key = xxhash.xxh3_128_digest(self.data), contents, self.locations, names
+        self.key = xxhash.xxh3_128_digest(self.data), contents, locations, names
 
     def persistent_id(self, obj: Any) -> int | None:
         if id(obj) not in self._positions:

@@ -130,7 +130,7 @@ def _is_notebooks(value: object) -> bool:
 
 def _wraps_notebooks(value: Any) -> bool:
     """Whether it is a library's closure around a function of the notebook's, as `jax.vmap` gives."""
-    home = sys.modules.get(value.__globals__.get("__name__")) if type(value) is FunctionType else None
+    home = sys.modules.get(str(value.__globals__.get("__name__"))) if type(value) is FunctionType else None
     if home is None or vars(home) is not value.__globals__:
         return False
     return any(True for _ in NotebookCode([value], vars(sys.modules["__main__"])))

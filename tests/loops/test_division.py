@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import pytest
 
-from nbgpu import Error
+from nbgpu._loops.conflicts import Conflict
 from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.cell import LoopCell, nested_loop
 from nbgpu._loops.divide.division import Division
@@ -227,33 +227,25 @@ def test_shape_goes_by_the_bookkeeping_alone():
 
 
 @pytest.mark.parametrize(
-    ("body", "reason", "lines", "copy"),
+    ("body", "reason", "lines"),
     [
-        (
-            "total = work(total, x)",
-            "each pass changes `total`, and the next one's work needs it",
-            [3],
-            "total",
-        ),
-        ("y = work(out, x)\nout.append(y)", "each pass changes `out`, and the next", [3, 4], "out"),
-        ("y = work(x)\ndf = net(df, y)", "each pass changes `df`, and the next", [4], "df"),
-        ("work(x)\nos.environ[x] = '1'", "passes leave something in the module `os`", [4], None),
-        ("work(x)\nglobals()[x] = 1", "`globals` hides which variables they share", [4], None),
-        ("exec(work(x))", "`exec` hides which variables they share", [3], None),
+        ("total = work(total, x)", "each pass changes `total`, and the next one's work needs it", {3}),
+        ("y = work(out, x)\nout.append(y)", "each pass changes `out`, and the next", {3, 4}),
+        ("y = work(x)\ndf = net(df, y)", "each pass changes `df`, and the next", {4}),
+        ("df, y = work(df)\nout.append(work(y))", "each pass changes `df`, and the next", {3}),
+        ("work(x)\nos.environ[x] = '1'", "passes leave something in the module `os`", {4}),
+        ("work(x)\nglobals()[x] = 1", "`globals` hides which variables the passes share", {4}),
+        ("exec(work(x))", "`exec` hides which variables the passes share", {3}),
     ],
 )
-def test_refusals(body, reason, lines, copy):
-    with pytest.raises(Error) as caught:
+def test_conflicts_in_the_text(body, reason, lines):
+    with pytest.raises(Conflict) as caught:
         divide(body)
-    first, *others = str(caught.value).splitlines()
-    assert first.startswith(f"The passes of this loop cannot run side by side: {reason}")
-    quoted = [f"  line {number}: {body.splitlines()[number - 3]}" for number in lines]
-    assert [line for line in others if line.startswith("  line")] == quoted
-    if copy:
-        assert f"add --copy {copy}." in str(caught.value)
-        assert not divide(body, copied=copy).roles.kept
-    else:
-        assert "--copy" not in str(caught.value)
+    assert caught.value.reason.startswith(reason) and set(caught.value.lines) == lines
+
+
+def test_a_copied_variable_is_not_kept():
+    assert not divide("total = work(total, x)", copied="total").roles.kept
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.stories.libraries import names_of
-from tests.stories.whole_loops import like_the_plain_loop, refusal, start
+from tests.stories.whole_loops import like_the_plain_loop, start
 
 PANDAS = "import pandas as pd\ndf = pd.DataFrame({'text': ['a', 'bb', 'ccc'], 'n': [1, 2, 3]})"
 PYPLOT = "import matplotlib.pyplot as plt"
@@ -372,7 +372,7 @@ def test_a_break_ends_the_results_at_its_pass(notebook):
 def test_a_loop_of_builtins_stays_in_the_notebook_and_says_so(notebook):
     cell = notebook.run("%%gpu_map\nout = []\nfor i in iter(range(3)):\n  out.append(str(i).upper())")
     assert notebook.value("out") == ["0", "1", "2"]
-    assert "line 3 ran in the notebook, as it calls only builtins" in cell.stdout
+    assert "line 3 runs in the notebook, as it calls only builtins" in cell.stdout
 
 
 def test_a_name_that_cannot_travel_is_left_unbound_and_a_closed_file_in_silence(notebook):
@@ -413,128 +413,6 @@ def test_each_pass_has_its_own_repeatable_stream_of_a_generator(notebook, genera
     assert runs[0] == runs[1] and len(set(runs[0])) == 8
 
 
-CHAINED = {
-    "fed back": ("x = 1", "for i in range(3):\n  x = f(x)", "`x`", 3),
-    "a recurrent state": (
-        "net, h = nn.Linear(3, 3), X[0]",
-        "for row in X:\n  y = f(row)\n  h = net(h + y)",
-        "`h`",
-        4,
-    ),
-    "set by the first pass": ("", "for i in range(3):\n  if i == 0: base = f(i)\n  y = f(base)", "`base`", 4),
-    "set by the first pass, behind a handler": (
-        "base = 0",
-        "for i in range(3):\n  if i == 0: base = f(i)\n  try: y = f(base)\n  except Exception: y = None",
-        "`base`",
-        4,
-    ),
-    "read by a function": (
-        "last = 0\ndef g(i): return i + last",
-        "for i in range(3):\n  y = g(i)\n  last = y",
-        "`last`",
-        3,
-    ),
-    "a global": ("n = 0\ndef g():\n  global n\n  n += 1", "for i in range(3):\n  g()", "`n`", 3),
-    "a list in a function": ("log = []\ndef g(i): log.append(i)", "for i in range(3):\n  g(i)", "`log`", 3),
-    "a class's counter": (
-        "class Job:\n  made = 0\n  def __init__(self): Job.made += 1",
-        "for i in range(3):\n  Job()",
-        "`Job.made`",
-        3,
-    ),
-    "an array in a function": ("A = np.zeros(3)\ndef g(i): A[i] = 1", "for i in range(3):\n  g(i)", "`A`", 3),
-    "a large array": ("A = np.zeros(2**21)\ndef g(i): A[i] = 1", "for i in range(3):\n  g(i)", "`A`", 3),
-    "a frame in a function": (
-        f"{PANDAS}\ndef g(i): df.loc[i, 'n'] = 9",
-        "for i in range(3):\n  g(i)",
-        "`df`",
-        3,
-    ),
-    "another name for the list": (
-        "out = []\nsame = out",
-        "for i in range(3):\n  out.append(f(len(same)))",
-        "`same`",
-        3,
-    ),
-    "the element before": ("xs = [1, 0, 0]", "for i in (1, 2):\n  xs[i] = f(xs[i - 1])", "`xs`", 3),
-    "a key that is not there yet": ("d = {0: 1}", "for i in (1, 2):\n  d[i] = f(d[i - 1])", "`d`", 3),
-    "a queue that grows": ("todo = [1]", "for x in todo:\n  if f(x) < 9: todo.append(f(x))", "`todo`", 3),
-    "the next element": ("xs = [1, 2, 3]", "for i, x in enumerate(xs):\n  xs[(i + 1) % 3] = f(x)", "`xs`", 3),
-    "an input that reads the sum": (
-        "total = 0\ndef more():\n  while total < 9: yield 1",
-        "for x in more():\n  total += f(x)",
-        "`total`",
-        3,
-    ),
-    "one item twice": ("row = [1]", "for r in [row, row]:\n  r.append(f(len(r)))", "`r`", 3),
-    "an iterator that is read on": (
-        "rest = iter(range(9))",
-        "for i in rest:\n  if f(i) > 2: break",
-        "`rest`",
-        2,
-    ),
-    "a stored object that the work goes on with": (
-        "rows = []",
-        "for i in range(3):\n  row = [i]\n  rows.append(row)\n  rows[-1].append(1)\n  y = f(len(row))",
-        "`rows`",
-        5,
-    ),
-    "a reused buffer in a sum": (
-        "total = 0\ndef batches():\n  b = np.zeros(2)\n  for i in range(3):\n    b[:] = i\n    yield b",
-        "for b in batches():\n  f(b)\n  total = total + b",
-        "`b`",
-        4,
-    ),
-    "one scratch file": (
-        "",
-        "for i in range(3):\n  torch.save(i, 'best.pt')\n"
-        "  with contextlib.suppress(Exception): torch.load('best.pt')",
-        "`best.pt`",
-        4,
-    ),
-    "the file of the pass before": (
-        "for i in range(3): np.save(f'{i}.npy', 0)",
-        "for i in range(2):\n  np.save(f'{i + 1}.npy', 1)\n  with open(f'{i}.npy', 'rb'): pass",
-        "`1.npy`",
-        4,
-    ),
-    "a pruned walk": ("", "for _, dirs, _ in os.walk('.'):\n  dirs[:] = f(len(dirs)) * []", "`dirs`", 3),
-    "a part of the frame that is written to": (
-        f"{PANDAS}\ndef fit(part): return part.sum(numeric_only=True).sum()",
-        "for k in (1, 2):\n  train = df[df.n != k]\n  df.loc[k - 1, 'oof'] = fit(train)",
-        "`df`",
-        3,
-    ),
-    "a setting that some passes make": (
-        "",
-        "for i in range(3):\n  if i: os.environ['NBGPU_TEST_RATE'] = 'x'\n  f(i)",
-        "`os`",
-        3,
-    ),
-    "a key that is not there yet, behind a bare handler": (
-        "d = {0: 1}",
-        "for i in (1, 2):\n  try: d[i] = f(d[i - 1])\n  except: pass",
-        "`d`",
-        3,
-    ),
-    "an inner loop that only the bookkeeping can end": (
-        "total = 0\ndef grow(row, x): row.append(x)",
-        "for i in range(3):\n  row = [f(i)]\n  while len(row) < 3:\n    grow(row, total)\n"
-        "  total += sum(row)",
-        "`total`",
-        4,
-    ),
-    "names by reflection": ("", "for i in range(3):\n  if 'y' not in globals(): y = f(i)", "`globals`", 3),
-}
-
-
-@pytest.mark.parametrize("name", CHAINED)
-def test_passes_that_depend_on_each_other_are_refused_by_variable_and_line(notebook, name):
-    before, loop, variable, line = CHAINED[name]
-    message = refusal(notebook, before, loop)
-    assert variable in message and f"line {line}: " in message and "without %%gpu_map" in message
-
-
 def test_passes_that_write_one_file_are_told_of(notebook):
     start(notebook, "def note(i, mode):\n  with open(mode, mode) as file: file.write(str(i))")
     assert "appended to `a` side by side" in notebook.run("%%gpu_map\nfor i in range(3): note(i, 'a')").stdout
@@ -550,30 +428,18 @@ def test_a_heading_is_printed_above_the_line_of_its_bookkeeping(notebook):
     assert cell.stdout == "fold 0\n1\nfold 1\n2\nfold 2\n5\n"
 
 
-def test_a_change_to_the_users_own_module_is_refused(notebook):
-    (notebook.folder / "tally_of_calls.py").write_text(
+def test_what_a_pass_adds_to_the_users_own_module_comes_home(notebook, write):
+    write(
+        "tally_of_calls",
         "import warnings\ncalls = []\ndef note(i): calls.append(i)\n"
-        "def read(): warnings.warn('old', FutureWarning); return calls\n"
+        "def read(): warnings.warn('old', FutureWarning); return calls\n",
     )
-    before = "sys.path.insert(0, os.getcwd())\nimport tally_of_calls"
-    try:
-        start(notebook, before)
-        notebook.run("%%gpu_map\nfor i in range(3):\n  seen = tally_of_calls.read()")
-        assert notebook.value("seen is tally_of_calls.calls")
-        assert "`tally_of_calls.calls`" in refusal(
-            notebook, before, "for i in range(3):\n  tally_of_calls.note(i)"
-        )
-    finally:
-        notebook.run("sys.path.pop(0); del sys.modules['tally_of_calls']")
-
-
-def test_a_refused_pass_has_changed_nothing_and_those_before_it_stand(notebook):
-    before = "log, out = [], []\ndef g(i):\n  if i == 2: log.append(i)\n  return i"
-    message = refusal(notebook, before, "for i in range(5):\n  out.append(g(i))")
-    assert "add --copy log" in message
-    assert notebook.value("out, log") == ([0, 1], [])
-    notebook.run("%%gpu_map --copy log\nfor i in range(5):\n  out.append((g(i), len(log)))")
-    assert notebook.value("out[2:], log") == ([(0, 0), (1, 0), (2, 1), (3, 0), (4, 0)], [])
+    start(notebook, "import tally_of_calls")
+    notebook.run("%%gpu_map --strict\nfor i in range(3):\n  seen = tally_of_calls.read()")
+    assert notebook.value("seen is tally_of_calls.calls")
+    notebook.run("del seen")
+    notebook.run("%%gpu_map --strict\nfor i in range(5):\n  tally_of_calls.note(i)")
+    assert notebook.value("tally_of_calls.calls") == [0, 1, 2, 3, 4]
 
 
 @pytest.mark.parametrize(
@@ -583,7 +449,7 @@ def test_a_refused_pass_has_changed_nothing_and_those_before_it_stand(notebook):
         ("%%gpu_map --background\nfor i in range(2): abs(i)", ["--background needs the loop's heading"]),
         ("%%gpu_map --copy nothing\nfor i in range(2): os.getpid()", ["`nothing` cannot be copied"]),
         ("%%gpu_map i in range(2) --explain\ni", ["--explain is for a cell with a whole `for` loop"]),
-        ("%%gpu_map\nfor os.x in range(2): os.getpid()", ["target must be one or more names"]),
+        ("%%gpu_map i in range(2) --strict\ni", ["--strict is for a cell with a whole `for` loop"]),
     ],
 )
 def test_a_cell_that_cannot_be_mapped_is_a_usage_error(notebook, cell, words):

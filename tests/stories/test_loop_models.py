@@ -3,7 +3,7 @@
 import pytest
 
 from tests.stories.libraries import names_of, needs
-from tests.stories.whole_loops import like_the_plain_loop, refusal, start
+from tests.stories.whole_loops import ends_as_plainly, falls_back, like_the_plain_loop, refusal, start
 
 NET = """
 net, out = make(9), []
@@ -115,11 +115,12 @@ FINE = {
         "[listed(m.predict(A)) for m in zoo.values()], zoo['pipe'] is pipe",
     ),
 }
+# The last is what the line under the cell names. Where it is empty, trying the workers again is enough.
 CHAINED = {
     "epochs": (
         OPTIMIZER,
         "for epoch in range(3):\n  opt.zero_grad()\n  loss_of(net).backward()\n  opt.step()",
-        "`net",
+        "`opt`",
     ),
     "accumulated gradients": (
         f"{NET}\nnet.eval()",
@@ -136,7 +137,7 @@ CHAINED = {
         f"{NET}\nnet.eval()",
         "for i in range(2):\n  if i == 0: net.zero_grad()\n  loss_of(net).backward()\n"
         "  out.append(net[0].weight.grad.sum().item())\n  if i == 1: net.zero_grad()",
-        "uses `net` as an earlier one has left it",
+        "`net",
     ),
     "running statistics": (NET, "for i in range(3):\n  out.append(loss_of(net).item())", "running_"),
     "an optimizer's momentum": (
@@ -147,7 +148,8 @@ CHAINED = {
     ),
     "loaded by some passes": (
         f"{NET}\nnet.eval()",
-        "for i in range(3):\n  if i == 1: net.load_state_dict(states[0])\n  out.append(loss_of(net).item())",
+        "for i in range(6):\n  if i % 2: net.load_state_dict(states[i // 2])\n"
+        "  out.append(loss_of(net).item())",
         "uses `net` as an earlier one has left it",
     ),
     "used before it is loaded": (
@@ -158,13 +160,13 @@ CHAINED = {
     "used before its mode is set": (
         "net, out = nn.Dropout(1.0), []",
         "for i in range(3):\n  out.append(net(X).sum().item())\n  net.eval()",
-        "`net.training`",
+        "",
     ),
     "converted there and back": (
         f"{NET}\nnet.eval()",
         "for dtype in (torch.bfloat16, torch.float32):\n  net.to(dtype)\n"
         "  out.append(net(X.to(dtype)).sum().item())",
-        "`net`",
+        "",
     ),
     "trained after a move": (
         f"{NET}\nnet.eval()\ndef nudge(): net[0].bias.data += 1",
@@ -178,24 +180,25 @@ CHAINED = {
         "`net`",
     ),
     "a token fed back": (
-        "net, ids = nn.Embedding(5, 5), torch.tensor([1])",
+        "net, ids = nn.Embedding.from_pretrained(X[:5]), torch.tensor([1])",
         "for _ in range(4):\n  token = net(ids)[-1].argmax()\n  ids = torch.cat([ids, token[None]])",
         "`ids`",
     ),
     "a warm start": (
-        f"{SKLEARN}\nwood = RandomForestRegressor(warm_start=True)",
-        "for n in (2, 3):\n  wood.set_params(n_estimators=n).fit(A, y)",
+        f"{SKLEARN}\nwood = RandomForestRegressor(warm_start=True, random_state=0)",
+        "for n in range(2, 8):\n  wood.set_params(n_estimators=n).fit(A, y)\n  out.append(wood.predict(A))",
         "`wood",
     ),
     "scored before it is fitted": (
         f"{SKLEARN}\nmodel.fit(A, y)",
-        "for n in (4, 6):\n  out.append(model.score(A, y))\n  model.fit(A[:n], y[:n])",
+        "for n in (4, 5, 6, 7):\n  out.append(model.score(A, y))\n  model.fit(A[:n], y[:n])",
         "`model",
     ),
     "another parameter in each pass": (
         SKLEARN,
-        "for given in ({'alpha': 9}, {'fit_intercept': False}):\n  model.set_params(**given).fit(A, y)",
-        "uses `model` as an earlier one has left it",
+        "for given in ({'alpha': 9}, {'fit_intercept': False}):\n  model.set_params(**given).fit(A, y)\n"
+        "out = model.coef_",
+        "",
     ),
 }
 
@@ -206,32 +209,42 @@ def test_what_a_pass_overwrites_comes_home(notebook, name):
 
 
 @pytest.mark.parametrize("name", names_of(CHAINED))
-def test_a_model_that_carries_state_between_passes_is_refused(notebook, name):
+def test_a_model_that_carries_state_between_passes_ends_as_in_the_plain_loop(notebook, name):
     before, loop, words = CHAINED[name]
-    assert words in refusal(notebook, before, loop)
+    assert words in ends_as_plainly(notebook, before, loop).stdout
 
 
 @pytest.mark.libraries
-def test_an_epoch_loop_is_told_what_to_do_and_changes_nothing(notebook):
-    message = refusal(notebook, f"{OPTIMIZER}\nbefore = whole(net)", CHAINED["epochs"][1])
-    assert "line 5: opt.step()" in message and "run the cell without %%gpu_map" in message
+def test_an_epoch_loop_runs_plainly_under_one_line_or_changes_nothing(notebook):
+    loop = CHAINED["epochs"][1].replace("loss_of(net)", "(loss_of(net) * torch.rand(()))")
+    line = falls_back(notebook, OPTIMIZER, loop, "torch.rand(()).item()")
+    assert "`opt` trains a model" in line and "(line 5: opt.step())" in line
+    refusal(notebook, f"{OPTIMIZER}\nbefore = whole(net)", loop)
     assert notebook.value("whole(net) == before")
-    option = message.partition("add ")[2].partition(".\n")[0]
     loop = (
         "for steps in (1, 1, 2):\n  for _ in range(steps):\n    loss_of(net).backward(); opt.step()\n"
         "  out.append(net)"
     )
-    notebook.run(f"%%gpu_map {option}\n{loop}")
-    assert notebook.value("whole(net) == before, whole(out[0]) == whole(out[1]) != whole(out[2])") == (
-        True,
-        True,
-    )
+    notebook.run(f"%%gpu_map --copy net,opt\n{loop}")
+    assert notebook.value("whole(net) == before")
+    assert notebook.value("whole(out[0]) == whole(out[1]) != whole(out[2])")
 
 
-def test_another_change_in_a_librarys_object_is_one_warning_with_the_path(notebook):
-    start(notebook, "net = nn.Sequential(nn.Dropout(0.5))\ndef weaken(): net[0].p /= 2")
-    cell = notebook.run("%%gpu_map\nfor i in range(4):\n  weaken()")
-    assert cell.stderr.count("Warning") == 1 and "`net.0.p`" in cell.stderr
+@pytest.mark.libraries
+def test_an_epoch_that_an_object_hides_ends_in_the_worker_at_its_first_step(notebook):
+    before = f"""{OPTIMIZER}
+class Trainer:
+    def __init__(self, net, opt): self.net, self.opt = net, opt
+    def epoch(self): loss_of(self.net).backward(); self.opt.step(); here()
+trainer = Trainer(net, opt)"""
+    assert "`trainer.opt` trains" in falls_back(notebook, before, "for epoch in range(3):\n  trainer.epoch()")
+    assert notebook.value("passes_at_home(), len(os.listdir('places'))") == (3, 3)
+
+
+def test_the_advice_for_a_model_in_training_mode_lets_it_run_in_the_workers(notebook):
+    before, loop, _ = CHAINED["running statistics"]
+    assert "call its `eval()` before the loop" in falls_back(notebook, before, loop)
+    like_the_plain_loop(notebook, f"{before}\nnet.eval()", loop, "out", "--strict")
 
 
 def test_a_model_whose_mode_each_pass_sets_is_opened_once_in_each_worker(notebook):

@@ -378,13 +378,20 @@ def is_new(j):
 """
 
 
-@pytest.mark.parametrize(("function", "alone"), [("number", 0), ("is_first", True), ("is_new", True)])
-def test_a_tally_that_looks_like_a_cache_is_none(notebook, write, function, alone):
+@pytest.mark.parametrize(
+    ("function", "alone", "in_a_loop"),
+    [
+        ("number", 0, [0, 1, 2] * 2),
+        ("is_first", True, [True, False, False] * 2),
+        ("is_new", True, [True] * 3 + [False] * 3),
+    ],
+)
+def test_a_tally_that_looks_like_a_cache_is_none(notebook, write, function, alone, in_a_loop):
     write("tallies", TALLIES)
     notebook.run(f"from tallies import {function} as f")
     assert mapped(notebook, "f(j % 3)", "j in range(12)") == [alone] * 12
-    cell = notebook.fail("%%gpu_map\nout = []\nfor j in range(4):\n    out.append(f(j))")
-    assert "a pass changes `tallies." in cell.message
+    notebook.run("%%gpu_map\nout = []\nfor j in range(6):\n    out.append(f(j % 3))")
+    assert notebook.value("out") == in_a_loop
 
 
 def test_a_whole_loop_keeps_a_part_of_a_module_that_it_does_not_name(notebook, write):
@@ -403,10 +410,10 @@ def test_a_whole_loop_sets_what_a_modules_function_reads(notebook, project, assi
     assert notebook.value("seen, project.cfg.width") == ([0, 1, 2, 3], 3)
 
 
-def test_a_whole_loop_whose_passes_change_a_module_is_refused(notebook, project):
+def test_a_strict_loop_whose_passes_change_a_module_is_refused(notebook, project):
     notebook.run("from project import step\ndel project")
     cell = notebook.finish(
-        notebook.start("%%gpu_map\nseen = []\nfor j in range(4):\n    seen.append(step())")
+        notebook.start("%%gpu_map --strict\nseen = []\nfor j in range(4):\n    seen.append(step())")
     )
     assert cell.error == "Error" and "`project." in cell.message
 

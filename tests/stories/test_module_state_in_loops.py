@@ -138,12 +138,12 @@ def f(j):
 
 def refusal_of(notebook, work):
     """The message of a loop that must not run in the workers."""
-    return notebook.fail(f"%%gpu_map\n{LOOP.format(work)}").message
+    return notebook.fail(f"%%gpu_map --strict\n{LOOP.format(work)}").message
 
 
 def values_of(notebook, work):
     """The values of a loop that runs in the workers, with nothing to warn of."""
-    cell = notebook.run(f"%%gpu_map\n{LOOP.format(work)}")
+    cell = notebook.run(f"%%gpu_map --strict\n{LOOP.format(work)}")
     assert "Warning" not in cell.stderr, cell.stderr
     return notebook.value("out")
 
@@ -153,8 +153,10 @@ def test_a_change_is_seen_and_undone(notebook, write, kind):
     write("changer", CHANGERS[kind])
     notebook.run("from changer import f")
     assert "a pass changes `" in refusal_of(notebook, "f(j)")
-    notebook.run("%%gpu_map -o after j in [9, 9]\nf(j)")
-    assert notebook.value("after[0]") == notebook.value("f(9)")
+    notebook.run("%%gpu_map --keep-going -o after\nfor j in [9, 9]:\n    raise ValueError(f(j))")
+    assert (
+        notebook.value("[error.args[0] for error in after.errors.values()]") == [notebook.value("f(9)")] * 2
+    )
 
 
 @pytest.mark.parametrize("kind", CHANGERS)

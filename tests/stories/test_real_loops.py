@@ -5,7 +5,7 @@ import string
 import pytest
 
 from tests.stories.libraries import needs
-from tests.stories.whole_loops import like_the_plain_loop, refusal, start
+from tests.stories.whole_loops import falls_back, like_the_plain_loop, refusal, start
 
 LETTERS = [prefix + letter for prefix in ("", "##") for letter in string.ascii_lowercase]
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *LETTERS]
@@ -93,12 +93,12 @@ def test_a_model_that_each_pass_moves_to_the_device(notebook, on_device):
 
 
 @pytest.mark.libraries
-def test_an_epoch_loop_is_refused(notebook, on_device):
+def test_an_epoch_loop_runs_in_the_notebook(notebook, on_device):
     before = f"{on_device}net = make().to(device).eval()\nopt = torch.optim.SGD(net.parameters(), 0.1)"
     loop = (
         "for epoch in range(3):\n    net(X.to(device)).sum().backward()\n    opt.step()\n    opt.zero_grad()"
     )
-    assert "`net.0.weight`" in refusal(notebook, before, loop)
+    assert "`opt` trains a model" in falls_back(notebook, before, loop)
 
 
 @pytest.mark.slow

@@ -50,8 +50,7 @@ class _OwnValue:
         """A stand-in, unless a ledger serves as well."""
         parts = reachable([value], stop=in_place.filled()).values()
         unreadable = [part for part in parts if is_opaque(part) and fingerprint(part, ()) is None]
-        is_long = type(value) in (dict, list, set) and len(value) > _LONG
-        if not (unreadable or is_long or id(value) in in_place.own_parts):
+        if not (unreadable or _is_long(value) or id(value) in in_place.own_parts):
             return None
         # What lies behind a file or a connection is its own machinery. A thread's variables are the user's.
         return cls(value, {id(part) for part in unreadable if not isinstance(part, threading.local)})
@@ -160,7 +159,11 @@ class Attributes:
         keys = now.keys() & bound.expected.keys() if bound.caches is None else now.keys()
         values = {key: now[key] for key in keys if not _is_pythons(key, now[key])}
         own = {key: each for key, each in values.items() if key not in bound.own}
-        own = {key: each for key, each in own.items() if each is bound.expected.get(key)}
+        # The code does not reach what was left out on purpose, so it is enough to see that it is still there.
+        values |= {
+            key: id(each) for key, each in own.items() if each is bound.expected.get(key) and _is_long(each)
+        }
+        own = {key: each for key, each in own.items() if each is values[key] is bound.expected.get(key)}
         for address, part in in_place.unsent.items():
             if address.home == home and (address.links or now.get(address.name) is part):
                 own[address.path] = part
@@ -210,6 +213,10 @@ class Attributes:
         for bound in homes.values():
             for key, value in bound.own.items():
                 write(bound.holder, key, value)
+
+
+def _is_long(value: Any) -> bool:
+    return type(value) in (dict, list, set) and len(value) > _LONG
 
 
 def _is_pythons(key: object, value: object) -> bool:

@@ -155,7 +155,8 @@ class Audit:
             aspects = {aspect for aspect in all_aspects if not self._is_accounted_for(node, aspect)}
             if not aspects:
                 continue
-            if id(node.value) not in self._unpatched.ledger.nodes and self.overwrites.can_take(node, aspects):
+            is_known = id(node.value) not in self._unpatched.ledger.nodes
+            if is_known and self.overwrites.can_take(node, aspects) and not verdicts.is_table_of_hooks(node):
                 self.overwrites.take(node)
             else:
                 self._refuse(node, aspects)

@@ -13,6 +13,7 @@ import collections
 import contextlib
 import functools
 import operator
+import pkgutil
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
@@ -126,8 +127,9 @@ class Overwrites:
 
     def _node_at(self, path: Path) -> Node | None:
         try:
-            return self._node_of(functools.reduce(part_at, path[1:], self._names[path[0]]))
-        except LookupError:  # An earlier pass has replaced it.
+            root = pkgutil.resolve_name(path[0]) if ":" in path[0] else self._names[path[0]]
+            return self._node_of(functools.reduce(part_at, path[1:], root))
+        except (LookupError, AttributeError):  # An earlier pass has replaced it.
             return None
 
     def _token(self, key: object) -> Hashable:

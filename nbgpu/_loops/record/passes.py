@@ -12,6 +12,7 @@ from nbgpu._loops.record.recorder import Recorder, Unsendable
 from nbgpu._loops.record.running_pass import RunningPass
 from nbgpu._loops.records import FORMAT, Record, Refusal
 from nbgpu._objects.ledger import is_same, label, reachable
+from nbgpu._protocol.messages import BINDING
 from nbgpu._transfer.memory.mapping_cache import PrivateMapping
 from nbgpu._util.errors import TransferError
 from nbgpu._worker.copies import Copies
@@ -35,6 +36,7 @@ def note_originals(
     """
     bound = [name for entry in group.entries for name in entry.binds if name in names]
     variables = {name: names[name] for name in bound if name not in plan.copied}
+    variables |= {} if plan.copied else _bound_in_modules(group)  # A module may be among the copied.
     copied = reachable(names[name] for name in bound if name in plan.copied)
     is_tracked = not group.entries[0].is_read_only
     group.notes = Originals(variables, _Either(copied, foreign), mappings, is_tracked=is_tracked)
@@ -118,6 +120,18 @@ def _add_late_patches(current: RunningPass) -> None:
     except Unsendable:
         for path, _ in current.audit.overwrites.changed():
             current.audit.refused.setdefault(path[0], label(path))
+
+
+def _bound_in_modules(group: Group) -> dict[str, object]:
+    """The values that a group gives the user's modules and their classes, by their import paths."""
+    bindings = (entry.value for entry in group.entries if entry.name == BINDING and entry.value.is_users)
+    return {
+        f"{home.module}:{'.'.join([*home.steps, key])}": value
+        for home, values, *_ in bindings
+        for key, value in values.items()
+        if all(type(step) is str and step.isidentifier() for step in (*home.steps, key))
+        and not any(step.endswith("__") for step in home.steps)
+    }
 
 
 def _with_item(plan: LoopPlan, copies: Copies) -> dict[str, object]:

@@ -3,6 +3,7 @@
 from nbgpu._environment.generator_objects import is_generator_class
 from nbgpu._objects.ledger import CONTENT, ELEMENTS, Node, label
 from nbgpu._objects.leniency import is_vouched_cache
+from nbgpu._objects.parts import is_network_class, is_tensor
 from nbgpu._util.torch_internals import BUFFERS
 
 
@@ -37,3 +38,9 @@ def is_training_statistic(node: Node) -> bool:
     if table is None or table.selector != BUFFERS or table.parent is None:
         return False
     return bool(vars(table.parent.value).get("training"))
+
+
+def is_table_of_hooks(node: Node) -> bool:
+    """Whether torch keeps hooks in it. Their keys are counted in each process, so no other can take them."""
+    owner = node.parent and node.parent.value
+    return (is_network_class(type(owner)) or is_tensor(owner)) and "hooks" in str(node.selector)

@@ -44,6 +44,7 @@ def variable_of(place: Place) -> str:
 def conflict_over(place: Place) -> Conflict:
     path, part = place
     is_attribute = type(part) is str and part not in (ELEMENTS, ORDER)
-    changed = label([*path, str(part)] if is_attribute else path)
+    root, *steps = [*path, str(part)] if is_attribute else path
+    changed = label([str(root).replace(":", "."), *steps])
     reason = f"a pass changes `{changed}`, which the next one starts from"
     return Conflict(reason, [variable_of(place)], Remedy.RETRY)

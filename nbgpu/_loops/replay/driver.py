@@ -335,7 +335,7 @@ class Round:
                 window.announce(each)
         if self._conflict:
             call.stopped_as = WITHDRAWN
-            loop.progress.discard_from(window.turn)
+            loop.progress.discard_from(window.turn, keeps_later=not self._conflict.names)
             self._reader.give_back(window.waiting())
         loop.remarks.note_unbound(self._replayer.unbound)
         if not self._conflict:

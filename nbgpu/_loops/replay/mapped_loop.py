@@ -230,4 +230,6 @@ class MappedLoop:
         """The conflict, with the lines that use its variables unless it has its own."""
         survey = self._program.division.survey
         conflict.lines = conflict.lines or survey.lines_with(set(conflict.names))
+        if conflict.names and not conflict.lines:  # It lies in a module, which the user's functions lead to.
+            conflict.lines = survey.lines_with(set(filter(survey.is_function, survey.reads(*survey.body))))
         return conflict

@@ -8,6 +8,7 @@ run notes each variable of the bookkeeping at its start and at its end, and the 
 import bisect
 import functools
 import io
+import pkgutil
 from collections.abc import Iterable
 from typing import Any
 
@@ -102,10 +103,12 @@ class LoopProgress:
                 self._lists[label(path)] = path
                 self._at_start.setdefault(label(path), self._mark(label(path)))
 
-    def discard_from(self, index: int) -> None:
-        """Forget this pass, which has conflicted. Those that ran ahead of it stay while they fit."""
+    def discard_from(self, index: int, *, keeps_later: bool) -> None:
+        """Forget this pass, which has conflicted. Those that are kept serve again if they still fit."""
         del self._keys[index:]
-        self.records.pop(index, None)
+        self.records = {
+            at: each for at, each in self.records.items() if at < index or (keeps_later and at > index)
+        }
 
     def close(self) -> None:
         """Note how the cell has left the variables."""
@@ -238,7 +241,9 @@ class LoopProgress:
         try:
             if name in self._lists:
                 root, *steps = self._lists[name]
-                value = functools.reduce(part_at, steps, self._namespace[root])
+                value = functools.reduce(
+                    part_at, steps, pkgutil.resolve_name(root) if ":" in root else self._namespace[root]
+                )
             return _Same(value) if name in self._roles.outlets else content_key(value)
         except Exception:
             return id(value)
