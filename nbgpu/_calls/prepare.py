@@ -12,7 +12,7 @@ from nbgpu._capture.items import ListPacker
 from nbgpu._capture.late_items import LatePacker
 from nbgpu._capture.surroundings import add_module_state, add_patches
 from nbgpu._capture.unnamed import Unnamed
-from nbgpu._devices.placement import gpu_for_results
+from nbgpu._devices.placement import gpu_for_results, gpu_of_variables
 from nbgpu._engine.call import Sink
 from nbgpu._engine.engine import Engine
 from nbgpu._engine.lasting import Lasting, SetupStep
@@ -94,6 +94,9 @@ def _prepare(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHa
 
     positions, seed = sink.select(request, placement, uses)
     shared, payloads, lent, use = _copy_data(packer, graph, request, positions, lasting)
+    if work.runner.lands_with_variables:  # Only now are all the variables known.
+        gpu = gpu_of_variables(backend.notebook_gpus, use.named, use.holding) or gpu
+        placement = ResultPlacement(gpu.index if gpu else None, options["to"], streaming=request.yields)
     if options["background"]:  # Many such calls may be queued, each with the same variables.
         shared = for_queue(shared)
         payloads = [for_queue(each) if type(each) is Payload else each for each in payloads]

@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from pathlib import Path
 
 from nbgpu._devices.cuda import driver, libraries
@@ -100,6 +100,18 @@ def gpu_for_results(notebook_gpus: Sequence[Gpu], assignments: Sequence[GpuAssig
         return current
     seen = driver.devices_in_use()  # A mask that was changed too late may have added the pool's.
     return used[0] if seen is None or used[0].index < len(seen) else current
+
+
+def gpu_of_variables(notebook_gpus: Sequence[Gpu], named: Set[int], holding: Set[int]) -> Gpu | None:
+    """The notebook's GPU on which code with these variables would compute, or None if they point at none.
+
+    A GPU that they name, as `device = torch.device("cuda:3")` does, counts for more than one that is only
+    `holding` their data, since code moves its data there. Of several, it is the current one or the first.
+    """
+    for indices in (named, holding):
+        if gpus := {gpu.index: gpu for gpu in notebook_gpus if gpu.index in indices}:
+            return gpus.get(libraries.current_gpu(), gpus[min(gpus)])
+    return None
 
 
 def check_count(name: str, value: int | None) -> None:

@@ -18,6 +18,7 @@ class PassRunner(BodyRunner):
     """
 
     audits = True
+    lands_with_variables = True  # where the plain loop would have made them
 
     def __init__(self, code: CodeType, plan: LoopPlan) -> None:
         super().__init__(code)

@@ -36,6 +36,8 @@ class Runner:
 
     The core then warns of none of that, and watches each copy, however few the items are.
     """
+    lands_with_variables: ClassVar[bool] = False
+    """Whether its CUDA values land on the GPU that the call's variables use, and not on the current one."""
     write_back_advice: ClassVar[str] = (
         "Return the value instead, or put a bare %%gpu_map above the whole `for` loop."
     )

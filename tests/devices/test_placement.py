@@ -6,7 +6,7 @@ import pytest
 
 from nbgpu._devices.cuda import driver
 from nbgpu._devices.cuda.inventory import Gpu
-from nbgpu._devices.placement import gpu_for_results, place, thread_variables, usable_cores
+from nbgpu._devices.placement import gpu_for_results, gpu_of_variables, place, thread_variables, usable_cores
 from nbgpu._util import cgroups
 from nbgpu._util.errors import OptionError
 
@@ -127,6 +127,24 @@ def test_results_avoid_a_gpu_that_nothing_else_uses(monkeypatch, pool, current, 
     monkeypatch.delitem(sys.modules, "cupy", raising=False)
     monkeypatch.setattr(driver, "devices_in_use", lambda: None if current is None else GPUS)
     assert gpu_for_results(GPUS, place(GPUS, None, pool, None)) == GPUS[expected]
+
+
+@pytest.mark.parametrize(
+    ("named", "holding", "expected"),
+    [
+        (set(), set(), None),
+        ({2}, set(), 2),
+        (set(), {2}, 2),
+        ({2}, {0, 1}, 2),
+        ({0, 1, 2}, set(), 1),
+        (set(), {0, 2}, 0),
+        ({9}, {2}, 2),
+        ({9}, set(), None),
+    ],
+)
+def test_variables_point_at_the_gpu_that_they_name_or_else_lie_on(monkeypatch, named, holding, expected):
+    monkeypatch.setattr("nbgpu._devices.cuda.libraries.current_gpu", lambda: 1)
+    assert gpu_of_variables(GPUS, named, holding) == (None if expected is None else GPUS[expected])
 
 
 def test_results_land_only_where_the_notebook_can_use_them(monkeypatch):

@@ -99,6 +99,15 @@ def test_data_parallel_uses_each_of_the_workers_gpus_once(four_gpus, pool, ids, 
     assert four_gpus.value("list(nbgpu.map(lambda i: numbers(model), [0]))") == [arrived]
 
 
+@pytest.mark.parametrize("pool", ["--gpus 0,1", "--gpus 2,3 --gpus-per-worker 2"])
+def test_a_whole_loops_values_land_on_the_gpu_that_its_variables_name(four_gpus, pool):
+    four_gpus.run(f"%gpu_pool {pool}\ndevice = torch.device('cuda:3')\nmake = lambda: (device, os.getpid())")
+    four_gpus.run("import os\nmade = []")
+    four_gpus.run("%%gpu_map\nfor i in range(2):\n    made.append(make())")
+    assert four_gpus.value("[(str(at), pid == os.getpid()) for at, pid in made]") == [("cuda:3", False)] * 2
+    assert four_gpus.value("str(nbgpu.map(lambda i: device, [0])[0])") != "cuda:3"
+
+
 def test_a_split_result_is_gathered_on_a_gpu_of_the_pool(four_gpus):
     four_gpus.run("%gpu_pool --gpus 2,3 --gpus-per-worker 2")
     four_gpus.run("make = lambda i: (hooked('cpu', 0, 1)[0], parallel(torch.nn.Linear(2, 2), [0, 1]))")
