@@ -17,6 +17,7 @@ import torch
 from benchmarks.bench import MIB, check
 from benchmarks.contestants import Nbgpu
 from benchmarks.loops import check_values
+from benchmarks.steps import PLAIN
 from benchmarks.table import time_global
 
 
@@ -138,6 +139,47 @@ def whole_loop(bench):
                 check_values(bench.cell.outputs, expected, 1e-3)
     for who, seconds in samples.items():
         bench.record("whole-loop", seconds[1:], who=who)
+
+
+def independent_loop(bench):
+    body = "with torch.no_grad():\n    outputs.append(net(batch).cpu())"
+    _beside_the_plain_cell(bench, "independent-loop", "net = small_network()", body)
+
+
+def epoch_loop(bench):
+    setup = "net = small_network()\noptimizer = torch.optim.SGD(net.parameters(), 0.1)"
+    body = """optimizer.zero_grad()
+loss = torch.nn.functional.mse_loss(net(batch), batch)
+loss.backward()
+optimizer.step()
+outputs.append(loss.item())"""
+    _beside_the_plain_cell(bench, "epoch-loop", setup, body)
+
+
+def stateful_loop(bench):
+    body = "outputs.append(model.respond(batch).cpu())"
+    _beside_the_plain_cell(bench, "stateful-loop", "model = Recurrence()", body)
+
+
+def _beside_the_plain_cell(bench, step, setup, body):
+    """Time a loop's cell plainly and under `%%gpu_map`, by turns and each time after a new `setup`.
+
+    A pass sleeps for 20 ms, and then runs `body` on its `batch`. The first turn only warms the workers.
+    """
+    notebook, magic = vars(bench.cell), _magic_of(bench)
+    batches = torch.rand(bench.scaled(100, 6), 32, 64, device=bench.device)
+    loop = "outputs = []\nfor batch in batches:\n" + textwrap.indent(f"time.sleep(0.02)\n{body}", "    ")
+    ways = {PLAIN: lambda: exec(loop, notebook), bench.who: lambda: magic("", loop)}
+    samples, outputs = {who: [] for who in ways}, {}
+    with mock.patch.dict(notebook, batches=batches):
+        for _ in range(1 + bench.scaled(5, 1)):
+            for who, run in ways.items():
+                exec(setup, notebook)
+                samples[who].append(bench.timed(run)[0])
+                outputs[who] = notebook["outputs"]
+            check_values(outputs[bench.who], outputs[PLAIN], 1e-3)
+    for who, seconds in samples.items():
+        bench.record(step, seconds[1:], who=who)
 
 
 def running_sum(bench):

@@ -3,7 +3,7 @@
 import statistics
 from typing import NamedTuple
 
-from benchmarks.steps import BY_HOST
+from benchmarks.steps import BY_HOST, PLAIN
 
 
 class Reference(NamedTuple):
@@ -64,6 +64,7 @@ TABLE = [
     *(Row(f"16 small trainings on {n} workers", "train", f"train-{n}") for n in (2, 4, 8)),
 ]
 
+_PLAIN_CELL = Reference("the plain cell", PLAIN)
 CLAIMS = [
     Row("Restart to the next result", "restart", "restart"),
     Row("Killed workers to the next result", "restart", "replace"),
@@ -78,6 +79,14 @@ CLAIMS = [
         "whole-loop",
         "whole-loop",
         beside=Reference("with its heading on the magic's line", "heading"),
+    ),
+    *(
+        Row(f"A whole loop of 100 {passes}", step, step, beside=_PLAIN_CELL)
+        for step, passes in {
+            "independent-loop": "independent passes of over 20 ms",
+            "epoch-loop": "such passes that each step an optimizer",
+            "stateful-loop": "such passes whose dependence a method hides",
+        }.items()
     ),
     Row("Memory growth while a whole loop sums 600 x 8 MiB", "running-sum", "running-sum", "MiB"),
     Row("3 items overwrite a tensor of 40% of the GPU", "forty", "forty"),

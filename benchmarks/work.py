@@ -72,6 +72,25 @@ def train(item):
     return os.getpid(), loss.item()
 
 
+def small_network():
+    torch.manual_seed(0)
+    layers = torch.nn.Linear(64, 512), torch.nn.Tanh(), torch.nn.Linear(512, 64)
+    return torch.nn.Sequential(*layers).to(DEVICE)
+
+
+class Recurrence:
+    """Each output depends on the calls before it, which the text of a loop around it does not show."""
+
+    def __init__(self):
+        self.net, self.state = small_network(), torch.zeros(64, device=DEVICE)
+
+    @torch.no_grad()
+    def respond(self, batch):
+        output = self.net(batch + self.state)
+        self.state = output.mean(0)
+        return output
+
+
 def objective(trial, steps):
     """Ten epochs of a small regression, with a chance to be pruned after each."""
     import optuna
