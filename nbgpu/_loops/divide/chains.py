@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.roles import Roles
+from nbgpu._loops.divide.survey import LoopSurvey
 from nbgpu._loops.divide.variables import VariableKind
 
 
