@@ -30,6 +30,8 @@ class Interrupts:
         self.allowed = False
         self.raised = False
         self._serial = self._ended = -2
+        self._report_unraisable = sys.unraisablehook
+        sys.unraisablehook = self._note_unraisable
 
     def begin(self, serial: int) -> None:
         """A batch with this serial number begins."""
@@ -67,6 +69,14 @@ class Interrupts:
         if self.allowed and self.interrupted == self._serial and not _is_importing(frame):
             self.allowed, self.raised = False, True
             raise KeyboardInterrupt
+
+    def _note_unraisable(self, unraisable: "sys.UnraisableHookArgs") -> None:
+        """Interrupt again if a finalizer was hit. Python drops what one raises, so the item goes on."""
+        is_main = threading.current_thread() is threading.main_thread()
+        if unraisable.exc_type is KeyboardInterrupt and self.raised and is_main:
+            self.raised, self.allowed = False, True
+        else:
+            self._report_unraisable(unraisable)
 
 
 def _is_importing(frame: FrameType | None) -> bool:

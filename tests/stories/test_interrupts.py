@@ -44,6 +44,16 @@ def test_workers_that_obey_live_on_and_finished_items_are_kept(notebook, marks, 
     assert notebook.value("list(r)") == [0, 1, 2, -3, -4, -5, -6, -7]
 
 
+def test_an_interrupt_that_a_finalizer_swallows_is_repeated_and_not_shown(notebook, marks):
+    before = worker_pids(notebook)
+    notebook.run("class Slow:\n    def __del__(self): mark('finalizing'), time.sleep(600)")
+    cell = notebook.start("%%gpu_map i in range(1)\nSlow()\ntime.sleep(600)")
+    marks.wait("finalizing")
+    stop(notebook, cell)
+    assert "Exception ignored" not in cell.text
+    assert worker_pids(notebook) == before
+
+
 @pytest.mark.parametrize(
     "deaf",
     [
