@@ -65,3 +65,9 @@ def _reduce_model(pickler: Pickler, model: Any) -> Any:
 @traits.CACHES.register("transformers", "PreTrainedTokenizerBase ProcessorMixin")
 def _is_set_for_each_text(tokenizer: object, name: str) -> bool:
     return name == "_in_target_context_manager"
+
+
+@traits.CACHES.register("transformers", "Pipeline")
+def _is_call_count(pipeline: object, name: str) -> bool:
+    """The count only decides when a hint about batches is logged."""
+    return name == "call_count"
