@@ -31,6 +31,15 @@ def _starts_anew(estimator: Any) -> bool:
     return is_own and not getattr(estimator, "warm_start", False)
 
 
+@traits.LASTING_STATE.register("sklearn", "KDTree BallTree")
+def _size_of_tree(tree: Any, owner: object) -> object:
+    """A neighbours tree is built once, and a query only moves the statistics in its pickle.
+
+    Those are nobody's concern where the tree is private to an estimator.
+    """
+    return [tree.data.shape] if owner is None or is_estimator(owner) else None
+
+
 def is_estimator(value: object) -> bool:
     return issubclass(type(value), getattr(sys.modules.get("sklearn.base"), "BaseEstimator", ()))
 

@@ -53,6 +53,7 @@ def gives_the_plain_values(notebook, before, loop, check="out"):
     notebook.run(loop, history=False)
     assert values == nearly(notebook.value(check))
     assert ": Warning:" not in cell.text  # A library's own have longer names.
+    assert "Traceback" not in cell.text  # as from a pass that was stopped
     return cell, is_here
 
 
@@ -254,6 +255,22 @@ for fold in range(5):
     pids.append(pid)
 """
     runs_in_the_workers(notebook, TREES, loop, "out, model.objective, listed(model.predict_proba(rows))")
+
+
+@needs("sklearn")
+@pytest.mark.parametrize("algorithm", ["kd_tree", "ball_tree"])
+def test_queries_of_nearest_neighbours(notebook, algorithm):
+    before = f"""
+from sklearn.neighbors import NearestNeighbors
+index = NearestNeighbors(n_neighbors=2, algorithm={algorithm!r}).fit(X.numpy())
+"""
+    loop = """
+for row in X.numpy():
+    (distances, _), pid = with_pid(index.kneighbors([row]))
+    out.append(listed(distances))
+    pids.append(pid)
+"""
+    runs_in_the_workers(notebook, before, loop)
 
 
 @needs("gymnasium")
