@@ -189,7 +189,7 @@ class _Pickle(Serializer):
                 devices.memory.synchronize()
         # Regions are sorted by address, which is chance for the arrays that pickling itself makes.
         order = {block: at for at, block in enumerate(dict.fromkeys(each.block for each in self.locations))}
-        digests = segments.digests(self.regions)
+        digests = list(segments.digests(self.regions))
         contents = b"".join(digests[block] for block in order)
         locations = [each._replace(block=order[each.block]) for each in self.locations]
         names = [id(part.function if type(part) is _Template else part) for part in self.parts]
