@@ -12,10 +12,12 @@ _INDEPENDENT = "Workers can share a loop whose passes need nothing from each oth
 class Remedy(enum.IntEnum):
     """The least that makes the loop right again. Each discards the passes that ran ahead."""
 
-    DIVIDED_ANEW = -1  # as the next, with other bookkeeping
-    RETRY = 0  # the workers begin anew, from the notebook's present state
-    PLAIN_PASS = 1  # one pass runs in the notebook first
-    PLAIN_LOOP = 2  # all the rest does
+    ADAPT = (
+        0  # the workers begin anew, from the notebook's present state and with what the conflict has shown
+    )
+    RETRY = 1  # the same with nothing learnt, so it may well come again
+    PLAIN_PASS = 2  # one pass runs in the notebook first
+    PLAIN_LOOP = 3  # all the rest does
 
 
 class Conflict(BaseException):

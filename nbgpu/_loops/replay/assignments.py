@@ -1,5 +1,6 @@
 """Finds the pass that has read what an earlier one assigned, while its worker still had the old value."""
 
+import collections
 from collections.abc import Hashable
 
 from nbgpu._loops.conflicts import Conflict, Remedy
@@ -8,10 +9,14 @@ from nbgpu._objects.ledger import ELEMENTS, Path, label
 
 
 class StalePlaces:
-    """The attributes, keys and globals that the passes of one round have changed so far."""
+    """The attributes, keys and globals that the passes of one round have changed so far.
 
-    def __init__(self) -> None:
+    `counts` has, for the whole loop, how many passes have changed each place.
+    """
+
+    def __init__(self, counts: collections.Counter[Place]) -> None:
         self._parts: dict[Path, set[Hashable]] = {}
+        self._counts = counts
 
     def __bool__(self) -> bool:
         return bool(self._parts)
@@ -19,13 +24,16 @@ class StalePlaces:
     def add(self, record: Record) -> None:
         for path, part in record.get("assigned", ()):
             self._parts.setdefault(path, set()).add(part)
+            self._counts[path, part] += 1
 
     def check(self, record: Record) -> None:
         """Raise unless the pass is known to have overwritten each of them, or to have left it alone."""
         for path, parts in self._parts.items():
             read = _first_read(parts, record.get("reads", {}).get(path))
             if read:
-                raise conflict_over((path, min(read, key=str)))
+                part = min(read, key=lambda each: (-self._counts[path, each], str(each)))
+                is_chain = self._counts[path, part] > 1  # and so no state that is made on first use
+                raise conflict_over((path, part), Remedy.PLAIN_LOOP if is_chain else Remedy.RETRY)
 
 
 def _first_read(stale: set[Hashable], reads: Reads | None) -> set[Hashable]:
@@ -41,10 +49,10 @@ def variable_of(place: Place) -> str:
     return str(part if path == GLOBALS else path[0])
 
 
-def conflict_over(place: Place) -> Conflict:
+def conflict_over(place: Place, remedy: Remedy) -> Conflict:
     path, part = place
     is_attribute = type(part) is str and part not in (ELEMENTS, ORDER)
     root, *steps = [*path, str(part)] if is_attribute else path
     changed = label([str(root).replace(":", "."), *steps])
     reason = f"a pass changes `{changed}`, which the next one starts from"
-    return Conflict(reason, [variable_of(place)], Remedy.RETRY)
+    return Conflict(reason, [variable_of(place)], remedy)

@@ -3,6 +3,7 @@
 A round begins by capturing the notebook's variables, and lasts until the loop ends or a conflict stops it.
 """
 
+import collections
 import dataclasses
 import weakref
 from collections.abc import Callable, Collection
@@ -22,7 +23,7 @@ from nbgpu._environment import generator_objects
 from nbgpu._loops.conflicts import Conflict, LateConflict, Remedy, transfer_conflict
 from nbgpu._loops.divide.division import NAME_THE_VARIABLES
 from nbgpu._loops.divide.program import Program
-from nbgpu._loops.records import GLOBALS, Record
+from nbgpu._loops.records import GLOBALS, Place, Record
 from nbgpu._loops.replay import assignments
 from nbgpu._loops.replay.progress import LoopProgress, spare_copy
 from nbgpu._loops.replay.reading import Pass, PassReader
@@ -64,6 +65,7 @@ class LoopState:
     before_change: Callable[[Pass, Collection[str]], None]  # may raise: a pass is about to change variables
     first_pass_alone: bool = False  # the input may read what a pass changes, so none is read ahead of it
     folder: RecordFolder | None = None
+    changes: collections.Counter[Place] = dataclasses.field(default_factory=collections.Counter)
     streams: dict[str, Any] = dataclasses.field(default_factory=dict)  # as in `Replayer`
 
 
@@ -108,7 +110,7 @@ class Round:
         self._window = Window(feed, packer, self._reader, progress, results, self._check_input)
         self._window.goes_alone = loop.first_pass_alone and not self._start
         self._steps_print = any(_PRINTING.intersection(step.code.co_names) for step in program.steps)
-        self._stale = assignments.StalePlaces()
+        self._stale = assignments.StalePlaces(loop.changes)
         self._has_checked_steps = False
         self._follows_gap = False  # the previous pass was not replayed
         self._drawn_from: set[Path] = set()  # the random generators that passes have drawn from
@@ -199,7 +201,7 @@ class Round:
             return self._check_failure(current)
         since = record.get("since", 0)
         if since > self._plan.since and progress.has_changes(self._plan.since, since):
-            raise Conflict("its record was made after those of the earlier passes", (), Remedy.RETRY)
+            raise Conflict("its record was made after those of the earlier passes", (), Remedy.ADAPT)
         self._stale.check(record)
         for (path, facet), index in progress.changed.items():
             is_used = (path, facet.partition(" ")[0]) in record["used"]
@@ -220,14 +222,14 @@ class Round:
         if refusal is not None:
             remedy = Remedy.PLAIN_LOOP if refusal.is_lasting else Remedy.PLAIN_PASS
             raise Conflict(refusal.reason, refusal.names, remedy, advice=refusal.advice)
-        conflict = assignments.conflict_over(assigned[0])
         if (
             record.get("is_by_chance") and not self._loop.is_strict
-        ):  # Only here are the numbers the plain ones.
-            conflict.remedy = Remedy.PLAIN_PASS
-            raise conflict
+        ):  # Only here are its numbers the plain ones.
+            raise assignments.conflict_over(assigned[0], Remedy.PLAIN_PASS)
         if self._untraced(record) and not self._variables.read_by_steps.isdisjoint(names):
-            raise conflict  # The steps need each assignment in its turn.
+            raise assignments.conflict_over(
+                assigned[0], Remedy.ADAPT
+            )  # Steps need each assignment in its turn.
 
     def _check_failure(self, current: Pass) -> None:
         """Raise if a pass may have failed only because it ran in a worker, or ran ahead."""
@@ -239,7 +241,7 @@ class Round:
         has_changed = any(index >= self._start for index in self._loop.progress.changed.values())
         is_speculative = current.index > self._start and (self._stale or has_peeks or has_changed)
         if is_speculative and not isinstance(error, Error):
-            raise Conflict(f"pass {current.index} fails where it runs ahead", (), Remedy.RETRY)
+            raise Conflict(f"pass {current.index} fails where it runs ahead", (), Remedy.ADAPT)
 
     def _take_turn(self, current: Pass) -> None:
         """Replay the pass that is due. One that was skipped or has failed has no record."""
@@ -260,9 +262,9 @@ class Round:
             reason = f"the bookkeeping changes `{names[0]}`, which the work reads"
             raise Conflict(reason, names, Remedy.RETRY)
         elif places := self._untraced(record):
-            raise assignments.conflict_over(places[0])
+            raise assignments.conflict_over(places[0], Remedy.ADAPT)
 
-    def _untraced(self, record: Record) -> list[Any]:
+    def _untraced(self, record: Record) -> list[Place]:
         """The places that the pass has changed, and whose reads this round's passes do not report."""
         return [each for each in record.get("assigned", ()) if each[0] not in {GLOBALS, *self._plan.traced}]
 

@@ -4,7 +4,7 @@ The oldest pass of a round began from the notebook's true state. So when a confl
 replayed is right, and only what ran ahead is discarded. Then, in this order:
 
 1. If the conflict has shown that calls change a variable which only collects, the loop is divided anew.
-2. If it has come before, all the rest runs plainly.
+2. If the same has just come before, all the rest runs plainly.
 3. Otherwise its own remedy applies, and a new round begins.
 """
 
@@ -33,7 +33,7 @@ from nbgpu._loops.replay.window import add_slot
 from nbgpu._loops.streams import set_states
 
 _CALM = 16  # passes, after which a conflict is forgotten
-_MOST_CONFLICTS = 4  # of different kinds, in so many passes
+_MOST_CONFLICTS = 6  # of different kinds, in so many passes
 _DATA = (VariableKind.PLAIN, VariableKind.IMPORT, VariableKind.FUNCTION)
 
 
@@ -75,7 +75,7 @@ class MappedLoop:
     ) -> None:
         self._cell, self._grid, self._shadow = cell, grid, shadow
         self._program, self._divide, self._why_strict = program, divide, why_strict
-        self._recent: list[tuple[int, set[str]]] = []  # the conflicts so far: where, and over what
+        self._recent: list[tuple[int, Conflict]] = []  # the latest conflicts, each with its pass
         self._told: set[str] = set()  # the variables that a line has named
 
     def run(
@@ -134,7 +134,7 @@ class MappedLoop:
         if isinstance(conflict, LateConflict):
             raise conflict
         remedy = self._remedy_for(conflict)
-        if remedy is Remedy.RETRY:
+        if remedy <= Remedy.RETRY:
             return None
         self._located(conflict)
         if self._why_strict:
@@ -147,29 +147,27 @@ class MappedLoop:
         return self._run_pass() if remedy is Remedy.PLAIN_PASS else self._run_rest()
 
     def _remedy_for(self, conflict: Conflict) -> Remedy:
-        index, over = len(self._state.results), set(conflict.names) or {conflict.reason}
-        if conflict.remedy is Remedy.DIVIDED_ANEW:
-            return Remedy.RETRY
-        self._recent = [(at, names) for at, names in self._recent if at > index - _CALM]
-        has_come_before = any(names & over for _, names in self._recent)
-        if conflict.names or conflict.remedy > Remedy.RETRY:
-            self._recent.append((index, over))
-        if (
-            conflict.remedy < Remedy.PLAIN_LOOP
-            and not has_come_before
-            and len(self._recent) <= _MOST_CONFLICTS
-        ):
-            return conflict.remedy
-        if self._try_collectors(conflict.names):
+        """Its own, unless conflicts keep coming. One without a variable is only about a single record."""
+        index, remedy = len(self._state.results), conflict.remedy
+        self._recent = [(at, each) for at, each in self._recent if at > index - _CALM]
+        if conflict.names or remedy > Remedy.ADAPT:
+            earlier = [each for _, each in self._recent if each.remedy > Remedy.ADAPT]
+            has_come_before = remedy > Remedy.ADAPT and any(
+                each.reason == conflict.reason for each in earlier
+            )
+            self._recent.append((index, conflict))
+            if has_come_before or len(self._recent) > _MOST_CONFLICTS:
+                remedy = Remedy.PLAIN_LOOP
+        if remedy is Remedy.PLAIN_LOOP and self._try_collectors(conflict.names):
             self._recent = []
-            return Remedy.RETRY
-        return Remedy.PLAIN_LOOP
+            return Remedy.ADAPT
+        return remedy
 
     def _before_change(self, current: Pass, names: Collection[str]) -> None:
         """Raise if a pass that changes these variables is not simply to take effect."""
         survey, reader = self._program.division.survey, self._state.reader
         if all(collectors.only_collects(survey, name) for name in names) and self._try_collectors(names):
-            raise Conflict("calls change a variable that only collects", names, Remedy.DIVIDED_ANEW)
+            raise Conflict("calls change a variable that only collects", names, Remedy.ADAPT)
         for name in sorted(self._shadow.reach.among(names)) if reader.shadow is None else ():
             conflict = self._shadow.conflict(name)
             if reader.count == current.index + 1 and not reader.is_exhausted:
