@@ -157,8 +157,8 @@ CHAINED = {
         3,
     ),
     "a method that is replaced": (
-        "net, out = nn.Sequential(nn.Tanh(), nn.Tanh(), nn.Tanh()), []\ndef skip(i): net[i].forward = abs",
-        "for i in range(3):\n  skip(i)\n  out.append(net(X).sum())",
+        "net, out = nn.Sequential(*(nn.Tanh() for _ in range(9))), []\ndef skip(i): net[i].forward = abs",
+        "for i in range(9):\n  skip(i)\n  out.append(net(X).sum())",
         "`net.",
         3,
     ),
