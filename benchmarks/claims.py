@@ -142,13 +142,14 @@ def whole_loop(bench):
 
 
 def independent_loop(bench):
-    body = "with torch.no_grad():\n    outputs.append(net(batch).cpu())"
+    body = "time.sleep(0.02)\nwith torch.no_grad():\n    outputs.append(net(batch).cpu())"
     _beside_the_plain_cell(bench, "independent-loop", "net = small_network()", body)
 
 
 def epoch_loop(bench):
     setup = "net = small_network()\noptimizer = torch.optim.SGD(net.parameters(), 0.1)"
-    body = """optimizer.zero_grad()
+    body = """time.sleep(0.02)
+optimizer.zero_grad()
 loss = torch.nn.functional.mse_loss(net(batch), batch)
 loss.backward()
 optimizer.step()
@@ -164,11 +165,11 @@ def stateful_loop(bench):
 def _beside_the_plain_cell(bench, step, setup, body):
     """Time a loop's cell plainly and under `%%gpu_map`, by turns and each time after a new `setup`.
 
-    A pass sleeps for 20 ms, and then runs `body` on its `batch`. The first turn only warms the workers.
+    A pass runs `body` on its `batch`, and sleeps for 20 ms in that. The first turn only warms the workers.
     """
     notebook, magic = vars(bench.cell), _magic_of(bench)
     batches = torch.rand(bench.scaled(100, 6), 32, 64, device=bench.device)
-    loop = "outputs = []\nfor batch in batches:\n" + textwrap.indent(f"time.sleep(0.02)\n{body}", "    ")
+    loop = "outputs = []\nfor batch in batches:\n" + textwrap.indent(body, "    ")
     ways = {PLAIN: lambda: exec(loop, notebook), bench.who: lambda: magic("", loop)}
     samples, outputs = {who: [] for who in ways}, {}
     with mock.patch.dict(notebook, batches=batches):

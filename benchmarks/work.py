@@ -86,6 +86,7 @@ class Recurrence:
 
     @torch.no_grad()
     def respond(self, batch):
+        time.sleep(0.02)  # in here, or the workers could share that part of a pass
         output = self.net(batch + self.state)
         self.state = output.mean(0)
         return output
