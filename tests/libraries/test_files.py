@@ -24,8 +24,9 @@ INNER_MODULES = {
     "pyarrow": ["parquet"],
     "pydantic": ["main", "validate_call_decorator"],
     "rich": ["progress"],
+    "sklearn": ["neighbors"],
     "torch": ["_dynamo", "utils.tensorboard"],
-    "transformers": ["tokenization_utils_base", "processing_utils"],
+    "transformers": ["tokenization_utils_base", "processing_utils", "pipelines"],
     "IPython": ["display"],
 }
 
