@@ -23,7 +23,7 @@ class Guard(Generic[Key]):
     """Watches what some names are bound to, and the content of groups of objects, each under a key.
 
     Without a `leniency` every difference counts, as it must where the answer decides what a worker is sent.
-    With one, a filled cache or an equal constant is no change, as suits a warning or a refusal.
+    With one, a filled cache or an equal constant is no change, as suits a warning or a loop's check.
     """
 
     def __init__(self, leniency: type[Leniency] | None = None) -> None:

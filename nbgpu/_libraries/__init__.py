@@ -16,10 +16,11 @@ file adds its library's rows as it is loaded. That happens only in a process tha
     to add                                  use                       which is in                   as in
     a reducer, to pickle its objects        @reduces                  _transfer/pickling/pickler.py beartype
     a cache, which is then no reason for    traits.CACHES             _objects/traits.py            torch
-      a warning or to refuse a loop
+      a warning or for a plain loop
     the same, and no reason for a worker    KINDS, with a reader      _objects/kinds.py             pandas
       to unpickle the object again            that leaves it out
     an attribute that every use overwrites  traits.SCRATCH            _objects/traits.py            accelerate
+    an estimator whose `fit` starts anew    traits.REFITS             _objects/traits.py            xgboost
     objects that never change               KINDS, with Kind.INERT    _objects/kinds.py             pyarrow
     a writer, which stays in the notebook   traits.WRITERS            _objects/traits.py            h5py
       during a whole loop

@@ -13,7 +13,11 @@
    the pass reaches adds an event with its operands, in `event_pickles`. An audit finds what else the pass has
    changed. The item's value is all of that, as `records` has it.
 3. `replay` takes the records in the loop's order, in the notebook. It confirms that the pass did not depend
-   on an earlier one, and runs the step of each event. Otherwise it raises a refusal.
+   on an earlier one, and runs the step of each event.
+
+The text only suggests a division. What decides is what the passes are seen to do, and what is not known to
+be harmless counts as a dependence. Any of the three stages may raise one of the `conflicts`. The passes that
+ran ahead are then discarded, and `replay.mapped_loop` tries the workers again or runs the loop plainly.
 
 A new form of loop goes where its knowledge belongs:
 
@@ -25,5 +29,5 @@ A new form of loop goes where its knowledge belongs:
   `record.running_pass`, and `replay.replay` acts on it.
 - Another kind of input, or of nested loops: `replay.reading` and `replay.grid`.
 - A change that a pass may make to a library's model: a contract beside `record.networks`, which
-  `record.audit` follows, and a patch that `replay.replay` applies.
+  `record.audit` follows, and a patch that `replay.patching` applies.
 """

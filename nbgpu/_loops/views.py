@@ -7,7 +7,7 @@ view by its base and its layout, and the notebook makes it anew on its own array
 import bisect
 import itertools
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbgpu._objects.ledger import span_of
@@ -18,13 +18,18 @@ Layout = tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 
 
 class Memory:
-    """Where some arrays and tensors lie, to tell which of them share memory with another."""
+    """Where some arrays and tensors lie, to tell which of them share memory with another.
 
-    def __init__(self, arrays: Iterable[Any]) -> None:
-        spans = ((span_of(each), each) for each in arrays)
+    It holds only the `holders`, and asks `array_in` for each one's array. So it adds no reference to those,
+    which a worker would take for a pass's.
+    """
+
+    def __init__(self, holders: Iterable[Any], array_in: Callable[[Any], Any] = lambda array: array) -> None:
+        self._array_in = array_in
+        spans = ((span_of(array_in(each)), each) for each in holders)
         found = [((_side(span.device), span.address), span.size, each) for span, each in spans if span]
         found.sort(key=lambda entry: entry[0])
-        self._starts, self._arrays = [start for start, _, _ in found], [each for _, _, each in found]
+        self._starts, self._holders = [start for start, _, _ in found], [each for _, _, each in found]
         self._ends = [(side, address + size) for (side, address), size, _ in found]
         self._furthest = list(itertools.accumulate(self._ends, max))
 
@@ -35,7 +40,7 @@ class Memory:
             return []
         start, end = (_side(span.device), span.address), (_side(span.device), span.address + span.size)
         positions = range(bisect.bisect_right(self._furthest, start), bisect.bisect_left(self._starts, end))
-        return [self._arrays[at] for at in positions if self._ends[at] > start]
+        return [self._array_in(self._holders[at]) for at in positions if self._ends[at] > start]
 
     def base_of(self, view: Any) -> tuple[Any, Layout] | None:
         """One of the arrays from which `view_of` can make this view, and the layout for that."""

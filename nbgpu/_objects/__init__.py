@@ -20,7 +20,7 @@ There are two ways to compare, because there are two questions:
   kind in one pass that stays in C, and keeps no track of which is which.
 - A `Ledger` tells which object has changed, in which attribute, and how it is reached: `net.head.weight`. It
   visits the objects one by one in Python, and is some thirty times slower. A whole loop needs that, to name a
-  change in a refusal or to repeat it in the notebook. It checks its copy with a watch first.
+  change in a conflict or to repeat it in the notebook. It checks its copy with a watch first.
 
 `kinds` sorts classes by how their state can be read, and `_libraries` fills its table and those of `traits`.
 `parts` reads what one object holds, and `patches` gives that to its twin in another process. `contents`

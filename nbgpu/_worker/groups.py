@@ -55,6 +55,7 @@ class Group:
         self.is_known_unchanged = False  # found so at the end of the last item
         self.notes: Any = None  # what a runner that audits has noted of the open group
         self.seconds = 0.0  # that its last opening took
+        self.was_changed = False  # by some item
         self.cost = 0.0  # seconds spent on checks and further copies
         self._lenient_watch: Watch | None = None  # of a read-only group
         self._contents: Contents | None = None
@@ -120,6 +121,7 @@ class Group:
         start = perf_counter()
         is_unchanged = self.is_known_unchanged or not self.has_changed()
         self.is_known_unchanged = False
+        self.was_changed |= not is_unchanged
         is_intact = is_unchanged and not watch.is_held(thorough=self.seconds > _QUICK)
         seconds = perf_counter() - start
         self.cost += seconds

@@ -143,6 +143,8 @@ class OpenCall:
         if copies.gpu_cost + sum(group.cost for group in copies.groups) <= least:
             return None
         costliest = max(copies.groups, key=lambda group: group.cost, default=None)
+        if self.plan.runner.audits and any(group.was_changed for group in copies.groups):
+            return None  # What a pass changes is to come home, which either advice would prevent.
         is_on_gpu = costliest is None or copies.gpu_cost > costliest.cost
         on_gpu = max(self.plan.entries, key=lambda entry: (not entry.is_read_only, entry.gpu_bytes))
         name = on_gpu.label if is_on_gpu or costliest is None else costliest.label

@@ -11,9 +11,10 @@ It is pure: it reads the loop's text, and asks a `Describe` what kind of value e
    binds and writes, with the help of `syntax`. Here it writes to the notebook's `scores`.
 3. `roles` keeps such names in the notebook, and makes a step of each statement that touches one: here the
    last line. `peeks` finds where the work may still read its own copy of a kept name.
+   `counters` finds the chains that can run ahead, and `collectors` the writes that can stay work.
 4. `operands` takes out of each step what a worker can compute. That is `y.mean()`, which leaves
    `scores[x] = OPERANDS[0]`.
-5. `division` runs steps 2 to 4. It raises one of the `refusals` if passes depend on each other, as when
+5. `division` runs steps 2 to 4. It raises a `Conflict` if passes depend on each other, as when
    `chains` finds that one pass's work needs what the pass before has written.
 6. `program` compiles both halves. The workers get the body with `PASS.record(0, [y.mean()])` in the step's
    place, and a `LoopPlan`. The notebook gets the code of each step, for `_loops.replay` to run in order.

@@ -111,10 +111,15 @@ class Division:
                 for inner in syntax.blocks(statement):
                     yield from self.work_in(inner)
 
-    def models_at_home(self) -> int:
-        """How many calls of models the bookkeeping makes."""
-        calls = (call for each in self.operands.values() for call in costly_calls(self.roles, each.template))
-        return sum(self.survey.is_model(syntax.root(call.func, through_calls=True)) for call in calls)
+    def work_at_home(self) -> int:
+        """How many calls the bookkeeping makes of models, and of the user's code for its value."""
+        templates = [each.template for each in self.operands.values()]
+        dropped = [each.value for each in syntax.statements(templates) if isinstance(each, ast.Expr)]
+        calls = (call for template in templates for call in costly_calls(self.roles, template))
+        is_model = self.survey.is_model
+        return sum(
+            each not in dropped or is_model(syntax.root(each.func, through_calls=True)) for each in calls
+        )
 
     def _divide(self, roles: Roles) -> Cost:
         """Take these roles."""

@@ -11,8 +11,11 @@
    before: `networks` for torch, `estimators` for scikit-learn, and `generators` for random numbers. Here
    `first_use` shows that the weights were loaded before they were used. So the pass may train them, and the
    notebook gets them as a patch.
-4. At the end the audit asks the ledger for all other changes. `verdicts` lets a cache pass, doubts a change
-   in a library's object, and refuses the rest.
+4. At the end the audit asks the ledger for all other changes. `verdicts` lets a vouched cache pass.
+   `overwrites` brings assignments home, and has `tracing` note what later passes read of those objects. Any
+   other change makes the record a refusal.
+
+`seeding` notices a pass that seeds a global random generator, whose state then goes with the events.
 """
 
 from nbgpu._objects.kinds import MACHINERY

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import operator
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -49,8 +50,10 @@ class Originals:
 
     @functools.cached_property
     def memory(self) -> Memory:
-        values = (node.value for node in self.ledger.nodes.values())
-        return Memory(each for each in values if kind_of(type(each)) in (Kind.TENSOR, Kind.ARRAY))
+        nodes = (
+            each for each in self.ledger.nodes.values() if kind_of(each.cls) in (Kind.TENSOR, Kind.ARRAY)
+        )
+        return Memory(nodes, operator.attrgetter("value"))
 
 
 class Audit:

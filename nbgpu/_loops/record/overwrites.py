@@ -63,9 +63,12 @@ class Overwrites:
     def __bool__(self) -> bool:
         return bool(self._followed)
 
-    @contextlib.contextmanager
-    def following(self) -> Iterator[None]:
+    def following(self) -> contextlib.AbstractContextManager[None]:
         """A block in which the objects that the plan names are traced."""
+        return self._tracing() if self._plan.traced or self._globals else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def _tracing(self) -> Iterator[None]:
         with Tracing() as traced:
             for node in filter(None, list(map(self._node_at, self._plan.traced))):
                 trace = Trace(self._token)
@@ -120,6 +123,7 @@ class Overwrites:
         for each in self._followed.values():
             if each.value is not None:
                 apply_patch(each.value, ("parts", each.first))
+        self._followed.clear()
 
     def _follow(self, node: Node, trace: Trace | None) -> None:
         assert node.shallow is not None and node.path is not None

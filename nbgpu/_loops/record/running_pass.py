@@ -41,13 +41,15 @@ class RunningPass:
     def running(self) -> Iterator[None]:
         """A block for the body. At its end, the assignments of `mirror` are undone."""
         self._names[PASS] = self
+        self.seeding.begin(self._names)
         try:
-            with self._undo, self.seeding.following(self._names):
+            with self._undo:
                 yield
         except NameError:
             self.caught()
             raise
         finally:
+            self.seeding.end()
             del self._names[PASS]
 
     def go_on(self) -> None:

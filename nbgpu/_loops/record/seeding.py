@@ -1,16 +1,29 @@
 """Notices that a pass seeds a global random generator, so that its bookkeeping can draw from that stream."""
 
-import contextlib
-import functools
 import random
 import sys
-from collections.abc import Callable, Iterator
-from types import BuiltinMethodType, MethodType
+from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from nbgpu._environment import seeds
 from nbgpu._loops.streams import states_of
-from nbgpu._util.import_hooks import when_imported
+
+_seeded: set[str] = set()  # the generators that the running pass has seeded
+
+
+class _Noting:
+    """Takes the place of a library's `seed` while a pass runs."""
+
+    def __init__(self, library: str, original: Callable[..., Any]) -> None:
+        self.library, self.original = library, original
+
+    def __call__(self, *args: Any, **keywords: Any) -> Any:
+        _seeded.add(self.library)
+        return self.original(*args, **keywords)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return next, (iter([self.original]),)
 
 
 class Seeding:
@@ -18,34 +31,27 @@ class Seeding:
 
     def __init__(self) -> None:
         self.has_reported = False
-        self._seeded: set[str] = set()
         self._reported: dict[str, Any] = {}
+        self._replaced: list[tuple[dict[str, Any], str, _Noting]] = []
         self._torch_seed = _torch_seed()
 
-    @contextlib.contextmanager
-    def following(self, names: dict[str, Any]) -> Iterator[None]:
-        """A block in which seeding is noticed, also through one of these globals."""
-        aliases = [name for name in ("seed",) if callable(names.get(name))]
-        aliases += [name for name, value in names.items() if type(value) in (MethodType, BuiltinMethodType)]
-        replaced: list[tuple[dict[str, Any], str, object, object]] = []
-
-        def wrap(library: str, module: Any) -> None:
-            original = module.seed
-            wrapper = functools.partial(self._seed, library, original)
-            places = [(names, name) for name in aliases if names.get(name) == original]
+    def begin(self, names: dict[str, Any]) -> None:
+        """Notice seeding from now on, also through one of these globals."""
+        _seeded.clear()
+        numpy = sys.modules.get("numpy")
+        for library, module in [("random", random), *([("numpy", numpy.random)] if numpy else [])]:
+            wrapper = _Noting(library, module.seed)
+            kinds = type(wrapper.original), MethodType
+            aliases = [name for name, value in names.items() if type(value) in kinds]
+            places = [(names, name) for name in aliases if names[name] == wrapper.original]
             for home, name in [(vars(module), "seed"), *places]:
-                replaced.append((home, name, home[name], wrapper))
+                self._replaced.append((home, name, wrapper))
                 home[name] = wrapper
 
-        wrap("random", random)
-        unhook = when_imported("numpy.random", functools.partial(wrap, "numpy"))
-        try:
-            yield
-        finally:
-            unhook()
-            for home, name, original, wrapper in replaced:
-                if home.get(name) is wrapper:
-                    home[name] = original
+    def end(self) -> None:
+        for home, name, wrapper in self._replaced:
+            if home.get(name) is wrapper:
+                home[name] = wrapper.original
 
     def news(self) -> dict[str, Any]:
         """The states of the seeded generators, less those that are as last reported."""
@@ -60,11 +66,7 @@ class Seeding:
         return bool(seeds.Seeder.running and seeds.Seeder.running.used() - self._generators())
 
     def _generators(self) -> set[str]:
-        return self._seeded | ({"torch", "gpu"} if _torch_seed() != self._torch_seed else set())
-
-    def _seed(self, library: str, original: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
-        self._seeded.add(library)
-        return original(*args, **keywords)
+        return _seeded | ({"torch", "gpu"} if _torch_seed() != self._torch_seed else set())
 
 
 def _torch_seed() -> int | None:

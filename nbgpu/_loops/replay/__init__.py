@@ -7,16 +7,23 @@
 
 1. `running.py` runs the cell. At each outermost loop it has the body divided (`variable_kinds.py` describes
    the variables for that), and `grid.py` joins directly nested loops into one run of passes.
-2. `reading.py` reads the passes ahead, and `window.py` feeds them to the workers: here, `fold` = 0, 1, 2.
+2. `mapped_loop.py` begins a round, which `driver.py` runs. `reading.py` reads the passes ahead, and
+   `window.py` feeds them to the workers: here, `fold` = 0, 1, 2.
 3. A worker sends back a `Record` of each pass: here, that the `append` was reached, and with which `score`.
    Records come in any order, and wait in the window for their turn.
-4. `driver.py` checks that the pass has computed what the plain loop would have, and `replay.py` then runs
-   `scores.append(score)` in the notebook.
+4. The round checks that the pass has computed what the plain loop would have. `replay.py` then has the record
+   opened (`opening.py`) and its patches applied (`patching.py`), and runs `scores.append(score)`.
 
-A check that fails ends the loop with a refusal. Beside the worker's own verdict in the record, these check:
-the variables that the work reads (a `Guard`), the item (`reading.py`, `shadow.py`), the objects that both
-work and bookkeeping touch (`exposure.py`), and files (`shared_files.py`).
+A check that fails ends the round with a `Conflict`, and `mapped_loop.py` remedies that. Beside the worker's
+own verdict in the record, these are checked:
+
+    assignments.py      what earlier passes have assigned
+    work_variables.py   the variables that the work reads
+    shadow.py           the input, with `reading.py`
+    exposure.py         the objects that both work and bookkeeping touch; `undo.py` takes the latter back
+    pass_streams.py     the random streams that a pass has seeded
+    shared_files.py     files
 
 `progress.py` remembers a run for `--resume`, and `saving.py` stores its records for `--checkpoint`.
-`explanation.py` is `--explain`.
+`remarks.py` has the other lines under the cell, and `explanation.py` is `--explain`.
 """

@@ -187,7 +187,7 @@ class MappedLoop:
             return False
         with contextlib.suppress(Conflict):
             other = self._divide(progress.collecting | new)
-            is_gain = other.has_work and other.models_at_home() <= division.models_at_home()
+            is_gain = other.has_work and other.work_at_home() <= division.work_at_home()
             if is_gain and not self._shadow.changed_by(other) - {self._state.reader.shadowed}:
                 self._program = Program(other, self._program.body.source, self._cell.filename)
                 progress.divide_anew(self._program)
