@@ -209,6 +209,10 @@ class Checkpoint:
                     "Return plain data, such as a state_dict() in place of a model."
                 ) from None
 
+    def remove(self, key: str) -> None:
+        """Take back what `save` has stored."""
+        (self.path / self._manifest.results[-1] / f"{key}.pkl").unlink(missing_ok=True)
+
     def _load(self, keys: Sequence[str], files: dict[str, Path], target: Target) -> dict[int, object]:
         values, problems = {}, []
         for position, key in enumerate(keys):

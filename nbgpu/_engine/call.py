@@ -12,7 +12,7 @@ from nbgpu._display.brief import brief
 from nbgpu._display.reporter import Reporter
 from nbgpu._display.views import Span
 from nbgpu._engine.scheduler import Policy
-from nbgpu._protocol.messages import Bound, Plan, Question
+from nbgpu._protocol.messages import Bound, Plan, Question, Writing
 from nbgpu._tracking.tracker import Tracker
 from nbgpu._transfer.memory.payload import Payload
 from nbgpu._transfer.result_placement import ResultPlacement
@@ -102,6 +102,7 @@ class Call:
         self.warnings: dict[str, None] = {}
         self.remarks: set[str] = set()  # the lines and warnings that have been shown
         self.prompts: deque[tuple[str, Callable[[str], None]]] = deque()
+        self.writes: list[Writing] = []  # of a loop's passes
         self.done = 0
         self.spans: list[Span] = []
         self.began = monotonic()

@@ -161,6 +161,8 @@ class Dispatcher:
                 self.calls[number].warnings.setdefault(text)
             case m.Notice(number, text) if number in self.calls:
                 self.calls[number].say(text)
+            case m.Writing(number) if number in self.calls:
+                self.calls[number].writes.append(message)
             case m.Wrote(number, paths) if number in self.calls:
                 self.calls[number].note_files(process.slot, getattr(process.worker, "node", None), paths)
             case m.Ask(serial, number, question):

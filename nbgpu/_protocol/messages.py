@@ -261,6 +261,16 @@ class Metrics(NamedTuple):
     entries: list[tuple[int, int, int, LogEntry | None]]
 
 
+class Writing(NamedTuple):
+    """A loop's pass is about to open a file for writing. That is taken back if it is discarded."""
+
+    call: int
+    position: int
+    path: str
+    size: int | None  # None if there is no such file yet
+    appends: bool
+
+
 class Wrote(NamedTuple):
     """An item has opened these files to overwrite them. The notebook warns if another worker's did too."""
 

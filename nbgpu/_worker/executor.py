@@ -23,7 +23,7 @@ from nbgpu._tracking import current
 from nbgpu._transfer.pickling.definitions import import_path
 from nbgpu._transfer.pickling.exceptions import pack_error
 from nbgpu._util.frames import trimmed
-from nbgpu._worker import debugger, exiting, outcomes, warming
+from nbgpu._worker import debugger, exiting, files, outcomes, warming
 from nbgpu._worker.cached_calls import CachedCalls
 from nbgpu._worker.files import WrittenFiles
 from nbgpu._worker.interrupts import Interrupts
@@ -75,6 +75,7 @@ class Executor:
         self._files: WrittenFiles | None = None  # of the call that is entered
         self._worked = 0.0  # seconds, in that call
         self._items_run = 0  # likewise
+        self._index = 0  # of the item that is running
         self._tidy_at = 0.0
         self._is_broken = False  # The process cannot run another item, and must be replaced.
         self.is_tidy = True  # `tidy` has nothing to give back.
@@ -275,12 +276,18 @@ class Executor:
             and not (plan.is_broadcast or plan.runner.audits or plan.debug)
         ):
             self._files = WrittenFiles(lambda paths: self._link.send(m.Wrote(plan.call, paths)))
+        files.before_writing = self._tell_of_writing if plan.runner.audits else None
         self._entered, self._worked, self._items_run = call, 0.0, 0
         self._reports.skip_time(perf_counter() - start)
 
+    def _tell_of_writing(self, path: str, appends: bool) -> None:
+        if self._entered is not None and os.getpid() == self._pid:
+            size = os.path.getsize(path) if os.path.exists(path) else None
+            self._link.send(m.Writing(self._entered.plan.call, self._index, path, size, appends))
+
     def _run_timed(self, call: OpenCall, index: int, item: object) -> object:
         """Seed the generators and run the user's code, under the debugger or a watch on files if need be."""
-        plan = call.plan
+        plan, self._index = call.plan, index
         if self._modules.have_changed:
             self._warn_of_modules(plan)
         if plan.seed is not None:

@@ -32,6 +32,9 @@ _SLOW = 0.002  # seconds
 _MOST_WRITTEN = 10_000
 _MOST_READ = 64  # names of files that a pass only reads; a data set has millions
 
+before_writing: Callable[[str, bool], None] | None = None
+"""Is told of each file that `noting_files` finds is about to be written, and whether by appending."""
+
 _listeners: list[Callable[[object, str], None]] = []
 
 
@@ -50,6 +53,8 @@ def noting_files(uses: dict[FileUse, int], cell: str = "") -> contextlib.ExitSta
             is_wanted = kind != "read" or len(uses) < _MOST_READ or (path, "write") in uses
             if is_wanted and (path, kind) not in uses and not _NOT_THE_USERS.search(path):
                 uses[path, kind] = _line_in(cell) if cell else 0
+                if kind != "read" and before_writing is not None:
+                    before_writing(path, kind == "append")
 
     with contextlib.ExitStack() as undo:
         _listeners.append(note)

@@ -24,6 +24,7 @@ own verdict in the record, these are checked:
     pass_streams.py     the random streams that a pass has seeded
     shared_files.py     files
 
+`discarded_files.py` takes back what the passes that ran ahead have added to files.
 `progress.py` remembers a run for `--resume`, and `saving.py` stores its records for `--checkpoint`.
 `remarks.py` has the other lines under the cell, and `explanation.py` is `--explain`.
 """

@@ -25,6 +25,7 @@ from nbgpu._loops.divide.division import NAME_THE_VARIABLES
 from nbgpu._loops.divide.program import Program
 from nbgpu._loops.records import GLOBALS, Place, Record
 from nbgpu._loops.replay import assignments
+from nbgpu._loops.replay.discarded_files import take_back
 from nbgpu._loops.replay.progress import LoopProgress, spare_copy
 from nbgpu._loops.replay.reading import Pass, PassReader
 from nbgpu._loops.replay.remarks import Remarks
@@ -211,7 +212,6 @@ class Round:
                 raise Conflict(reason, [path[0]], Remedy.RETRY, advice=advice)
         if record["refusal"] or record.get("assigned"):
             self._check_changes(current, record)
-        self._loop.remarks.files.add(record["files"])
 
     def _check_changes(self, current: Pass, record: Record) -> None:
         """Raise unless what the pass has changed in the notebook's objects can come home as it is."""
@@ -254,6 +254,7 @@ class Round:
         self._window.drop_due()
         if record is None:
             return
+        self._loop.remarks.files.add(record["files"])
         names = self._variables.changed(self._replayer.suspects) or self._changed_elsewhere(thorough=False)
         if self.has_broken or self._window.is_over:
             self._variables.accept_names(names)
@@ -324,6 +325,23 @@ class Round:
         else:
             self._call.engine.drain(self._call)
 
+    def _discard(self) -> None:
+        """Forget the passes that ran ahead, with their files. Those whose records may yet serve are kept."""
+        loop, turn = self._loop, self._window.turn
+        if self._conflict is None:
+            keeps_later = loop.folder is not None
+        else:
+            keeps_later = not (self._conflict.names or loop.progress.has_changes(self._plan.since, turn))
+        loop.progress.discard_from(turn, keeps_later=keeps_later, is_conflict=self._conflict is not None)
+
+        def is_discarded(index: int) -> bool:
+            return index >= turn and index not in loop.progress.records
+
+        if loop.folder is not None:
+            loop.folder.discard(is_discarded)
+        if self._call.has_ended and self._call.engine.backend.is_local:
+            loop.remarks.note_repeats(take_back(self._call.writes, is_discarded))
+
     def _conclude(self) -> None:
         """Keep what has finished for `--resume`, or after a conflict discard it."""
         call, window, loop = self._call, self._window, self._loop
@@ -332,12 +350,12 @@ class Round:
             call.failures = [each for each in call.failures if each.position < window.turn]
             call.total = window.turn
             loop.results._truncate(window.turn)
+            self._discard()
         else:
             for each in window.waiting():
                 window.announce(each)
         if self._conflict:
             call.stopped_as = WITHDRAWN
-            loop.progress.discard_from(window.turn, keeps_later=not self._conflict.names)
             self._reader.give_back(window.waiting())
         loop.remarks.note_unbound(self._replayer.unbound)
         if not self._conflict:

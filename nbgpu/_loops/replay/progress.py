@@ -103,12 +103,13 @@ class LoopProgress:
                 self._lists[label(path)] = path
                 self._at_start.setdefault(label(path), self._mark(label(path)))
 
-    def discard_from(self, index: int, *, keeps_later: bool) -> None:
-        """Forget this pass, which has conflicted. Those that are kept serve again if they still fit."""
+    def discard_from(self, index: int, *, keeps_later: bool, is_conflict: bool) -> None:
+        """Forget the passes from this one on. With `keeps_later` their records stay, but for a conflict's."""
         del self._keys[index:]
-        self.records = {
-            at: each for at, each in self.records.items() if at < index or (keeps_later and at > index)
-        }
+        if not keeps_later:
+            self.records = {at: each for at, each in self.records.items() if at < index}
+        elif is_conflict:
+            self.records.pop(index, None)
 
     def close(self) -> None:
         """Note how the cell has left the variables."""

@@ -1,9 +1,11 @@
 """What a mapped loop says beside its conflicts: where it has gained little, or may have differed."""
 
+import os
 from collections.abc import Mapping, Sequence
 from time import monotonic
 
 from nbgpu._calls.call import CallHandle
+from nbgpu._calls.pool_options import say
 from nbgpu._loops.divide.program import Step
 from nbgpu._loops.replay.shared_files import SharedFiles
 
@@ -38,6 +40,14 @@ class Remarks:
         else:
             return
         self._has_told_of_time = True
+
+    def note_repeats(self, paths: Sequence[str]) -> None:
+        """Tell of the files from which what discarded passes have appended cannot be taken out."""
+        for path in paths[:1]:
+            say(
+                f"passes that were discarded have appended to `{os.path.basename(path)}` too. "
+                "To prevent that, open the file in the cell, and write to it in the loop itself."
+            )
 
     def note_unbound(self, names: Mapping[str, str]) -> None:
         self._unbound = dict(names)

@@ -1,7 +1,7 @@
 """Keeps the records of a loop's passes in a checkpoint."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
 from nbgpu._calls.options import Options
@@ -34,6 +34,7 @@ class RecordFolder:
         self._files = self._folder.files()
         self._older = self._folder.from_earlier_recipes()
         self._item_files = self._folder.item_files(self._keys)
+        self._saved: list[int] = []
         self.path, self.seed = self._folder.path, self._folder.seed
         self.count = sum(f"{key}.pkl" in self._files for key in self._keys)
 
@@ -55,3 +56,10 @@ class RecordFolder:
     def save(self, index: int, record: Record) -> None:
         if record["refusal"] is None:
             self._folder.save(self._keys[index], record)
+            self._saved.append(index)
+
+    def discard(self, is_discarded: Callable[[int], bool]) -> None:
+        """Remove those records that this run has saved, and that it has then found no use for."""
+        for index in filter(is_discarded, self._saved):
+            self._folder.remove(self._keys[index])
+            self._files.pop(f"{self._keys[index]}.pkl", None)
