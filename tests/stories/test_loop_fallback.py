@@ -150,6 +150,24 @@ CHAINED = {
         "`seen`",
         3,
     ),
+    "a list that torch reads in C": (
+        "log, out = [X[0]], []\ndef g(i):\n  was = torch.cat(log); log.append(X[i])\n  return was",
+        "for i in range(6):\n  out.append(g(i))",
+        "`log`",
+        3,
+    ),
+    "a heap in a function": (
+        "import heapq\nheap = []\ndef g(i): heapq.heappush(heap, -i)",
+        "for i in range(6):\n  g(i)",
+        "`heap`",
+        3,
+    ),
+    "a dict that a bound method reads": (
+        "seen, out = {}, []\nget = seen.get\ndef g(i):\n  was = get(0); seen[0] = i\n  return was",
+        "for i in range(6):\n  out.append(g(i))",
+        "`seen`",
+        3,
+    ),
     "a library's attribute": (
         "net, out = nn.LeakyReLU(0.5), []\ndef weaken(): net.negative_slope /= 2; return net(X).sum()",
         "for i in range(5):\n  out.append(weaken())",

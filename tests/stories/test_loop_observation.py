@@ -43,6 +43,11 @@ OVERWRITTEN = {
         f"{GAIN}parts = [gain]",
         "for k in range(4):\n  gain.tune(k)\n  y = gain(X)\n  out.append(parts[len(out) * 0].level)",
     ),
+    "a namespace": (
+        "import types\n_cfg, out = types.SimpleNamespace(), []\n"
+        "def g(i): here(); _cfg.x = i; return repr(_cfg)",
+        "for i in range(5):\n  out.append(g(i))\nlast = _cfg.x",
+    ),
     "slots": (
         "class Box:\n  __slots__ = ('x', '__dict__')\nbox, out = Box(), []\n"
         "def g(i): here(); box.x = i; return box.x",

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from types import BuiltinMethodType
 from typing import Any
 
 from nbgpu._environment.generator_objects import is_generator_class
@@ -16,7 +17,7 @@ from nbgpu._loops.record.overwrites import Overwrites
 from nbgpu._loops.records import Refusal
 from nbgpu._loops.views import Layout, Memory
 from nbgpu._objects.kinds import Kind, kind_of
-from nbgpu._objects.ledger import CONTENT, ELEMENTS, Change, Ledger, Node, Path, reachable
+from nbgpu._objects.ledger import CONTENT, ELEMENTS, Change, Ledger, Node, Path, label, reachable
 from nbgpu._objects.patches import patch_of
 from nbgpu._transfer.memory.mapping_cache import PrivateMapping
 from nbgpu._util import own_attributes
@@ -55,6 +56,12 @@ class Originals:
         )
         return Memory(nodes, operator.attrgetter("value"))
 
+    @functools.cached_property
+    def with_bound_readers(self) -> set[int]:
+        """The ids of the objects of which a built-in method is stored, other than a list's `append`."""
+        methods = (each.value for each in self.ledger.nodes.values() if each.cls is BuiltinMethodType)
+        return {id(each.__self__) for each in methods if each.__name__ != "append"}
+
 
 class Audit:
     """Follows one pass, and judges each change that it makes to the `originals`.
@@ -70,7 +77,7 @@ class Audit:
         self.refused: dict[str, str] = {}
         self.drawn_from: list[Path] = []
         self.assigned: set[int] = set()  # ids of the objects that `RunningPass.mirror` has assigned to
-        self.overwrites = Overwrites(plan, names, self.node_of, self._is_accounted_for)
+        self.overwrites = Overwrites(plan, names, self.node_of, self._is_accounted_for, self._is_traceable)
         self._originals, self._unpatched = [*originals, unpatched], unpatched
         self._is_training: dict[str, bool] = {}  # by variable: whether only that has changed it
         networks = {key: each for part in self._originals for key, each in part.networks.items()}
@@ -100,6 +107,12 @@ class Audit:
         streams = own_streams(generators, index, self.drawn_from)
         with streams, self._networks.following(), self._estimators.following(), self.overwrites.following():
             yield
+
+    def check_lists(self, error: BaseException | None = None) -> None:
+        """Refuse the pass if it has used a list that it seemed only to append to."""
+        for path in self.overwrites.read_unseen(error):
+            reason = f"a pass changes `{label(path)}`, which the next one starts from"
+            raise Refused([path[0]], reason, "", True) from None
 
     def patches(self) -> list[tuple[str, Any, object]]:
         """What the notebook must do to its models, to have them as the pass has left them so far."""
@@ -147,6 +160,9 @@ class Audit:
             nodes = part.ledger.nodes
             changes += part.ledger.changes(nodes[key] for key in keys if key in nodes)
         return changes
+
+    def _is_traceable(self, value: object) -> bool:
+        return not any(id(value) in part.with_bound_readers for part in self._originals)
 
     def _is_accounted_for(self, node: Node, aspect: str) -> bool:
         """Whether a contract brings this change home, or nothing needs to."""

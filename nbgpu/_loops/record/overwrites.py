@@ -19,13 +19,14 @@ from typing import Any
 
 from nbgpu._loops.plan import LoopPlan
 from nbgpu._loops.record import tracing
-from nbgpu._loops.record.tracing import Trace, Tracing
+from nbgpu._loops.record.tracing import Trace, Tracing, Unread
 from nbgpu._loops.records import GLOBALS, ORDER, Place, Reads
 from nbgpu._objects.kinds import Kind, kind_of
 from nbgpu._objects.ledger import CONTENT, ELEMENTS, Node, Path, is_same
 from nbgpu._objects.parts import READ_ONLY, Shallow, part_at, read_shallow
 from nbgpu._objects.patches import Delta, apply_patch
 from nbgpu._transfer.pickling.pickler import is_plain
+from nbgpu._util.errors import type_and_text
 
 _ABSENT = object()
 
@@ -46,6 +47,7 @@ class Overwrites:
         names: The pass's globals.
         node_of: Gives the node of one of the notebook's objects.
         is_exempt: Says of a node's attribute that it is not to come home this way.
+        is_traceable: Says of an object that nothing holds a way past the tracing, as a bound `get` is.
     """
 
     def __init__(
@@ -54,8 +56,10 @@ class Overwrites:
         names: dict[str, Any],
         node_of: Callable[[object], Node | None],
         is_exempt: Callable[[Node, str], bool],
+        is_traceable: Callable[[object], bool],
     ) -> None:
         self._plan, self._names, self._node_of, self._is_exempt = plan, names, node_of, is_exempt
+        self._is_traceable = is_traceable
         self._followed: dict[int, _Followed] = {}
         self._settled: set[int] = set()  # the objects whose last patch has been given
         self._globals = sorted(plan.assigned_globals)
@@ -73,7 +77,8 @@ class Overwrites:
             for node in filter(None, list(map(self._node_at, self._plan.traced))):
                 trace = Trace(self._token)
                 if id(node.value) not in self._followed and self.can_take(node, set()):
-                    self._follow(node, trace if traced.add(node.value, trace) else None)
+                    is_traced = self._is_traceable(node.value) and traced.add(node.value, trace)
+                    self._follow(node, trace if is_traced else None)
             if self._globals:
                 first, trace = self._read_globals(), Trace(self._token)
                 is_traced = traced.add_globals(self._names, self._globals, trace)
@@ -102,6 +107,19 @@ class Overwrites:
                 patches.append(("assign", each.value, delta))
         self._settled.update(self._followed if is_last else ())
         return patches
+
+    def read_unseen(self, error: BaseException | None) -> list[Path]:
+        """The lists that code in C may have met without their elements. `error` has ended the pass."""
+        may_be_theirs = isinstance(error, TypeError) or (
+            error is not None and Unread.__name__ in type_and_text(error)
+        )
+        return [
+            each.path
+            for each in self._followed.values()
+            if each.trace and type(each.value) is list
+            if each.trace.is_void
+            or (may_be_theirs and not each.trace.is_cleared and each.trace.before_whole is None)
+        ]
 
     def changed(self) -> list[Place]:
         """The places that the pass has left otherwise than it found them."""

@@ -61,10 +61,15 @@ def record_pass(
     current = RunningPass(plan, names, audit, Recorder(audit, values))
     refusal, files = None, dict[FileUse, int]()
     try:
-        with current.running(), audit.following(index):
-            with noting_files(files, code.co_filename):
-                eval(code, names)
-            unbound = current.end(is_last)
+        try:
+            with current.running(), audit.following(index):
+                with noting_files(files, code.co_filename):
+                    eval(code, names)
+                unbound = current.end(is_last)
+        except (Exception, Unsendable) as error:
+            audit.check_lists(error)
+            raise
+        audit.check_lists()
         audit.finish_contracts()
         for name, state in _module_state(plan, copies):
             if name in modules:

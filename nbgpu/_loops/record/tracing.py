@@ -8,6 +8,9 @@
 Attributes are seen through hooks on the object's class, as in `first_use`. A dict or a list takes no hook,
 and any number of others may hold it. So for the time of the pass the object itself gets another class, a
 subclass with the same layout, whose methods report. Python has no call for that, hence `ctypes`.
+
+Code in C may read a list past its methods, as `torch.cat` does. So until the list is read or cleared, one
+`Unread` stands in the place of its elements, and fails such code.
 """
 
 import collections
@@ -16,14 +19,15 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NoReturn
 
 from nbgpu._loops.record import first_use
 from nbgpu._loops.records import Reads
 from nbgpu._util import own_attributes
 
 _CLASS_AT = object.__basicsize__ - tuple.__itemsize__  # CPython's `PyObject.ob_type` comes last.
-_CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list)
+_CONTAINERS = (dict, collections.OrderedDict, collections.defaultdict, list, SimpleNamespace)
 _UNWRAPPED = {"__class__", "__new__", "__init__", "__getattribute__", "__class_getitem__", "fromkeys"}
 _UNWRAPPED |= {"__sizeof__", "__missing__", "__setattr__", "__delattr__"}
 _ABSENT: Any = object()
@@ -40,6 +44,7 @@ class Trace:
         self.written: set[Hashable] = set()
         self.before_whole: frozenset[Hashable] | None = None  # what was written when all of it was first read
         self.is_cleared = False
+        self.is_void = False  # code in C has changed it unseen, so the pass cannot count
         self.assigned: dict[Any, None] = {}  # attributes, and keys as `(key,)`, since the last patch
         self.was_emptied = False  # since the last patch
         self.token = token
@@ -62,22 +67,55 @@ class Trace:
         return list(self.read), None if self.before_whole is None else list(self.before_whole - {None})
 
 
+class Unread:
+    """Stands for the elements of a list that the pass has only appended to."""
+
+    def _fail(self, *_: object) -> NoReturn:
+        raise TypeError(f"{Unread.__name__} elements of a list were used")
+
+    __lt__ = __gt__ = __eq__ = __bool__ = __repr__ = __reduce_ex__ = _fail
+
+
 class _Container:
-    """A dict or a list whose class has been exchanged. Its methods answer for those of the same name."""
+    """An object whose class has been exchanged."""
 
     def __init__(self, value: Any, trace: Trace, *, holds_attributes: bool) -> None:
         self.value, self.trace = value, trace
         self.cls: Any = type(value)
         self._holds_attributes = holds_attributes
+        self._hidden: tuple[Unread, list[object]] | None = None
+
+    def begin(self) -> None:
+        """Exchange the class, unless nothing that the pass does from now on can matter."""
+        if self.cls is list:
+            if self.trace.is_cleared or self.trace.before_whole is not None:
+                return
+            self._hidden = Unread(), self.value[:]
+            self.value[:] = self._hidden[:1]
+        _set_class(self.value, _traced(self.cls))
+
+    def end(self) -> None:
+        """Give the object its own class and elements back."""
+        _set_class(self.value, self.cls)
+        hidden, self._hidden = self._hidden, None
+        if hidden is not None:
+            is_intact = bool(self.value) and self.value[0] is hidden[0]
+            self.trace.is_void |= not is_intact
+            self.value[: 1 if is_intact else None] = hidden[1]
 
     def note_call(self, method: str, arguments: tuple[Any, ...]) -> None:
         """Note what a method is about to do. One that is not known to need less reads everything."""
         trace = self.trace
         if method == "clear" and not self._holds_attributes:
             trace.is_cleared = trace.was_emptied = True
+        elif method in ("append", "extend", "__iadd__"):
+            return
         elif self.cls is list:
-            if method not in ("append", "extend", "__iadd__"):
-                trace.note_whole_read()
+            trace.note_whole_read()
+        elif method == "__getattribute__":
+            trace.note_read(arguments[0])
+        elif method == "__setattr__":
+            trace.note_attribute_write(arguments[0])
         elif method == "__setitem__":
             self._note_write(arguments[0])
         elif method == "update" and len(arguments) == 1 and type(arguments[0]) is dict:
@@ -87,6 +125,8 @@ class _Container:
             trace.note_read(self._token(arguments[0]))
         else:
             trace.note_whole_read()
+        if self.cls is list:
+            self.end()
 
     def _token(self, key: object) -> Hashable:
         return key if self._holds_attributes else self.trace.token(key)
@@ -110,11 +150,8 @@ def _reporting(base: type, name: str) -> Callable[..., Any]:
         container.note_call("" if keywords else name, arguments)
         if name not in ("__reduce__", "__reduce_ex__", "__repr__", "copy", "__copy__"):
             return original(self, *arguments, **keywords)
-        _set_class(self, base)  # These would tell of the subclass.
-        try:
+        with suspended():  # These would tell of the subclass.
             return original(self, *arguments, **keywords)
-        finally:
-            _set_class(self, _traced(base))
 
     return method
 
@@ -122,7 +159,9 @@ def _reporting(base: type, name: str) -> Callable[..., Any]:
 @functools.cache
 def _traced(base: Any) -> type:
     names = {name for cls in base.__mro__[:-1] for name, part in vars(cls).items() if callable(part)}
-    methods = {name: _reporting(base, name) for name in names - _UNWRAPPED | {"__reduce_ex__"}}
+    names = names - _UNWRAPPED | {"__reduce_ex__"}
+    names |= {"__getattribute__", "__setattr__"} if base is SimpleNamespace else set()
+    methods = {name: _reporting(base, name) for name in names}
     if base is list:  # `[0] + value` would read it in C.
         methods["__radd__"] = lambda self, other: other + list(self)
     looks = {"__slots__": (), "__hash__": None, "__class__": base, "__module__": base.__module__}
@@ -173,6 +212,8 @@ class Tracing(contextlib.ExitStack):
 
     def add(self, value: object, trace: Trace) -> bool:
         """Have `trace` follow an object. False if its class does not allow that."""
+        if type(value) is SimpleNamespace:
+            return all(self._exchange(each, trace, holds_attributes=True) for each in (vars(value), value))
         if type(value) in _CONTAINERS:
             return self._exchange(value, trace, holds_attributes=False)
         if isinstance(value, dict | list | tuple | set | frozenset | collections.deque):
@@ -197,8 +238,8 @@ class Tracing(contextlib.ExitStack):
         if cls not in _CONTAINERS or not _can_exchange(cls):
             return False
         container = _containers[id(value)] = _Container(value, trace, holds_attributes=holds_attributes)
-        _set_class(value, _traced(container.cls))
-        self.callback(lambda: _set_class(value, _containers.pop(id(value)).cls))
+        container.begin()
+        self.callback(lambda: _containers.pop(id(value)).end())
         return True
 
 
@@ -220,9 +261,9 @@ def suspended() -> Iterator[None]:
     """A block in which the containers have their own classes, so that nbgpu can read them unnoticed."""
     containers = [each for each in _containers.values() if type(each.value) is not each.cls]
     for each in containers:
-        _set_class(each.value, each.cls)
+        each.end()
     try:
         yield
     finally:
         for each in containers:
-            _set_class(each.value, _traced(each.cls))
+            each.begin()

@@ -211,7 +211,7 @@ class Replayer:
         if names or exposure.has_changed(thorough=thorough):
             what = f"`{names[0]}`, which" if names else "an object that"
             reason = f"the bookkeeping of `{step.name}` changes {what} the pass's work goes on to use"
-            advice = "Give it a copy, or move that line below the work."
+            advice = "If the work is not meant to see that, give that line a copy."
             raise Conflict(reason, [step.name], Remedy.PLAIN_PASS, lines=[step.line], advice=advice)
 
     def _peek(self, step: Step, event: OpenedEvent, exposure: Exposure | None) -> None:

@@ -86,7 +86,11 @@ class WorkVariables:
         of_items = _Extent(_held_by(items))
         for statement in division.roles.steps:
             for write in division.survey.writes(statement):
-                if write.name in self._namespace and write.name not in division.roles.outlets:
+                if (
+                    division.survey.variable(write.name)
+                    and write.name
+                    in self._namespace.keys() - division.roles.outlets - division.survey.targets
+                ):
                     owners = _owners(self._namespace[write.name], write)
                     self.are_items_written |= of_items.meets(owners)
                     self._check_write(write, [name for name in work if work[name].meets(owners)])
@@ -163,7 +167,7 @@ class WorkVariables:
                 f"the loop writes to `{write.name}`, and so to `{readers[0]}`, which its work reads",
                 [write.name, readers[0]],
                 lines=[write.line],
-                advice=f"Make that change in a function that the loop calls, or give `{write.name}` a copy.",
+                advice="If each pass undoes that, move the body into a function, and call that in the loop.",
             )
 
 
