@@ -50,8 +50,8 @@ class Conflict(BaseException):
         where = f" (line {self.lines[0]}: {source[self.lines[0] - 1].strip()})" if self.lines else ""
         if is_for_now:
             return (
-                f"the loop runs in the notebook for now, as {self.reason}{where}. "
-                f"If that does not go on, the workers take over. {self.advice}".rstrip()
+                f"the loop runs in the notebook for as long as {self.reason}{where}. "
+                f"If only one pass does, the workers take over after it. {self.advice}".rstrip()
             )
         return f"the loop runs in the notebook, as {self.reason}{where}. {self.advice or _INDEPENDENT}"
 

@@ -14,7 +14,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Iterator
-from types import CellType, FunctionType, MethodType
+from types import BuiltinMethodType, CellType, FunctionType, MethodType
 from typing import Any, NamedTuple
 
 from nbgpu._objects import traits
@@ -40,7 +40,11 @@ WRAPPERS = {  # the standard wrappers of functions, with the attributes that hol
 READ_ONLY = {  # the parts that lie in no `__dict__`, and that no patch replaces
     FunctionType: ("__defaults__", "__kwdefaults__", "__closure__"),
     MethodType: ("__self__", "__func__"),
+    BuiltinMethodType: ("__self__",),
     functools.partial: ("func", "args", "keywords"),
+    classmethod: ("__func__",),
+    staticmethod: ("__func__",),
+    property: ("fget", "fset"),
 }
 CONTAINERS = frozenset([dict, list, set, collections.OrderedDict])  # Most objects of a model are these.
 _BARE = frozenset([dict, list, set, tuple])  # without attributes

@@ -316,13 +316,14 @@ notes = toolbox.notes
     own=["toolbox.double(a)"],
     independent=[
         "a = toolbox.double({n})",
-        "toolbox.level = {n}\nb = toolbox.leveled({n})",
-        "toolbox.set_level({n})\nout.append(leveled({n}))",
         "toolbox.notes.append({n})",
         "toolbox.note({n})",
         "b = toolbox.square({n})",
     ],
     chaining=[
+        # Nothing traces the reads of a module's variable, so even to overwrite one first is a dependence.
+        "toolbox.level = {n}\nb = toolbox.leveled({n})",
+        "toolbox.set_level({n})\nout.append(leveled({n}))",
         "out.append(id_of({n}))",
         "toolbox.level += {n}",
         "toolbox.set_level({n})",

@@ -168,6 +168,18 @@ CHAINED = {
         "`seen`",
         3,
     ),
+    "a setting that the work reads earlier under another name": (
+        "cfg, out = {'t': 0}, []\nparts = [cfg]",
+        "for t in range(6):\n  y = f(parts[0]['t'])\n  cfg['t'] = t\n  out.append(y + f(cfg['t']))",
+        "`cfg",
+        4,
+    ),
+    "a step that seeds": (
+        "n, out = 0, []",
+        "for i in range(4):\n  n += f(i)\n  np.random.seed(n)\n  out.append(np.random.rand())",
+        "`n`",
+        4,
+    ),
     "a library's attribute": (
         "net, out = nn.LeakyReLU(0.5), []\ndef weaken(): net.negative_slope /= 2; return net(X).sum()",
         "for i in range(5):\n  out.append(weaken())",
@@ -178,14 +190,6 @@ CHAINED = {
         "net, out = nn.Sequential(*(nn.Tanh() for _ in range(9))), []\ndef skip(i): net[i].forward = abs",
         "for i in range(9):\n  skip(i)\n  out.append(net(X).sum())",
         "`net.",
-        3,
-    ),
-    "a view of the weights": (
-        "net, out = nn.Linear(3, 2), []\nnet.load_state_dict({'weight': X[:2], 'bias': X[0, :2]})\n"
-        "W = net.weight.data",
-        "for j in range(3):\n  old = W[:, j].clone(); W[:, j] = 0\n  out.append(net(X).sum())\n"
-        "  W[:, j] = old",
-        "`W`, and so to `net`",
         3,
     ),
     "a large array under another name": (
@@ -336,7 +340,7 @@ def test_a_loop_that_falls_back_draws_the_plain_random_numbers(notebook):
 
 def test_the_workers_take_over_after_one_pass_has_filled_an_array(notebook):
     before = "A, out = np.zeros(3), []\ndef g(i):\n  here()\n  if not A.any(): A[:] = 7\n  return A[0] + i"
-    assert "for now" in falls_back(notebook, before, "for i in range(8):\n  out.append(g(i))")
+    assert "the workers take over" in falls_back(notebook, before, "for i in range(8):\n  out.append(g(i))")
     assert notebook.value("passes_at_home(), len(nbgpu.last().completed)") == (1, 8)
 
 
@@ -393,3 +397,9 @@ def make_once(i):
 def test_a_file_that_discarded_and_replayed_passes_have_appended_to_is_told_of(notebook):
     start(notebook, f"{DRIFT}\ndef note(i):\n  with open('log', 'a') as file: file.write(str(g(i)))")
     assert "discarded have appended to `log`" in notebook.run("%%gpu_map\nfor i in range(4): note(i)").stdout
+
+
+def test_a_model_that_the_bookkeeping_runs_is_told_of_at_once(notebook):
+    before = "net, A, out = make().eval(), X.clone(), []\ndef score(a): return net(a).sum()"
+    cell = ends_as_plainly(notebook, before, "for j in range(3):\n  A[:, j] += f(j)\n  out.append(score(A))")
+    assert "line 4 runs `net` in the notebook" in cell.stdout and "`A`" in cell.stdout

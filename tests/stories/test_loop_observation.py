@@ -48,6 +48,23 @@ OVERWRITTEN = {
         "def g(i): here(); _cfg.x = i; return repr(_cfg)",
         "for i in range(5):\n  out.append(g(i))\nlast = _cfg.x",
     ),
+    "a view of the weights that is put back": (
+        f"{HOOKED}W = net[0].weight.data",
+        "for j in range(3):\n  old = W[:, j].clone(); W[:, j] = 0\n  out.append(net(X).sum())\n"
+        "  W[:, j] = old",
+    ),
+    "a setting under another name": (
+        "cfg, out = {'t': 0}, []\nparts = [cfg]\ndef run(): here(); return parts[0]['t']",
+        "for t in range(5):\n  cfg['t'] = t\n  out.append(run())",
+    ),
+    "a setting that the work sets again": (
+        "class Config: pass\ncfg = Config()\ndef put(x): here(); cfg.r += x",
+        "for i in range(4):\n  cfg.r = -1\n  put(f(i))",
+    ),
+    "a bound append": (
+        "pile = []\npush = pile.append\ndef g(i): here(); push(i)",
+        "for i in range(5):\n  g(i)",
+    ),
     "slots": (
         "class Box:\n  __slots__ = ('x', '__dict__')\nbox, out = Box(), []\n"
         "def g(i): here(); box.x = i; return box.x",
@@ -109,6 +126,11 @@ OTHERS = {
         "for i in range(5):\n  state, part = np.split(np.tile(np.roll(state, 1), 2) + i, 2)\n"
         "  out.append(g(part))",
     ),
+    "a chain through the pass's own numbers": (
+        "out, previous = [], 0\ndef g(n): here(); return n",
+        "for begin in range(0, 20, 4):\n  end = min(begin + 6, 20)\n  new = end - previous\n"
+        "  out.append(g(new) + f(1))\n  previous = end",
+    ),
     "a chain in an inner loop": (
         "out, n = [], 0\ndef g(x): here(); return x",
         "for i in range(4):\n  y = f(i)\n  for j in range(i):\n    n += 1\n    out.append(g(n) + y)",
@@ -122,6 +144,10 @@ OTHERS = {
     "a function in a wrapper": (
         "import functools\nz, out = 0, []\ndef shift(v, s): return v * s + z\ndef g(a): here(); return f(a)",
         "for a in (1, 2, 3):\n  z = g(a)\n  out += map(functools.partial(shift, s=a), [len(out)])",
+    ),
+    "a function in a wrapper that collects": (
+        "import functools\nlog, out = [], []\ndef note(x): log.append(x)\ndef g(i): here(); return i",
+        "for i in range(4):\n  out.append(g(i))\n  functools.partial(note)(len(out))",
     ),
     "a function in a library's closure": (
         "out = []\ndef g(a): here(); return f(a)",

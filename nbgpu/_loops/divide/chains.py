@@ -53,7 +53,7 @@ def find_chain(roles: Roles, templates: Mapping[ast.stmt, ast.stmt], *, has_work
     `templates` has what is left of each step for the notebook. `has_work` is about the workers.
     Beside other work, a function may well fold results, so then only a model that is fed its own counts.
     """
-    survey, origins = roles.survey, _origins(roles)
+    survey, origins = roles.survey, origins_of(roles)
     for statement, template in templates.items():
         for call in costly_calls(roles, template):
             needed = roles.needs(call) or (set() if has_work else roles.needs(statement) or roles.kept)
@@ -69,7 +69,7 @@ def find_chain(roles: Roles, templates: Mapping[ast.stmt, ast.stmt], *, has_work
     return None
 
 
-def _origins(roles: Roles) -> dict[str, set[str]]:
+def origins_of(roles: Roles) -> dict[str, set[str]]:
     """For each kept name, the kept names whose values can reach it, itself among them."""
     origins = {name: {name} for name in roles.kept}
     flows = [(roles.needs(s) & roles.survey.reads(s), roles.changes(s) & roles.kept) for s in roles.steps]

@@ -70,6 +70,16 @@ def assigned_first(survey: LoopSurvey, written: Written) -> set[str]:
     return found
 
 
+def is_set_for_each_pass(survey: LoopSurvey, name: str) -> bool:
+    """Whether the loop only assigns to a variable's attributes or keys, or to elements that it puts back."""
+    writes = [write for write in survey.writes(*survey.body) if write.name == name]
+    places = [ast.unparse(write.target) for write in writes if write.target is not None]
+    is_put_back = len(set(places)) < len(places)
+    return all(write.kind is WriteKind.ASSIGN for write in writes) and (
+        is_put_back or _is_traceable(survey, name)
+    )
+
+
 def _is_traceable(survey: LoopSurvey, name: str) -> bool:
     variable = survey.variable(name)
     return variable is not None and variable.kind in _OBJECTS and not variable.is_data

@@ -19,7 +19,7 @@ class Counters:
     """The `names` of a loop's counters, and the statements that advance them, which run `ahead`.
 
     `changing` are the variables that must not be read ahead. Only with `is_eager` may a counter be an array,
-    be advanced by a library's function, or be advanced in an inner loop.
+    or be advanced by a library's function, from the pass's own numbers, or in an inner loop.
     """
 
     def __init__(self, survey: LoopSurvey, copied: Set[str], changing: Set[str], *, is_eager: bool) -> None:
@@ -27,6 +27,7 @@ class Counters:
         self.names = {name for name in survey.carried - copied if self._is_value(name)}
         while True:
             self._light: list[ast.stmt] = []
+            self._known: set[str] = set()  # the pass's own names that the light statements so far give values
             self.ahead = self._slice(survey.body)
             light = set(syntax.statements(self._light))
             others = [each for each in syntax.statements(survey.body) if each not in light]
@@ -56,6 +57,7 @@ class Counters:
         for statement in block:
             if self._is_light(statement):
                 self._light.append(statement)
+                self._known |= self._temporaries(statement)
                 found.append(statement)
             elif any(isinstance(jump, ast.Continue) for jump in syntax.jumps([statement])):
                 break
@@ -64,6 +66,15 @@ class Counters:
                 loop.iter, loop.body = syntax.without_bar(loop.iter), self._slice(loop.body)
                 found += [loop] if loop.body else []
         return found
+
+    def _temporaries(self, statement: ast.stmt) -> set[str]:
+        """The pass's own names that this assignment binds, and no other statement."""
+        survey = self._survey
+        if not (self._is_eager and isinstance(statement, ast.Assign) and statement in survey.body):
+            return set()
+        others = [each for each in survey.body if each is not statement]
+        changed = syntax.names_bound(*others) | {write.name for write in survey.writes(*others)}
+        return syntax.names_bound(statement) - changed - survey.carried - survey.targets
 
     def _can_repeat(self, loop: ast.For) -> bool:
         """Whether an inner loop's items can be made ahead, and a second time."""
@@ -86,13 +97,17 @@ class Counters:
             is_in_place = any(survey.kind(name) is not VariableKind.PLAIN for name in writes)
             if is_in_place or not (bound & survey.carried | writes) <= self.names:
                 return False
-        elif survey.has_work(statement) or not bound | writes <= self.names:
+        elif survey.has_work(statement) or not bound | writes <= self.names | self._temporaries(statement):
             return False
         parts = list(syntax.walk(statement))
         measured = {p.args[0] for p in parts if isinstance(p, ast.Call) and ast.unparse(p.func) == "len"}
         simple = (VariableKind.PLAIN, None, *([VariableKind.IMPORT] if self._is_eager else []))
         for part in parts:
-            if isinstance(part, ast.Name) and isinstance(part.ctx, ast.Load) and part.id not in self.names:
+            if (
+                isinstance(part, ast.Name)
+                and isinstance(part.ctx, ast.Load)
+                and part.id not in self.names | self._known
+            ):
                 is_fixed = part.id not in survey.rebound and part.id not in self._changing
                 is_simple = part in measured or survey.kind(part.id) in simple
                 if not (is_fixed and is_simple) or part.id in ("print", "input"):

@@ -40,6 +40,7 @@ class Division:
         copied: The names of `--copy`.
         lines: The cell's, for messages.
         collecting: The variables that a run has shown calls to change. Such calls become bookkeeping.
+        shared: Those that it has shown the work to read under other names. Writes to them are work.
         is_basic: Try only the ways that the records of a released checkpoint can have been made in.
     """
 
@@ -51,16 +52,17 @@ class Division:
         copied: Set[str],
         lines: Sequence[str],
         collecting: Set[str] = frozenset(),
+        shared: Set[str] = frozenset(),
         *,
         is_basic: bool = False,
     ) -> None:
-        self.lines = lines
+        self.lines, self.shared = lines, shared
         tidier = Tidier(copy.deepcopy(body), describe)
         self.survey = survey = LoopSurvey(targets, tidier.body, describe, collecting)
         self._check_optimizers(copied)
 
         def roles(peeks: bool, scratch: Set[str] = frozenset(), eager: bool = False) -> Roles:
-            return Roles(survey, copied, tidier.appended_to, scratch, may_peek=peeks, is_eager=eager)
+            return Roles(survey, copied, tidier.appended_to, scratch | shared, may_peek=peeks, is_eager=eager)
 
         # Each later way speculates more, so it must gain something.
         basic = min(roles(False), roles(True), key=lambda way: self._divide(way)[:3])
@@ -110,6 +112,20 @@ class Division:
                 yield from syntax.heading(statement)
                 for inner in syntax.blocks(statement):
                     yield from self.work_in(inner)
+
+    def models_at_home(self) -> list[tuple[int, str]]:
+        """The models that the bookkeeping runs in every pass, or has a function run, each after its line."""
+        found = []
+        for step, each in self.operands.items():
+            calls = costly_calls(self.roles, each.template) if self.roles.steps[step] else []
+            dropped = getattr(each.template, "value", None) if isinstance(step, ast.Expr) else None
+            callees = [call.func for call in calls if call is not dropped and isinstance(call.func, ast.Name)]
+            found += [
+                (step.lineno, name)
+                for name in sorted(self.survey.reads(*callees))
+                if self.survey.is_model(name)
+            ]
+        return found
 
     def work_at_home(self) -> int:
         """How many calls the bookkeeping makes of models, and of the user's code for its value."""

@@ -11,6 +11,7 @@ from nbgpu._code.body import Body
 from nbgpu._code.names import code_facts
 from nbgpu._code.write_backs import WriteBacks
 from nbgpu._loops.divide import syntax
+from nbgpu._loops.divide.chains import origins_of
 from nbgpu._loops.divide.division import Division
 from nbgpu._loops.divide.variables import VariableKind
 from nbgpu._loops.plan import LoopPlan, Reach, StepPlan
@@ -32,6 +33,7 @@ class Step:
     names: frozenset[str] = frozenset()  # all kept names that it reads or changes
     is_peek: bool = False  # `code` is an expression whose value the work has already used
     is_tried: bool = False  # it stands in a `try` whose handlers are in the worker
+    source: str = ""  # the variable that keeps it in the notebook, for messages
     only_binds: bool = False  # it has no effect but on names
     reads: frozenset[str] = frozenset()  # all of the notebook's names that it may read
     may_change: bool = False  # objects that it is given, or finds in its variables
@@ -51,6 +53,7 @@ class Program:
         self._survey, self._roles = survey, roles = division.survey, division.roles
         self._filename, self._plans, self._texts = filename, list[StepPlan](), list[str]()
         self._read_by_work = survey.reads(*division.work_in(survey.body), *roles.echoes)
+        self._origins = origins_of(roles)
         start = survey.body[0]
         code = self._compiled(syntax.at(start, _PASS, block=self._block(survey.body, [], [])))
         counting = roles.runs_ahead()
@@ -133,12 +136,14 @@ class Program:
         roles, operands = self._roles, self.division.operands[statement]
         parts = ast.List([self._work(part, [], []) for part in operands.parts], ast.Load())
         changed, needed = roles.changes(statement) & roles.kept, roles.needs(statement)
+        sources = {each for name in needed for each in self._origins[name]} & (roles.sources | roles.outlets)
         step = Step(
             compile_step([operands.template], self._filename),
             statement.lineno,
             min(changed or needed, default=""),
             frozenset(changed | needed),
             is_tried=any(map(_handles_errors, around)),
+            source=min(sources or changed or needed, default=""),
             only_binds=statement in roles.echoes,
         )
         has_settings = any(isinstance(each, ast.With) for each in around)
@@ -190,10 +195,11 @@ class Program:
                 may_draw=calls_code or breaks,
             )
         )
+        given = survey.read_by_lambdas() if calls_code else set()  # It may have been given one of those.
         is_output = not calls_code and bool(callees) and not self._roles.changes(template) - roles.outlets
         step = dataclasses.replace(
             step,
-            reads=frozenset((reads | step.names) - own - survey.targets),
+            reads=frozenset((reads | step.names | given) - own - survey.targets),
             may_change=reach > Reach.OPERANDS and not (step.is_peek or step.only_binds or is_output),
             calls_code=calls_code and not step.only_binds,
         )

@@ -99,10 +99,9 @@ class LoopSurvey:
 
     def is_model(self, name: str | None) -> bool:
         """Whether calls on it are likely to be the loop's work. A metric is a torch module too."""
-        variable = self.variable(name) if name else None
-        if variable is None or variable.kind is not VariableKind.NETWORK:
-            return variable is not None and variable.kind is VariableKind.MODEL
-        return name not in self.collecting and (name not in self._fed or self.runs_as_model(name or ""))
+        if name is None or self.kind(name) not in (VariableKind.NETWORK, VariableKind.MODEL):
+            return False
+        return name not in self.collecting and (name not in self._fed or self.runs_as_model(name))
 
     def is_function(self, name: str) -> bool:
         """Whether it is a function or a class of the user's, in the notebook or of the loop's own."""
@@ -111,8 +110,8 @@ class LoopSurvey:
     def runs_as_model(self, name: str) -> bool:
         """Whether it learns or predicts in this loop, and so is no collector."""
         variable = self.variable(name)
-        if variable is None or not variable.has_weights:
-            return variable is None or variable.kind in (VariableKind.MODEL, VariableKind.OPTIMIZER)
+        if variable is None or not (variable.has_weights or variable.kind is VariableKind.MODEL):
+            return variable is None or variable.kind is VariableKind.OPTIMIZER
         statements = (each for each in syntax.statements(self.body) if isinstance(each, ast.Expr))
         calls = [each.value for each in statements if isinstance(each.value, ast.Call)]
         methods = [call.func for call in calls if isinstance(call.func, ast.Attribute)]

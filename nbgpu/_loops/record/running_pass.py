@@ -18,6 +18,7 @@ from nbgpu._loops.record.seeding import Seeding
 from nbgpu._loops.streams import STREAMS
 from nbgpu._objects import traits
 from nbgpu._objects.patches import snapshot
+from nbgpu._transfer.pickling.pickler import is_plain
 from nbgpu._util import own_attributes
 from nbgpu._util.torch_internals import MODULE_TABLES
 
@@ -34,6 +35,7 @@ class RunningPass:
         self._functions_read: set[str] = set()  # the globals of the functions that steps have been given
         self._plan, self._names = plan, names
         self._echoes: dict[str, str] = {}  # the digests of the echoed variables that a peek gave whole
+        self._mirrored: dict[tuple[int, Any], tuple[int, dict[Any, Any], object]] = {}  # step, home, value
         self._undo = contextlib.ExitStack()
         self._settings = torch_settings.current() if any(step.has_settings for step in plan.steps) else {}
 
@@ -71,6 +73,11 @@ class RunningPass:
 
     def record(self, number: int, operands: list[Any]) -> None:
         """Add the event for a step that the pass has reached."""
+        if self._mirrored:
+            self._repeat_mirrors()
+        self._add_event(number, operands)
+
+    def _add_event(self, number: int, operands: list[Any]) -> None:
         step = self._plan.steps[number]
         settings: dict[str, object] | None = None
         if step.has_settings:
@@ -91,10 +98,26 @@ class RunningPass:
 
     def mirror(self, number: int, value: object, owner: Any, key: Any, is_attribute: bool) -> None:
         """Make an assignment here, for as long as the pass runs, and have the notebook make it too."""
+        self._repeat_mirrors()
         self.audit.assigned.update(map(id, [owner, *_tables(owner)]))
         with first_use.paused():
             self._undo.callback(_assign(owner, key, value, is_attribute))
-        self.record(number, [value])
+        self._add_event(number, [value])
+        with tracing.suspended():
+            home = own_attributes(owner) if is_attribute else owner if isinstance(owner, dict) else {}
+            if key in home:
+                self._mirrored[id(home), key] = number, home, home[key]
+
+    def _repeat_mirrors(self) -> None:
+        """Record again each such assignment whose place the work has since given another value."""
+        for (at, key), (number, home, value) in list(self._mirrored.items()):
+            with tracing.suspended():
+                now = home.get(key, _ABSENT)
+            if now is _ABSENT:
+                raise Refused([], f"a pass removes `{key}`, which it has assigned")
+            if now is not value:
+                self._mirrored[at, key] = number, home, now
+                self._add_event(number, [now])
 
     def peek(self, number: int, name: str, read: Callable[[], object]) -> object:
         """Read from the copy of a variable that the bookkeeping writes to.
@@ -115,8 +138,11 @@ class RunningPass:
     def end(self, is_last: bool) -> dict[str, str]:
         """Record the last values of the names. Gives those that are to be unbound, as in `Record`."""
         plan = self._plan
+        self._repeat_mirrors()
         self.recorder.unpatchable += [n for n, key in self._echoes.items() if _key_of(self._names[n]) != key]
-        wanted = plan.results if is_last or self.has_broken else plan.results - plan.always_bound
+        wanted = plan.results
+        if not (is_last or self.has_broken):  # The next pass binds these anew, so only cheap ones are sent.
+            wanted -= {name for name in plan.always_bound if not is_plain(self._names.get(name))}
         streams = self.seeding.news() if is_last or self.has_broken or self.seeding.has_reported else None
         with first_use.paused(), tracing.suspended():
             lost = self.recorder.end(self._bound(sorted(wanted)), {STREAMS: streams} if streams else None)

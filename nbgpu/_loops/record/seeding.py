@@ -27,7 +27,7 @@ class _Noting:
 
 
 class Seeding:
-    """Follows one pass. torch tells its last seed, and the `seed` functions of the others are wrapped."""
+    """Follows one pass or step. torch tells its last seed, and the others' `seed` functions are wrapped."""
 
     def __init__(self) -> None:
         self.has_reported = False
@@ -55,7 +55,7 @@ class Seeding:
 
     def news(self) -> dict[str, Any]:
         """The states of the seeded generators, less those that are as last reported."""
-        states = states_of(self._generators())
+        states = states_of(self.generators())
         news = {name: state for name, state in states.items() if self._reported.get(name) != state}
         self._reported |= news
         self.has_reported |= bool(news)
@@ -63,9 +63,10 @@ class Seeding:
 
     def has_drawn_unseeded(self) -> bool:
         """Whether the pass has drawn from a stream that nbgpu has given it, as the plain loop would not."""
-        return bool(seeds.Seeder.running and seeds.Seeder.running.used() - self._generators())
+        return bool(seeds.Seeder.running and seeds.Seeder.running.used() - self.generators())
 
-    def _generators(self) -> set[str]:
+    def generators(self) -> set[str]:
+        """Those that have been seeded."""
         return _seeded | ({"torch", "gpu"} if _torch_seed() != self._torch_seed else set())
 
 

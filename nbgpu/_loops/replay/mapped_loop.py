@@ -3,7 +3,7 @@
 The oldest pass of a round began from the notebook's true state. So when a conflict shows, all that has been
 replayed is right, and only what ran ahead is discarded. Then, in this order:
 
-1. If the conflict has shown that calls change a variable which only collects, the loop is divided anew.
+1. If the conflict has shown that a variable only collects, or is scratch space, the loop is divided anew.
 2. If the same has just come before, all the rest runs plainly.
 3. Otherwise its own remedy applies, and a new round begins.
 """
@@ -30,6 +30,7 @@ from nbgpu._loops.replay.reading import Pass, PassReader
 from nbgpu._loops.replay.remarks import Remarks
 from nbgpu._loops.replay.shadow import Shadow
 from nbgpu._loops.replay.window import add_slot
+from nbgpu._loops.replay.work_variables import AliasConflict
 from nbgpu._loops.streams import set_states
 
 _CALM = 16  # passes, after which a conflict is forgotten
@@ -60,7 +61,7 @@ class MappedLoop:
         grid: Its passes.
         shadow: Knows its input.
         program: Its code, as it is divided at first.
-        divide: Divides it anew, with these collectors. It may raise a `Conflict`.
+        divide: Divides it anew, with these collecting and shared variables. It may raise a `Conflict`.
         why_strict: What rules out a plain run, if anything.
     """
 
@@ -70,7 +71,7 @@ class MappedLoop:
         grid: Grid,
         shadow: Shadow,
         program: Program,
-        divide: Callable[[Set[str]], Division],
+        divide: Callable[[Set[str], Set[str]], Division],
         why_strict: str,
     ) -> None:
         self._cell, self._grid, self._shadow = cell, grid, shadow
@@ -158,7 +159,8 @@ class MappedLoop:
             self._recent.append((index, conflict))
             if has_come_before or len(self._recent) > _MOST_CONFLICTS:
                 remedy = Remedy.PLAIN_LOOP
-        if remedy is Remedy.PLAIN_LOOP and self._try_collectors(conflict.names):
+        try_another_way = self._try_sharing if isinstance(conflict, AliasConflict) else self._try_collectors
+        if remedy is Remedy.PLAIN_LOOP and try_another_way(conflict.names):
             self._recent = []
             return Remedy.ADAPT
         return remedy
@@ -181,16 +183,26 @@ class MappedLoop:
 
     def _try_collectors(self, names: Collection[str]) -> bool:
         """Divide the loop anew with these variables in the notebook, if its work can do without them."""
-        division, progress = self._program.division, self._state.progress
-        survey, new = division.survey, set(names) - progress.collecting
-        if not new or any(survey.runs_as_model(name) for name in new):
-            return False
+        survey, progress = self._program.division.survey, self._state.progress
+        new = set(names) - progress.collecting
+        is_possible = bool(new) and not any(survey.runs_as_model(name) for name in new)
+        return is_possible and self._try_division(progress.collecting | new, progress.shared)
+
+    def _try_sharing(self, names: Collection[str]) -> bool:
+        """Divide the loop anew with the writes to the first of these variables as work."""
+        name, progress = next(iter(names)), self._state.progress
+        is_new = name not in progress.shared and name not in progress.collecting
+        is_possible = is_new and collectors.is_set_for_each_pass(self._program.division.survey, name)
+        return is_possible and self._try_division(progress.collecting, progress.shared | {name})
+
+    def _try_division(self, collecting: Set[str], shared: Set[str]) -> bool:
+        """Take another division, unless it leaves more of the work to the notebook."""
         with contextlib.suppress(Conflict):
-            other = self._divide(progress.collecting | new)
-            is_gain = other.has_work and other.work_at_home() <= division.work_at_home()
+            other = self._divide(collecting, shared)
+            is_gain = other.has_work and other.work_at_home() <= self._program.division.work_at_home()
             if is_gain and not self._shadow.changed_by(other) - {self._state.reader.shadowed}:
                 self._program = Program(other, self._program.body.source, self._cell.filename)
-                progress.divide_anew(self._program)
+                self._state.progress.divide_anew(self._program)
                 return True
         return False
 

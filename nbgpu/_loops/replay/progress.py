@@ -71,7 +71,7 @@ class LoopProgress:
         """Take the loop's code, which may have more bookkeeping than before."""
         self.shape, self._steps = program.plan.shape, program.steps
         self._roles = roles = program.division.roles
-        self.collecting = frozenset(roles.survey.collecting)
+        self.collecting, self.shared = frozenset(roles.survey.collecting), frozenset(program.division.shared)
         self._appended = roles.outlets & roles.survey.rebound
         self._names = sorted(roles.sources | roles.counters | roles.outlets - roles.survey.bound)
         self._results = sorted(program.plan.results | roles.kept & roles.survey.rebound)

@@ -2,8 +2,8 @@
 
 It opens all of the record first, so that most conflicts are found before anything has happened. Three kinds
 show only as the steps run: one changes what later work has used, one raises where a handler of the work's
-was to catch that, or one draws random numbers that the work has drawn too. Where that can be, it takes a
-snapshot first, and undoes the pass.
+was to catch that, or one shares a seeded stream with the work. Where that can be, it takes a snapshot first,
+and undoes the pass.
 """
 
 import collections
@@ -19,6 +19,7 @@ from nbgpu._loops.conflicts import Conflict, LateConflict, Remedy
 from nbgpu._loops.divide.operands import OPERANDS
 from nbgpu._loops.divide.program import JUMP, STEP_NAMES, Program, Step
 from nbgpu._loops.divide.variables import VariableKind
+from nbgpu._loops.record.seeding import Seeding
 from nbgpu._loops.records import END, Record
 from nbgpu._loops.replay.exposure import Exposure
 from nbgpu._loops.replay.grid import Targets
@@ -120,7 +121,7 @@ class Replayer:
                 step, plan = self._program.steps[event.number], self._program.plan.steps[event.number]
                 has_objects |= event.has_objects or step.is_peek
                 may_change = step.may_change or self._has_peeks or variables.are_items_written
-                is_risky = (has_objects and may_change) or variables.at_risk_from(step)
+                is_risky = (has_objects and may_change) or step.calls_code or variables.at_risk_from(step)
                 last = position if is_risky and plan.is_exposed and not step.is_peek else last
         return last
 
@@ -210,9 +211,8 @@ class Replayer:
         names = self._variables.changed(suspects)
         if names or exposure.has_changed(thorough=thorough):
             what = f"`{names[0]}`, which" if names else "an object that"
-            reason = f"the bookkeeping of `{step.name}` changes {what} the pass's work goes on to use"
-            advice = "If the work is not meant to see that, give that line a copy."
-            raise Conflict(reason, [step.name], Remedy.PLAIN_PASS, lines=[step.line], advice=advice)
+            reason = f"a line that needs `{step.source}` changes {what} the pass's work goes on to use"
+            raise Conflict(reason, [step.source], Remedy.PLAIN_PASS, lines=[step.line])
 
     def _peek(self, step: Step, event: OpenedEvent, exposure: Exposure | None) -> None:
         """Confirm that the notebook has what the work has read in its copy."""
@@ -232,8 +232,11 @@ class Replayer:
         """Run one step of the bookkeeping. Gives the jump that it has made, such as "break", if any."""
         namespace, had_effects = self._namespace, self._has_effects
         self._has_effects |= not (step.only_binds or step.place)
+        seeding = Seeding() if step.calls_code and self._program.plan.steps[event.number].is_exposed else None
         namespace[OPERANDS], start = event.operands, perf_counter()
         try:
+            if seeding:
+                seeding.begin(namespace)
             if step.place is None:
                 exec(step.code, namespace)
             else:
@@ -246,6 +249,12 @@ class Replayer:
             reason = f"writing `{step.name}` raised {type_and_text(error)}, in a `try` that holds work too"
             advice = "Move that line out of the `try`."
             raise Conflict(reason, [step.name], Remedy.PLAIN_PASS, lines=[step.line], advice=advice) from None
+        finally:
+            if seeding:
+                seeding.end()
+        if seeding and seeding.generators():
+            reason = f"a line that needs `{step.source}` seeds a generator, from which later work may draw"
+            raise Conflict(reason, [step.source], lines=[step.line])
         self.seconds[step] += perf_counter() - start
         self.has_begun |= step.place is None
         self._has_output = self._has_output or self._keeps_output(step)

@@ -202,12 +202,18 @@ class CellRun:
         earlier = self._earlier.get(key)
         if earlier is not None and not (self._options["resume"] or earlier.folder == folder):
             earlier = None
-        if earlier is not None and earlier.collecting:
+        if earlier is not None and (earlier.collecting or earlier.shared):
             with contextlib.suppress(Conflict):
-                division = divide(earlier.collecting)
+                division = divide(earlier.collecting, earlier.shared)
         source = "".join(cell.lines[loop.lineno - 1 : loop.body[-1].end_lineno])
         program, results = Program(division, source, cell.filename), self._new_results()
         self._history[key] = progress = self._progress(program, results, folder, earlier, key)
+        for line, model in division.models_at_home()[:1]:
+            needed = max(step.source for step in program.steps if step.line == line)
+            self._tell(
+                f"line {line} runs `{model}` in the notebook, one pass after another, since it needs "
+                f"`{needed}`. --explain shows more."
+            )
         mapped = MappedLoop(cell, grid, shadow, program, divide, self._why_strict(division.survey))
         if self._out is not None:
             results._progress, namespace[self._out] = self._history, results

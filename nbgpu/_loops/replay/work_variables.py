@@ -12,6 +12,7 @@ Where the text shows the write, as here, that is found before it happens. Where 
 write, the variables within its reach are checked after it.
 """
 
+import ast
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -31,6 +32,10 @@ from nbgpu._objects.leniency import Leniency, is_vouched_cache, read_class
 from nbgpu._objects.parts import Shallow, is_frame, is_network_class, parts, read_shallow
 from nbgpu._util import ATOMS, own_attributes
 from nbgpu._util.walk import Walk
+
+
+class AliasConflict(Conflict):
+    """The bookkeeping writes to what the work reads under another name. It is the first of the `names`."""
 
 
 class _VouchedLeniency(Leniency):
@@ -94,6 +99,11 @@ class WorkVariables:
                     owners = _owners(self._namespace[write.name], write)
                     self.are_items_written |= of_items.meets(owners)
                     self._check_write(write, [name for name in work if work[name].meets(owners)])
+        for write, earlier in self._mirrors_after_work():
+            owners = _owners(self._namespace[write.name], write)
+            self._check_write(
+                write, [name for name in sorted(work.keys() & earlier) if work[name].meets(owners)]
+            )
         overlaps: dict[str, set[str]] = {}
         for name in {name for step in steps for name in step.reads} & self._namespace.keys():
             held = [] if name in self._values else _held_by([self._namespace[name]])
@@ -110,7 +120,9 @@ class WorkVariables:
 
     def hand_over(self, names: Iterable[object]) -> None:
         """Note that the bookkeeping has been given parts of these variables, and may keep them."""
-        self._handed_over.update(self._values.keys() & names)
+        for name in (self._values.keys() & names) - self._handed_over:  # A function brings its globals.
+            reached = self._program.division.survey.reads(ast.Name(name, ast.Load())) & self._values.keys()
+            self._handed_over.update(each for each in reached if not is_inert(self._values[each]))
 
     def at_risk_from(self, step: Step) -> set[str]:
         """The variables that a step may change."""
@@ -158,16 +170,26 @@ class WorkVariables:
             del self._values[name]
         self._guard.renew(names)
 
+    def _mirrors_after_work(self) -> Iterator[tuple[Write, set[str]]]:
+        """Each assignment on both sides, with the other names that the pass reads before it."""
+        roles, survey = self._program.division.roles, self._program.division.survey
+        places = set()
+        for position, statement in enumerate(survey.body):
+            for write in survey.writes(statement) if roles.is_mirror(statement) else ():
+                if write.path not in places and write.name in self._namespace:
+                    places.add(write.path)
+                    earlier = [each for each in survey.body[:position] if not roles.is_mirror(each)]
+                    yield write, survey.reads(*earlier, statement) - {write.name}
+
     def _guard_objects(self, name: str) -> Sequence[object]:
         return self._guard.objects(name) if name in self._values else ()
 
     def _check_write(self, write: Write, readers: list[str]) -> None:
         if readers:
-            raise Conflict(
+            raise AliasConflict(
                 f"the loop writes to `{write.name}`, and so to `{readers[0]}`, which its work reads",
                 [write.name, readers[0]],
                 lines=[write.line],
-                advice="If each pass undoes that, move the body into a function, and call that in the loop.",
             )
 
 
