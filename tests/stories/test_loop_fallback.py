@@ -174,6 +174,12 @@ CHAINED = {
         "`cfg",
         4,
     ),
+    "work that fails without its bookkeeping": (
+        "n, out = 0, []\ndef fill(row, n): row.append(n)",
+        "for i in range(4):\n  n += f(i)\n  row = []\n  fill(row, n)\n  out.append(f(row[0]))",
+        "IndexError",
+        5,
+    ),
     "a step that seeds": (
         "n, out = 0, []",
         "for i in range(4):\n  n += f(i)\n  np.random.seed(n)\n  out.append(np.random.rand())",

@@ -65,6 +65,10 @@ OVERWRITTEN = {
         "pile = []\npush = pile.append\ndef g(i): here(); push(i)",
         "for i in range(5):\n  g(i)",
     ),
+    "before a break that the bookkeeping decides": (
+        "memo, out = {}, []\ndef g(i): here(); memo[i] = i",
+        "for i in range(4):\n  g(i)\n  if not out: break\n  g(-1)\n  out.append(i)",
+    ),
     "slots": (
         "class Box:\n  __slots__ = ('x', '__dict__')\nbox, out = Box(), []\n"
         "def g(i): here(); box.x = i; return box.x",

@@ -37,6 +37,7 @@ class Step:
     only_binds: bool = False  # it has no effect but on names
     reads: frozenset[str] = frozenset()  # all of the notebook's names that it may read
     may_change: bool = False  # objects that it is given, or finds in its variables
+    may_fill: bool = False  # it gives the pass's own objects to a function of the user's
     calls_code: bool = False  # which may change all that it reads
     place: CodeType | None = None  # of an assignment on both sides: gives the object that it writes to
 
@@ -201,6 +202,7 @@ class Program:
             step,
             reads=frozenset((reads | step.names | given) - own - survey.targets),
             may_change=reach > Reach.OPERANDS and not (step.is_peek or step.only_binds or is_output),
+            may_fill=bool(names) and any(name and survey.is_function(name) for name in callees),
             calls_code=calls_code and not step.only_binds,
         )
         self._texts.append(ast.unparse(template))

@@ -228,5 +228,9 @@ def _is_only_holder(operands: list[Any], position: int) -> bool:
         return False
     value = operands[position]
     if is_tensor(value) and str(value.layout) == "torch.strided" and not value.requires_grad:
-        return storage_holders(storage_address(value.untyped_storage())) <= 2
+        # Memory that it shares with an array cannot be resized.
+        return (
+            value.untyped_storage().resizable()
+            and storage_holders(storage_address(value.untyped_storage())) <= 2
+        )
     return kind_of(type(value)) is Kind.ARRAY and value.base is None and not value.dtype.hasobject

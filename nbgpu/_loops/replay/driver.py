@@ -40,6 +40,7 @@ from nbgpu._util.errors import Error, TransferError
 from nbgpu._util.signals import interrupt_deferred, interrupts_ignored
 
 _PRINTING = frozenset({"print", "pprint", "display", "show"})
+_QUICK_FAILURE = 1.0  # seconds
 _READ_WITH_CARE = 3  # passes, after reading each of which even large variables are checked
 
 
@@ -62,7 +63,7 @@ class LoopState:
     progress: LoopProgress
     remarks: Remarks
     length: int | None
-    is_strict: bool
+    why_strict: str  # what rules out a plain run, if anything
     before_change: Callable[[Pass, Collection[str]], None]  # may raise: a pass is about to change variables
     first_pass_alone: bool = False  # the input may read what a pass changes, so none is read ahead of it
     folder: RecordFolder | None = None
@@ -90,7 +91,7 @@ class Round:
             packer = feed.open(loop.pool.engine(), Request(work, placed, None, progress.seed, goes_on=True))
         except (TransferError, MemoryError) as error:
             raise transfer_conflict(error, Remedy.PLAIN_LOOP) from None
-        if packer.graph.dynamic and not loop.is_strict:
+        if packer.graph.dynamic and not loop.why_strict:
             lines = program.division.survey.lines_with({"eval", "exec", "globals", "vars"})
             reason = "it finds variables by names that are made as it runs"
             raise Conflict(reason, lines=lines, advice=NAME_THE_VARIABLES)
@@ -223,10 +224,11 @@ class Round:
             remedy = Remedy.PLAIN_LOOP if refusal.is_lasting else Remedy.PLAIN_PASS
             raise Conflict(refusal.reason, refusal.names, remedy, advice=refusal.advice)
         if (
-            record.get("is_by_chance") and not self._loop.is_strict
+            record.get("is_by_chance") and not self._loop.why_strict
         ):  # Only here are its numbers the plain ones.
             raise assignments.conflict_over(assigned[0], Remedy.PLAIN_PASS)
-        if self._untraced(record) and not self._variables.read_by_steps.isdisjoint(names):
+        is_seen = self._program.division.breaks_at_home or not self._variables.read_by_steps.isdisjoint(names)
+        if is_seen and self._untraced(record):
             raise assignments.conflict_over(
                 assigned[0], Remedy.ADAPT
             )  # Steps need each assignment in its turn.
@@ -235,8 +237,19 @@ class Round:
         """Raise if a pass may have failed only because it ran in a worker, or ran ahead."""
         assert current.failure is not None
         error = current.failure.error
-        if not self._loop.is_strict and (isinstance(error, TransferError) or devices.is_out_of_memory(error)):
+        if not self._loop.why_strict and (
+            isinstance(error, TransferError) or devices.is_out_of_memory(error)
+        ):
             raise transfer_conflict(error, Remedy.PLAIN_PASS)
+        # A step may have been meant to prepare what the work lacks. To find out must not cost a long run.
+        is_cheap = current.index == 0 or (current.failure.seconds or 0) < _QUICK_FAILURE
+        if is_cheap and self._loop.why_strict in ("", "--strict") and not isinstance(error, Error):
+            for step, plan in zip(self._program.steps, self._plan.steps, strict=True):
+                if plan.is_exposed and (step.may_fill or self._variables.at_risk_from(step)):
+                    reason = (
+                        f"the work raises {type(error).__name__} without a line that needs `{step.source}`"
+                    )
+                    raise Conflict(reason, [step.source], Remedy.PLAIN_PASS, lines=[step.line])
         has_peeks = any(step.is_peek for step in self._program.steps)
         has_changed = any(index >= self._start for index in self._loop.progress.changed.values())
         is_speculative = current.index > self._start and (self._stale or has_peeks or has_changed)

@@ -106,7 +106,7 @@ class MappedLoop:
             progress,
             remarks,
             length,
-            bool(self._why_strict),
+            self._why_strict,
             self._before_change,
         )
         state.first_pass_alone = self._shares_objects_with_input() and progress.folder is None
@@ -213,9 +213,9 @@ class MappedLoop:
         assert current is not None
         state.reader.confirm_input(current)
         progress.note_change(current.index)
-        progress.half_done, progress.is_plain = current.index, True
+        progress.half_done = current.index
         has_broken = run_plainly(self._cell, self._grid, [current.targets], state.namespace)
-        progress.half_done, progress.is_plain = None, False
+        progress.half_done = None
         after = state.reader.key_of(current.targets)
         progress.note_applied(current.index, current.key, after, has_broken=has_broken)
         state.reader.note_replay(has_patched=True)
