@@ -1,23 +1,26 @@
 """Keeps the stop button from cutting short what must not be left half done."""
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
-import signal
 import threading
 from collections.abc import Callable, Iterator
+
+# `signal` tries to turn each handler into an enum, which takes a sixth of the time of a loop's tiny pass.
+_SIGINT = _signal.SIGINT
 
 
 @contextlib.contextmanager
 def _handling_interrupts(handler: Callable[..., None]) -> Iterator[None]:
     """Use `handler` for SIGINT during a block, where that is possible."""
     # Only the main thread is interrupted, and a handler that was set in C cannot be put back.
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
+    if threading.current_thread() is not threading.main_thread() or _signal.getsignal(_SIGINT) is None:
         yield
         return
-    before = signal.signal(signal.SIGINT, handler)
+    before = _signal.signal(_SIGINT, handler)
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, before)
+        _signal.signal(_SIGINT, before)
 
 
 def interrupts_ignored() -> contextlib.AbstractContextManager[None]:

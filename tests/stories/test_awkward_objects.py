@@ -253,7 +253,7 @@ def test_a_bar_ties_a_checkpoint_to_nothing_else_in_the_notebook(notebook):
 
 
 @needs("tqdm")
-def test_a_whole_loop_warns_of_a_bar_that_only_its_work_can_reach(notebook):
+def test_a_whole_loop_advances_a_bar_that_only_its_work_can_reach(notebook):
     notebook.run("""
 from tqdm import tqdm
 class Trainer:
@@ -265,7 +265,7 @@ trainer = Trainer()
 """)
     cell = notebook.run("%%gpu_map\nout = []\nfor j in range(3):\n    out.append(trainer.step(j))")
     notebook.run("trainer.bar.close()")
-    assert notebook.value("out") == [0, 2, 4] and "A pass changes `trainer.bar`" in cell.stderr
+    assert notebook.value("out, trainer.bar.n") == ([0, 2, 4], 3) and "Warning" not in cell.stderr
 
 
 @pytest.fixture

@@ -46,10 +46,10 @@ HARMLESS = {
     "a method dispatches": (METHOD, "Run().kind('')"),
 }
 CHANGES = {
-    "an attribute of a class": (BARE, "Run.size = 3", "`Run`"),
-    "annotations": (BARE, "Run.__annotations__['size'] = int", "`Run`"),
-    "an attribute of a flag": (FLAGS, "Mode.A.note = 1", "`Mode`"),
-    "an implementation": (DISPATCHER, "kind.register(float, str)", "`kind`"),
+    "an attribute of a class": (BARE, "Run.size = 3", "`Run`", "Run.size"),
+    "annotations": (BARE, "Run.__annotations__['size'] = int", "`Run`", "list(Run.__annotations__)"),
+    "an attribute of a flag": (FLAGS, "Mode.A.note = 1", "`Mode`", "hasattr(Mode.A, 'note')"),
+    "an implementation": (DISPATCHER, "kind.register(float, str)", "`kind`", "kind(0.5)"),
 }
 
 
@@ -65,14 +65,16 @@ def test_a_loop_is_not_refused_for_it(notebook, name):
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_real_change_by_the_bookkeeping_is_refused(notebook, name):
-    definitions, statement, variable = CHANGES[name]
-    assert variable in refusal(notebook, with_bookkeeping(definitions, statement), LOOP)
+def test_later_passes_see_a_real_change_by_the_bookkeeping(notebook, name):
+    definitions, statement, _, read = CHANGES[name]
+    before = with_bookkeeping(f"{definitions}\ndef work(i): return {read}", statement)
+    like_the_plain_loop(notebook, before, LOOP, "list(out)")
+    assert notebook.value("out[0] != out[1]")
 
 
 @pytest.mark.parametrize("name", ["an attribute of a flag", "an implementation"])
 def test_a_real_change_by_a_pass_is_refused(notebook, name):
-    definitions, statement, variable = CHANGES[name]
+    definitions, statement, variable, _ = CHANGES[name]
     message = refusal(notebook, f"{IMPORTS}{definitions}\ndef work(i): {statement}\nout = []", LOOP)
     assert f"a pass changes {variable[:-1]}" in message
 

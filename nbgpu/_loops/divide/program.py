@@ -185,7 +185,10 @@ class Program:
         reach = Reach.ALL if breaks else self._reach(template)
         idle = (ast.Pass, ast.Break, ast.Continue)
         is_exposed = not all(isinstance(each, idle) for each in self.division.work_in(later))
-        calls_code = bool(callees - roles.outlets) and not step.is_peek
+        # A container of the user's own class has methods that may do anything.
+        variables = filter(None, map(survey.variable, step.names))
+        is_own = any(each.kind is VariableKind.CONTAINER and each.words for each in variables)
+        calls_code = (is_own or bool(callees - roles.outlets)) and not step.is_peek
         self._plans.append(
             StepPlan(
                 tuple(sorted(names)),
@@ -201,7 +204,8 @@ class Program:
         step = dataclasses.replace(
             step,
             reads=frozenset((reads | step.names | given) - own - survey.targets),
-            may_change=reach > Reach.OPERANDS and not (step.is_peek or step.only_binds or is_output),
+            may_change=(reach > Reach.OPERANDS or is_own)
+            and not (step.is_peek or step.only_binds or is_output),
             may_fill=bool(names) and any(name and survey.is_function(name) for name in callees),
             calls_code=calls_code and not step.only_binds,
         )

@@ -82,6 +82,7 @@ class Audit:
         self._is_training: dict[str, bool] = {}  # by variable: whether only that has changed it
         networks = {key: each for part in self._originals for key, each in part.networks.items()}
         estimators = {key: each for part in self._originals for key, each in part.estimators.items()}
+        self._has_models = bool(networks or estimators)
         self._networks = NetworkContracts(networks, self.facets, self._changes_in, self._refuse_training)
         self._estimators = EstimatorContracts(estimators, self.facets)
 
@@ -104,9 +105,14 @@ class Audit:
     def following(self, index: int) -> Iterator[None]:
         """A block in which the pass with this index runs under the contracts."""
         generators = [node for part in self._originals for node in part.generators]
-        streams = own_streams(generators, index, self.drawn_from)
-        with streams, self._networks.following(), self._estimators.following(), self.overwrites.following():
-            yield
+        with contextlib.ExitStack() as contracts:
+            if generators:
+                contracts.enter_context(own_streams(generators, index, self.drawn_from))
+            if self._has_models:
+                contracts.enter_context(self._networks.following())
+                contracts.enter_context(self._estimators.following())
+            with self.overwrites.following():
+                yield
 
     def check_lists(self, error: BaseException | None = None) -> None:
         """Refuse the pass if it has used a list that it seemed only to append to."""
@@ -116,6 +122,8 @@ class Audit:
 
     def patches(self) -> list[tuple[str, Any, object]]:
         """What the notebook must do to its models, to have them as the pass has left them so far."""
+        if not self._has_models:
+            return []
         fitted = [node.value for node, _ in self._changes_in(self._estimators.fitted.values())]
         objects = {id(each): each for each in fitted} | self._estimators.changed_objects()
         return [*self._networks.patches(), *(("model", each, patch_of(each)) for each in objects.values())]

@@ -148,6 +148,8 @@ def _with_item(plan: LoopPlan, copies: Copies) -> dict[str, object]:
 
 def _module_state(plan: LoopPlan, copies: Copies) -> Iterator[tuple[str, dict[str, object]]]:
     """The variables of the user's modules and their classes, by their name or their import path."""
+    if not copies.attributes:
+        return
     names = copies.globals
     aliases = {id(vars(value) if type(value) is ModuleType else value): name for name, value in names.items()}
     for home, holder, values in copies.attributes.state():

@@ -268,7 +268,9 @@ class Round:
         if record is None:
             return
         self._loop.remarks.files.add(record["files"])
-        names = self._variables.changed(self._replayer.suspects) or self._changed_elsewhere(thorough=False)
+        suspects = self._replayer.suspects
+        names = self._variables.changed(suspects) if suspects else []
+        names = names or self._changed_elsewhere(thorough=False)
         if self.has_broken or self._window.is_over:
             self._variables.accept_names(names)
         elif names:

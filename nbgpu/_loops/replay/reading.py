@@ -56,7 +56,7 @@ class PassReader:
         self.is_live = is_live
         self.shadow: Iterator[Targets] | None = None
         self.shadowed = ""  # the variable for whose sake there is one
-        self.has_replayed = False  # since the last read
+        self.has_replayed = False  # what may have changed an item, since the last read
         self.count = 0  # of the passes that the input has given
         self.is_exhausted = False
         self.error: Exception | None = None  # with which the input has ended
@@ -160,7 +160,7 @@ class PassReader:
 
     def note_replay(self, *, has_patched: bool) -> None:
         """Note that the loop's own code has run. With `has_patched` it may have changed an item."""
-        self.has_replayed = True
+        self.has_replayed |= has_patched
         self._has_patched |= has_patched
 
     def confirm(self, current: Pass, *, follows_gap: bool) -> None:

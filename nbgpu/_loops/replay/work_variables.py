@@ -131,7 +131,7 @@ class WorkVariables:
 
     def changed(self, suspects: Iterable[str] = ()) -> list[str]:
         """The variables among these that have changed, and all that have been bound anew."""
-        patched = [
+        patched = self._patched and [
             name for name, value, was in self._patched.values() if differences(was, read_shallow(value))
         ]
         return self._guard.rebound() or patched or self._guard.changed_among(suspects)
