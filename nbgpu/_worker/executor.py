@@ -276,6 +276,7 @@ class Executor:
             and not (plan.is_broadcast or plan.runner.audits or plan.debug)
         ):
             self._files = WrittenFiles(lambda paths: self._link.send(m.Wrote(plan.call, paths)))
+        self._interrupts.is_audited = plan.runner.audits
         files.before_writing = self._tell_of_writing if plan.runner.audits else None
         self._entered, self._worked, self._items_run = call, 0.0, 0
         self._reports.skip_time(perf_counter() - start)

@@ -26,6 +26,7 @@ class Interrupts:
     def __init__(self, send: Callable[[object], None]) -> None:
         self._send = send
         self.is_packing = False
+        self.is_audited = False  # the item's runner hooks classes around it, and must get to unhook them
         self.halted = self.interrupted = -1
         self.allowed = False
         self.raised = False
@@ -66,7 +67,7 @@ class Interrupts:
     def _handle(self, number: int, frame: FrameType | None) -> None:
         if self.allowed and self.interrupted != self._serial:
             time.sleep(_AGAIN_AFTER)  # C code may have kept the other thread from reading the message
-        if self.allowed and self.interrupted == self._serial and not _is_importing(frame):
+        if self.allowed and self.interrupted == self._serial and not self._must_wait(frame):
             self.allowed, self.raised = False, True
             raise KeyboardInterrupt
 
@@ -78,11 +79,13 @@ class Interrupts:
         else:
             self._report_unraisable(unraisable)
 
-
-def _is_importing(frame: FrameType | None) -> bool:
-    """Whether the item is in an import: a library left half imported would spoil every later item."""
-    while frame is not None and frame.f_globals.get("__name__") != OpenCall.__module__:
-        if frame.f_code.co_filename.startswith("<frozen importlib"):
-            return True
-        frame = frame.f_back
-    return False
+    def _must_wait(self, frame: FrameType | None) -> bool:
+        """Whether the item is in an import, or its audit is at work. Half done, either spoils the next."""
+        is_in_cell = False
+        while frame is not None and frame.f_globals.get("__name__") != OpenCall.__module__:
+            if frame.f_code.co_filename.startswith("<frozen importlib"):
+                return True
+            is_in_cell |= frame.f_globals.get("__name__") == "__main__"
+            frame = frame.f_back
+        is_running = frame is not None and frame.f_code is OpenCall.run.__code__
+        return self.is_audited and is_running and not is_in_cell

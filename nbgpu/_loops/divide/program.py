@@ -201,11 +201,11 @@ class Program:
         )
         given = survey.read_by_lambdas() if calls_code else set()  # It may have been given one of those.
         is_output = not calls_code and bool(callees) and not self._roles.changes(template) - roles.outlets
+        is_harmless = step.is_peek or step.only_binds or is_output
         step = dataclasses.replace(
             step,
             reads=frozenset((reads | step.names | given) - own - survey.targets),
-            may_change=(reach > Reach.OPERANDS or is_own)
-            and not (step.is_peek or step.only_binds or is_output),
+            may_change=(reach > Reach.OPERANDS or is_own) and not is_harmless,
             may_fill=bool(names) and any(name and survey.is_function(name) for name in callees),
             calls_code=calls_code and not step.only_binds,
         )

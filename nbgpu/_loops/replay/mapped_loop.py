@@ -90,7 +90,7 @@ class MappedLoop:
     ) -> bool:
         """Run it, and say whether it has ended with `break`."""
         grid, division = self._grid, self._program.division
-        shadowed = self._shadow.changed_by(division)
+        shadowed = self._shadow.changed_by(division)  # The caller has seen that this raises nothing.
         reader = PassReader(self._program, grid.passes(), namespace, is_live=grid.is_live)
         if shadowed:
             reader.shadow, reader.shadowed = grid.again(self._shadow.items()), min(shadowed)
@@ -211,7 +211,8 @@ class MappedLoop:
         state = self._state
         current, progress = state.reader.read(), state.progress
         assert current is not None
-        state.reader.confirm_input(current)
+        if not state.reader.is_next(current):
+            return self._run_rest()
         progress.note_change(current.index)
         progress.half_done = current.index
         has_broken = run_plainly(self._cell, self._grid, [current.targets], state.namespace)

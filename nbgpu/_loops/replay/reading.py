@@ -185,16 +185,21 @@ class PassReader:
 
     def confirm_input(self, current: Pass | None) -> None:
         """Raise unless the input, read only now, gives this pass; or for None, no more."""
+        if not self.is_next(current):
+            reason = f"the loop changes `{self.shadowed}`, which its own items come from"
+            raise Conflict(reason, [self.shadowed], advice="Collect the results in another variable.")
+
+    def is_next(self, current: Pass | None) -> bool:
+        """Whether the shadow agrees. If not, `rest` begins with what it has in that place."""
         if self.shadow is None or (current and current.is_confirmed):
-            return
+            return True
         targets = next(self.shadow, None)
         if self._are_equal(targets, current) if targets and current else not (targets or current):
             if current:
                 current.is_confirmed = True
-            return
+            return True
         self.shadow = itertools.chain([targets] if targets else [], self.shadow)
-        reason = f"the loop changes `{self.shadowed}`, which its own items come from"
-        raise Conflict(reason, [self.shadowed], advice="Collect the results in another variable.")
+        return False
 
     def _read_input(self) -> Pass | None:
         if self.error is not None:

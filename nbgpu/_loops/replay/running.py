@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from typing import Any, NamedTuple
 
 from nbgpu._calls.inputs import Input
@@ -182,21 +182,27 @@ class CellRun:
         return Variables(self._namespace, self._pool().engine().lasting.names(), grid and grid.first or {})
 
     def _divide(self, grid: Grid) -> Division:
-        return self._divider(grid)(frozenset())
-
-    def _divider(self, grid: Grid) -> Callable[..., Division]:
-        """Gives a function that divides the loop, by the variables as they are now."""
         body, targets = grid.levels[-1].body, set(grid.first or ())
-        return functools.partial(
-            Division, targets, body, self._describer(grid), self._given.copied, self._cell.lines
-        )
+        return Division(targets, body, self._describer(grid), self._given.copied, self._cell.lines)
+
+    def _divider(self, grid: Grid, shadow: Shadow) -> Callable[..., Division]:
+        """Gives a function that divides the loop in another way, or raises a `Conflict`."""
+        body, targets, describe = grid.levels[-1].body, set(grid.first or ()), self._describer(grid)
+
+        def divide(*lessons: Set[str], is_basic: bool = False) -> Division:
+            copied, lines = self._given.copied, self._cell.lines
+            division = Division(targets, body, describe, copied, lines, *lessons, is_basic=is_basic)
+            shadow.changed_by(division)
+            return division
+
+        return divide
 
     def _map(self, grid: Grid, shadow: Shadow, division: Division, length: int | None) -> None:
         """Run the divided loop on the pool."""
         cell, namespace, loop = self._cell, self._namespace, grid.levels[0]
         for name in sorted(self._given.copied - namespace.keys()):
             raise OptionError(f"`{name}` cannot be copied: the notebook has no such variable.")
-        heading, divide = ", ".join(sorted(division.survey.targets)), self._divider(grid)
+        heading, divide = ", ".join(sorted(division.survey.targets)), self._divider(grid, shadow)
         key = heading, sum(each == heading for each, _ in self._history)
         folder, division = self._folder(division, divide)
         earlier = self._earlier.get(key)

@@ -29,9 +29,11 @@ from nbgpu._objects import traits
 from nbgpu._objects.kinds import Kind, Reader, State, is_inert, kind_of
 from nbgpu._objects.ledger import differences
 from nbgpu._objects.leniency import Leniency, is_vouched_cache, read_class
-from nbgpu._objects.parts import Shallow, is_frame, is_network_class, parts, read_shallow
+from nbgpu._objects.parts import CONTAINERS, Shallow, is_frame, is_network_class, parts, read_shallow
 from nbgpu._util import ATOMS, own_attributes
 from nbgpu._util.walk import Walk
+
+_LONG = 1000  # elements
 
 
 class AliasConflict(Conflict):
@@ -132,7 +134,7 @@ class WorkVariables:
     def changed(self, suspects: Iterable[str] = ()) -> list[str]:
         """The variables among these that have changed, and all that have been bound anew."""
         patched = self._patched and [
-            name for name, value, was in self._patched.values() if differences(was, read_shallow(value))
+            name for name, value, was in self._patched.values() if differences(was, _glance(value))
         ]
         return self._guard.rebound() or patched or self._guard.changed_among(suspects)
 
@@ -149,13 +151,13 @@ class WorkVariables:
         self._guard.exempt(value, with_parts=False)
         yield
         if name in self._values:
-            self._patched[id(value)] = name, value, read_shallow(value)
+            self._patched[id(value)] = name, value, _glance(value)
 
     def accept(self, value: object) -> None:
         """Take a model as it is now."""
         self._guard.accept(value)
         if id(value) in self._patched:
-            self._patched[id(value)] = *self._patched[id(value)][:2], read_shallow(value)
+            self._patched[id(value)] = *self._patched[id(value)][:2], _glance(value)
 
     def exempt(self, value: object) -> None:
         """Stop watching a model that the passes overwrite."""
@@ -207,6 +209,13 @@ class _Extent:
         if arrays and self._memory is None:
             self._memory = Memory(filter(_is_array, self._objects))
         return any(self._memory and self._memory.overlapping(each) for each in arrays)
+
+
+def _glance(value: Any) -> Shallow:
+    """What an object holds directly. Of a long container, which each pass may add to, only the length."""
+    if type(value) in CONTAINERS and len(value) > _LONG:
+        return Shallow([len(value)], {})
+    return read_shallow(value)
 
 
 def _is_array(value: object) -> bool:
