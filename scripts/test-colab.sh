@@ -17,7 +17,7 @@ chosen=(
     tests/backends/local/test_kernel.py
     # Colab's tqdm and cloudpickle, and Python 3.13.
     tests/stories/test_{awkward_objects,notebook_classes,notebook_functions,type_hints}.py
-    tests/stories/test_{pythons_caches,copied_globals,loop_bookkeeping,released_files}.py
+    tests/stories/test_{pythons_caches,copied_globals,loop_bookkeeping,loop_observation,released_files}.py
     tests/stories/test_other_machines.py::test_on_colab_a_refused_download_tells_how_to_pass_the_secret
     # On this Python, IPython 7 itself can neither load autoreload nor read `name = !command`.
     -k "not autoreload and not use_ipython_syntax"

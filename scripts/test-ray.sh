@@ -22,7 +22,7 @@ stories=(
     # The user's modules and folder, setup steps, and an item's own processes.
     tests/stories/test_{user_modules,notebook_context,setup_cells,child_processes}.py
     # Whole loops and checkpoints.
-    tests/stories/test_{loop_failures,checkpoints}.py
+    tests/stories/test_{loop_failures,loop_fallback,loop_observation,checkpoints}.py
 )
 
 cluster() {

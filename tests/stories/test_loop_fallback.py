@@ -386,6 +386,7 @@ def test_a_model_in_the_heading_is_told_of_before_it_runs(notebook):
     assert "`pipe([1, 2])` in line 2 runs in the notebook" in first and second == "running"
 
 
+@pytest.mark.local
 def test_a_pass_that_runs_again_finds_no_file_of_its_discarded_run(notebook):
     before = f"""{DRIFT}
 shutil.rmtree("made", ignore_errors=True); os.mkdir("made")
@@ -400,6 +401,7 @@ def make_once(i):
     falls_back(notebook, before, loop, "open('made/log').read()")
 
 
+@pytest.mark.local
 def test_a_file_that_discarded_and_replayed_passes_have_appended_to_is_told_of(notebook):
     start(notebook, f"{DRIFT}\ndef note(i):\n  with open('log', 'a') as file: file.write(str(g(i)))")
     assert "discarded have appended to `log`" in notebook.run("%%gpu_map\nfor i in range(4): note(i)").stdout

@@ -69,6 +69,10 @@ OVERWRITTEN = {
         "memo, out = {}, []\ndef g(i): here(); memo[i] = i",
         "for i in range(4):\n  g(i)\n  if not out: break\n  g(-1)\n  out.append(i)",
     ),
+    "by a pass that draws random numbers": (
+        f"{GAIN}def g(k): gain.tune(k); return gain(X + 0 * torch.rand(()))",
+        "for k in range(4):\n  out.append(g(k))",
+    ),
     "slots": (
         "class Box:\n  __slots__ = ('x', '__dict__')\nbox, out = Box(), []\n"
         "def g(i): here(); box.x = i; return box.x",

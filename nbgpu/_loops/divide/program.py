@@ -175,7 +175,7 @@ class Program:
     ) -> int:
         survey, roles = self._survey, self._roles
         reads, own = survey.reads(template), (survey.bound | roles.copied) - roles.kept
-        callees = {syntax.root(call.func, through_calls=True) for call in survey.calls(template)}
+        callees = self._callees(template)
         if any(name in own | survey.bound or survey.kind(name) is VariableKind.CONTAINER for name in callees):
             reads |= survey.read_by_functions()  # It may call any of them.
         breaks = syntax.may_break([template])
@@ -185,33 +185,37 @@ class Program:
         reach = Reach.ALL if breaks else self._reach(template)
         idle = (ast.Pass, ast.Break, ast.Continue)
         is_exposed = not all(isinstance(each, idle) for each in self.division.work_in(later))
-        # A container of the user's own class has methods that may do anything.
-        variables = filter(None, map(survey.variable, step.names))
-        is_own = any(each.kind is VariableKind.CONTAINER and each.words for each in variables)
-        calls_code = (is_own or bool(callees - roles.outlets)) and not step.is_peek
-        self._plans.append(
-            StepPlan(
-                tuple(sorted(names)),
-                tuple(sorted(watched)),
-                reach,
-                is_exposed,
-                has_settings,
-                may_draw=calls_code or breaks,
-            )
-        )
-        given = survey.read_by_lambdas() if calls_code else set()  # It may have been given one of those.
-        is_output = not calls_code and bool(callees) and not self._roles.changes(template) - roles.outlets
-        is_harmless = step.is_peek or step.only_binds or is_output
-        step = dataclasses.replace(
-            step,
-            reads=frozenset((reads | step.names | given) - own - survey.targets),
-            may_change=(reach > Reach.OPERANDS or is_own) and not is_harmless,
-            may_fill=bool(names) and any(name and survey.is_function(name) for name in callees),
-            calls_code=calls_code and not step.only_binds,
-        )
+        step = self._with_effects(step, template, reads - own, reach, is_given_objects=bool(names))
+        sent, may_draw = (tuple(sorted(names)), tuple(sorted(watched))), step.calls_code or breaks
+        self._plans.append(StepPlan(*sent, reach, is_exposed, has_settings, may_draw))
         self._texts.append(ast.unparse(template))
         self.steps.append(step)
         return len(self.steps) - 1
+
+    def _callees(self, template: ast.stmt) -> set[str]:
+        return {syntax.root(call.func, through_calls=True) or "" for call in self._survey.calls(template)}
+
+    def _with_effects(
+        self, step: Step, template: ast.stmt, reads: set[str], reach: Reach, *, is_given_objects: bool
+    ) -> Step:
+        """The step, with what it may read and change in the notebook."""
+        survey, outlets, callees = self._survey, self._roles.outlets, self._callees(template)
+        if step.is_peek or step.only_binds:
+            return dataclasses.replace(step, reads=frozenset((reads | step.names) - survey.targets))
+        # A container of the user's own class has methods that may do anything.
+        variables = filter(None, map(survey.variable, step.names))
+        is_own = any(each.kind is VariableKind.CONTAINER and each.words for each in variables)
+        calls_code = is_own or bool(callees - outlets)
+        is_output = bool(callees) and not calls_code and self._roles.changes(template) <= outlets
+        if calls_code:  # It may have been given one of the loop's own functions.
+            reads = reads | survey.read_by_lambdas() - survey.bound
+        return dataclasses.replace(
+            step,
+            reads=frozenset((reads | step.names) - survey.targets),
+            may_change=(reach > Reach.OPERANDS or is_own) and not is_output,
+            may_fill=is_given_objects and any(map(survey.is_function, callees)),
+            calls_code=calls_code,
+        )
 
     def _reach(self, template: ast.stmt) -> Reach:
         """How far a step can see beyond its own operands."""

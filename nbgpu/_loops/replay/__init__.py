@@ -11,7 +11,7 @@
    `window.py` feeds them to the workers: here, `fold` = 0, 1, 2.
 3. A worker sends back a `Record` of each pass: here, that the `append` was reached, and with which `score`.
    Records come in any order, and wait in the window for their turn.
-4. The round checks that the pass has computed what the plain loop would have. `replay.py` then has the record
+4. `checks.py` confirms that the pass has computed what the plain loop would have. `replay.py` has the record
    opened (`opening.py`) and its patches applied (`patching.py`), and runs `scores.append(score)`.
 
 A check that fails ends the round with a `Conflict`, and `mapped_loop.py` remedies that. Beside the worker's

@@ -3,45 +3,39 @@
 A round begins by capturing the notebook's variables, and lasts until the loop ends or a conflict stops it.
 """
 
-import collections
-import dataclasses
 import weakref
-from collections.abc import Callable, Collection
 from time import monotonic
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from nbgpu import _devices as devices
 from nbgpu._calls import background
 from nbgpu._calls.call import REFRESH, Request
 from nbgpu._calls.mapping import Origin
-from nbgpu._calls.options import Options, with_defaults
-from nbgpu._calls.results import ResultList, remember
-from nbgpu._calls.worker_pool import WorkerPool
+from nbgpu._calls.options import with_defaults
+from nbgpu._calls.results import remember
 from nbgpu._capture.work import Work
 from nbgpu._display.live_panel import WITHDRAWN
 from nbgpu._environment import generator_objects
-from nbgpu._loops.conflicts import Conflict, LateConflict, Remedy, transfer_conflict
+from nbgpu._loops.conflicts import Conflict, Remedy, transfer_conflict
 from nbgpu._loops.divide.division import NAME_THE_VARIABLES
 from nbgpu._loops.divide.program import Program
-from nbgpu._loops.records import GLOBALS, Place, Record
-from nbgpu._loops.replay import assignments
+from nbgpu._loops.records import Record
+from nbgpu._loops.replay.checks import RoundChecks
 from nbgpu._loops.replay.discarded_files import take_back
-from nbgpu._loops.replay.progress import LoopProgress, spare_copy
-from nbgpu._loops.replay.reading import Pass, PassReader
-from nbgpu._loops.replay.remarks import Remarks
+from nbgpu._loops.replay.loop_state import LoopState
+from nbgpu._loops.replay.progress import spare_copy
+from nbgpu._loops.replay.reading import Pass
 from nbgpu._loops.replay.replay import ReplayedPass, Replayer
 from nbgpu._loops.replay.saving import RecordFolder
 from nbgpu._loops.replay.window import PassFeed, Window
 from nbgpu._loops.replay.work_variables import WorkVariables
 from nbgpu._loops.runner import PassRunner
-from nbgpu._objects.ledger import Path, label
+from nbgpu._objects.ledger import Path
 from nbgpu._tracking import current as tracked
 from nbgpu._util.errors import Error, TransferError
 from nbgpu._util.signals import interrupt_deferred, interrupts_ignored
 
 _PRINTING = frozenset({"print", "pprint", "display", "show"})
-_QUICK_FAILURE = 1.0  # seconds
-_READ_WITH_CARE = 3  # passes, after reading each of which even large variables are checked
 
 
 def refuse_retry(*arguments: object) -> NoReturn:
@@ -49,26 +43,6 @@ def refuse_retry(*arguments: object) -> NoReturn:
         "These are the passes of a whole loop, so .retry() takes no function, and needs `-o NAME`. "
         "To go on with the loop, run its cell again with --resume."
     )
-
-
-@dataclasses.dataclass
-class LoopState:
-    """What all rounds of one loop have in common. `results` gets a slot for each pass."""
-
-    pool: WorkerPool
-    namespace: dict[str, Any]
-    options: Options
-    results: ResultList
-    reader: PassReader
-    progress: LoopProgress
-    remarks: Remarks
-    length: int | None
-    why_strict: str  # what rules out a plain run, if anything
-    before_change: Callable[[Pass, Collection[str]], None]  # may raise: a pass is about to change variables
-    first_pass_alone: bool = False  # the input may read what a pass changes, so none is read ahead of it
-    folder: RecordFolder | None = None
-    changes: collections.Counter[Place] = dataclasses.field(default_factory=collections.Counter)
-    streams: dict[str, Any] = dataclasses.field(default_factory=dict)  # as in `Replayer`
 
 
 class Round:
@@ -109,12 +83,11 @@ class Round:
             results._listed, results._labels, results._seed = [], [], progress.seed
         results._origin = Origin(work, options, weakref.ref(loop.pool), refuse_retry)
         remember(results)
-        self._window = Window(feed, packer, self._reader, progress, results, self._check_input)
+        self._checks = RoundChecks(program, self._plan, loop, self._variables)
+        self._window = Window(feed, packer, self._reader, progress, results, self._checks.after_reading)
         self._window.goes_alone = loop.first_pass_alone and not self._start
         self._steps_print = any(_PRINTING.intersection(step.code.co_names) for step in program.steps)
-        self._stale = assignments.StalePlaces(loop.changes)
         self._has_checked_steps = False
-        self._follows_gap = False  # the previous pass was not replayed
         self._drawn_from: set[Path] = set()  # the random generators that passes have drawn from
         self._conflict: Conflict | None = None
 
@@ -125,8 +98,8 @@ class Round:
             with background.showing(call):
                 call.attend(self._advance_to_conflict, first=call.submit)
                 call.attend(call.wait, first=self._stop)
-            if self._conflict is None:
-                self._check_end()
+            if not (self._conflict or call.exception() or feed.error):
+                self._checks.at_end(has_broken=self.has_broken)
         except Conflict as conflict:
             self._conflict = conflict
         finally:
@@ -172,7 +145,7 @@ class Round:
         self._loop.remarks.note_times(call, self._replayer.seconds, window.reading_seconds)
         window.collect(0 if had_ended or window.due or window.has_room() else seconds)
         while current := window.due:
-            self._check(current)
+            self._checks.before_replay(current)
             window.announce(current)
             if current.failure and not self._loop.options["keep_going"]:
                 return True
@@ -181,81 +154,6 @@ class Round:
                 return self.has_broken
         return had_ended
 
-    def _check_input(self, current: Pass) -> None:
-        """Raise if reading a pass has changed a variable that the work reads."""
-        is_thorough = current.index < self._start + _READ_WITH_CARE
-        if names := self._variables.changed_at_all(thorough=is_thorough):
-            is_exact = is_thorough or all(map(self._variables.is_checked_always, names))
-            is_read = any(not step.reads.isdisjoint(names) for step in self._program.steps)
-            kind = Conflict if is_exact and not (is_read and self._window.waiting()[:-1]) else LateConflict
-            self._variables.accept_names(names)
-            raise kind(f"the loop's input changes `{names[0]}`, which its passes read", names, Remedy.RETRY)
-
-    def _check(self, current: Pass) -> None:
-        """Raise if the pass has not computed what it would have after those before it."""
-        if current.conflict is not None:
-            raise current.conflict
-        record, progress = current.record, self._loop.progress
-        if current.is_skipped:
-            return self._reader.confirm_input(current)
-        self._reader.confirm(current, follows_gap=self._follows_gap)
-        if record is None:
-            return self._check_failure(current)
-        since = record.get("since", 0)
-        if since > self._plan.since and progress.has_changes(self._plan.since, since):
-            raise Conflict("its record was made after those of the earlier passes", (), Remedy.ADAPT)
-        self._stale.check(record)
-        for (path, facet), index in progress.changed.items():
-            is_used = (path, facet.partition(" ")[0]) in record["used"]
-            if index >= since and is_used and (path, facet) not in record["overwritten"]:
-                reason = f"a pass uses `{label(path)}` as an earlier one has left it"
-                advice = "Have every pass set, load or fit it before it is used."
-                raise Conflict(reason, [path[0]], Remedy.RETRY, advice=advice)
-        if record["refusal"] or record.get("assigned"):
-            self._check_changes(current, record)
-
-    def _check_changes(self, current: Pass, record: Record) -> None:
-        """Raise unless what the pass has changed in the notebook's objects can come home as it is."""
-        refusal, assigned = record["refusal"], record.get("assigned", [])
-        self._loop.progress.traced.update(path for path, _ in assigned if path != GLOBALS)
-        names = dict.fromkeys([*(refusal.names if refusal else ()), *map(assignments.variable_of, assigned)])
-        self._loop.before_change(current, names)
-        if refusal is not None:
-            remedy = Remedy.PLAIN_LOOP if refusal.is_lasting else Remedy.PLAIN_PASS
-            raise Conflict(refusal.reason, refusal.names, remedy, advice=refusal.advice)
-        if (
-            record.get("is_by_chance") and not self._loop.why_strict
-        ):  # Only here are its numbers the plain ones.
-            raise assignments.conflict_over(assigned[0], Remedy.PLAIN_PASS)
-        is_seen = self._program.division.breaks_at_home or not self._variables.read_by_steps.isdisjoint(names)
-        if is_seen and self._untraced(record):
-            raise assignments.conflict_over(
-                assigned[0], Remedy.ADAPT
-            )  # Steps need each assignment in its turn.
-
-    def _check_failure(self, current: Pass) -> None:
-        """Raise if a pass may have failed only because it ran in a worker, or ran ahead."""
-        assert current.failure is not None
-        error = current.failure.error
-        if not self._loop.why_strict and (
-            isinstance(error, TransferError) or devices.is_out_of_memory(error)
-        ):
-            raise transfer_conflict(error, Remedy.PLAIN_PASS)
-        # A step may have been meant to prepare what the work lacks. To find out must not cost a long run.
-        is_cheap = current.index == 0 or (current.failure.seconds or 0) < _QUICK_FAILURE
-        if is_cheap and self._loop.why_strict in ("", "--strict") and not isinstance(error, Error):
-            for step, plan in zip(self._program.steps, self._plan.steps, strict=True):
-                if plan.is_exposed and (step.may_fill or self._variables.at_risk_from(step)):
-                    reason = (
-                        f"the work raises {type(error).__name__} without a line that needs `{step.source}`"
-                    )
-                    raise Conflict(reason, [step.source], Remedy.PLAIN_PASS, lines=[step.line])
-        has_peeks = any(step.is_peek for step in self._program.steps)
-        has_changed = any(index >= self._start for index in self._loop.progress.changed.values())
-        is_speculative = current.index > self._start and (self._stale or has_peeks or has_changed)
-        if is_speculative and not isinstance(error, Error):
-            raise Conflict(f"pass {current.index} fails where it runs ahead", (), Remedy.ADAPT)
-
     def _take_turn(self, current: Pass) -> None:
         """Replay the pass that is due. One that was skipped or has failed has no record."""
         record, progress = current.record, self._loop.progress
@@ -263,37 +161,11 @@ class Round:
             self.has_broken = current.is_skipped and current.index == progress.broke_at
         else:
             self._replay(current, record)
-        self._follows_gap = record is None
+        self._checks.follows_gap = record is None
         self._window.drop_due()
-        if record is None:
-            return
-        self._loop.remarks.files.add(record["files"])
-        suspects = self._replayer.suspects
-        names = self._variables.changed(suspects) if suspects else []
-        names = names or self._changed_elsewhere(thorough=False)
-        if self.has_broken or self._window.is_over:
-            self._variables.accept_names(names)
-        elif names:
-            progress.note_change(current.index)
-            reason = f"the bookkeeping changes `{names[0]}`, which the work reads"
-            raise Conflict(reason, names, Remedy.RETRY)
-        elif places := self._untraced(record):
-            raise assignments.conflict_over(places[0], Remedy.ADAPT)
-
-    def _untraced(self, record: Record) -> list[Place]:
-        """The places that the pass has changed, and whose reads this round's passes do not report."""
-        return [each for each in record.get("assigned", ()) if each[0] not in {GLOBALS, *self._plan.traced}]
-
-    def _changed_elsewhere(self, *, thorough: bool) -> list[str]:
-        """The variables that something unknown has changed. Raises unless later passes are all it affects."""
-        names = self._variables.changed_at_all(thorough=thorough)
-        is_exposed = any(step.is_exposed for step in self._plan.steps)
-        if names and (is_exposed or not all(map(self._variables.is_checked_always, names))):
-            reason = (
-                f"`{names[0]}` changes in the notebook while the loop runs, and the passes' work reads it"
-            )
-            raise LateConflict(reason, names)
-        return names
+        if record is not None:
+            is_last = self.has_broken or self._window.is_over
+            self._checks.after_replay(current, record, self._replayer.suspects, is_last=is_last)
 
     def _replay(self, current: Pass, record: Record) -> None:
         """Do a pass's bookkeeping and note that for `--resume`, with no interrupt between the two."""
@@ -322,16 +194,9 @@ class Round:
             progress.changed.update(dict.fromkeys(record["changed"], index))
             if record.get("assigned"):
                 progress.note_change(index)
-                self._stale.add(record)
         self._reader.note_replay(has_patched=replayer.has_patched or self._variables.are_items_written)
         self._drawn_from.update(record["generators"])
         self._loop.streams = replayer.streams
-
-    def _check_end(self) -> None:
-        if not (self._call.exception() or self._feed.error):
-            self._changed_elsewhere(thorough=True)
-            if not self.has_broken:
-                self._reader.confirm_input(None)
 
     def _stop(self) -> None:
         """End the call. After a failure, running passes finish: `--resume` can use them."""

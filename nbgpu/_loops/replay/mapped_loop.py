@@ -23,8 +23,9 @@ from nbgpu._loops.divide.cell import LoopCell
 from nbgpu._loops.divide.division import Division
 from nbgpu._loops.divide.program import JUMP, STEP_NAMES, Program, compile_step
 from nbgpu._loops.divide.variables import VariableKind
-from nbgpu._loops.replay.driver import LoopState, Round
+from nbgpu._loops.replay.driver import Round
 from nbgpu._loops.replay.grid import Grid, Targets
+from nbgpu._loops.replay.loop_state import LoopState
 from nbgpu._loops.replay.progress import LoopProgress
 from nbgpu._loops.replay.reading import Pass, PassReader
 from nbgpu._loops.replay.remarks import Remarks

@@ -69,7 +69,7 @@ class Window:
         reader: PassReader,
         progress: LoopProgress,
         results: ResultList,
-        check_input: Callable[[Pass], None],
+        check_input: Callable[[Pass, bool], None],
     ) -> None:
         self.turn = len(results)  # the index of the pass to replay next
         self.goes_alone = False  # nothing is read ahead of that pass
@@ -160,13 +160,14 @@ class Window:
     def _read(self) -> Pass | None:
         """Read the next pass, and prepare it. If that shows a conflict, the round ends at its turn."""
         is_new, start = not self._reader.has_waiting, monotonic()
+        has_waiting = bool(self._passes or self._held_back)
         current = self._reader.read()
         self.reading_seconds += monotonic() - start
         if current is not None:
             try:
                 self._held_back = current
                 if is_new and self._reader.is_live:
-                    self._check_input(current)
+                    self._check_input(current, has_waiting)
                 self._take(current)
             except TransferError as error:
                 current.conflict = transfer_conflict(error, Remedy.PLAIN_PASS)

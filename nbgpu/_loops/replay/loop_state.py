@@ -1,0 +1,35 @@
+"""What the rounds of one loop share."""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Collection
+from typing import Any
+
+from nbgpu._calls.options import Options
+from nbgpu._calls.results import ResultList
+from nbgpu._calls.worker_pool import WorkerPool
+from nbgpu._loops.records import Place
+from nbgpu._loops.replay.progress import LoopProgress
+from nbgpu._loops.replay.reading import Pass, PassReader
+from nbgpu._loops.replay.remarks import Remarks
+from nbgpu._loops.replay.saving import RecordFolder
+
+
+@dataclasses.dataclass
+class LoopState:
+    """What all rounds of one loop have in common. `results` gets a slot for each pass."""
+
+    pool: WorkerPool
+    namespace: dict[str, Any]
+    options: Options
+    results: ResultList
+    reader: PassReader
+    progress: LoopProgress
+    remarks: Remarks
+    length: int | None
+    why_strict: str  # what rules out a plain run, if anything
+    before_change: Callable[[Pass, Collection[str]], None]  # may raise: a pass is about to change variables
+    first_pass_alone: bool = False  # the input may read what a pass changes, so none is read ahead of it
+    folder: RecordFolder | None = None
+    changes: collections.Counter[Place] = dataclasses.field(default_factory=collections.Counter)
+    streams: dict[str, Any] = dataclasses.field(default_factory=dict)  # as in `Replayer`
