@@ -26,8 +26,10 @@ def states_of(generators: Iterable[str]) -> dict[str, Any]:
                 states[name] = key.tobytes(), position, state["has_gauss"], state["gauss"]
         elif name == "torch" and torch:
             states[name] = _content(torch.get_rng_state())
-        elif name == "gpu" and devices.generators():
-            states[name] = [_content(each.get_state()) for each in devices.generators()]
+        elif name == "gpu" and torch:  # Until CUDA starts, all that they have is the seed.
+            states[name] = [
+                _content(each.get_state()) for each in devices.generators()
+            ] or torch.initial_seed()
     return states
 
 
@@ -41,7 +43,9 @@ def set_states(states: Mapping[str, Any]) -> None:
             numpy.random.set_state(("MT19937", numpy.frombuffer(state[0], "uint32"), *state[1:]))
         elif name == "torch" and torch:
             torch.set_rng_state(_tensor(state))
-        elif name == "gpu":
+        elif name == "gpu" and isinstance(state, int) and torch:
+            devices.seed(state)
+        elif name == "gpu" and torch:
             for at, generator in enumerate(devices.generators()):
                 generator.set_state(_tensor(state[at if at < len(state) else 0]))
 

@@ -5,7 +5,7 @@ import string
 import pytest
 
 from tests.stories.libraries import needs
-from tests.stories.whole_loops import falls_back, like_the_plain_loop, refusal, start
+from tests.stories.whole_loops import ends_as_plainly, falls_back, like_the_plain_loop, refusal, start
 
 LETTERS = [prefix + letter for prefix in ("", "##") for letter in string.ascii_lowercase]
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *LETTERS]
@@ -200,3 +200,51 @@ def test_images_as_items_are_changed_in_place_or_left_alone(notebook):
         "    if f(image.getpixel((0, 0))) == 2: image.putpixel((0, 0), 9)"
     )
     like_the_plain_loop(notebook, before, loop, "out, [listed(np.array(each)) for each in images]")
+
+
+ON_THE_DEVICE = {
+    "bookkeeping that draws what the pass has seeded": (
+        "def noise(n): return torch.rand(n, device=device)\nout = []",
+        "for s in range(3):\n  torch.manual_seed(s)\n  y = noise(1)\n  out.append(noise(len(out) + 1))\n"
+        "after = noise(1)",
+    ),
+    "a seed that only the bookkeeping draws from": (
+        "out = []",
+        "for s in range(3):\n  torch.manual_seed(s)\n  out.append(torch.rand(len(out) + 1, device=device))",
+    ),
+    "views that are kept": (
+        "A, out = X.to(device), []\ndef row(i): return A[i, 1:]",
+        "for i in range(4):\n  out.append(row(i))\nout[1][:] = 7",
+    ),
+    "a view of the weights": (
+        "net, out = make().to(device).eval(), []\nW = net[0].weight.data",
+        "for j in range(3):\n  W[:, j] = 0\n  out.append(net(X.to(device)).sum())",
+    ),
+    "a step that changes what the work reads": (
+        "A, total, out = torch.ones(2**20, device=device), 0, []\ndef put(a, v): a[0] += v",
+        "for i in range(5):\n  total += i\n  put(A, total)\n  out.append(f(A[0]))",
+    ),
+    "a hook that fills a dict": (
+        "net, out, acts = make().to(device).eval(), [], {}\n"
+        "net[0].register_forward_hook(lambda m, i, o: acts.update(first=o))",
+        "for row in X.to(device):\n  net(row[None])\n"
+        "  out.append((acts['first'].sum(), acts['first'].is_cuda))",
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ON_THE_DEVICE)
+def test_what_passes_share_with_the_notebook_ends_as_in_the_plain_loop(notebook, on_device, name):
+    before, loop = ON_THE_DEVICE[name]
+    ends_as_plainly(notebook, on_device + before, loop)
+
+
+@pytest.mark.gpu
+def test_work_that_does_not_fit_beside_the_notebooks_copy_runs_in_the_notebook(new_notebook):
+    notebook = new_notebook()
+    start(
+        notebook, "import nbgpu\nA = torch.ones(int(torch.cuda.mem_get_info()[0] * 0.6) // 4, device='cuda')"
+    )
+    cell = notebook.run("%%gpu_map\nout = []\nfor i in range(3):\n  out.append(f(A[i].item() + i))")
+    assert notebook.value("out") == [2, 5, 10] and "runs in the notebook" in cell.stdout
+    assert "--share A" in cell.stdout
