@@ -3,7 +3,7 @@
 import pytest
 
 PRELUDE = """
-import collections, contextlib, copy, json, random, shutil, time, numpy as np, torch
+import collections, contextlib, copy, json, os, random, shutil, time, numpy as np, torch
 from torch import nn
 def f(x): return x * x + 1
 def listed(v): return np.array(v.tolist() if hasattr(v, "tolist") else v, float).tolist()
