@@ -77,4 +77,5 @@ class Record(TypedDict):
     ]  # that the pickles name: each one's base in `places`, and layout
     assigned: NotRequired[list[Place]]  # left otherwise than the pass found them
     reads: NotRequired[dict[Path, Reads]]  # for each object that was traced
+    reseeded: NotRequired[dict[Path, Any]]  # the last states of the generator objects that it seeded
     is_by_chance: NotRequired[bool]  # it may build on what it assigned, with random numbers of its own

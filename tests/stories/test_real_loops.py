@@ -212,6 +212,10 @@ ON_THE_DEVICE = {
         "out = []",
         "for s in range(3):\n  torch.manual_seed(s)\n  out.append(torch.rand(len(out) + 1, device=device))",
     ),
+    "a generator that each pass seeds": (
+        "g, out = torch.Generator(device), []\ndef noise(): return torch.rand(2, generator=g, device=device)",
+        "for s in range(3):\n  g.manual_seed(s)\n  out.append(noise())\nafter = noise()",
+    ),
     "views that are kept": (
         "A, out = X.to(device), []\ndef row(i): return A[i, 1:]",
         "for i in range(4):\n  out.append(row(i))\nout[1][:] = 7",

@@ -120,11 +120,10 @@ class Division:
             calls = costly_calls(self.roles, each.template) if self.roles.steps[step] else []
             dropped = getattr(each.template, "value", None) if isinstance(step, ast.Expr) else None
             callees = [call.func for call in calls if call is not dropped and isinstance(call.func, ast.Name)]
-            found += [
-                (step.lineno, name)
-                for name in sorted(self.survey.reads(*callees))
-                if self.survey.is_model(name)
-            ]
+            for name in filter(self.survey.is_model, sorted(self.survey.reads(*callees))):
+                variable = self.survey.variable(name)
+                if variable and (variable.has_weights or variable.kind is VariableKind.MODEL):
+                    found.append((step.lineno, name))
         return found
 
     def work_at_home(self) -> int:

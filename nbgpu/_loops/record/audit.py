@@ -76,6 +76,7 @@ class Audit:
         self.facets = first_use.Facets()
         self.refused: dict[str, str] = {}
         self.drawn_from: list[Path] = []
+        self.reseeded: dict[Path, Any] = {}
         self.assigned: set[int] = set()  # ids of the objects that `RunningPass.mirror` has assigned to
         self.overwrites = Overwrites(plan, names, self.node_of, self._is_accounted_for, self._is_traceable)
         self._originals, self._unpatched = [*originals, unpatched], unpatched
@@ -107,7 +108,7 @@ class Audit:
         generators = [node for part in self._originals for node in part.generators]
         with contextlib.ExitStack() as contracts:
             if generators:
-                contracts.enter_context(own_streams(generators, index, self.drawn_from))
+                contracts.enter_context(own_streams(generators, index, self.drawn_from, self.reseeded))
             if self._has_models:
                 contracts.enter_context(self._networks.following())
                 contracts.enter_context(self._estimators.following())

@@ -108,6 +108,8 @@ def record_pass(
     }
     if plan.since:
         record["since"] = plan.since
+    if audit.reseeded:
+        record["reseeded"] = audit.reseeded
     if recorder.views:
         record["views"] = recorder.views
     if audit.overwrites:

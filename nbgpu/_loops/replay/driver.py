@@ -196,6 +196,9 @@ class Round:
                 progress.note_change(index)
         self._reader.note_replay(has_patched=replayer.has_patched or self._variables.are_items_written)
         self._drawn_from.update(record["generators"])
+        for path, state in record.get("reseeded", {}).items():
+            generator_objects.put_state(replayer.patcher.object_at(path), state)
+            self._drawn_from.discard(path)
         self._loop.streams = replayer.streams
 
     def _stop(self) -> None:
@@ -241,6 +244,5 @@ class Round:
         if not self._conflict:
             loop.remarks.conclude(call)
         call.close_output()
-        patcher = self._replayer.patcher
-        for name, *steps in self._drawn_from:
-            generator_objects.draw(patcher.follow(patcher.variable(str(name)), tuple(steps)))
+        for path in self._drawn_from:
+            generator_objects.draw(self._replayer.patcher.object_at(path))

@@ -29,6 +29,9 @@ class Patcher:
             return pkgutil.resolve_name(name)
         return self._first_globals.get(name, self._namespace.get(name))
 
+    def object_at(self, path: Path) -> Any:
+        return self.follow(self.variable(str(path[0])), path[1:])
+
     def follow(self, value: object, steps: Path) -> Any:
         """The object to which some selectors lead."""
         states = self._first_states
