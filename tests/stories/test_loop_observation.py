@@ -53,6 +53,15 @@ OVERWRITTEN = {
         "for j in range(3):\n  old = W[:, j].clone(); W[:, j] = 0\n  out.append(net(X).sum())\n"
         "  W[:, j] = old",
     ),
+    "weights that are put back": (
+        HOOKED,
+        "for j in range(3):\n  old = net[0].weight[:, j].clone()\n  net[0].weight[:, j] = 0\n"
+        "  out.append(net(X).sum())\n  net[0].weight[:, j] = old",
+    ),
+    "a key that is put back": (
+        "sizes, out = {'a': 1, 'b': 2, 'c': 3}, []\ndef g(): here(); return sum(sizes.values())",
+        "for k in 'abc':\n  old = sizes[k]\n  sizes[k] = 0\n  out.append(g())\n  sizes[k] = old",
+    ),
     "a setting under another name": (
         "cfg, out = {'t': 0}, []\nparts = [cfg]\ndef run(): here(); return parts[0]['t']",
         "for t in range(5):\n  cfg['t'] = t\n  out.append(run())",

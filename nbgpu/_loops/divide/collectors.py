@@ -8,7 +8,7 @@ import ast
 from collections.abc import Mapping
 
 from nbgpu._code.paths import Via
-from nbgpu._code.writes import WriteKind
+from nbgpu._code.writes import Write, WriteKind
 from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.survey import LoopSurvey
 from nbgpu._loops.divide.variables import VariableKind
@@ -54,7 +54,7 @@ def assigned_first(survey: LoopSurvey, written: Written) -> set[str]:
     parts = list(syntax.walk(*survey.body))
     subscripted = {part.value for part in parts if isinstance(part, ast.Subscript)}
     for name, (first, *_) in written.items():
-        writes = [write for write in survey.writes(*survey.body) if write.name == name]
+        writes = _writes_to(survey, name)
         are_fixed = all(write.path.has_only(Via.ATTRIBUTE, Via.KEY) for write in writes)
         uses = {part for part in parts if isinstance(part, ast.Name) and part.id == name}
         is_read_by_key = uses <= subscripted and name not in survey.read_by_functions()
@@ -63,21 +63,37 @@ def assigned_first(survey: LoopSurvey, written: Written) -> set[str]:
             _is_traceable(survey, name)
             and is_first
             and first.lineno == survey.lines_with({name})[0]
-            and all(write.kind is WriteKind.ASSIGN for write in writes)
+            and _only_assign(writes)
             and (are_fixed or is_read_by_key)
         ):
             found.add(name)
     return found
 
 
-def is_set_for_each_pass(survey: LoopSurvey, name: str) -> bool:
-    """Whether the loop only assigns to a variable's attributes or keys, or to elements that it puts back."""
-    writes = [write for write in survey.writes(*survey.body) if write.name == name]
+def is_put_back(survey: LoopSurvey, name: str) -> bool:
+    """Whether the loop only assigns to parts of a variable, and to one of them twice, as an ablation does.
+
+    A table does not count, since it has other columns afterwards even if they are equal.
+    """
+    variable, writes = survey.variable(name), _writes_to(survey, name)
     places = [ast.unparse(write.target) for write in writes if write.target is not None]
-    is_put_back = len(set(places)) < len(places)
-    return all(write.kind is WriteKind.ASSIGN for write in writes) and (
-        is_put_back or _is_traceable(survey, name)
+    is_possible = variable is not None and variable.kind in _OBJECTS and not variable.is_table
+    return is_possible and _only_assign(writes) and len(set(places)) < len(places)
+
+
+def is_set_for_each_pass(survey: LoopSurvey, name: str) -> bool:
+    """Whether the loop only assigns to a variable's attributes or keys, or puts back what it assigns."""
+    return is_put_back(survey, name) or (
+        _is_traceable(survey, name) and _only_assign(_writes_to(survey, name))
     )
+
+
+def _writes_to(survey: LoopSurvey, name: str) -> list[Write]:
+    return [write for write in survey.writes(*survey.body) if write.name == name]
+
+
+def _only_assign(writes: list[Write]) -> bool:
+    return all(write.kind is WriteKind.ASSIGN for write in writes)
 
 
 def _is_traceable(survey: LoopSurvey, name: str) -> bool:

@@ -71,7 +71,9 @@ class Division:
             cleared = collectors.cleared_first(survey, basic.written)
             ways = [roles(False, cleared), roles(True, cleared)] if cleared else ways
             if min(map(self._divide, ways)) != Cost(False, False, 0):
-                for scratch in (cleared, cleared | collectors.assigned_first(survey, basic.written)):
+                assigned = collectors.assigned_first(survey, basic.written)
+                assigned |= {name for name in basic.written if collectors.is_put_back(survey, name)}
+                for scratch in (cleared, cleared | assigned):
                     ways += [
                         roles(peeks, scratch, eager) for eager in (False, True) for peeks in (False, True)
                     ]

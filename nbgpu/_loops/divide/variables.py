@@ -28,6 +28,7 @@ class Variable(NamedTuple):
     words: frozenset[str] = frozenset()  # the attributes that this code names
     stores: frozenset[str] = frozenset()  # the globals that it may assign
     is_data: bool = False  # an array or a table
+    is_table: bool = False
     has_weights: bool = False  # a torch module with parameters
 
 

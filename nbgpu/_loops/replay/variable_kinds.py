@@ -17,7 +17,7 @@ from nbgpu._loops.divide.variables import Variable, VariableKind
 from nbgpu._loops.notebook_code import NotebookCode, is_outlet_class
 from nbgpu._objects import traits
 from nbgpu._objects.kinds import is_inert
-from nbgpu._objects.parts import is_network_class
+from nbgpu._objects.parts import is_frame, is_network_class
 from nbgpu._transfer.pickling.definitions import is_importable
 from nbgpu._transfer.pickling.weak import PROXIES, referent
 from nbgpu._util import libraries, own_attributes
@@ -59,7 +59,7 @@ class Variables:
         kind, reads = kind_of_value(value), reads | self._read_in_modules(value) - {name}
         is_data = kind is VariableKind.OBJECT and hasattr(type(value), "shape")
         has_weights = kind is VariableKind.NETWORK and any(True for _ in value.parameters())
-        return Variable(kind, reads, words, stores, is_data, has_weights)
+        return Variable(kind, reads, words, stores, is_data, is_frame(value), has_weights)
 
     @functools.cached_property
     def _objects(self) -> ModuleObjects:
