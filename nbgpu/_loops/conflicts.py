@@ -12,9 +12,7 @@ _INDEPENDENT = "Workers can share a loop whose passes need nothing from each oth
 class Remedy(enum.IntEnum):
     """The least that makes the loop right again. Each discards the passes that ran ahead."""
 
-    ADAPT = (
-        0  # the workers begin anew, from the notebook's present state and with what the conflict has shown
-    )
+    ADAPT = 0  # the workers begin anew from the notebook's state, with what the conflict has shown
     RETRY = 1  # the same with nothing learnt, so it may well come again
     PLAIN_PASS = 2  # one pass runs in the notebook first
     PLAIN_LOOP = 3  # all the rest does
@@ -77,22 +75,15 @@ class LateConflict(Conflict):
 
 def transfer_conflict(error: BaseException, remedy: Remedy) -> Conflict:
     """The conflict for a value that cannot travel, or for work that does not fit into a worker."""
-    if isinstance(error, TransferError):
-        reason, names = str(error).partition("\n")[0].rstrip("."), filter(str.isidentifier, [error.variable])
-        advice = "Make it inside the loop, or use only the parts of it that you need."
-    else:
-        reason, names = (
-            f"the workers' copies do not fit ({type_and_text(error).partition('.')[0]})",
-            filter(None, []),
-        )
+    if not isinstance(error, TransferError):
+        reason = f"the workers' copies do not fit ({type_and_text(error).partition('.')[0]})"
         advice = "Add --share for the variables that the passes only read, or use fewer workers."
-    return Conflict(
-        reason[0].lower() + reason[1:] if reason[1].islower() else reason,
-        list(names),
-        remedy,
-        advice=advice,
-        error=TransferError,
-    )
+        return Conflict(reason, (), remedy, advice=advice, error=TransferError)
+    sentence = str(error).partition("\n")[0].rstrip(".")
+    reason = sentence[0].lower() + sentence[1:] if sentence[1].islower() else sentence
+    names = [error.variable] if error.variable.isidentifier() else []
+    advice = "Make it inside the loop, or use only the parts of it that you need."
+    return Conflict(reason, names, remedy, advice=advice, error=TransferError)
 
 
 def quoted(numbers: Sequence[int], source: Sequence[str]) -> str:

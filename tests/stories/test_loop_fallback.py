@@ -180,6 +180,26 @@ CHAINED = {
         "IndexError",
         5,
     ),
+    "a queue in an object": (
+        "class Job: pass\njob = Job(); job.todo = [1]",
+        "for x in job.todo:\n  if f(x) < 9: job.todo.append(f(x))",
+        "`job`",
+        3,
+    ),
+    "a queue that a method extends": (
+        "class Job:\n  def visit(self, x):\n    if x < 5: self.todo.append(x + 1)\n"
+        "job = Job(); job.todo = [1]",
+        "for x in job.todo:\n  job.visit(x)",
+        "`job`",
+        3,
+    ),
+    "a shuffled input that is written to": (
+        "torch.manual_seed(0)\nrows = list(range(9))\n"
+        "loader = torch.utils.data.DataLoader(rows, shuffle=True)",
+        "for x in loader:\n  rows[8] = f(x.item()) % 7",
+        "`rows`",
+        3,
+    ),
     "a step that seeds": (
         "n, out = 0, []",
         "for i in range(4):\n  n += f(i)\n  np.random.seed(n)\n  out.append(np.random.rand())",

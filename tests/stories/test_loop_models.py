@@ -241,6 +241,15 @@ trainer = Trainer(net, opt)"""
     assert notebook.value("passes_at_home(), len(os.listdir('places'))") == (3, 3)
 
 
+@pytest.mark.libraries
+def test_a_function_that_could_train_and_only_evaluates_runs_in_the_workers(notebook):
+    before = f"{OPTIMIZER}\nnet.eval()\n"
+    before += "def run(k, train):\n  if train: opt.step()\n  return loss_of(net).item() * k"
+    like_the_plain_loop(
+        notebook, before, "for k in range(3):\n  out.append(run(k, False))", "out", "--strict"
+    )
+
+
 def test_the_advice_for_a_model_in_training_mode_lets_it_run_in_the_workers(notebook):
     before, loop, _ = CHAINED["running statistics"]
     assert "call its `eval()` before the loop" in falls_back(notebook, before, loop)

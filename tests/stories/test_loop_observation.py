@@ -148,6 +148,11 @@ OTHERS = {
         "for begin in range(0, 20, 4):\n  end = min(begin + 6, 20)\n  new = end - previous\n"
         "  out.append(g(new) + f(1))\n  previous = end",
     ),
+    "results beside a shuffled loader": (
+        "class Job: pass\njob = Job()\ntorch.manual_seed(0)\ndef g(x): here(); return x\n"
+        "job.loader, job.out = torch.utils.data.DataLoader(list(range(9)), shuffle=True), []",
+        "for x in job.loader:\n  job.out.append(g(x))",
+    ),
     "a chain in an inner loop": (
         "out, n = [], 0\ndef g(x): here(); return x",
         "for i in range(4):\n  y = f(i)\n  for j in range(i):\n    n += 1\n    out.append(g(n) + y)",

@@ -152,13 +152,12 @@ class Division:
     def _check_optimizers(self, copied: Set[str]) -> None:
         """Spare an epoch loop the pass that would show what its text does."""
         survey = self.survey
-        if "step" in survey.words and "load_state_dict" not in survey.words:
-            for name in sorted(survey.reads(*survey.body) - copied - survey.bound):
-                if survey.kind(name) is VariableKind.OPTIMIZER:
-                    numbers = survey.lines_with({name})
-                    numbers.sort(key=lambda number: ".step(" not in self.lines[number - 1])
-                    reason = f"`{name}` trains a model, and each pass goes on from the last"
-                    raise Conflict(reason, [name], lines=numbers)
+        for node in () if "load_state_dict" in survey.words else syntax.walk(*survey.body):
+            match node:
+                case ast.Call(ast.Attribute(ast.Name(name), "step")) if name not in {*copied, *survey.bound}:
+                    if survey.kind(name) is VariableKind.OPTIMIZER:
+                        reason = f"`{name}` trains a model, and each pass goes on from the last"
+                        raise Conflict(reason, [name], lines=[node.lineno])
 
     def _check_settings(self) -> None:
         """Raise for a loop whose passes hand on state in a module.

@@ -1,5 +1,7 @@
 """The checks that each pass of a round must stand, from when it is read until it has been replayed."""
 
+import contextlib
+
 from nbgpu import _devices as devices
 from nbgpu._loops.conflicts import Conflict, LateConflict, Remedy, transfer_conflict
 from nbgpu._loops.divide.program import Program
@@ -7,6 +9,7 @@ from nbgpu._loops.plan import LoopPlan
 from nbgpu._loops.records import GLOBALS, Place, Record
 from nbgpu._loops.replay import assignments
 from nbgpu._loops.replay.loop_state import LoopState
+from nbgpu._loops.replay.patching import Patcher
 from nbgpu._loops.replay.reading import Pass
 from nbgpu._loops.replay.work_variables import WorkVariables
 from nbgpu._objects.ledger import label
@@ -19,9 +22,12 @@ _READ_WITH_CARE = 3  # passes, after reading each of which even large variables 
 class RoundChecks:
     """Each raises a `Conflict`, with the least remedy. `plan` is the one that the round's workers have."""
 
-    def __init__(self, program: Program, plan: LoopPlan, loop: LoopState, variables: WorkVariables) -> None:
+    def __init__(
+        self, program: Program, plan: LoopPlan, loop: LoopState, variables: WorkVariables, patcher: Patcher
+    ) -> None:
         self.follows_gap = False  # the previous pass was not replayed
         self._program, self._plan, self._variables = program, plan, variables
+        self._patcher = patcher
         self._loop, self._reader, self._start = loop, loop.reader, len(loop.results)
         self._stale = assignments.StalePlaces(loop.changes)
 
@@ -90,7 +96,11 @@ class RoundChecks:
         refusal, assigned = record["refusal"], record.get("assigned", [])
         self._loop.progress.traced.update(path for path, _ in assigned if path != GLOBALS)
         names = dict.fromkeys([*(refusal.names if refusal else ()), *map(assignments.variable_of, assigned)])
-        self._loop.before_change(current, names)
+        objects: dict[str, list[object]] = {}
+        for path in {path for path, _ in assigned if path != GLOBALS} if refusal is None else ():
+            with contextlib.suppress(LookupError):
+                objects.setdefault(path[0], []).append(self._patcher.object_at(path))
+        self._loop.before_change(current, names, objects)
         if refusal is not None:
             remedy = Remedy.PLAIN_LOOP if refusal.is_lasting else Remedy.PLAIN_PASS
             raise Conflict(refusal.reason, refusal.names, remedy, advice=refusal.advice)

@@ -83,7 +83,7 @@ class Round:
             results._listed, results._labels, results._seed = [], [], progress.seed
         results._origin = Origin(work, options, weakref.ref(loop.pool), refuse_retry)
         remember(results)
-        self._checks = RoundChecks(program, self._plan, loop, self._variables)
+        self._checks = RoundChecks(program, self._plan, loop, self._variables, self._replayer.patcher)
         self._window = Window(feed, packer, self._reader, progress, results, self._checks.after_reading)
         self._window.goes_alone = loop.first_pass_alone and not self._start
         self._steps_print = any(_PRINTING.intersection(step.code.co_names) for step in program.steps)

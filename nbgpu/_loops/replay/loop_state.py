@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from nbgpu._calls.options import Options
@@ -28,7 +28,7 @@ class LoopState:
     remarks: Remarks
     length: int | None
     why_strict: str  # what rules out a plain run, if anything
-    before_change: Callable[[Pass, Collection[str]], None]  # may raise: a pass is about to change variables
+    before_change: Callable[[Pass, Collection[str], Mapping[str, list[object]]], None]  # as in `MappedLoop`
     first_pass_alone: bool = False  # the input may read what a pass changes, so none is read ahead of it
     folder: RecordFolder | None = None
     changes: collections.Counter[Place] = dataclasses.field(default_factory=collections.Counter)

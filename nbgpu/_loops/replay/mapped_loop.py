@@ -9,7 +9,7 @@ replayed is right, and only what ran ahead is discarded. Then, in this order:
 """
 
 import contextlib
-from collections.abc import Callable, Collection, Iterable, Set
+from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from typing import Any
 
 from nbgpu._calls.options import Options
@@ -32,7 +32,7 @@ from nbgpu._loops.replay.remarks import Remarks
 from nbgpu._loops.replay.shadow import Shadow
 from nbgpu._loops.replay.window import add_slot
 from nbgpu._loops.replay.work_variables import AliasConflict
-from nbgpu._loops.streams import set_states
+from nbgpu._loops.streams import GENERATORS, set_states, states_of
 
 _CALM = 16  # passes, after which a conflict is forgotten
 _MOST_CONFLICTS = 6  # of different kinds, in so many passes
@@ -93,10 +93,9 @@ class MappedLoop:
         grid, division = self._grid, self._program.division
         shadowed = self._shadow.changed_by(division)  # The caller has seen that this raises nothing.
         reader = PassReader(self._program, grid.passes(), namespace, is_live=grid.is_live)
-        if shadowed:
-            reader.shadow, reader.shadowed = grid.again(self._shadow.items()), min(shadowed)
-            may_resize = any(division.survey.kind(name) is VariableKind.CONTAINER for name in shadowed)
-            length = None if may_resize else length
+        conflict = self._begin_shadow(reader, min(shadowed)) if shadowed else None
+        if any(division.survey.kind(name) is VariableKind.CONTAINER for name in shadowed):
+            length = None
         remarks = Remarks(self._cell.lines, grid.levels[0].lineno)
         self._state = state = LoopState(
             pool,
@@ -112,8 +111,9 @@ class MappedLoop:
         )
         state.first_pass_alone = self._shares_objects_with_input() and progress.folder is None
         try:
-            while (outcome := self._run_round()) is None:
-                pass
+            outcome = self._resolve(conflict) if conflict else None
+            while outcome is None:
+                outcome = self._run_round()
             return outcome
         except LateConflict as conflict:
             raise self._located(conflict).too_late(self._cell.lines) from None
@@ -122,6 +122,18 @@ class MappedLoop:
                 if options["seed"] is None:
                     seeds.draw()  # the draw that `peek` has left out
                 set_states(state.streams)
+
+    def _begin_shadow(self, reader: PassReader, name: str) -> Conflict | None:
+        """Give the reader a second reading of the input. A shuffled one has none, which is a conflict."""
+        first, before = reader.read(), states_of(GENERATORS)
+        assert first is not None
+        is_same = reader.begin_shadow(self._grid.again(self._shadow.items()), name, first)
+        reader.give_back([first])
+        if is_same and states_of(GENERATORS) == before:
+            return None
+        set_states(before)
+        reader.shadow, reader.shadowed = None, ""
+        return self._shadow.conflict(name)
 
     def _run_round(self) -> bool | None:
         """Run a round, and remedy its conflict. Says whether the loop has broken, or None if it goes on."""
@@ -133,6 +145,10 @@ class MappedLoop:
         else:
             if (conflict := this.run()) is None:
                 return this.has_broken
+        return self._resolve(conflict)
+
+    def _resolve(self, conflict: Conflict) -> bool | None:
+        """Apply a conflict's remedy. Gives the same as `_run_round`."""
         if isinstance(conflict, LateConflict):
             raise conflict
         remedy = self._remedy_for(conflict)
@@ -166,21 +182,30 @@ class MappedLoop:
             return Remedy.ADAPT
         return remedy
 
-    def _before_change(self, current: Pass, names: Collection[str]) -> None:
-        """Raise if a pass that changes these variables is not simply to take effect."""
-        survey, reader = self._program.division.survey, self._state.reader
+    def _before_change(
+        self, current: Pass, names: Collection[str], objects: Mapping[str, list[object]]
+    ) -> None:
+        """Raise if a pass that changes these variables is not simply to take effect.
+
+        `objects` has, for the variables in which that is known, the very objects that it changes.
+        """
+        survey, reader, reach = self._program.division.survey, self._state.reader, self._shadow.reach
         if all(collectors.only_collects(survey, name) for name in names) and self._try_collectors(names):
             raise Conflict("calls change a variable that only collects", names, Remedy.ADAPT)
-        for name in sorted(self._shadow.reach.among(names)) if reader.shadow is None else ():
-            conflict = self._shadow.conflict(name)
-            if reader.count == current.index + 1 and not reader.is_exhausted:
-                raise conflict
-            if not (
-                self._shadow.is_possible
-                and reader.begin_shadow(self._grid.again(self._shadow.items()), name, current)
-            ):
-                raise LateConflict(conflict.reason, [name])
-            raise conflict
+        if reader.shadow is not None:
+            return
+        read = reach.among(names) | set(filter(reach.reads_part_of, names - objects.keys()))
+        read |= {name for name, changed in objects.items() if any(map(reach.reads_container, changed))}
+        if not read:
+            return
+        conflict = self._shadow.conflict(min(read))
+        is_ahead = reader.count > current.index + 1 or reader.is_exhausted
+        if is_ahead and not (
+            self._shadow.is_possible
+            and reader.begin_shadow(self._grid.again(self._shadow.items()), min(read), current)
+        ):
+            raise LateConflict(conflict.reason, conflict.names)
+        raise conflict
 
     def _try_collectors(self, names: Collection[str]) -> bool:
         """Divide the loop anew with these variables in the notebook, if its work can do without them."""

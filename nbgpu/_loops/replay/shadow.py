@@ -6,6 +6,7 @@ Where it differs, it is right, and the loop goes on plainly with it.
 """
 
 import ast
+import collections
 import functools
 import gc
 from collections.abc import Iterable, Iterator, Set
@@ -18,9 +19,12 @@ from nbgpu._loops.conflicts import Conflict
 from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.division import Division
 from nbgpu._loops.replay.variable_kinds import is_outlet
+from nbgpu._loops.replay.work_variables import owners_of
 from nbgpu._objects.kinds import is_inert
+from nbgpu._objects.ledger import reachable
 from nbgpu._util.walk import Walk
 
+_CONTAINERS = (list, dict, set, collections.deque)
 _MOST_SEARCHED = 500
 _MOST_PARTS = 50  # of one object
 _LIST_THEM = "Make a list of the items first, if they do not depend on the passes."
@@ -37,11 +41,19 @@ class InputReach:
         self.changes: Set[str] = {name for each in facts for name in each.stores | each.write_backs}
         self._reads = {name for each in facts for name in each.reads}
         self._held = {name for name, value in list(namespace.items()) if id(value) in walk.found}
+        self._containers = {key: each for key, each in walk.found.items() if isinstance(each, _CONTAINERS)}
 
     def among(self, names: Iterable[str]) -> set[str]:
         """Those of the names that it may read."""
         held = (name for name in self._held if not is_inert(self._namespace.get(name)))
         return set(names) & {*self._reads, *held}
+
+    def reads_part_of(self, name: str) -> bool:
+        """Whether it may read a container in that variable, as `for x in job.todo` does."""
+        return not self._containers.keys().isdisjoint(reachable([self._namespace.get(name)]))
+
+    def reads_container(self, value: object) -> bool:
+        return id(value) in self._containers
 
 
 class Shadow:
@@ -72,6 +84,11 @@ class Shadow:
             raise Conflict(f"the loop's input changes `{name}`, which its passes read", [name], lines=lines)
         changing = reach.among((roles.kept - roles.outlets | survey.rebound) - survey.targets)
         names = {name for name in changing if name in {*roles.written, *survey.collecting} or reach.runs_code}
+        names |= set(filter(reach.reads_part_of, survey.collecting))
+        for write in survey.writes(*survey.body):
+            if write.name in roles.written.keys() & self._namespace.keys():
+                owners = owners_of(self._namespace[write.name], write)
+                names |= {write.name} if any(map(reach.reads_container, owners)) else set()
         if names and not self.is_possible:
             raise self.conflict(min(names))
         return names

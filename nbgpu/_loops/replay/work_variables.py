@@ -98,11 +98,11 @@ class WorkVariables:
                     and write.name
                     in self._namespace.keys() - division.roles.outlets - division.survey.targets
                 ):
-                    owners = _owners(self._namespace[write.name], write)
+                    owners = owners_of(self._namespace[write.name], write)
                     self.are_items_written |= of_items.meets(owners)
                     self._check_write(write, [name for name in work if work[name].meets(owners)])
         for write, earlier in self._mirrors_after_work():
-            owners = _owners(self._namespace[write.name], write)
+            owners = owners_of(self._namespace[write.name], write)
             self._check_write(
                 write, [name for name in sorted(work.keys() & earlier) if work[name].meets(owners)]
             )
@@ -238,7 +238,7 @@ def _held_by(values: Iterable[object]) -> list[object]:
     return [each for each in Walk(values, _parts) if not is_inert(each)]
 
 
-def _owners(variable: object, write: Write) -> list[object]:
+def owners_of(variable: object, write: Write) -> list[object]:
     """The objects that a write may change: all to which its path can lead."""
     accesses = write.path.accesses
     in_place = write.is_call or write.kind is WriteKind.AUGMENT
