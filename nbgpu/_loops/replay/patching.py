@@ -70,7 +70,6 @@ class Patcher:
     def _assign_globals(self, values: dict[str, object], removed: list[str]) -> None:
         for name in (*values, *removed):
             self._first_globals.setdefault(name, self._namespace.pop(name, None))
-            self._namespace.pop(name, None)
         self._namespace.update(values)
         self._variables.accept_names([*values, *removed])
 

@@ -92,7 +92,7 @@ class Replayer:
         opened = OpenedRecord(record, targets, self._program, self.patcher, self._gpu)
         self._variables.hand_over(opened.given)
         bindings = {name: namespace[name] for name in (*self._bound, *self._temporary) if name in namespace}
-        exposed = self._last_exposed(opened, targets)
+        exposed = self._last_exposed(opened)
         snapshot = self._snapshot(opened, targets, exposed)
         streams, rebound = PassStreams(), self._temporary
         namespace.update(targets)
@@ -112,7 +112,7 @@ class Replayer:
                 else:
                     namespace.pop(name, None)
 
-    def _last_exposed(self, opened: OpenedRecord, targets: Targets) -> int:
+    def _last_exposed(self, opened: OpenedRecord) -> int:
         """The position of the last step that can change an object which later work has used, or -1."""
         variables, last = self._variables, -1
         has_objects = variables.are_items_written
