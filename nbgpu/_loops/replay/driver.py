@@ -23,7 +23,6 @@ from nbgpu._loops.records import Record
 from nbgpu._loops.replay.checks import RoundChecks
 from nbgpu._loops.replay.discarded_files import take_back
 from nbgpu._loops.replay.loop_state import LoopState
-from nbgpu._loops.replay.progress import spare_copy
 from nbgpu._loops.replay.reading import Pass
 from nbgpu._loops.replay.replay import ReplayedPass, Replayer
 from nbgpu._loops.replay.saving import RecordFolder
@@ -163,6 +162,8 @@ class Round:
             self._replay(current, record)
         self._checks.follows_gap = record is None
         self._window.drop_due()
+        if not self.has_broken:
+            self._reader.note_finished()
         if record is not None:
             is_last = self.has_broken or self._window.is_over
             self._checks.after_replay(current, record, self._replayer.suspects, is_last=is_last)
@@ -176,11 +177,7 @@ class Round:
         if self._program.steps and not self._feed.is_light:
             self._call.reporter.refresh()  # What the pass printed comes first.
         with interrupt_deferred():
-            progress.records.pop(index, None)
-            if progress.keeps_records:
-                progress.records[index] = current.key, spare_copy(record)
-            if "assigned" in record:
-                progress.follow(record["assigned"])
+            progress.note_replay(current, record)
             outer, tracked.running = tracked.running, ReplayedPass(progress.tracker, index)
             try:
                 self.has_broken = replayer.replay(record, current.targets, done)

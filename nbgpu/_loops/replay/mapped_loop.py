@@ -249,6 +249,8 @@ class MappedLoop:
         add_slot(state.results, current, ...)
         progress.track(current)
         state.results._put(current.index, None, None, None)
+        if not has_broken:
+            state.reader.note_finished()
         return has_broken if has_broken or state.reader.has_ended else None
 
     def _run_rest(self) -> bool:

@@ -17,6 +17,7 @@ from nbgpu._environment.seeds import Seed
 from nbgpu._loops.divide.program import Program
 from nbgpu._loops.divide.variables import VariableKind
 from nbgpu._loops.records import Facet, Place, Record
+from nbgpu._loops.replay.leftovers import Leftovers
 from nbgpu._loops.replay.reading import Pass, counter_key
 from nbgpu._loops.replay.variable_kinds import kind_of_value
 from nbgpu._objects import traits
@@ -48,7 +49,7 @@ class LoopProgress:
         self.applied: dict[int, tuple[object, object]] = {}  # each pass's key, before and after its replay
         self.records: dict[int, tuple[object, Record]] = {}  # with their keys
         self.again: frozenset[int] = frozenset()  # the passes that are to run, whatever they have done before
-        self.tracker = tracker
+        self.tracker, self.leftovers = tracker, Leftovers()
         self._keys: list[object] = []  # of the passes that have been read
         self._earlier: tuple[Tracker, list[object]] | None = None
         self.changed: dict[Facet, int] = {}  # with the last pass that has changed it
@@ -83,6 +84,14 @@ class LoopProgress:
         while not self.redoes and self._since in self.applied:
             self._since += 1
         return self._since
+
+    def note_replay(self, current: Pass, record: Record) -> None:
+        """Note that a pass is about to be replayed from this record."""
+        self.records.pop(current.index, None)
+        if self.keeps_records:
+            self.records[current.index] = current.key, spare_copy(record)
+        if "assigned" in record:
+            self.follow(record["assigned"])
 
     def note_applied(self, index: int, key: object, key_after: object, *, has_broken: bool) -> None:
         self.applied[index] = key, key_after
@@ -152,6 +161,7 @@ class LoopProgress:
                 f"The loop cannot be resumed: `{min(lists)}` still has the earlier passes' part, and they "
                 f"must run again. Give it its first value again, {_START_OVER}."
             )
+        self.leftovers = earlier.leftovers
         self.again, self._earlier = again, (earlier.tracker, earlier._keys)
         self.done_steps = {n for n, step in enumerate(self._steps) if step.names & left}
         are_values_lost = earlier._last_values != self._identities(earlier._last_values)

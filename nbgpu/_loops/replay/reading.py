@@ -163,6 +163,9 @@ class PassReader:
         self.has_replayed |= has_patched
         self._has_patched |= has_patched
 
+    def note_finished(self) -> None:
+        """Note that the oldest pass has had all its effects, and has not ended the loop."""
+
     def confirm(self, current: Pass, *, follows_gap: bool) -> None:
         """Raise unless the passes before it have left this one's item and counters as the worker had them."""
         self.confirm_input(current)
