@@ -89,7 +89,13 @@ class CallHandle(Call):
         has_panel = request.noun != "call" and not request.debug
         quiet, items = request.options["quiet"], request.items
         progress = self._progress if has_panel else None
-        reporter = Reporter(progress, quiet=quiet, noun=request.noun, waiting_for=self._waiting_for)
+        reporter = Reporter(
+            progress,
+            quiet=quiet,
+            noun=request.noun,
+            waiting_for=self._waiting_for,
+            held_lines=self._held_lines,
+        )
         payloads = {} if items is None else snapshot.payloads
         super().__init__(snapshot.plan, payloads, _policy(request), placement, sink, reporter)
         self.engine = engine
@@ -98,6 +104,7 @@ class CallHandle(Call):
         self.reused = len(items or ()) - len(snapshot.positions)
         self.driver: Callable[[], None] | None = None  # submits the call, feeds it and waits for it
         self.meanwhile: Callable[[], None] | None = None  # for the caller to do while the workers begin
+        self.remark = ""  # for the summary, which is then shown however quick the call was
         self.lent, self.definitions = snapshot.lent, snapshot.definitions
         self._results = results
         self._cell = _running_cell()
@@ -138,7 +145,8 @@ class CallHandle(Call):
                 self.reporter.refresh()
                 self._answer_prompts()
         except BaseException as error:
-            self.abort("interrupted" if isinstance(error, KeyboardInterrupt) else "cancelled")
+            outcome = "failed" if isinstance(error, Exception) else "cancelled"
+            self.abort("interrupted" if isinstance(error, KeyboardInterrupt) else outcome)
             raise
 
     def abort(self, outcome: str, *, by_user: bool = False) -> None:
@@ -160,7 +168,7 @@ class CallHandle(Call):
             if self.options["keep_going"]:
                 errors = {failure.position: failure.error for failure in self.failures}
                 self.reporter.summarize_failures(errors, self.total or self.done + len(errors))
-            self.reporter.close(self.outcome, has_metrics=bool(self.sink.tracker.histories))
+            self.reporter.close(self.outcome, has_news=bool(self.sink.tracker.histories or self.remark))
             if self._results is not None:
                 self._results._before_shown = self.reporter.drop_table
 
@@ -241,9 +249,12 @@ class CallHandle(Call):
             progress = replace(progress, result_rows=result_rows, cancelled=cancelled)
         if not self.has_ended:
             self._idle_watch.sample(progress)
-        elif self.outcome == "done":
-            return replace(progress, advice=self._idle_watch.advice(progress))
-        return progress
+            return progress
+        advice = self._idle_watch.advice(progress) if self.outcome == "done" else None
+        return replace(progress, advice=" ".join(filter(None, [self.remark, advice])) or None)
+
+    def _held_lines(self) -> list[str]:
+        return self.holder.latest_lines(self._running()) if self.holder else []
 
     def _running(self) -> rows.Running:
         busy = ((each, each.worker.item_id) for each in self.engine.workers.processes if each.call is self)

@@ -91,7 +91,7 @@ class Cell:
             self._put(self._panel)
 
     def draw(self, panel: Panel, now: float) -> None:
-        content = text_and_html(panel.text, panel.html)
+        content = text_and_html(panel.text and f"{panel.text}\n", panel.html)
         if self._panel is None:
             if panel.text:
                 self._panel = Display("", content)

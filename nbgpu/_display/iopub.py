@@ -38,6 +38,12 @@ _stream_bytes = _RateLimit(600_000)
 _MOST_CHARACTERS = 50_000  # in one message; as JSON, a character takes up to six bytes
 
 
+def pace(*, messages: int = 0, characters: int = 0) -> None:
+    """Account for what is about to go through the kernel's own streams, and sleep if it comes too soon."""
+    _messages.spend(messages)
+    _stream_bytes.spend(characters)
+
+
 class CellSender:
     """Sends to the cell that is running when this object is made. `publisher` is ipykernel's."""
 

@@ -66,6 +66,11 @@ class Lines:
             elif part:
                 self._draw(part)
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether all that has been written is finished."""
+        return len(self._rows) == 1 and not (self._rows[0].text or self._overwrite or self._unfinished_escape)
+
     def open_lines(self) -> list[str]:
         """What is not finished yet, without colours."""
         return [text for row in self._rows if (text := _COLOUR.sub("", str(row)).rstrip())]

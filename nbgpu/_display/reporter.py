@@ -34,6 +34,7 @@ class Reporter:
         quiet: Show no panel and none of the items' output.
         noun: What one of the call's items is called: "item", "worker" or "call".
         waiting_for: Names the other calls that hold this one up, if there are any.
+        held_lines: Gives further lines for the panel, of output that does not come through the reporter.
     """
 
     def __init__(
@@ -43,6 +44,7 @@ class Reporter:
         quiet: bool = False,
         noun: str = "item",
         waiting_for: Callable[[], str] = str,
+        held_lines: Callable[[], list[str]] = list,
     ) -> None:
         now = monotonic()
         self._quiet = quiet
@@ -50,7 +52,7 @@ class Reporter:
         self._screen = current_screen()
         self._inbox = Inbox(now, self._screen.notice_stream)
         self._panel = LivePanel(self._screen, progress, noun, now, quiet=quiet)
-        self._waiting_for = waiting_for
+        self._waiting_for, self._held_lines = waiting_for, held_lines
         self._says_wait_at = now + QUICK_SECONDS if quiet or progress is None else math.inf
         self._showing = threading.RLock()
         self._unsent: deque[Text | Display] = deque()  # outlives an interrupted refresh
@@ -115,16 +117,19 @@ class Reporter:
                 self._show_changes()
             self._screen.send_held(now, everything=False)
             if self._panel.is_due(now):
-                lines = [*self._inbox.open_lines(), *self._screen.held_lines()]
+                lines = [*self._held_lines(), *self._inbox.open_lines(), *self._screen.held_lines()]
                 self._panel.draw(lines, self._waiting_for(), now)
             elif wrote:
                 self._panel.restore(now)
 
-    def close(self, outcome: str, *, has_metrics: bool = False) -> None:
-        """Show the rest, and how the call ended: "done", "failed", "interrupted" and so on."""
+    def close(self, outcome: str, *, has_news: bool = False) -> None:
+        """Show the rest, and how the call ended: "done", "failed", "interrupted" and so on.
+
+        With `has_news`, even a quick call gets a summary.
+        """
         with self._showing:
-            self._closed, self._waiting_for = True, str
-            if has_metrics:
+            self._closed, self._waiting_for, self._held_lines = True, str, list
+            if has_news:
                 self._panel.force_summary()
             self._hand_over_records()
             self._inbox.end_lines()

@@ -1,18 +1,18 @@
 """One call on a pool, from its submission to its end."""
 
 import contextlib
-import os
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from nbgpu._display.brief import brief
 from nbgpu._display.reporter import Reporter
 from nbgpu._display.views import Span
 from nbgpu._engine.scheduler import Policy
-from nbgpu._protocol.messages import Bound, Plan, Question, Writing
+from nbgpu._protocol.logged import Logged
+from nbgpu._protocol.messages import Bound, Mark, Plan, Question, Rich
 from nbgpu._tracking.tracker import Tracker
 from nbgpu._transfer.memory.payload import Payload
 from nbgpu._transfer.result_placement import ResultPlacement
@@ -65,6 +65,20 @@ class Sink:
         """Take note that nothing more will be delivered."""
 
 
+class OutputHolder(Protocol):
+    """Takes the items' output in place of the call's reporter, to show it in its own way.
+
+    Any thread calls it.
+    """
+
+    def take_text(self, index: int, stream: str, text: str) -> None: ...
+
+    def take_message(self, index: int, message: Rich | Mark | Logged) -> None: ...
+
+    def latest_lines(self, running: Iterable[int]) -> list[str]:
+        """What the panel is to show of these items' output."""
+
+
 class Call:
     """The state of one call, which the engine's thread changes and the caller reads."""
 
@@ -102,7 +116,7 @@ class Call:
         self.warnings: dict[str, None] = {}
         self.remarks: set[str] = set()  # the lines and warnings that have been shown
         self.prompts: deque[tuple[str, Callable[[str], None]]] = deque()
-        self.writes: list[Writing] = []  # of a loop's passes
+        self.holder: OutputHolder | None = None
         self.done = 0
         self.spans: list[Span] = []
         self.began = monotonic()
@@ -110,7 +124,6 @@ class Call:
         self.supply: Callable[[str], Payload | str] | None = None  # packs what a worker finds that it needs
         self.lent: list[object] = []  # kept alive while workers may read it
         self.definitions: list[object] = []  # the functions and classes that results come back as
-        self._writers: dict[tuple[object, str], int] | None = {}
         self._latch = threading.Lock()  # unlike an Event, it is safe to interrupt
         self._latch.acquire()
 
@@ -142,7 +155,10 @@ class Call:
         """Keep and show what a worker has written."""
         if index is not None:
             self.sink.tracker.add_text(index, text)
-        self.reporter.text(worker, index, stream, text)
+        if index is not None and self.holder is not None:
+            self.holder.take_text(index, stream, text)
+        else:
+            self.reporter.text(worker, index, stream, text)
 
     def announce(self, failure: Failure, item: object) -> None:
         """Show an item's final failure, and note on its error where it came from."""
@@ -160,17 +176,6 @@ class Call:
             self.remarks.add(text)
             (self.reporter.notice if is_routine else self.reporter.warning)(text)
 
-    def note_files(self, worker: int, node: object, paths: Sequence[str]) -> None:
-        """Warn of the first file that the items of two workers write."""
-        for path in paths:
-            if self._writers is not None and self._writers.setdefault((node, path), worker) != worker:
-                self._writers = None
-                text = (
-                    f"Items that run side by side have written one file or log, `{os.path.basename(path)}`, "
-                    "so each may have read or spoilt another's. Put the item into its name."
-                )
-                self.warnings.setdefault(text)
-
     def note_span(self, worker: int, first: int, items: int, seconds: float, failed: bool) -> None:
         """Add a stretch of a worker's time, which ends now, to the panel's timeline."""
         end = monotonic() - self.began
@@ -186,7 +191,7 @@ class Call:
         finally:
             if error := self.sink.tracker.detach_store():
                 self.warnings.setdefault(f"The checkpoint lacks some of what the items have logged: {error}")
-            self.plan = self.payloads = self.supply = self._writers = None
+            self.plan = self.payloads = self.supply = None
             self.lent, self.definitions = [], []
             self.has_ended = True
             self._latch.release()

@@ -161,10 +161,6 @@ class Dispatcher:
                 self.calls[number].warnings.setdefault(text)
             case m.Notice(number, text) if number in self.calls:
                 self.calls[number].say(text)
-            case m.Writing(number) if number in self.calls:
-                self.calls[number].writes.append(message)
-            case m.Wrote(number, paths) if number in self.calls:
-                self.calls[number].note_files(process.slot, getattr(process.worker, "node", None), paths)
             case m.Ask(serial, number, question):
                 reply = functools.partial(self.post, process.answer, serial)
                 _pass_on(self.calls.get(number), question, reply)

@@ -262,12 +262,15 @@ class Scheduler:
             self._instructions.append(Stop(worker, interrupt=True))
 
     def _put_back(self, call: _Call, indices: Sequence[int]) -> None:
-        """Return items to the front of the pending ones, but for those that are cancelled."""
+        """Return items to the pending ones, but for those that are cancelled."""
         if call.cancelled:
             self._instructions += [Drop(call.number, index) for index in indices if index in call.cancelled]
             indices = [index for index in indices if index not in call.cancelled]
         if not call.is_stopping:
-            call.pending.extendleft(reversed(indices))
+            earlier = []  # An item may wait for those before it, so the order is kept.
+            while indices and call.pending and call.pending[0] < max(indices):
+                earlier.append(call.pending.popleft())
+            call.pending.extendleft(sorted([*earlier, *indices], reverse=True))
         self._queue_or_end(call)
 
     def _stop(self, call: _Call, workers: Iterable[int], interrupt: bool) -> None:

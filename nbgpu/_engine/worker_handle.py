@@ -99,8 +99,11 @@ class WorkerHandle:
             outcomes = self._unpack(message.outcomes)
             message.outcomes = []
             supervisor.post(supervisor.on_report, self, message, outcomes)
-        elif isinstance(message, m.Rich):
-            if call := self._call_of(message.item_id):
+        elif isinstance(message, m.Rich | m.Mark):
+            call = self._call_of(message.item_id)
+            if call and call.holder and message.item_id:
+                call.holder.take_message(message.item_id[1], message)
+            elif call and isinstance(message, m.Rich):
                 call.reporter.rich(self.slot, _item(message.item_id), message.kind, message.content)
         elif isinstance(message, m.Metrics):
             self._add_metrics([message])
@@ -149,7 +152,10 @@ class WorkerHandle:
         for handler in filter(is_console, handlers):  # What it would print is the item's output.
             if line := log_records.as_printed(record, handler):
                 call.note_text(self.slot, _item(message.item_id), *line)
-        call.reporter.log(record, others)
+        if others and call.holder and message.item_id:
+            call.holder.take_message(message.item_id[1], message)
+        else:
+            call.reporter.log(record, others)
 
     def _printed_under(self, item_id: ItemId | None) -> int:
         """How many characters the worker has printed during that item, if it was the last to print."""

@@ -10,5 +10,8 @@ warn: Callable[[str], None]
 log: Callable[[logging.LogRecord, list[str]], bool]
 """Send a record to the handlers of the notebook's loggers of these names. Says whether it could."""
 
+mark: Callable[[int], None]
+"""Put a mark into the running item's output."""
+
 ask: Callable[[Any], Any]
 """Put a question for the running item, and wait for the notebook's answer."""

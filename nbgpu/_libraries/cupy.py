@@ -11,6 +11,7 @@ import xxhash
 
 from nbgpu import _devices as devices
 from nbgpu._environment.seeds import opaque_generators
+from nbgpu._files.library_files import OWNERS
 from nbgpu._libraries.numpy import array_at
 from nbgpu._objects import traits
 from nbgpu._transfer.memory.regions import View
@@ -107,3 +108,4 @@ def _empty_cache(gpu: int, above: int) -> None:
 
 
 devices.OTHER_CACHES.append(_empty_cache)
+OWNERS.add("cupy.cuda")

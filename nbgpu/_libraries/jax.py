@@ -7,6 +7,7 @@ from typing import Any
 from nbgpu._environment.modules.module_objects import JIT_PACKAGES
 from nbgpu._environment.patches import tables
 from nbgpu._environment.settings.adapter import Adapter, Settings, register
+from nbgpu._files.library_files import OWNERS
 
 _value_of = operator.attrgetter("value")
 
@@ -42,3 +43,4 @@ class Jax(Adapter):
 
 tables.SETTINGS.append(r"jax\.config")
 JIT_PACKAGES.update(["jax", "jaxlib"])
+OWNERS.update(["jax._src.compilation_cache", "jax._src.lru_cache"])

@@ -2,8 +2,12 @@
 
 In a notebook Lightning forks its ranks, which CUDA forbids, or refuses. Under `%%gpu_all --distributed` the
 ranks are running already. So a worker wraps the step in which Lightning chooses its devices, and tells it so.
+
+Its loggers number their folders, each by those that are there. Items that run side by side must not get one
+number, and a loop's passes must get the plain loop's.
 """
 
+import contextlib
 import functools
 import importlib
 import os
@@ -13,8 +17,10 @@ from types import ModuleType
 from typing import Any
 
 from nbgpu._devices import process_group
+from nbgpu._files import accesses
+from nbgpu._files.library_files import OWNERS
 from nbgpu._util.errors import Error
-from nbgpu._util.libraries import in_worker
+from nbgpu._util.libraries import in_worker, private
 
 # The modules whose class turns the arguments into a strategy, with that class and its copy of Fabric.
 _CONNECTORS = {
@@ -134,6 +140,31 @@ def _set_rank(rank: int) -> None:
         module.rank_zero_only.rank = rank
 
 
+def _number_apart(name: str, module: ModuleType) -> None:
+    kind = getattr(module, name)
+    usual = private(kind, "_get_next_version")
+
+    def next_version(logger: Any) -> int:
+        observer = accesses.current()
+        has_name_in_root = "pytorch" in module.__name__ and name == "TensorBoardLogger"
+        root = logger.root_dir if has_name_in_root else os.path.join(logger._root_dir, logger.name)
+        if observer is None or "://" in root or observer.locked(observer.keep_order_in, root):
+            return usual(logger)  # type: ignore[no-any-return]
+        version: int = usual(logger)
+        while True:
+            with contextlib.suppress(FileExistsError):
+                os.makedirs(os.path.join(root, f"version_{version}"))
+                return version
+            version += 1
+
+    kind._get_next_version = next_version
+
+
+for _package in ("lightning.fabric", "lightning_fabric"):
+    in_worker(f"{_package}.loggers.csv_logs")(functools.partial(_number_apart, "CSVLogger"))
+for _package in ("lightning.fabric", "lightning_fabric", "lightning.pytorch", "pytorch_lightning"):
+    in_worker(f"{_package}.loggers.tensorboard")(functools.partial(_number_apart, "TensorBoardLogger"))
+    OWNERS.add(f"{_package}.callbacks.model_checkpoint:__warn_if_dir_not_empty")
 process_group.RANK_LISTENERS.append(_set_rank)
 for _module in _CONNECTORS:
     in_worker(_module)(_adapt)

@@ -8,6 +8,7 @@ from typing import Any
 
 from nbgpu._environment.patches import tables
 from nbgpu._environment.settings.adapter import Adapter, Settings, register
+from nbgpu._files.library_files import OWNERS
 from nbgpu._objects import traits
 from nbgpu._transfer.pickling.pickler import (
     RECORD,
@@ -61,6 +62,8 @@ def _copy(value: object) -> object:
 def _draw_inline(matplotlib: ModuleType) -> None:
     # Each call copies the notebook's variables, MPLBACKEND among them, over the worker's.
     matplotlib.rcParams["backend"] = f"module://{_INLINE}"
+    # The backend sets this as the first figure is made, and an `rc_context` around that would undo it.
+    matplotlib.rcParams["interactive"] = True
 
 
 def _flush_figures() -> None:
@@ -103,3 +106,4 @@ traits.PLOT_RESULTS.include("matplotlib", "Artist Colorbar Container")
 traits.WRITERS.include("matplotlib", "Artist PdfPages")
 traits.DRAWING_MODULES.update(["matplotlib.pyplot", "pylab"])
 tables.SETTINGS.append(r".*\brcParams\b")
+OWNERS.update(["matplotlib.font_manager", "matplotlib.texmanager"])

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from nbgpu._environment.settings.adapter import Adapter, Settings, register
+from nbgpu._files.library_files import OWNERS
 from nbgpu._objects import traits
 
 _VARIABLES = {"tracking_uri": "MLFLOW_TRACKING_URI", "registry_uri": "MLFLOW_REGISTRY_URI"}
@@ -81,3 +82,4 @@ class Mlflow(Adapter):
 
 traits.TRACKER_MODULES.add("mlflow")
 traits.WRITERS.include("mlflow", "MlflowClient ActiveRun")
+OWNERS.add("mlflow")

@@ -1,7 +1,13 @@
-"""Arrow's data, which nobody can change, and its writers."""
+"""Arrow's data, which nobody can change, and its writers and readers, which open files in C++."""
 
+from nbgpu._files.accesses import Access, opens_in_c
 from nbgpu._objects import traits
 from nbgpu._objects.kinds import KINDS, Kind
 
 KINDS.add("pyarrow", "Array ChunkedArray Table RecordBatch Schema DataType Scalar", Kind.INERT)
 traits.WRITERS.include("pyarrow", "ParquetWriter")
+opens_in_c("pyarrow.parquet", "ParquetWriter.__init__", "1 where", Access.SAVE)
+opens_in_c("pyarrow.parquet", "ParquetFile.__init__", "1 source", Access.READ)
+opens_in_c("pyarrow.parquet", "ParquetDataset.__init__", "1 path_or_paths", Access.READ)
+opens_in_c("pyarrow.feather", "write_feather", "1 dest", Access.SAVE)
+opens_in_c("pyarrow.feather", "read_table", "0 source", Access.READ)

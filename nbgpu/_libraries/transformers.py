@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from nbgpu._environment.settings.adapter import Adapter, Settings, register
+from nbgpu._files.library_files import OWNERS
 from nbgpu._objects import traits
 from nbgpu._transfer.pickling.pickler import RECORD, SEND, Pickler, reducer_for, reduces
 from nbgpu._transfer.pickling.rebuilding import After
@@ -71,3 +72,6 @@ def _is_set_for_each_text(tokenizer: object, name: str) -> bool:
 def _is_call_count(pipeline: object, name: str) -> bool:
     """The count only decides when a hint about batches is logged."""
     return name == "call_count"
+
+
+OWNERS.add("transformers.dynamic_module_utils")

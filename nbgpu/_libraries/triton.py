@@ -4,6 +4,7 @@ from types import FunctionType
 from typing import Any
 
 from nbgpu._environment.modules.module_objects import JIT_PACKAGES
+from nbgpu._files.library_files import OWNERS
 from nbgpu._objects.kinds import KINDS, Kind
 from nbgpu._transfer.pickling import deserializer
 from nbgpu._transfer.pickling.pickler import (
@@ -28,3 +29,6 @@ def _triton_kernel(kind: Any, function: FunctionType, options: dict[str, Any]) -
     if function.__code__ not in reusable:  # All items share one, which holds the binaries.
         reusable[function.__code__] = kind(function, **options)
     return reusable[function.__code__]
+
+
+OWNERS.add("triton")

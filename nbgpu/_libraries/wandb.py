@@ -5,6 +5,7 @@ from typing import Any
 
 from nbgpu._environment import to_notebook
 from nbgpu._environment.settings.adapter import Adapter, Settings, register
+from nbgpu._files.library_files import OWNERS
 from nbgpu._objects import traits
 
 _OF_THE_RUN = ("run", "log", "config", "summary")
@@ -61,3 +62,4 @@ class Wandb(Adapter):
 
 traits.TRACKER_MODULES.add("wandb")
 traits.WRITERS.include("wandb", "Run Table")
+OWNERS.add("wandb")

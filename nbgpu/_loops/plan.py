@@ -1,6 +1,7 @@
 """What a worker is told about a divided loop, beside its code."""
 
 import enum
+import os
 from typing import Any, NamedTuple
 
 PASS = "<pass>"  # the worker's global through which that code records
@@ -23,6 +24,20 @@ class StepPlan(NamedTuple):
     is_exposed: bool  # work may follow it, and read or change what it was sent
     has_settings: bool  # it stands in a `with`, which may have changed torch's settings
     may_draw: bool = False  # it calls code that may use the global random generators, or ends the loop
+    is_marked: bool = False  # it may print, use a file or end the pass, before work that may do so too
+    may_end: bool = False  # it has a `break` or a `raise`
+
+
+class FilePlan(NamedTuple):
+    """Where a loop keeps what it knows of its files."""
+
+    journal: str  # the folder
+    shelves: str | None  # for the files of finished passes, where those are to outlast a kill
+    may_break: bool
+
+    def failure_path(self, index: int) -> str:
+        """The file for the `FileReport` of a pass that has failed."""
+        return os.path.join(self.journal, f"failed-{index}")
 
 
 class LoopPlan(NamedTuple):
@@ -42,3 +57,6 @@ class LoopPlan(NamedTuple):
     assigned_globals: frozenset[str] = frozenset()  # the notebook's names that the work's functions may bind
     traced: frozenset[tuple[Any, ...]] = frozenset()  # the paths of objects that earlier passes assigned to
     since: int = 0  # the workers have the notebook's variables as they were before the pass with this index
+    files: FilePlan | None = None
+    is_caught: bool = False  # the cell may go on after a pass's error, and must find that pass's names
+    records_failures: bool = False  # a pass that raises may give a record of what it has done until then

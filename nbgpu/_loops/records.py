@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from typing_extensions import NotRequired, TypedDict
 
 from nbgpu._objects.ledger import Path
-from nbgpu._worker.files import FileUse
+from nbgpu._transfer.pickling.exceptions import PackedError
 
 FORMAT = 1
 END = -1  # in place of a step's number, for the event that ends a pass
@@ -39,6 +39,23 @@ Reads = tuple[list[Hashable], list[Hashable] | None]
 parts that it had written by then."""
 
 
+FileUse = tuple[str, str]
+"""A file's absolute path, and "read", "write" or "append"."""
+
+Appended = tuple[int, str, bytes, bool]
+"""A stamp, a path, the bytes that the work has appended there, and whether it has written them itself."""
+
+
+class FileReport(TypedDict):
+    """What the work of a pass has done with files, in the terms of `_loops.files`."""
+
+    name: str  # which no other has
+    stamp: int  # at its end
+    touched: bytes  # four numbers of 64 bits for each key: its digest, and the fields of its `Touch`
+    appended: list[Appended]
+    spoilt_by: str  # a key because of which it must run again, or ""
+
+
 class Refusal(NamedTuple):
     """Why a pass has no effect but in its worker. A record with one is never stored."""
 
@@ -69,7 +86,7 @@ class Record(TypedDict):
     used: list[Facet]  # with only the kind as their text
     changed: list[Facet]  # left otherwise than the pass found them
     generators: list[Path]  # the random generators that it drew from
-    files: dict[FileUse, int]  # with the line of the cell that opened it
+    files: dict[FileUse, int]  # only from another machine; with the line of the cell that opened it, or 0
     refusal: Refusal | None
     since: NotRequired[int]  # as in `LoopPlan`
     views: NotRequired[
@@ -79,3 +96,6 @@ class Record(TypedDict):
     reads: NotRequired[dict[Path, Reads]]  # for each object that was traced
     reseeded: NotRequired[dict[Path, Any]]  # the last states of the generator objects that it seeded
     is_by_chance: NotRequired[bool]  # it may build on what it assigned, with random numbers of its own
+    file_report: NotRequired[FileReport]
+    has_drawn: NotRequired[bool]  # from a stream that it has not seeded
+    error: NotRequired[PackedError]  # with which it has ended. Such a record is never stored.

@@ -23,11 +23,13 @@ class PassRunner(BodyRunner):
     def __init__(self, code: CodeType, plan: LoopPlan) -> None:
         super().__init__(code)
         self.plan, self.withheld = plan, plan.withheld
+        self._in_worker: Any = None
 
     def run(self, scope: Scope, index: int, item: Any, *, is_last: bool) -> object:
         from nbgpu._loops.record import passes
 
-        return passes.record_pass(self.plan, self.code, cast("Copies", scope), index, item, is_last=is_last)
+        self._in_worker = self._in_worker or passes.PassRecorder(self.plan, self.code)
+        return self._in_worker.record(cast("Copies", scope), index, item, is_last=is_last)
 
     def observe(self, scope: Scope, group: Any, foreign: Container[int], mappings: list[Any]) -> None:
         from nbgpu._loops.record import passes

@@ -20,6 +20,12 @@ def debug_item(index: int | None) -> None:
         )
     if not isinstance(latest, Results) or latest._items is None:
         raise OptionError("There is no map to debug yet. Run the %%gpu_map cell first.")
+    origin: mapping.Origin = latest._origin
+    if index is None and not latest.errors and isinstance(origin.work.runner, PassRunner):
+        raise OptionError(
+            "No pass of the last loop failed in a worker. If the cell has raised, that was in a line which "
+            "runs in the notebook, as its bookkeeping does. Use IPython's own %debug for that."
+        )
     if index is None and not latest.errors:
         raise OptionError(
             "No item of the last map failed. To stop at a breakpoint(), give an index: %gpu_debug 0"
@@ -27,7 +33,6 @@ def debug_item(index: int | None) -> None:
     index = min(latest.errors) if index is None else index
     if not 0 <= index < len(latest._items):
         raise OptionError(f"The last map has no item {index}: its items are 0 to {len(latest._items) - 1}.")
-    origin: mapping.Origin = latest._origin
     if isinstance(origin.work.runner, PassRunner) and latest._items[index] is ...:
         raise OptionError(
             f"A whole loop keeps only the items of failed passes, and pass {index} has not failed."

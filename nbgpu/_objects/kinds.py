@@ -58,7 +58,7 @@ _VISIBLE = {
 KINDS = ClassTable[Kind | Reader]()
 """The classes that cannot be judged by their layout. The rows of a library are in its file."""
 
-MACHINERY = ["nbgpu._worker"]
+MACHINERY = ["nbgpu._worker", "nbgpu._files"]
 """Prefixes of module names. Their classes hold no state of the user's, and count as inert."""
 
 _HEAP_TYPE, _POINTER = 1 << 9, tuple.__itemsize__

@@ -261,21 +261,11 @@ class Metrics(NamedTuple):
     entries: list[tuple[int, int, int, LogEntry | None]]
 
 
-class Writing(NamedTuple):
-    """A loop's pass is about to open a file for writing. That is taken back if it is discarded."""
+class Mark(NamedTuple):
+    """The item's further output comes after this point. It is for the call's `OutputHolder`."""
 
-    call: int
-    position: int
-    path: str
-    size: int | None  # None if there is no such file yet
-    appends: bool
-
-
-class Wrote(NamedTuple):
-    """An item has opened these files to overwrite them. The notebook warns if another worker's did too."""
-
-    call: int
-    paths: list[str]
+    item_id: ItemId | None
+    stamp: int
 
 
 class Rich(NamedTuple):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from nbgpu._files import accesses
 from nbgpu._util.errors import Error
 
 
@@ -20,6 +21,8 @@ class ItemInfo:
     @property
     def dir(self) -> Path:
         """A folder of the item's own, the same in every attempt. It is made on first use."""
+        if observer := accesses.current():  # What an attempt leaves there is for the next one.
+            observer.locked(observer.leave_alone, self._folder)
         try:
             os.makedirs(self._folder, exist_ok=True)
         except OSError as error:

@@ -8,7 +8,6 @@ import contextlib
 import ctypes
 import functools
 import sys
-from types import ModuleType
 from typing import Any
 
 from nbgpu._util.libraries import imported, private, require
@@ -36,15 +35,6 @@ def check_names() -> None:
     require(torch.nn.Module(), *MODULE_TABLES, *MODULE_CALLS, MODULE_APPLY)
     require(torch.Tensor, *TENSOR_HOOKS)
     tensor_base()
-
-
-def file_opener() -> tuple[ModuleType, str] | None:
-    """Where the function lies with which `torch.save` opens its file in C++. None without torch."""
-    module, name = imported("torch.serialization"), "_open_zipfile_writer"
-    if module is None:
-        return None
-    require(module, name)
-    return module, name
 
 
 def is_before(major: int, minor: int) -> bool:

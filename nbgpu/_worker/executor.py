@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
 import os
 import sys
@@ -17,15 +18,15 @@ from nbgpu._devices import identity, process_group
 from nbgpu._environment import seeds
 from nbgpu._environment.modules.reloading import Modules
 from nbgpu._environment.surroundings import Surroundings
+from nbgpu._files.turns import Turns
 from nbgpu._protocol import messages as m
 from nbgpu._protocol.runners import NO_ARGUMENTS
 from nbgpu._tracking import current
 from nbgpu._transfer.pickling.definitions import import_path
 from nbgpu._transfer.pickling.exceptions import pack_error
 from nbgpu._util.frames import trimmed
-from nbgpu._worker import debugger, exiting, files, outcomes, warming
+from nbgpu._worker import debugger, exiting, outcomes, warming
 from nbgpu._worker.cached_calls import CachedCalls
-from nbgpu._worker.files import WrittenFiles
 from nbgpu._worker.interrupts import Interrupts
 from nbgpu._worker.metrics import MetricsRecorder
 from nbgpu._worker.namespace import Namespace, globals_read
@@ -72,10 +73,9 @@ class Executor:
         self._several_gpus = hello.devices if len(hello.devices) > 1 else ()  # With one, no item can switch.
         self._calls: dict[int, OpenCall] = {}
         self._entered: OpenCall | None = None
-        self._files: WrittenFiles | None = None  # of the call that is entered
+        self._turns: Turns | None = None  # of the call that is entered
         self._worked = 0.0  # seconds, in that call
         self._items_run = 0  # likewise
-        self._index = 0  # of the item that is running
         self._tidy_at = 0.0
         self._is_broken = False  # The process cannot run another item, and must be replaced.
         self.is_tidy = True  # `tidy` has nothing to give back.
@@ -183,7 +183,10 @@ class Executor:
         exported: list[object] = []
         outcome = self._attempt(call, index, item, exported)
         self._metrics.end()
+        is_void = self._turns is not None and self._turns.must_run_again and outcome.kind == m.ERROR
         self._clean_up(call)
+        if is_void:  # The notebook takes back an item without an outcome.
+            return False
         self._reports.add(outcome)
         if exported:
             self._receipts.get()
@@ -250,7 +253,7 @@ class Executor:
     def _leave(self) -> None:
         """Drop the copy of the call that is entered. A worker holds one at a time."""
         call = self._entered
-        self._entered = self._namespace.look_up = self._files = None  # Each holds the plan, and so its data.
+        self._entered = self._namespace.look_up = self._turns = None  # Each holds the plan, and so its data.
         if call is not None:
             call.close()
 
@@ -270,36 +273,34 @@ class Executor:
         if call.plan.seed is None:
             self._seeder.seed(seeds.from_system(), 0)
         plan = call.plan
-        if (
-            identity.own
-            and identity.own.count > 1
-            and not (plan.is_broadcast or plan.runner.audits or plan.debug)
-        ):
-            self._files = WrittenFiles(lambda paths: self._link.send(m.Wrote(plan.call, paths)))
+        if not (plan.is_broadcast or plan.runner.audits or plan.debug or plan.stores is not None):
+            # Futures are calls of their own, and take turns with each other.
+            group = "futures" if plan.runner.style == "call" else str(plan.call)
+            self._turns = Turns(self._link.folder, group, functools.partial(self._remark_on_turns, plan.call))
         self._interrupts.is_audited = plan.runner.audits
-        files.before_writing = self._tell_of_writing if plan.runner.audits else None
         self._entered, self._worked, self._items_run = call, 0.0, 0
         self._reports.skip_time(perf_counter() - start)
 
-    def _tell_of_writing(self, path: str, appends: bool) -> None:
-        if self._entered is not None and os.getpid() == self._pid:
-            size = os.path.getsize(path) if os.path.exists(path) else None
-            self._link.send(m.Writing(self._entered.plan.call, self._index, path, size, appends))
+    def _remark_on_turns(self, call: int, path: str) -> None:
+        text = (
+            f"items take turns, as they meet in `{os.path.basename(path)}`. They run side by side if each "
+            "has a file of its own."
+        )
+        self._link.send(m.Notice(call, text, is_warning=False))
 
     def _run_timed(self, call: OpenCall, index: int, item: object) -> object:
         """Seed the generators and run the user's code, under the debugger or a watch on files if need be."""
-        plan, self._index = call.plan, index
+        plan = call.plan
         if self._modules.have_changed:
             self._warn_of_modules(plan)
         if plan.seed is not None:
             self._seeder.seed(plan.seed, index)
         if plan.announce:
             self._link.send(m.Started())
-        start = perf_counter()
+        start, turns = perf_counter(), self._turns
         try:
-            if self._files is not None and self._files.is_worth_watching:
-                with self._files.watching():
-                    return call.run(index, item)
+            if turns is not None and identity.own and identity.own.count > 1:
+                return turns.run(call.run, index, item)
             if not plan.debug:
                 return call.run(index, item)
             with debugger.debugging(lambda prompt: self._questions.ask(plan.call, m.Prompt(prompt))):

@@ -55,6 +55,7 @@ def serve(link: Link) -> None:
         when_imported("torch", process_group.keep_rendezvous_local)
     to_notebook.warn = functools.partial(_warn, link)
     to_notebook.log = functools.partial(send_record, link)
+    to_notebook.mark = functools.partial(_mark, link)
     to_notebook.ask = questions.ask_for_item
     output = RichOutput(shell, lambda *rich: _publish(link, *rich))
     executor = Executor(link, hello, output, interrupts, questions, receipts)
@@ -128,6 +129,11 @@ def _dispatch(messages: Any, inbox: SimpleQueue[Any], at_once: _Handlers) -> Non
 def _warn(link: Link, text: str) -> None:
     if item_id := link.shared_status.item_id:
         link.send(m.Notice(item_id[0], text, is_warning=True))
+
+
+def _mark(link: Link, stamp: int) -> None:
+    link.drain_output()
+    link.send(m.Mark(link.shared_status.item_id, stamp))
 
 
 def _publish(link: Link, kind: str, content: dict[str, Any]) -> None:

@@ -1,4 +1,7 @@
-"""Files through which items and tests tell each other what has happened."""
+"""Files through which items and tests tell each other what has happened.
+
+They are named as lock files are, so that nbgpu neither has items take turns at them nor undoes them.
+"""
 
 from tests.kernel import wait_until
 
@@ -8,13 +11,13 @@ import nbgpu
 
 def mark(name):
     "Note that this has happened, and say how often it has."
-    with open(os.path.join({folder!r}, f"mark-{{name}}"), "a") as file:
+    with open(os.path.join({folder!r}, f"mark-{{name}}.lock"), "a") as file:
         file.write(f"{{os.getpid()}}\\n")
     return count(name)
 
 def count(name):
     try:
-        with open(os.path.join({folder!r}, f"mark-{{name}}")) as file:
+        with open(os.path.join({folder!r}, f"mark-{{name}}.lock")) as file:
             return len(file.readlines())
     except FileNotFoundError:
         return 0
@@ -40,13 +43,13 @@ class Marks:
         notebook.run(_IN_THE_NOTEBOOK.format(folder=str(self._folder)))
 
     def set(self, name):
-        (self._folder / f"mark-{name}").write_text("0\n")
+        (self._folder / f"mark-{name}.lock").write_text("0\n")
 
     def clear(self, name):
-        (self._folder / f"mark-{name}").unlink()
+        (self._folder / f"mark-{name}.lock").unlink()
 
     def pids(self, name):
-        path = self._folder / f"mark-{name}"
+        path = self._folder / f"mark-{name}.lock"
         return list(map(int, path.read_text().split())) if path.exists() else []
 
     def count(self, name):

@@ -190,7 +190,7 @@ def test_while_the_workers_start(light_notebook, tmp_path):
     marks = Marks(notebook)
     (tmp_path / "slow").mkdir()
     (tmp_path / "slow" / "sitecustomize.py").write_text(
-        f"import os, time\nwhile not os.path.exists({str(tmp_path / 'mark-go')!r}): time.sleep(0.01)"
+        f"import os, time\nwhile not os.path.exists({str(tmp_path / 'mark-go.lock')!r}): time.sleep(0.01)"
     )
     notebook.run(f"os.environ['PYTHONPATH'] = {str(tmp_path / 'slow')!r}")
     cell = notebook.start("%%gpu_map i in range(4) -o r\nmark('ran')")
@@ -261,7 +261,7 @@ class Large:
 
 def test_an_item_whose_command_was_stopped_is_not_done(notebook, marks):
     cell = notebook.start(
-        "%%gpu_map i in range(2) -o r\nos.system('echo 0 >> mark-begun; exec sleep 600')\ni"
+        "%%gpu_map i in range(2) -o r\nos.system('echo 0 >> mark-begun.lock; exec sleep 600')\ni"
     )
     marks.wait("begun", 2)
     stop(notebook, cell)

@@ -5,13 +5,13 @@ import types
 
 import pytest
 from IPython.core import interactiveshell
+from nbgpu._worker.files import noting_files
 
 import nbgpu
 from nbgpu._magics.magics import GpuMagics
 from nbgpu._objects.watch import Watch
 from nbgpu._util import torch_internals
 from nbgpu._worker import kernel
-from nbgpu._worker.files import noting_files
 from nbgpu._worker.output import RichOutput
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from nbgpu._libraries.tensorboard import give_own_default_folder
 from nbgpu._objects import traits
 from nbgpu._objects.kinds import KINDS, State
 from nbgpu._transfer.pickling.pickler import (
@@ -13,6 +14,7 @@ _EPOCH = "_MultiProcessingDataLoaderIter"
 
 traits.HOLDS_THREADS.add("torch", _EPOCH, lambda iterator: True)
 traits.WRITERS.include("torch", "SummaryWriter")
+give_own_default_folder("torch.utils.tensorboard.writer")
 
 
 @reduces("torch", "DataLoader")

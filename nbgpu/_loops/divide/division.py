@@ -62,7 +62,8 @@ class Division:
         self._check_optimizers(copied)
 
         def roles(peeks: bool, scratch: Set[str] = frozenset(), eager: bool = False) -> Roles:
-            return Roles(survey, copied, tidier.appended_to, scratch | shared, may_peek=peeks, is_eager=eager)
+            ways = {"may_peek": peeks, "is_eager": eager, "keeps_headings": is_basic}
+            return Roles(survey, copied, tidier.appended_to, scratch | shared, **ways)
 
         # Each later way speculates more, so it must gain something.
         basic = min(roles(False), roles(True), key=lambda way: self._divide(way)[:3])
@@ -78,7 +79,8 @@ class Division:
                         roles(peeks, scratch, eager) for eager in (False, True) for peeks in (False, True)
                     ]
         self._divide(min(ways, key=self._divide))
-        self.is_basic = self.roles is basic
+        has_headings = not is_basic and any(each not in basic.steps for each in basic.headings())
+        self.is_basic = self.roles is basic and not has_headings
         if self._chain is not None:
             name, numbers = self._chain
             raise Conflict(

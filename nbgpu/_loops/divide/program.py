@@ -21,6 +21,7 @@ STEP_NAMES = (JUMP, "<once>")  # which the code of a step binds
 _STEP = 'JUMP = "break"\nfor ONCE in (0,):\n    block\n    JUMP = None\n    break\nelse: JUMP = "continue"'
 _PASS = "for ONCE in (0,): block\nelse: PASS.go_on()"
 _KEEPERS = {"append", "appendleft", "add", "insert"}
+_PRINTING = {"print", "display"}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -39,6 +40,9 @@ class Step:
     may_change: bool = False  # objects that it is given, or finds in its variables
     may_fill: bool = False  # it gives the pass's own objects to a function of the user's
     calls_code: bool = False  # which may change all that it reads
+    may_print: bool = False
+    may_use_files: bool = False
+    has_effects: bool = True  # on variables or on anything else but the screen
     place: CodeType | None = None  # of an assignment on both sides: gives the object that it writes to
 
 
@@ -143,7 +147,7 @@ class Program:
             statement.lineno,
             min(changed or needed, default=""),
             frozenset(changed | needed),
-            is_tried=any(map(_handles_errors, around)),
+            is_tried=any(map(handles_errors, around)),
             source=min(sources or changed or needed, default=""),
             only_binds=statement in roles.echoes,
         )
@@ -186,8 +190,11 @@ class Program:
         idle = (ast.Pass, ast.Break, ast.Continue)
         is_exposed = not all(isinstance(each, idle) for each in self.division.work_in(later))
         step = self._with_effects(step, template, reads - own, reach, is_given_objects=bool(names))
+        step = step if step.is_peek else self._with_output(step, template)
+        may_end = breaks or any(isinstance(each, ast.Raise | ast.Assert) for each in syntax.walk(template))
+        is_marked = is_exposed and (may_end or step.may_print or step.may_use_files)
         sent, may_draw = (tuple(sorted(names)), tuple(sorted(watched))), step.calls_code or breaks
-        self._plans.append(StepPlan(*sent, reach, is_exposed, has_settings, may_draw))
+        self._plans.append(StepPlan(*sent, reach, is_exposed, has_settings, may_draw, is_marked, may_end))
         self._texts.append(ast.unparse(template))
         self.steps.append(step)
         return len(self.steps) - 1
@@ -215,6 +222,25 @@ class Program:
             may_change=(reach > Reach.OPERANDS or is_own) and not is_output,
             may_fill=is_given_objects and any(map(survey.is_function, callees)),
             calls_code=calls_code,
+        )
+
+    def _with_output(self, step: Step, template: ast.stmt) -> Step:
+        """The step, with whether it may print or use files, as any call may but a builtin's."""
+        survey = self._survey
+        calls = [each for each in syntax.walk(template) if isinstance(each, ast.Call)]
+        names = {each.func.id for each in calls if isinstance(each.func, ast.Name)}
+        owners = (each.func.value for each in calls if isinstance(each.func, ast.Attribute))
+        kinds = {survey.kind(syntax.root(each)) for each in owners if not isinstance(each, ast.Constant)}
+        may_do_anything = bool(
+            step.calls_code or self._callees(template) or "open" in names or kinds - {VariableKind.CONTAINER}
+        )
+        return dataclasses.replace(
+            step,
+            may_print=may_do_anything or bool(names & _PRINTING),
+            may_use_files=may_do_anything,
+            has_effects=may_do_anything
+            or bool(self._roles.changes(template))
+            or not step.names.isdisjoint(self._roles.outlets),
         )
 
     def _reach(self, template: ast.stmt) -> Reach:
@@ -249,6 +275,6 @@ def compile_step(block: list[ast.stmt], filename: str) -> CodeType:
     return compile(ast.fix_missing_locations(module), filename, "exec", dont_inherit=True)
 
 
-def _handles_errors(statement: ast.stmt) -> bool:
+def handles_errors(statement: ast.stmt) -> bool:
     suppresses = any("suppress(" in ast.unparse(item) for item in getattr(statement, "items", ()))
     return suppresses or bool(getattr(statement, "handlers", None))

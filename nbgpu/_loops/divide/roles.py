@@ -18,7 +18,7 @@ class Roles:
 
     `copied` names start each pass from the notebook's value. `at_home` ones are outlets that the pass itself
     opens. With `may_peek` there may be `peeks` and `echoes`, as `Peeks` describes them. Writes to `scratch`
-    are work. `is_eager` is as in `Counters`.
+    are work. `is_eager` is as in `Counters`. With `keeps_headings`, the `headings` are steps.
     """
 
     def __init__(
@@ -30,6 +30,7 @@ class Roles:
         *,
         may_peek: bool,
         is_eager: bool,
+        keeps_headings: bool,
     ) -> None:
         self.survey, self.copied, self.scratch = survey, copied, scratch - survey.collecting
         self.outlets = (survey.outlets | at_home) - copied
@@ -54,7 +55,7 @@ class Roles:
         while size != (size := len(self.kept) + len(self._whole)):
             self.steps, self._is_guarded = {}, False
             self._divide(survey.body, [])
-            self._keep_headings_with_their_lines()
+            self._whole.update(self.headings() if keeps_headings else ())
         self.sources |= (self.mirrored | self.counters) & self.kept
         self.mirrored -= self.kept
         self.counters -= self.kept
@@ -125,14 +126,12 @@ class Roles:
         owners = (write.path if write.kind is WriteKind.METHOD else write.path.parent for write in writes)
         return any(owner.is_item for owner in owners)
 
-    def _keep_headings_with_their_lines(self) -> None:
-        """Leave printed headings in the notebook.
-
-        Where the bookkeeping prints, a heading such as `print("fold", k)` must stand above its line.
-        """
-        if any(_is_print(each) for each in syntax.statements(self.steps)):
-            known = self.survey.targets | self.counters | {"print"}
-            self._whole.update(s for s in self.survey.body if _is_print(s) and self.survey.reads(s) <= known)
+    def headings(self) -> list[ast.stmt]:
+        """The lines such as `print("fold", k)` in a loop whose bookkeeping prints too."""
+        if not any(_is_print(each) for each in syntax.statements(self.steps)):
+            return []
+        known = self.survey.targets | self.counters | {"print"}
+        return [each for each in self.survey.body if _is_print(each) and self.survey.reads(each) <= known]
 
     def _written_variables(self) -> dict[str, list[ast.stmt]]:
         """The notebook's variables that the loop writes to, each with the statements that do."""

@@ -15,9 +15,11 @@
    `overwrites` brings assignments home, and has `tracing` note what later passes read of those objects. Any
    other change makes the record a refusal.
 
-`seeding` notices a pass that seeds a global random generator, whose state then goes with the events.
+`pass_files` observes what the body does to files. `seeding` notices a pass that seeds a global random
+generator, whose state then goes with the events.
 """
 
 from nbgpu._objects.kinds import MACHINERY
 
-MACHINERY.append(__name__)  # The user's code may get hold of a method that this package has wrapped.
+# The user's code may get hold of a method or a function that these have wrapped.
+MACHINERY.extend([__name__, "nbgpu._loops.files"])

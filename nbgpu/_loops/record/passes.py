@@ -1,26 +1,35 @@
 """Runs one pass of a loop in a worker, and gives its record."""
 
-from collections.abc import Container, Iterator
+import contextlib
+import weakref
+from collections.abc import Callable, Container, Iterator
+from time import perf_counter
 from types import CodeType, ModuleType, SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
+from nbgpu import _devices as devices
 from nbgpu._code.names import COMPILERS_OWN
 from nbgpu._environment.modules import in_place
+from nbgpu._loops.files.claims import Claims
 from nbgpu._loops.plan import LoopPlan
 from nbgpu._loops.record.audit import Audit, Originals, Refused
+from nbgpu._loops.record.pass_files import PassFiles, UnsharedFiles
 from nbgpu._loops.record.recorder import Recorder, Unsendable
 from nbgpu._loops.record.running_pass import RunningPass
-from nbgpu._loops.records import FORMAT, Record, Refusal
+from nbgpu._loops.record.seeding import Seeding
+from nbgpu._loops.records import FORMAT, FileReport, Record, Refusal
 from nbgpu._objects.ledger import is_same, label, reachable
 from nbgpu._protocol.messages import BINDING
 from nbgpu._transfer.memory.mapping_cache import PrivateMapping
-from nbgpu._util.errors import TransferError
+from nbgpu._transfer.pickling.exceptions import pack_error
+from nbgpu._util.errors import Error, TransferError
+from nbgpu._worker import outcomes
 from nbgpu._worker.copies import Copies
-from nbgpu._worker.files import FileUse, noting_files
 from nbgpu._worker.groups import Group
 from nbgpu._worker.namespace import Namespace
 
 _ABSENT = object()
+_SHARE_FOR_DRAWS = 0.01  # of the time
 
 
 def note_originals(
@@ -42,8 +51,43 @@ def note_originals(
     group.notes = Originals(variables, _Either(copied, foreign), mappings, is_tracked=is_tracked)
 
 
-def record_pass(
-    plan: LoopPlan, code: CodeType, copies: Copies, index: int, item: Any, *, is_last: bool
+class PassRecorder:
+    """Runs the passes that one worker gets of one round."""
+
+    def __init__(self, plan: LoopPlan, code: CodeType) -> None:
+        self._plan, self._code = plan, code
+        self._claims: Claims | None = None
+        self._look_for_draws_at = 0.0
+        with contextlib.suppress(OSError):  # The journal is on another machine, or its loop is over.
+            if plan.files is not None:
+                self._claims = Claims(plan.files.journal)
+                weakref.finalize(self, self._claims.journal.close).atexit = False
+
+    def record(self, copies: Copies, index: int, item: Any, *, is_last: bool) -> Record:
+        plan = self._plan
+        files = PassFiles(self._claims, plan.files, index) if self._claims and plan.files else UnsharedFiles()
+        return _record_pass(plan, self._code, copies, index, item, files, self._has_drawn, is_last=is_last)
+
+    def _has_drawn(self, seeding: Seeding) -> bool:
+        """Whether the pass has used a stream that it has not seeded. Of quick passes, only some are asked."""
+        start = perf_counter()
+        if start < self._look_for_draws_at:
+            return False
+        has_drawn = seeding.has_drawn_unseeded()
+        self._look_for_draws_at = start + (perf_counter() - start) / _SHARE_FOR_DRAWS
+        return has_drawn
+
+
+def _record_pass(
+    plan: LoopPlan,
+    code: CodeType,
+    copies: Copies,
+    index: int,
+    item: Any,
+    files: PassFiles | UnsharedFiles,
+    has_drawn: Callable[[Seeding], bool],
+    *,
+    is_last: bool,
 ) -> Record:
     """Run the work of one pass on the worker's copy, and check what it has done to that."""
     names = copies.globals
@@ -58,18 +102,17 @@ def record_pass(
     audit = Audit(plan, names, known, extra)
     names.update(values)
     before = dict(names)
-    current = RunningPass(plan, names, audit, Recorder(audit, values))
-    refusal, files = None, dict[FileUse, int]()
+    current = RunningPass(plan, names, audit, Recorder(audit, values), files)
+    refusal = report = failure = None
     try:
         try:
             with current.running(), audit.following(index):
-                with noting_files(files, code.co_filename):
-                    eval(code, names)
+                report, failure = _run_body(plan, code, names, current)
                 unbound = current.end(is_last)
         except (Exception, Unsendable) as error:
             audit.check_lists(error)
             raise
-        audit.check_lists()
+        audit.check_lists(failure)
         audit.finish_contracts()
         for name, state in _module_state(plan, copies):
             if name in modules:
@@ -95,17 +138,24 @@ def record_pass(
         "places": recorder.places,
         "leaves": recorder.leaves,
         "with_history": recorder.with_history,
-        "size": recorder.size,
-        "has_broken": current.has_broken and not refusal,
+        "size": recorder.size
+        + (len(report["touched"]) + sum(len(each[2]) for each in report["appended"]) if report else 0),
+        "has_broken": current.has_broken and not (refusal or failure),
         "is_full": is_last or current.has_broken or not plan.always_bound & plan.results,
         "unbound": unbound,
         "overwritten": list(audit.facets.overwritten),
         "used": list(audit.facets.used),
         "changed": list(audit.facets.changed),
         "generators": audit.drawn_from,
-        "files": files,
+        "files": files.uses,
         "refusal": refusal,
     }
+    if report is not None:
+        record["file_report"] = report
+    if failure is not None and refusal is None:
+        record["error"] = pack_error(outcomes.raisable(failure))
+    if set(audit.drawn_from) - audit.reseeded.keys() or has_drawn(current.seeding):
+        record["has_drawn"] = True
     if plan.since:
         record["since"] = plan.since
     if audit.reseeded:
@@ -118,6 +168,30 @@ def record_pass(
             record["is_by_chance"] = bool(audit.drawn_from) or current.seeding.has_drawn_unseeded()
         audit.overwrites.restore()
     return record
+
+
+def _run_body(
+    plan: LoopPlan, code: CodeType, names: dict[str, Any], current: RunningPass
+) -> tuple[FileReport | None, Exception | None]:
+    """Run the body. Gives its use of files, and its error where the notebook needs a record in spite of that.
+
+    It does if the cell may catch the error, or if a step may have ended the pass before it.
+    """
+    files = current.files
+    try:
+        files.start()
+        eval(code, names)
+    except BaseException as error:
+        is_the_codes = isinstance(error, Exception) and not isinstance(error, Error)
+        if not (plan.records_failures and (plan.is_caught or files.stage) and is_the_codes):
+            files.finish(error)
+            raise
+        report = files.finish(None)
+        current.caught()
+        if devices.is_out_of_memory(error) or devices.pending_error(()):
+            raise
+        return report, cast(Exception, error)
+    return files.finish(None), None
 
 
 def _add_late_patches(current: RunningPass) -> None:

@@ -8,11 +8,13 @@ from typing import Any
 
 from nbgpu._checkpoint.keys import keys_of
 from nbgpu._code.names import code_facts
+from nbgpu._environment import to_notebook
 from nbgpu._libraries.torch import settings as torch_settings
 from nbgpu._loops.notebook_code import NotebookCode
 from nbgpu._loops.plan import PASS, LoopPlan, Reach
 from nbgpu._loops.record import first_use, tracing
 from nbgpu._loops.record.audit import Audit, Refused
+from nbgpu._loops.record.pass_files import PassFiles, UnsharedFiles
 from nbgpu._loops.record.recorder import Recorder, Unsendable
 from nbgpu._loops.record.seeding import Seeding
 from nbgpu._loops.streams import STREAMS
@@ -28,8 +30,15 @@ _ABSENT = object()
 class RunningPass:
     """The global `PASS` in a worker. `divide.program` puts calls of its methods into the loop's body."""
 
-    def __init__(self, plan: LoopPlan, names: dict[str, Any], audit: Audit, recorder: Recorder) -> None:
-        self.audit, self.recorder = audit, recorder
+    def __init__(
+        self,
+        plan: LoopPlan,
+        names: dict[str, Any],
+        audit: Audit,
+        recorder: Recorder,
+        files: PassFiles | UnsharedFiles,
+    ) -> None:
+        self.audit, self.recorder, self.files = audit, recorder, files
         self.has_broken = True
         self.seeding = Seeding()
         self._functions_read: set[str] = set()  # the globals of the functions that steps have been given
@@ -95,6 +104,10 @@ class RunningPass:
                 if step.reach > Reach.OPERANDS:
                     names |= self._bound(sorted(self._functions_read & self._plan.read_by_functions))
             self.recorder.add(number, step, operands, names, watched, settings)
+        if step.is_marked:
+            self.files.stamp = stamp = len(self.recorder.events)
+            self.files.stage = stamp if step.may_end else self.files.stage
+            to_notebook.mark(stamp)
 
     def mirror(self, number: int, value: object, owner: Any, key: Any, is_attribute: bool) -> None:
         """Make an assignment here, for as long as the pass runs, and have the notebook make it too."""

@@ -52,8 +52,10 @@ class RoundChecks:
         if current.is_skipped:
             return self._reader.confirm_input(current)
         self._reader.confirm(current, follows_gap=self.follows_gap)
+        if current.failure is not None:
+            self._check_failure(current)
         if record is None:
-            return self._check_failure(current)
+            return None
         since = record.get("since", 0)
         if since > self._plan.since and progress.has_changes(self._plan.since, since):
             raise Conflict("its record was made after those of the earlier passes", (), Remedy.ADAPT)

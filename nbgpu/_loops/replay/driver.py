@@ -3,7 +3,10 @@
 A round begins by capturing the notebook's variables, and lasts until the loop ends or a conflict stops it.
 """
 
+import contextlib
+import functools
 import weakref
+from collections.abc import Callable
 from time import monotonic
 from typing import NoReturn
 
@@ -14,17 +17,20 @@ from nbgpu._calls.mapping import Origin
 from nbgpu._calls.options import with_defaults
 from nbgpu._calls.results import remember
 from nbgpu._capture.work import Work
+from nbgpu._display.formatting import counted
 from nbgpu._display.live_panel import WITHDRAWN
 from nbgpu._environment import generator_objects
 from nbgpu._loops.conflicts import Conflict, Remedy, transfer_conflict
+from nbgpu._loops.divide.catching import for_handlers
 from nbgpu._loops.divide.division import NAME_THE_VARIABLES
 from nbgpu._loops.divide.program import Program
-from nbgpu._loops.records import Record
+from nbgpu._loops.records import FileReport, Record
 from nbgpu._loops.replay.checks import RoundChecks
-from nbgpu._loops.replay.discarded_files import take_back
+from nbgpu._loops.replay.file_turn import FileTurn
 from nbgpu._loops.replay.loop_state import LoopState
 from nbgpu._loops.replay.reading import Pass
 from nbgpu._loops.replay.replay import ReplayedPass, Replayer
+from nbgpu._loops.replay.round_files import RoundFiles
 from nbgpu._loops.replay.saving import RecordFolder
 from nbgpu._loops.replay.window import PassFeed, Window
 from nbgpu._loops.replay.work_variables import WorkVariables
@@ -35,6 +41,7 @@ from nbgpu._util.errors import Error, TransferError
 from nbgpu._util.signals import interrupt_deferred, interrupts_ignored
 
 _PRINTING = frozenset({"print", "pprint", "display", "show"})
+_TO_THE_END = 1 << 62  # in place of an event's position
 
 
 def refuse_retry(*arguments: object) -> NoReturn:
@@ -53,7 +60,12 @@ class Round:
         options, progress, results = loop.options, loop.progress, loop.results
         self._start = len(results)
         since = progress.begin_round(self._start)
-        self._plan = program.plan._replace(traced=program.plan.traced | progress.traced, since=since)
+        self._plan = for_handlers(program.plan, loop.read_after_error)._replace(
+            traced=program.plan.traced | progress.traced,
+            since=since,
+            files=loop.files.plan,
+            records_failures=not (options["retries"] or options["keep_going"]),
+        )
         if loop.reader.shadow is not None and loop.length is None:  # Any pass may turn out to be the last.
             self._plan = self._plan._replace(always_bound=frozenset())
         work = Work(loop.namespace, PassRunner(program.body.code, self._plan), program.body)
@@ -83,9 +95,15 @@ class Round:
         results._origin = Origin(work, options, weakref.ref(loop.pool), refuse_retry)
         remember(results)
         self._checks = RoundChecks(program, self._plan, loop, self._variables, self._replayer.patcher)
-        self._window = Window(feed, packer, self._reader, progress, results, self._checks.after_reading)
+        self._output = call.holder = output = loop.output
+        output.before_showing = call.reporter.reserve_panel
+        self._window = Window(
+            feed, packer, self._reader, progress, output, results, self._checks.after_reading
+        )
+        self._files = RoundFiles(program, loop, self._window, call)
         self._window.goes_alone = loop.first_pass_alone and not self._start
-        self._steps_print = any(_PRINTING.intersection(step.code.co_names) for step in program.steps)
+        self._steps_print = any(step.may_print for step in program.steps)
+        self._reserves_panel = any(not _PRINTING.isdisjoint(step.code.co_names) for step in program.steps)
         self._has_checked_steps = False
         self._drawn_from: set[Path] = set()  # the random generators that passes have drawn from
         self._conflict: Conflict | None = None
@@ -96,7 +114,7 @@ class Round:
         try:
             with background.showing(call):
                 call.attend(self._advance_to_conflict, first=call.submit)
-                call.attend(call.wait, first=self._stop)
+                call.attend(self._await_end, first=self._stop)
             if not (self._conflict or call.exception() or feed.error):
                 self._checks.at_end(has_broken=self.has_broken)
         except Conflict as conflict:
@@ -143,23 +161,34 @@ class Round:
             )
         self._loop.remarks.note_times(call, self._replayer.seconds, window.reading_seconds)
         window.collect(0 if had_ended or window.due or window.has_room() else seconds)
+        self._files.make_way()
         while current := window.due:
+            if current.conflict is None:
+                self._files.check(current)
             self._checks.before_replay(current)
-            window.announce(current)
-            if current.failure and not self._loop.options["keep_going"]:
+            if not self._take_turn(current):
                 return True
-            self._take_turn(current)
             if self.has_broken or monotonic() > deadline or (not self._feed.is_light and window.has_room()):
                 return self.has_broken
+        self._output.show_live(window.turn)
         return had_ended
 
-    def _take_turn(self, current: Pass) -> None:
-        """Replay the pass that is due. One that was skipped or has failed has no record."""
-        record, progress = current.record, self._loop.progress
-        if record is None:
-            self.has_broken = current.is_skipped and current.index == progress.broke_at
+    def _take_turn(self, current: Pass) -> bool:
+        """Give the pass that is due its effects. False if the loop ends with its failure."""
+        record, loop, index = current.record, self._loop, current.index
+        if current.is_skipped:
+            self.has_broken = index == loop.progress.broke_at
         else:
-            self._replay(current, record)
+            self._take_effect(current)
+        if current.failure and self.has_broken:  # The plain loop has not come so far.
+            self._call.failures.remove(current.failure)
+        elif current.failure:
+            self._window.announce(current)
+            if not loop.options["keep_going"]:
+                return False
+        loop.files.pass_turn(index)
+        self._output.forget(index)
+        self._output.repeats.next_pass()
         self._checks.follows_gap = record is None
         self._window.drop_due()
         if not self.has_broken:
@@ -167,30 +196,51 @@ class Round:
         if record is not None:
             is_last = self.has_broken or self._window.is_over
             self._checks.after_replay(current, record, self._replayer.suspects, is_last=is_last)
+        return True
 
-    def _replay(self, current: Pass, record: Record) -> None:
-        """Do a pass's bookkeeping and note that for `--resume`, with no interrupt between the two."""
+    def _take_effect(self, current: Pass) -> None:
+        """Replay a pass, with its output and its files between its steps.
+
+        One that has failed may have none.
+        """
+        if self._reserves_panel:
+            self._call.reporter.reserve_panel()
+        repeats = self._output.repeats
+        with interrupt_deferred(), self._files.turn(current) as turn:
+            before_event = functools.partial(self._catch_up, current.index, turn)
+            if current.record is None:
+                return before_event(_TO_THE_END)
+            with repeats.watching(only_text=True) if self._steps_print else contextlib.nullcontext():
+                return self._replay(current, current.record, before_event)
+
+    def _catch_up(self, index: int, turn: FileTurn | None, position: int) -> None:
+        self._output.show(index, position)
+        if turn is not None:
+            turn.reach(position)
+
+    def _replay(self, current: Pass, record: Record, before_event: Callable[[int], None]) -> None:
+        """Do a pass's bookkeeping, and note that for `--resume`."""
         progress, index, replayer = self._loop.progress, current.index, self._replayer
         done = progress.done_steps if index in progress.applied else ()
-        if self._steps_print:
-            self._call.reporter.reserve_panel()
-        if self._program.steps and not self._feed.is_light:
-            self._call.reporter.refresh()  # What the pass printed comes first.
-        with interrupt_deferred():
+        if current.failure is None:
             progress.note_replay(current, record)
-            outer, tracked.running = tracked.running, ReplayedPass(progress.tracker, index)
-            try:
-                self.has_broken = replayer.replay(record, current.targets, done)
-            except BaseException:
-                progress.half_done = index if replayer.has_begun else None
-                raise
-            finally:
-                tracked.running = outer
-            after = self._reader.key_of(current.targets) if replayer.has_patched else current.key
-            progress.note_applied(index, current.key, after, has_broken=self.has_broken)
-            progress.changed.update(dict.fromkeys(record["changed"], index))
-            if record.get("assigned"):
-                progress.note_change(index)
+        outer, tracked.running = tracked.running, ReplayedPass(progress.tracker, index)
+        try:
+            self.has_broken = replayer.replay(record, current.targets, done, before_event)
+        except BaseException:
+            progress.half_done = index if replayer.has_begun else None
+            raise
+        finally:
+            tracked.running = outer
+        self._loop.remarks.has_drawn |= record.get("has_drawn", False)
+        if current.failure and not self.has_broken:
+            progress.half_done = index if replayer.has_begun else None
+            return
+        after = self._reader.key_of(current.targets) if replayer.has_patched else current.key
+        progress.note_applied(index, current.key, after, has_broken=self.has_broken)
+        progress.changed.update(dict.fromkeys(record["changed"], index))
+        if record.get("assigned"):
+            progress.note_change(index)
         self._reader.note_replay(has_patched=replayer.has_patched or self._variables.are_items_written)
         self._drawn_from.update(record["generators"])
         for path, state in record.get("reseeded", {}).items():
@@ -205,22 +255,52 @@ class Round:
         else:
             self._call.engine.drain(self._call)
 
+    def _await_end(self, seconds: float) -> bool:
+        """Wait for the passes that are finishing. Those that wait for their turn will not get it."""
+        if not (self._call.wait(seconds) or self.has_broken or self._conflict):
+            self._window.collect(0)
+            self._files.make_way(is_ending=True)
+        return self._call.has_ended
+
     def _discard(self) -> None:
-        """Forget the passes that ran ahead, with their files. Those whose records may yet serve are kept."""
+        """Forget the passes that ran ahead. Those whose records may yet serve are kept."""
         loop, turn = self._loop, self._window.turn
         if self._conflict is None:
             keeps_later = loop.folder is not None
         else:
             keeps_later = not (self._conflict.names or loop.progress.has_changes(self._plan.since, turn))
         loop.progress.discard_from(turn, keeps_later=keeps_later, is_conflict=self._conflict is not None)
-
-        def is_discarded(index: int) -> bool:
-            return index >= turn and index not in loop.progress.records
-
+        for each in self._window.waiting():
+            report = each.record.get("file_report") if each.record else None
+            if self._files.is_of_no_use(report):
+                loop.progress.records.pop(each.index, None)
+            if report is not None and each.index not in loop.progress.records:
+                loop.files.drop_shelf(report)
+                if loop.folder is not None:
+                    loop.folder.remove(each.index)
         if loop.folder is not None:
-            loop.folder.discard(is_discarded)
-        if self._call.has_ended and self._call.engine.backend.is_local:
-            loop.remarks.note_repeats(take_back(self._call.writes, is_discarded))
+            loop.folder.discard(lambda index: index >= turn and index not in loop.progress.records)
+
+    def _take_back(self) -> None:
+        """Leave the files as the plain loop would have, at this point."""
+        loop, call, turn = self._loop, self._call, self._window.turn
+        kept = {
+            each.index: each.record for each in self._window.waiting() if each.index in loop.progress.records
+        }
+
+        def report_of(index: int) -> FileReport | None:
+            record = kept.get(index)
+            return record.get("file_report") if record else None
+
+        is_cut_short = not (self.has_broken or self._conflict)  # The oldest pass then keeps its files.
+        if is_cut_short:
+            loop.files.claims.catch_up()
+            loop.files.note_appending()
+        shelved = loop.files.take_back_from(turn + is_cut_short, report_of)
+        if shelved and is_cut_short:
+            call.say(
+                f"the files of {counted(shelved, 'later item')} are set aside, until --resume comes to them."
+            )
 
     def _conclude(self) -> None:
         """Keep what has finished for `--resume`, or after a conflict discard it."""
@@ -234,7 +314,15 @@ class Round:
         else:
             for each in window.waiting():
                 window.announce(each)
+            if not (window.due and window.due.record):
+                self._output.show(window.turn, 0)
+        if call.has_ended:
+            self._take_back()
+        else:  # Its passes have time to handle the interrupt.
+            loop.unfinished += [call.wait_for_end, self._take_back]
+        self._output.keep_only(index for index in loop.progress.records if index >= window.turn)
         if self._conflict:
+            self._output.repeats.next_run()
             call.stopped_as = WITHDRAWN
             self._reader.give_back(window.waiting())
         loop.remarks.note_unbound(self._replayer.unbound)

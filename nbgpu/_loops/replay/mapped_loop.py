@@ -9,6 +9,8 @@ replayed is right, and only what ran ahead is discarded. Then, in this order:
 """
 
 import contextlib
+import itertools
+import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
 from typing import Any
 
@@ -18,14 +20,16 @@ from nbgpu._calls.results import ResultList
 from nbgpu._calls.worker_pool import WorkerPool
 from nbgpu._environment import seeds
 from nbgpu._loops.conflicts import Conflict, LateConflict, Remedy
-from nbgpu._loops.divide import collectors
+from nbgpu._loops.divide import catching, collectors
 from nbgpu._loops.divide.cell import LoopCell
 from nbgpu._loops.divide.division import Division
 from nbgpu._loops.divide.program import JUMP, STEP_NAMES, Program, compile_step
 from nbgpu._loops.divide.variables import VariableKind
 from nbgpu._loops.replay.driver import Round
 from nbgpu._loops.replay.grid import Grid, Targets
+from nbgpu._loops.replay.loop_files import LoopFiles
 from nbgpu._loops.replay.loop_state import LoopState
+from nbgpu._loops.replay.output import LoopOutput
 from nbgpu._loops.replay.progress import LoopProgress
 from nbgpu._loops.replay.reading import Pass, PassReader
 from nbgpu._loops.replay.remarks import Remarks
@@ -37,6 +41,8 @@ from nbgpu._loops.streams import GENERATORS, set_states, states_of
 _CALM = 16  # passes, after which a conflict is forgotten
 _MOST_CONFLICTS = 6  # of different kinds, in so many passes
 _DATA = (VariableKind.PLAIN, VariableKind.IMPORT, VariableKind.FUNCTION)
+
+_finishing: list[threading.Thread] = []  # for loops whose passes were slow to stop
 
 
 def run_plainly(cell: LoopCell, grid: Grid, passes: Iterable[Targets], namespace: dict[str, Any]) -> bool:
@@ -52,6 +58,25 @@ def run_plainly(cell: LoopCell, grid: Grid, passes: Iterable[Targets], namespace
     finally:
         for name in STEP_NAMES:
             namespace.pop(name, None)
+
+
+def _finish(tasks: list[Callable[[], None]]) -> None:
+    """Do a loop's last tasks. Where they include a wait for its passes, the cell does not wait too."""
+
+    def do_all() -> None:
+        for task in tasks:
+            task()
+
+    if len(tasks) == 1:
+        return do_all()
+    _finishing.append(threading.Thread(target=do_all, name="nbgpu-loop-end", daemon=True))
+    return _finishing[-1].start()
+
+
+def _finish_earlier() -> None:
+    while _finishing:
+        _finishing[-1].join()
+        _finishing.pop()
 
 
 class MappedLoop:
@@ -96,6 +121,7 @@ class MappedLoop:
         conflict = self._begin_shadow(reader, min(shadowed)) if shadowed else None
         if any(division.survey.kind(name) is VariableKind.CONTAINER for name in shadowed):
             length = None
+        _finish_earlier()
         remarks = Remarks(self._cell.lines, grid.levels[0].lineno)
         self._state = state = LoopState(
             pool,
@@ -108,6 +134,9 @@ class MappedLoop:
             length,
             self._why_strict,
             self._before_change,
+            LoopFiles(progress.leftovers, progress.folder, may_break=division.may_break),
+            LoopOutput(progress.leftovers.output, is_quiet=options["quiet"]),
+            catching.read_after_error(self._cell.tree, grid.levels[0], division.survey),
         )
         state.first_pass_alone = self._shares_objects_with_input() and progress.folder is None
         try:
@@ -118,6 +147,7 @@ class MappedLoop:
         except LateConflict as conflict:
             raise self._located(conflict).too_late(self._cell.lines) from None
         finally:
+            _finish([*state.unfinished, state.files.close])
             if not progress.is_plain:
                 if options["seed"] is None:
                     seeds.draw()  # the draw that `peek` has left out
@@ -241,7 +271,7 @@ class MappedLoop:
             return self._run_rest()
         progress.note_change(current.index)
         progress.half_done = current.index
-        has_broken = run_plainly(self._cell, self._grid, [current.targets], state.namespace)
+        has_broken = self._run_again([current.targets])
         progress.half_done = None
         after = state.reader.key_of(current.targets)
         progress.note_applied(current.index, current.key, after, has_broken=has_broken)
@@ -255,7 +285,19 @@ class MappedLoop:
 
     def _run_rest(self) -> bool:
         self._state.progress.is_plain = True
-        return run_plainly(self._cell, self._grid, self._state.reader.rest(), self._state.namespace)
+        rest = self._state.reader.rest()
+        return self._run_again(itertools.islice(rest, 1)) or run_plainly(
+            self._cell, self._grid, rest, self._state.namespace
+        )
+
+    def _run_again(self, one_pass: Iterable[Targets]) -> bool:
+        """Run a pass in the notebook, without showing again what it has shown from a worker."""
+        repeats = self._state.output.repeats
+        try:
+            with repeats.watching(only_text=False) if repeats.hides else contextlib.nullcontext():
+                return run_plainly(self._cell, self._grid, one_pass, self._state.namespace)
+        finally:
+            repeats.next_pass()
 
     def _shares_objects_with_input(self) -> bool:
         """Whether the notebook's code makes the items from something that a pass is apt to change."""

@@ -1,11 +1,9 @@
 """What a mapped loop says beside its conflicts: where it has gained little, or may have differed."""
 
-import os
 from collections.abc import Mapping, Sequence
 from time import monotonic
 
 from nbgpu._calls.call import CallHandle
-from nbgpu._calls.pool_options import say
 from nbgpu._loops.divide.program import Step
 from nbgpu._loops.replay.shared_files import SharedFiles
 
@@ -19,7 +17,8 @@ class Remarks:
         self.files = SharedFiles()
         self._source, self._line = source, line
         self._unbound: dict[str, str] = {}
-        self._has_told_of_time = False
+        self.has_drawn = False  # a pass has used random numbers that the plain loop would not have
+        self._has_told_of_time = self._has_told_of_turns = False
 
     def note_times(self, call: CallHandle, steps: Mapping[Step, float], reading: float) -> None:
         """Say so as soon as one step, or reading the input, has taken most of the time."""
@@ -41,18 +40,24 @@ class Remarks:
             return
         self._has_told_of_time = True
 
-    def note_repeats(self, paths: Sequence[str]) -> None:
-        """Tell of the files from which what discarded passes have appended cannot be taken out."""
-        for path in paths[:1]:
-            say(
-                f"passes that were discarded have appended to `{os.path.basename(path)}` too. "
-                "To prevent that, open the file in the cell, and write to it in the loop itself."
+    def note_turns(self, call: CallHandle, name: str) -> None:
+        """Say so, once, where passes wait for each other at a file."""
+        if not self._has_told_of_turns:
+            self._has_told_of_turns = True
+            call.say(
+                f"passes take turns at `{name}`, in their order. They run side by side if each writes only "
+                "files of its own, and writes them anew."
             )
 
     def note_unbound(self, names: Mapping[str, str]) -> None:
         self._unbound = dict(names)
 
     def conclude(self, call: CallHandle) -> None:
+        if self.has_drawn and call.options["seed"] is None:
+            call.remark = (
+                "Passes drew random numbers that they had not seeded, so those are not the plain loop's. "
+                "A seed at the start of each pass gives both the same."
+            )
         for name, reason in self._unbound.items():
             if reason:
                 call.say(f"`{name}` is left unbound, as it cannot be sent to the notebook: {reason}.")

@@ -9,7 +9,7 @@ and undoes the pass.
 import collections
 import contextlib
 import sys
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -82,10 +82,12 @@ class Replayer:
         self._has_effects = False  # the latest pass has done more than to bind names
         self._has_output = False  # it has written to a file or the like, which nothing takes back
 
-    def replay(self, record: Record, targets: Targets, done: Container[int] = ()) -> bool:
+    def replay(
+        self, record: Record, targets: Targets, done: Container[int], before_event: Callable[[int], None]
+    ) -> bool:
         """Do one pass's bookkeeping, but for the steps in `done`. Say whether the pass breaks the loop.
 
-        After a `Conflict` the notebook is as it was before.
+        `before_event` is given each event's position. After a `Conflict` the variables are as they were.
         """
         self.has_begun = self.has_patched = self._has_effects = self._has_output = False
         self.suspects, namespace = set(), self._namespace
@@ -97,7 +99,7 @@ class Replayer:
         streams, rebound = PassStreams(), self._temporary
         namespace.update(targets)
         try:
-            return self._replay(opened, targets, done, exposed, streams)
+            return self._replay(opened, targets, done, exposed, streams, before_event)
         except Conflict as conflict:
             rebound = [*rebound, *self._bound]
             if self._has_output or (self._has_effects and not (snapshot and snapshot.restore())):
@@ -121,7 +123,12 @@ class Replayer:
                 step, plan = self._program.steps[event.number], self._program.plan.steps[event.number]
                 has_objects |= event.has_objects or step.is_peek
                 may_change = step.may_change or self._has_peeks or variables.are_items_written
-                is_risky = (has_objects and may_change) or step.calls_code or variables.at_risk_from(step)
+                is_risky = (
+                    (has_objects and may_change)
+                    or step.calls_code
+                    or step.may_use_files
+                    or variables.at_risk_from(step)
+                )
                 last = position if is_risky and plan.is_exposed and not step.is_peek else last
         return last
 
@@ -153,7 +160,13 @@ class Replayer:
         return self._snapshots.take(values, containers)
 
     def _replay(
-        self, opened: OpenedRecord, targets: Targets, done: Container[int], exposed: int, streams: PassStreams
+        self,
+        opened: OpenedRecord,
+        targets: Targets,
+        done: Container[int],
+        exposed: int,
+        streams: PassStreams,
+        before_event: Callable[[int], None],
     ) -> bool:
         exposure = Exposure(() if self._has_peeks else set(map(id, opened.objects))) if exposed >= 0 else None
         if exposure and (self._variables.are_items_written or opened.has_items):
@@ -161,6 +174,7 @@ class Replayer:
         jump: str | None = None
         step: Step | None = None
         for position, event in enumerate(opened.events):
+            before_event(position)
             watching = exposure if position <= exposed else None
             settings = dict(event.settings or ())
             if STREAMS in settings and not streams.take(settings.pop(STREAMS)):  # type: ignore[arg-type]
@@ -176,7 +190,7 @@ class Replayer:
                     if step.is_peek:
                         self._peek(step, event, watching)
                     else:
-                        jump = self._run(step, event)
+                        jump = self._run_or_end(step, opened, position)
                 suspects = self._variables.at_risk_from(step)
                 self.suspects |= suspects
                 if watching and not step.is_peek and self._program.plan.steps[event.number].is_exposed:
@@ -228,6 +242,16 @@ class Replayer:
             advice="Collect the results in another variable, and merge that after the loop.",
         )
 
+    def _run_or_end(self, step: Step, opened: OpenedRecord, position: int) -> str | None:
+        """Run a step. If it raises and no work has followed it, the names get the pass's last values."""
+        try:
+            return self._run(step, opened.events[position])
+        except Exception:
+            if not self._program.plan.steps[opened.events[position].number].is_exposed:
+                for event in opened.events[position + 1 :]:
+                    self._receive(event, opened, None, None)
+            raise
+
     def _run(self, step: Step, event: OpenedEvent) -> str | None:
         """Run one step of the bookkeeping. Gives the jump that it has made, such as "break", if any."""
         namespace, had_effects = self._namespace, self._has_effects
@@ -256,7 +280,7 @@ class Replayer:
             reason = f"a line that needs `{step.source}` seeds a generator, from which later work may draw"
             raise Conflict(reason, [step.source], lines=[step.line])
         self.seconds[step] += perf_counter() - start
-        self.has_begun |= step.place is None
+        self.has_begun |= step.place is None and step.has_effects
         self._has_output = self._has_output or self._keeps_output(step)
         jump: str | None = namespace[JUMP]
         return jump

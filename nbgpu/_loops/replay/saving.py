@@ -38,6 +38,9 @@ class RecordFolder:
         self.path, self.seed = self._folder.path, self._folder.seed
         self.count = sum(f"{key}.pkl" in self._files for key in self._keys)
 
+    def key_of(self, index: int) -> str:
+        return self._keys[index]
+
     def load(self, current: Pass, device: int | None) -> Record | None:
         """The pass's record, if there is one of this format."""
         saved = self._folder.load([self._keys[current.index]], device=device, files=self._files)
@@ -54,12 +57,15 @@ class RecordFolder:
             tracker.made_by.setdefault(index, None)
 
     def save(self, index: int, record: Record) -> None:
-        if record["refusal"] is None:
+        if record["refusal"] is None and "error" not in record:
             self._folder.save(self._keys[index], record)
             self._saved.append(index)
 
     def discard(self, is_discarded: Callable[[int], bool]) -> None:
         """Remove those records that this run has saved, and that it has then found no use for."""
         for index in filter(is_discarded, self._saved):
-            self._folder.remove(self._keys[index])
-            self._files.pop(f"{self._keys[index]}.pkl", None)
+            self.remove(index)
+
+    def remove(self, index: int) -> None:
+        self._folder.remove(self._keys[index])
+        self._files.pop(f"{self._keys[index]}.pkl", None)

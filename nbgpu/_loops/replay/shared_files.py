@@ -1,10 +1,10 @@
-"""Finds the files through which the passes of a loop reach each other."""
+"""Finds the files through which passes on other machines have reached each other, where no journal tells."""
 
 import os
 from collections.abc import Mapping
 
 from nbgpu._loops.conflicts import LateConflict
-from nbgpu._worker.files import FileUse
+from nbgpu._loops.records import FileUse
 
 
 class SharedFiles:

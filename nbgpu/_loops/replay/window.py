@@ -21,15 +21,18 @@ from nbgpu._display.brief import brief
 from nbgpu._engine.call import Failure
 from nbgpu._environment.seeds import Seed
 from nbgpu._loops.conflicts import Conflict, Remedy, transfer_conflict
+from nbgpu._loops.replay.output import LoopOutput
 from nbgpu._loops.replay.progress import LoopProgress
 from nbgpu._loops.replay.reading import Pass, PassReader
 from nbgpu._loops.replay.saving import RecordFolder
 from nbgpu._transfer.memory.payload import Payload
+from nbgpu._transfer.pickling.exceptions import unpack_error
 from nbgpu._transfer.pickling.pickler import is_plain
 from nbgpu._transfer.result_placement import ResultPlacement
 from nbgpu._util.errors import TransferError
 
 _MOST_IN_LABEL = 64  # elements of one container
+_SHORT_WAIT = 0.005  # seconds
 _SMALL_RECORD = 1 << 16  # bytes
 _MOST_WAITING = 4096  # passes that wait for their turn behind a slow one,
 _MOST_WAITING_BYTES = 256 << 20  # and their size
@@ -40,6 +43,13 @@ class PassFeed(Feed):
 
     most_light = 256
     folder: RecordFolder | None = None
+
+    def __init__(self, results: ResultList) -> None:
+        super().__init__(results)
+        self.given_up: set[int] = set()  # the passes that were cancelled, and run no more
+
+    def dropped(self, index: int) -> None:
+        self.given_up.add(index)
 
     def select(
         self, request: Request, placement: ResultPlacement, uses: Callable[[], Uses]
@@ -68,6 +78,7 @@ class Window:
         packer: LatePacker,
         reader: PassReader,
         progress: LoopProgress,
+        output: LoopOutput,
         results: ResultList,
         check_input: Callable[[Pass, bool], None],
     ) -> None:
@@ -75,7 +86,7 @@ class Window:
         self.goes_alone = False  # nothing is read ahead of that pass
         self.reading_seconds = 0.0
         self._feed, self._call, self._packer = feed, feed.call, packer
-        self._reader, self._progress = reader, progress
+        self._reader, self._progress, self._output = reader, progress, output
         self._results, self._check_input = results, check_input
         self._passes: dict[int, Pass] = {}
         self._held_back: Pass | None = None  # until it is known whether it is the last
@@ -138,6 +149,21 @@ class Window:
                 self._note_records(event)
             elif isinstance(event, Failure):
                 self._note_failure(event)
+
+    def stop_passes(self, indices: Sequence[int]) -> dict[int, Pass | None]:
+        """Interrupt those of these passes that are running, and wait until none is."""
+        found = {index: self._passes.get(index) for index in indices}
+
+        def running() -> list[int]:
+            unfinished = (each for each in found.values() if each and not (each.record or each.failure))
+            return [each.index for each in unfinished if each.index not in self._feed.given_up]
+
+        for index in running():
+            self._call.engine.cancel(self._call, index)
+        while running() and not self._feed.is_over:
+            self.collect(_SHORT_WAIT)
+        self._is_ending |= any(each and each.record is None for each in found.values())
+        return found
 
     def announce(self, current: Pass) -> None:
         """Show a pass's failure, unless that has been done."""
@@ -214,6 +240,7 @@ class Window:
         payload, current.payload = current.payload, None
         if current.record is None and not current.is_skipped:
             self._results._tracker.made_by.pop(current.index, None)
+            self._output.forget(current.index)
             self._feed.add(current.index, payload)
         else:
             self._call.reused += 1
@@ -228,13 +255,20 @@ class Window:
         for index, seconds, record in delivery.successes:
             current = self._passes[index]
             current.record = record
+            if "error" in record:
+                self._call.failures.append(
+                    Failure(index, unpack_error(record["error"]), delivery.worker, seconds)
+                )
+                self._call.done -= 1
+                self._note_failure(self._call.failures[-1])
+                continue
             self._finish(current, delivery.worker, seconds)
             self._is_ending |= record["has_broken"] or record["refusal"] is not None
 
     def _finish(self, current: Pass, worker: int | None, seconds: float | None) -> None:
         """Count a pass as waiting for its turn, and keep its record in case the loop stops before that."""
         record = current.record
-        current.size += record["size"] if record else 0
+        current.size += (record["size"] if record else 0) + self._output.size_of(current.index)
         self._waiting_bytes += current.size
         if record is None or record["refusal"] is None:
             self._results._put(current.index, None, worker, seconds)

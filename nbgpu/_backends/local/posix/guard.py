@@ -18,6 +18,7 @@ from nbgpu._backends.local.posix.processes import (
     reap,
 )
 from nbgpu._backends.local.posix.template import Template
+from nbgpu._files import recovery
 
 _LIFELINE = 0  # standard input: it becomes readable when the notebook closes it or dies
 _PARENT_CHECK_MS = 1000
@@ -26,6 +27,7 @@ _PARENT_CHECK_MS = 1000
 def main(notebook: int, control: int, folder: str, entry: str, preload: list[str]) -> NoReturn:
     """Fork the template, wait for it or the notebook to end, and then kill all descendants.
 
+    If the notebook is killed during a loop, the files that later passes have changed are put back.
     It exits as a shell would report the template's end: with its code, or with 128 plus its signal.
     """
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # workers inherit this, until they set their own handler
@@ -43,6 +45,7 @@ def main(notebook: int, control: int, folder: str, entry: str, preload: list[str
     finally:
         kill_children()
         remove_folder(folder)
+        recovery.recover(notebook, os.path.dirname(folder))
     os._exit(code if code >= 0 else 128 - code)
 
 

@@ -21,6 +21,7 @@ from nbgpu._backends.local.channel import Channel, Sender
 from nbgpu._backends.local.folder import remove_folder
 from nbgpu._backends.local.relay import MESSAGES_BEFORE_OUTPUT, STREAMS, Relay, RelayedWorker
 from nbgpu._backends.local.windows import child, system
+from nbgpu._files import recovery
 
 assert sys.platform == "win32"
 
@@ -49,7 +50,7 @@ class Spawner:
         self._lock = threading.Lock()
         self._closed = False
         self._workers: weakref.WeakSet[LocalWorker] = weakref.WeakSet()
-        command = boot.command(f"{__name__}:run_janitor", folder)
+        command = boot.command(f"{__name__}:run_janitor", os.getpid(), folder)
         self._janitor = spawn(command, os.environ, subprocess.DEVNULL, subprocess.DEVNULL)
 
     def start(self, listener: Listener, env: Mapping[str, str]) -> Worker:
@@ -76,7 +77,7 @@ class Spawner:
                 self._janitor.kill()
 
 
-def run_janitor(folder: str) -> None:
+def run_janitor(notebook: int, folder: str) -> None:
     """Wait until the notebook is gone, and remove the folder as soon as the dying workers let go of it."""
     os.chdir(os.path.dirname(sys.executable))  # a folder that a process is in cannot be deleted
     sys.stdin.buffer.read()
@@ -84,6 +85,7 @@ def run_janitor(folder: str) -> None:
     while os.path.exists(folder) and time.monotonic() < deadline:
         remove_folder(folder)
         time.sleep(0.05)
+    recovery.recover(notebook, os.path.dirname(folder))
 
 
 class LoopbackChannel(Channel):

@@ -1,0 +1,7 @@
+"""safetensors, which reads and writes its files in Rust."""
+
+from nbgpu._files.accesses import Access, opens_in_c
+
+for _module in ("safetensors", "safetensors.torch", "safetensors.numpy"):
+    opens_in_c(_module, "serialize_file", "1 filename", Access.SAVE)
+    opens_in_c(_module, "safe_open", "0 filename", Access.READ)

@@ -1,0 +1,37 @@
+"""Finds out whether a cell can go on after an error in its loop, and which names it may read then."""
+
+import ast
+from collections.abc import Iterator, Set
+
+from nbgpu._loops.divide import syntax
+from nbgpu._loops.divide.program import handles_errors
+from nbgpu._loops.divide.survey import LoopSurvey
+from nbgpu._loops.plan import LoopPlan
+
+
+def read_after_error(cell: ast.Module, loop: ast.For, survey: LoopSurvey) -> set[str] | None:
+    """The names that the cell reads outside the loop. None unless a handler or a `finally` is around that."""
+    around = [each for each in syntax.statements(cell.body) if loop in syntax.statements([each])]
+    if not any(handles_errors(each) or getattr(each, "finalbody", None) for each in around):
+        return None
+    return survey.reads(*_outside(cell.body, loop))
+
+
+def _outside(block: list[ast.stmt], loop: ast.For) -> Iterator[ast.AST]:
+    for statement in block:
+        if statement is not loop:
+            yield from syntax.heading(statement)
+            for inner in syntax.blocks(statement):
+                yield from _outside(inner, loop)
+
+
+def for_handlers(plan: LoopPlan, read: Set[str] | None) -> LoopPlan:
+    """The plan of a loop that must keep these names up to date, since any pass or step may be its last."""
+    if read is None:
+        return plan
+    names = read & plan.results
+    steps = [
+        step._replace(names=tuple(sorted({*step.names, *names}))) if step.is_exposed else step
+        for step in plan.steps
+    ]
+    return plan._replace(steps=tuple(steps), always_bound=plan.always_bound - names, is_caught=True)

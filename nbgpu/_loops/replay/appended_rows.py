@@ -1,0 +1,101 @@
+"""Remembers what each pass has appended to files, so that a loop which is taken up again adds it only once.
+
+Such a loop replays its passes, and so appends again. Each pass's new bytes are then cut off if the file still
+has those of its earlier run. No byte that the file had before that pass is ever removed.
+"""
+
+import contextlib
+import json
+import os
+from typing import NamedTuple
+
+import xxhash
+
+_BLOCK = 1 << 20
+
+
+class _Row(NamedTuple):
+    start: int
+    end: int
+    digest: str  # of the bytes between these
+    version: int  # how often the work had overwritten the file before
+
+
+class AppendedRows:
+    """The rows of a loop's passes, each of which goes by a name. A checkpoint stores them too."""
+
+    def __init__(self) -> None:
+        self._rows: dict[str, dict[str, _Row]] = {}  # by pass and by path
+        self._ends: dict[str, int] = {}  # by path, where the last whole row has ended
+        self._versions: dict[str, int] = {}
+        self._unfinished: dict[str, int] = {}  # the ends of an earlier run, beyond which half a row may stand
+        self._store: str | None = None
+
+    def begin_run(self, store: str | None) -> None:
+        """Go on from what is known, and from the file `store`, to which all further rows are written."""
+        self._store = None
+        with contextlib.suppress(FileNotFoundError), open(store or "") as file:
+            for line in file:
+                with contextlib.suppress(ValueError, TypeError):  # A kill has cut it short.
+                    self._note(*json.loads(line))
+        self._store, self._unfinished = store, dict(self._ends)
+
+    def note_size(self, path: str, size: int) -> None:
+        """Note where a pass is about to append, in case it is cut short."""
+        if self._ends.get(path, size + 1) > size:
+            self._note("", path, size, size, "")
+
+    def note_overwritten(self, path: str) -> None:
+        """Note that the work has replaced a file. Its rows are not missing, then."""
+        if path in self._ends:
+            self._note("", path, None, 0, "")
+
+    def missing_from(self, name: str) -> str | None:
+        """A file that no longer has what this pass has appended to it, if there is one."""
+        rows = self._rows.get(name, {})
+        return next((path for path, row in rows.items() if not self._is_there(path, row)), None)
+
+    def settle(self, name: str, path: str, start: int) -> None:
+        """Take note of all that a pass has just appended from `start` on, or cut off what is a repetition."""
+        end = os.path.getsize(path) if os.path.isfile(path) else 0
+        if end <= start:
+            return
+        earlier = self._rows.get(name, {}).get(path)
+        if earlier is not None and self._is_there(path, earlier, before=start):
+            return os.truncate(path, start)
+        half = start - self._unfinished.pop(path, start)
+        if 0 < half <= end - start and _digest(path, start - half, start) == _digest(
+            path, start, start + half
+        ):
+            with open(path, "r+b") as file:
+                file.seek(start + half)
+                rest = file.read()
+                file.seek(start)
+                file.write(rest)
+                file.truncate()
+            start, end = start - half, end - half
+        return self._note(name, path, start, end, _digest(path, start, end))
+
+    def _is_there(self, path: str, row: _Row, before: float = float("inf")) -> bool:
+        if row.version < self._versions.get(path, 0):
+            return True
+        return row.end <= before and _digest(path, row.start, row.end) == row.digest
+
+    def _note(self, name: str, path: str, start: int | None, end: int, digest: str) -> None:
+        if start is None:
+            self._versions[path] = self._versions.get(path, 0) + 1
+        elif name:
+            self._rows.setdefault(name, {})[path] = _Row(start, end, digest, self._versions.get(path, 0))
+        self._ends[path] = end
+        if self._store is not None:
+            with open(self._store, "a") as file:
+                file.write(f"\n{json.dumps([name, path, start, end, digest])}")
+
+
+def _digest(path: str, start: int, end: int) -> str:
+    digest = xxhash.xxh3_64()
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        file.seek(start)
+        for at in range(start, end, _BLOCK):
+            digest.update(file.read(min(_BLOCK, end - at)))
+    return digest.hexdigest()

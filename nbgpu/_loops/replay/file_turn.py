@@ -1,0 +1,113 @@
+"""What happens to files during one pass's turn, while its bookkeeping is replayed."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+from nbgpu._files import accesses, undo
+from nbgpu._loops.files.stand_ins import stand_ins
+from nbgpu._loops.records import FileReport
+from nbgpu._loops.replay.loop_files import LoopFiles
+from nbgpu._loops.replay.step_files import StepFiles
+
+_REWRITING = (undo.REPLACED, undo.EDITED)
+
+
+class FileTurn:
+    """Repeats, between the steps, what the work has done to files and is not in place. Observes the steps.
+
+    Args:
+        files: The loop's.
+        index: The pass's.
+        report: That of its work.
+        clear: As in `StepFiles`.
+        outlets: By path, the open files that the steps may append to, where that is to be noted.
+    """
+
+    def __init__(
+        self,
+        files: LoopFiles,
+        index: int,
+        report: FileReport | None,
+        clear: Callable[[str], None],
+        outlets: dict[str, Any],
+    ) -> None:
+        self._files, self._index, self._report, self._outlets = files, index, report, outlets
+        self._of_work = list(files.claims.changes.get(index, ()))
+        self._starts = {path: _flushed_size(file) for path, file in outlets.items()} | files.sizes_before(
+            index
+        )
+        self._tasks = sorted(self._tasks_for(report), key=lambda task: task[0])[::-1] if report else []
+        self._steps = StepFiles(files.claims, index, report, clear)
+        self._is_whole = False  # all that the work has done is in place
+        for path, size in self._starts.items():
+            files.rows.note_size(path, size)
+
+    def begin(self, *, has_steps: bool) -> None:
+        """`has_steps` says that the bookkeeping may use files."""
+        if has_steps or self._tasks:
+            wrappers = filter(None, (each.stand_in() for each in accesses.FILE_FUNCTIONS))
+            self._steps.begin([*stand_ins(), *wrappers], only_this_thread=True)
+
+    def reach(self, position: int) -> None:
+        """Catch up with the work, as far as it had come before the event at this position."""
+        steps = self._steps
+        steps.is_for_work = True
+        while self._tasks and self._tasks[-1][0] <= position:
+            self._tasks.pop()[1]()
+        steps.stamp, steps.is_for_work = position, False
+
+    def stop(self) -> None:
+        """Observe no more, and undo what the work has done beyond the point that was reached."""
+        self._steps.end()
+        beyond = [each for each in self._of_work if each.stamp > self._steps.stamp]
+        if beyond:
+            self._files.undo(beyond, self._report)
+            undo.undo_folders(beyond)
+        self._is_whole = not (beyond or self._tasks)
+
+    def finish(self, name: str | None) -> None:
+        """Note that the pass counts. `name` is what `AppendedRows` knows it by, if it may be a repetition."""
+        files = self._files
+        files.claims.catch_up()
+        for file in self._outlets.values():
+            _flushed_size(file)
+        rewritten = {
+            each.path for each in files.claims.changes.get(self._index, ()) if each.kind in _REWRITING
+        }
+        for path, start in (files.sizes_before(self._index) | self._starts).items():
+            if name is not None and path not in rewritten:
+                files.rows.settle(name, path, start)
+        for path in {each.path for each in self._of_work if each.kind in _REWRITING}:
+            files.rows.note_overwritten(path)
+        if self._report is not None and self._is_whole:
+            files.drop_shelf(self._report)
+
+    def _tasks_for(self, report: FileReport) -> list[tuple[int, Callable[[], None]]]:
+        """What the notebook has to do for the work, each with its stamp."""
+        tasks: list[tuple[int, Callable[[], None]]] = []
+        if (shelf := self._files.shelf_of(report)) is not None:
+            for stamp, path, name in undo.shelved(shelf) or ():
+                tasks.append((stamp, functools.partial(undo.put_in_place, shelf, path, name)))
+        in_place = self._files.sizes_before(self._index)
+        for stamp, path, data, is_written in report["appended"]:
+            if not (is_written and path in in_place):
+                tasks.append((stamp, functools.partial(self._append, path, data)))
+        return tasks
+
+    def _append(self, path: str, data: bytes) -> None:
+        with (
+            contextlib.suppress(FileNotFoundError),
+            open(path, "ab") as file,
+        ):  # The loop has removed its folder.
+            self._steps.locked(self._files.rows.note_size, path, file.tell())
+            file.write(data)
+
+
+def _flushed_size(file: Any) -> int:
+    with contextlib.suppress(ValueError):  # The loop has closed it.
+        file.flush()
+        return os.fstat(file.fileno()).st_size
+    return 0

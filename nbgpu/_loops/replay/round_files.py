@@ -1,0 +1,164 @@
+"""Joins a loop's files to the passes of one round: stops those that are in the way, and finds stale ones."""
+
+import collections
+import contextlib
+from collections.abc import Iterator
+from time import monotonic
+
+import xxhash
+
+from nbgpu._calls.call import CallHandle
+from nbgpu._loops.conflicts import Conflict, Remedy
+from nbgpu._loops.divide.program import Program
+from nbgpu._loops.files.claims import digest, name_of
+from nbgpu._loops.records import FileReport
+from nbgpu._loops.replay import open_files
+from nbgpu._loops.replay.file_turn import FileTurn
+from nbgpu._loops.replay.loop_state import LoopState
+from nbgpu._loops.replay.reading import Pass
+from nbgpu._loops.replay.step_files import touches_in
+from nbgpu._loops.replay.window import Window
+from nbgpu._util.errors import Error
+
+_OWN_FILES = "Give each pass files of its own, with its item in their names."
+_STUCK = 1.0  # seconds for which all workers may wait for a pass that none of them has
+_WORTH_A_REMARK, _OFTEN = 1.0, 3  # seconds of one wait, or passes that have waited
+
+
+class RoundFiles:
+    """The files of the passes in `window`."""
+
+    def __init__(self, program: Program, loop: LoopState, window: Window, call: CallHandle) -> None:
+        self._loop, self._window, self._call = loop, window, call
+        self._files, self._claims = loop.files, loop.files.claims
+        self._start = self._claims.journal.turn = window.turn
+        self._has_steps = any(step.may_use_files for step in program.steps)
+        outlets = open_files.open_for_writing(loop.namespace, program.division.roles.outlets)
+        is_fed = bool(program.division.roles.outlets)
+        self._outlets = {digest(path): path for path in outlets if is_fed}
+        self._files.contend(self._outlets.values())
+        outlets = outlets | open_files.of_log_handlers() if loop.folder and program.steps else {}
+        self._appending = {path: file for path, file in outlets.items() if "a" in getattr(file, "mode", "")}
+        self._failure: tuple[int, FileReport | None] = -1, None
+        self._waits: dict[str, dict[int, float]] = collections.defaultdict(
+            dict
+        )  # by key and pass: since when
+        self._stuck_since: float | None = None
+
+    def make_way(self, *, is_ending: bool = False) -> None:
+        """Stop the passes that keep the oldest waiting, or that wait in vain. With `is_ending`, all do."""
+        self._claims.catch_up()
+        turn, waiting = self._window.turn, dict(self._claims.waiting)
+        if turn in self._claims.changes and self._loop.folder is not None:
+            self._files.note_appending()
+        for index, (key, is_for_good, is_for_turn) in waiting.items():
+            if is_for_good or is_ending:
+                self._evict([index], key)
+            elif is_for_turn and index == turn:
+                self._clear(key)
+            elif is_for_turn:
+                self._note_wait(index, key)
+        is_stuck = len(waiting) >= self._call.engine.workers.size and min(waiting, default=turn) > turn
+        self._stuck_since = (self._stuck_since or monotonic()) if is_stuck and not self._window.due else None
+        if self._stuck_since and monotonic() > self._stuck_since + _STUCK:
+            self._evict([max(waiting)], waiting[max(waiting)].key)
+
+    def check(self, current: Pass) -> None:
+        """Raise if the pass that is due has not found the files as the plain loop would have."""
+        if current.is_skipped:
+            return self._check_rows(current)
+        report = self._report_of(current)
+        if report is None:
+            has_died = current.failure and not current.record and self._files.has_changed_any
+            if has_died and current.index > self._start:
+                raise Conflict(f"pass {current.index} fails where it runs ahead", (), Remedy.ADAPT)
+            return None
+        if (key := self._files.stale_key(report)) is not None:
+            raise self._meeting(key)
+        if self._files.has_lost_files(report):
+            raise Conflict("its files are gone", (), Remedy.ADAPT)
+        for key_digest, *_ in touches_in(report) if self._outlets else ():
+            if key_digest in self._outlets:
+                name = name_of(self._outlets[key_digest])
+                raise Conflict(
+                    f"the work uses `{name}`, which the notebook has open for writing", advice=_OWN_FILES
+                )
+        is_missed = current.failure and isinstance(current.failure.error, FileNotFoundError)
+        if is_missed and report["stamp"] and self._has_steps and self._loop.why_strict in ("", "--strict"):
+            reason = "the work lacks a file, which its bookkeeping may write"
+            raise Conflict(
+                reason, (), Remedy.PLAIN_PASS, advice="Use that file in one line of the loop only."
+            )
+        return None
+
+    def is_of_no_use(self, report: FileReport | None) -> bool:
+        """Whether a record with this report is known to be stale."""
+        return report is not None and self._files.stale_key(report) is not None
+
+    @contextlib.contextmanager
+    def turn(self, current: Pass) -> Iterator[FileTurn | None]:
+        """A block for a pass's turn. It gives None if that has nothing to do with files."""
+        report = self._report_of(current)
+        self._claims.catch_up()
+        has_tasks = report is not None and (report["appended"] or self._files.shelf_of(report))
+        if not (self._has_steps or self._appending or has_tasks or current.index in self._claims.changes):
+            yield None
+            return
+        turn = FileTurn(self._files, current.index, report, self._clear, self._appending)
+        try:
+            turn.begin(has_steps=self._has_steps)
+            yield turn
+        finally:
+            turn.stop()
+        is_new = current.failure or current.index in self._loop.progress.again
+        turn.finish(None if is_new else self._name_of(current))
+
+    def _report_of(self, current: Pass) -> FileReport | None:
+        if current.record is not None or current.failure is None:
+            return current.record.get("file_report") if current.record else None
+        if self._failure[0] != current.index:
+            self._failure = current.index, self._files.report_of_failure(current.index)
+        return self._failure[1]
+
+    def _name_of(self, current: Pass) -> str:
+        if self._loop.folder is not None:
+            return self._loop.folder.key_of(current.index)
+        return f"{current.index} {xxhash.xxh3_64_hexdigest(ascii(current.key).encode())}"
+
+    def _check_rows(self, current: Pass) -> None:
+        if (path := self._files.rows.missing_from(self._name_of(current))) is not None:
+            raise Error(
+                f"The loop cannot be resumed: `{name_of(path)}` no longer has what pass {current.index} has "
+                "appended to it. Give the variables their first values again, and run it without --resume."
+            )
+
+    def _clear(self, key: str) -> None:
+        """Get the later passes that have changed this key out of the way."""
+        self._claims.catch_up()
+        while later := self._claims.later_holders(key, self._window.turn):
+            self._files.contend([key])
+            self._evict(later, key)
+
+    def _evict(self, indices: list[int], key: str) -> None:
+        """Stop these passes, and undo them.
+
+        One that has finished keeps its record, and gets its files back.
+        """
+        for index, current in self._window.stop_passes(indices).items():
+            if current is not None and current.record is None:
+                current.conflict = self._meeting(key)
+            self._files.take_back(
+                index, current.record.get("file_report") if current and current.record else None
+            )
+
+    def _meeting(self, key: str) -> Conflict:
+        # A loop that needs the workers goes on there, however often this comes.
+        remedy = Remedy.RETRY if self._loop.why_strict in ("", "--strict") else Remedy.ADAPT
+        return Conflict(
+            f"its passes meet in `{name_of(key)}`, and one writes it", (), remedy, advice=_OWN_FILES
+        )
+
+    def _note_wait(self, index: int, key: str) -> None:
+        waits = self._waits[key]
+        if len(waits) >= _OFTEN or monotonic() > waits.setdefault(index, monotonic()) + _WORTH_A_REMARK:
+            self._loop.remarks.note_turns(self._call, name_of(key))

@@ -1,0 +1,50 @@
+"""The claimant for the bookkeeping of one pass, and for what the notebook does on behalf of its work."""
+
+import array
+from collections.abc import Callable, Iterator
+
+from nbgpu._loops.conflicts import Conflict, Remedy
+from nbgpu._loops.files.claimant import Claimant, Touch
+from nbgpu._loops.files.claims import SHARED, Claims, digest, name_of
+from nbgpu._loops.records import FileReport
+
+
+def touches_in(report: FileReport) -> Iterator[tuple[int, int, int, int]]:
+    """The digest of each key that the work has used, with the fields of its `Touch`."""
+    numbers = iter(array.array("q", report["touched"]))
+    return zip(numbers, numbers, numbers, numbers, strict=True)
+
+
+class StepFiles(Claimant):
+    """Observes the notebook during a pass's turn. `clear` gets later passes out of the way of a key.
+
+    The work has run before any of its steps. So a step must not meet it in a file that it used after that
+    step.
+    """
+
+    def __init__(
+        self, claims: Claims, index: int, report: FileReport | None, clear: Callable[[str], None]
+    ) -> None:
+        super().__init__(claims, index)
+        self.is_for_work = False  # it is repeating what the work has done
+        self._clear, self._report = clear, report
+        self._later: dict[int, Touch] | None = None
+
+    def wait_for_turn(self, key: str) -> None:
+        self._clear(key)
+
+    def note_touch(self, key: str, *, is_write: bool) -> None:
+        if self._later is None:
+            touches = touches_in(self._report) if self._report and self._report["stamp"] else ()
+            self._later = {each[0]: Touch(*each[1:]) for each in touches if max(each[2:]) > 0}
+        work = None if self.is_for_work or not self._later else self._later.get(digest(key))
+        if work is None:
+            return
+        is_written = work.written_at > self.stamp and not (is_write and key.startswith(SHARED))
+        if is_written or (is_write and work.read_at > self.stamp):
+            reason = (
+                f"a pass's work uses `{name_of(key)}` after its bookkeeping has, and one of them writes it"
+            )
+            raise Conflict(
+                reason, (), Remedy.PLAIN_PASS, advice="Use that file in one line of the loop only."
+            )
