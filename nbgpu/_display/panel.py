@@ -116,7 +116,7 @@ def _open_lines(lines: Sequence[str], rows: int) -> Panel:
 
 def _ending(progress: Progress, outcome: str) -> str:
     ended = progress.done + progress.reused + progress.failed + progress.cancelled
-    if outcome == "failed" and ended == progress.total:
+    if outcome == "failed" and progress.failed and ended == progress.total:
         return "Ended after"  # Every item ran, and the details say how many failed.
     return "Done in" if outcome == "done" else f"{outcome.capitalize()} after"
 

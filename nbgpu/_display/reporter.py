@@ -77,13 +77,13 @@ class Reporter:
             if self._closed:
                 self._hand_over_records()
 
-    def failure(self, item: int, value: object, error: BaseException) -> None:
+    def failure(self, item: int, value: object, error: BaseException, *, with_line: bool = True) -> None:
         """Take an item's final failure."""
         if self._quiet and self._panel.first_failure:
             return
         name, text = _failed_name(self.noun, item, value), brief_error(error)
         self._panel.first_failure = self._panel.first_failure or f"{name}: {text}"
-        if not self._quiet:
+        if with_line and not self._quiet:
             self._inbox.say("failure", f"nbgpu: {name} failed: {text}")
 
     def notice(self, text: str) -> None:

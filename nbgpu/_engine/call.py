@@ -160,15 +160,15 @@ class Call:
         else:
             self.reporter.text(worker, index, stream, text)
 
-    def announce(self, failure: Failure, item: object) -> None:
-        """Show an item's final failure, and note on its error where it came from."""
+    def announce(self, failure: Failure, item: object, *, with_line: bool = True) -> None:
+        """Show an item's final failure, at least in the panel, and note on its error where it came from."""
         noun, (position, error, worker, _) = self.reporter.noun, failure
         if noun == "call":  # It has no index to go by: of many futures, each would be item 0.
             origin = f" by a call with {brief(item)}" if item else " by a call"
         else:
             origin = f" by item {position} ({brief(item)})" if noun == "item" else ""
         add_note(error, f"Raised{origin} in worker {worker}.")
-        self.reporter.failure(worker if noun == "worker" else position, item, error)
+        self.reporter.failure(worker if noun == "worker" else position, item, error, with_line=with_line)
 
     def say(self, text: str, *, is_routine: bool = True) -> None:
         """Show a line under the cell, once."""

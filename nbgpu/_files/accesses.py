@@ -306,6 +306,7 @@ def _stand_in_for(function: Any, uses_of: Callable[..., Iterable[Use]]) -> Any:
         return wrapper
     methods = {
         "__call__": staticmethod(wrapper),
+        "__getattr__": staticmethod(functools.partial(getattr, function)),
         "__instancecheck__": staticmethod(lambda value: isinstance(value, function)),
     }
     own = {"__module__": function.__module__, "__doc__": function.__doc__, "tells_of_files": True}

@@ -101,7 +101,7 @@ def _undo_later_passes(journal: Journal, *, is_late: bool) -> bool:
         elif word == ENDED and rest[0]:
             shelves[index] = rest[0]
         elif word == UNDONE:
-            changes[index] = [each for each in changes.get(index, ()) if each.kind == undo.MADE_FOLDER]
+            changes.pop(index, None)
             shelves.pop(index, None)
     failed = []
     for index in sorted(changes, reverse=True):
@@ -112,8 +112,8 @@ def _undo_later_passes(journal: Journal, *, is_late: bool) -> bool:
         if index in shelves:
             undo.shelve(changes[index], shelves[index])
         failed += undo.undo_files(changes[index])
+        undo.undo_folders(changes[index])
         journal.add(UNDONE, index)
-    undo.undo_folders([] if is_late else [each for index in sorted(changes) for each in changes[index]])
     return not failed
 
 

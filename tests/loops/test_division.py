@@ -30,14 +30,14 @@ VARIABLES = {name: Variable(VariableKind[kind]) for kind, names in KINDS.items()
 VARIABLES["report"] = Variable(VariableKind.FUNCTION, reads=frozenset(["out"]))
 
 
-def divide(body, copied=""):
+def divide(body, copied="", **options):
     """Divide `for x in xs:` with this body, which begins in line 3."""
     cell = LoopCell("for x in xs:\n" + textwrap.indent(textwrap.dedent(body).strip(), "    "), str)
-    return Division({"x"}, cell.loops[0].body, VARIABLES.get, set(copied.split()), cell.lines)
+    return Division({"x"}, cell.loops[0].body, VARIABLES.get, set(copied.split()), cell.lines, **options)
 
 
-def plan_of(body, copied=""):
-    return Program(divide(body, copied), body, "<loop>").plan
+def plan_of(body, copied="", **options):
+    return Program(divide(body, copied, **options), body, "<loop>").plan
 
 
 def roles_by_line(division):
@@ -174,7 +174,7 @@ LOOPS = {
     ),
     "a heading above printed results": Loop(
         """
-        print("fold", x)  # step
+        print("fold", x)  # work
         total += work(x)  # step
         print(total)  # step
         """,
@@ -217,7 +217,8 @@ def test_roles(loop):
 
 @each_loop
 def test_shape_is_the_released_one(loop):
-    assert plan_of(loop.body).shape == loop.shape
+    assert plan_of(loop.body, is_basic=True).shape == loop.shape
+    assert divide(loop.body).is_basic == (plan_of(loop.body).shape == loop.shape)
 
 
 def test_shape_goes_by_the_bookkeeping_alone():

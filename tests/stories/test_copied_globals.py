@@ -262,23 +262,3 @@ def test_an_item_or_result_that_cannot_be_sent_is_named(notebook):
 def test_a_write_that_the_item_uses_itself_needs_no_warning(notebook, body):
     notebook.run(WRITERS)
     assert not notebook.run(f"%%gpu_map j in range(4) -o r\n{body}").text
-
-
-@pytest.mark.parametrize("save", ["torch.save(i, {})", "open({}, 'w').close()", "Path({}).write_text('')"])
-def test_two_items_that_write_one_file_are_told_so(notebook, marks, save):
-    notebook.run("import torch\nfrom pathlib import Path")
-    cell = "%%gpu_map i in range(2) -o r\nmark({0}), until({0}, 2)\n{1}\ni"
-    assert (
-        "have written one file or log, `best.pt`"
-        in notebook.run(cell.format(1, save.format("'best.pt'"))).stderr
-    )
-    assert not notebook.run(cell.format(2, save.format("f'best-{i}.pt'"))).stderr
-
-
-@pytest.mark.libraries
-def test_two_items_that_log_to_tensorboards_default_folder_are_told_so(notebook, marks):
-    notebook.run("from tensorboard.summary.writer.event_file_writer import EventFileWriter")
-    cell = "%%gpu_map i in range(2) -o r\nmark({0}), until({0}, 2)\nEventFileWriter({1!r}).close()\ni"
-    by_the_second = "runs/Jan02_03-04-05_host"
-    assert "one file or log, `Jan02_03-04-05_host`" in notebook.run(cell.format(1, by_the_second)).stderr
-    assert not notebook.run(cell.format(2, "runs/sweep")).stderr

@@ -413,13 +413,6 @@ def test_each_pass_has_its_own_repeatable_stream_of_a_generator(notebook, genera
     assert runs[0] == runs[1] and len(set(runs[0])) == 8
 
 
-def test_passes_that_write_one_file_are_told_of(notebook):
-    start(notebook, "def note(i, mode):\n  with open(mode, mode) as file: file.write(str(i))")
-    assert "appended to `a` side by side" in notebook.run("%%gpu_map\nfor i in range(3): note(i, 'a')").stdout
-    cell = notebook.run("%%gpu_map\nfor i in range(3): note(i, 'w')")
-    assert "Warning: Several passes have written `w`" in cell.stderr
-
-
 def test_a_heading_is_printed_above_the_line_of_its_bookkeeping(notebook):
     start(notebook, "out = []")
     cell = notebook.run(

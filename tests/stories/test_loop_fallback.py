@@ -294,21 +294,6 @@ CHAINED = {
 }
 
 
-IN_FILES = {
-    "one scratch file": (
-        "",
-        "for i in range(3):\n  torch.save(i, 'best.pt')\n"
-        "  with contextlib.suppress(Exception): torch.load('best.pt')",
-        "`best.pt`",
-        4,
-    ),
-    "the file of the pass before": (
-        "for i in range(3): np.save(f'{i}.npy', 0)",
-        "for i in range(2):\n  np.save(f'{i + 1}.npy', 1)\n  with open(f'{i}.npy', 'rb'): pass",
-        "`1.npy`",
-        4,
-    ),
-}
 DRIFT = "A, out = np.zeros(3), []\ndef g(i):\n  if i > 1: A[0] += 1\n  return i"
 
 
@@ -317,14 +302,6 @@ def test_it_ends_as_the_plain_loop_does_and_names_the_cause(notebook, name):
     before, loop, words, line = CHAINED[name]
     said = falls_back(notebook, before, loop)
     assert words in said and f"(line {line}: " in said
-
-
-@pytest.mark.parametrize("name", IN_FILES)
-def test_passes_that_meet_in_a_file_are_refused(notebook, name):
-    before, loop, words, line = IN_FILES[name]
-    start(notebook, before)
-    message = notebook.fail(f"%%gpu_map\n{loop}").message
-    assert words in message and f"line {line}: " in message and "do not use the results" in message
 
 
 @pytest.mark.parametrize(
@@ -413,18 +390,11 @@ shutil.rmtree("made", ignore_errors=True); os.mkdir("made")
 def make_once(i):
     if os.path.exists(f"made/{{i}}"): return None
     with open(f"made/{{i}}", "w") as file: file.write("x")
-    if i > 1:
-        with open("made/log", "a") as file: file.write(f"{{i}} ")
+    with open("made/log", "a") as file: file.write(f"{{i}} ")
     return g(i)
 """
     loop = "for i in range(6):\n  out.append(make_once(i))"
     falls_back(notebook, before, loop, "open('made/log').read()")
-
-
-@pytest.mark.local
-def test_a_file_that_discarded_and_replayed_passes_have_appended_to_is_told_of(notebook):
-    start(notebook, f"{DRIFT}\ndef note(i):\n  with open('log', 'a') as file: file.write(str(g(i)))")
-    assert "discarded have appended to `log`" in notebook.run("%%gpu_map\nfor i in range(4): note(i)").stdout
 
 
 def test_a_model_that_the_bookkeeping_runs_is_told_of_at_once(notebook):

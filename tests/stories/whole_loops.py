@@ -23,7 +23,7 @@ def shown(v, depth=0):
 def everything():
     names = sorted(n for n in set(globals()) - _before if n[0] != "_" and n != "earlier")
     return [(name, shown(globals()[name])) for name in names]
-def here(): os.mkdir(f"places/{os.getpid()}-{len(os.listdir('places'))}-{time.time_ns()}")
+def here(): os.mkdir(f"places/{os.getpid()}-{time.time_ns()}.lock")  # which is never undone
 def passes_at_home(): return sum(name.startswith(f"{os.getpid()}-") for name in os.listdir("places"))
 shutil.rmtree("places", ignore_errors=True); os.mkdir("places")
 X = torch.linspace(-1, 1, 24).reshape(8, 3).sin()

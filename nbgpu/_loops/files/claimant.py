@@ -14,6 +14,7 @@ from nbgpu._files import library_files, undo
 from nbgpu._files.accesses import Access, Observer
 from nbgpu._files.journal import CHANGE
 from nbgpu._files.undo import Change
+from nbgpu._loops.files import guards
 from nbgpu._loops.files.claims import CLAIM, EXISTENCE, LISTING, MAKING, PLACED, RELEASE, SHARED, Claims
 
 NEVER = -1
@@ -45,7 +46,7 @@ class Claimant(Observer):
         self._claims, self._journal, self._index = claims, claims.journal, index
         self._set_aside: dict[str, int] = {}  # the stage in which that was last done for a path
         self._measured: dict[str, int] = {}  # likewise for the size of a file that it appends to
-        self._missing: set[str] = set()  # the paths that it has found not to be there
+        self._missing: dict[str, set[guards.Place]] = {}  # what it has found not to be there, and where
         self._in_order: set[str] = set()  # the listings that earlier passes have added their folders to
 
     def wait_for_turn(self, key: str) -> None:
@@ -86,9 +87,9 @@ class Claimant(Observer):
         else:
             self._write(kind, path)
 
-    def note_missing(self, path: str) -> None:
-        """Note that a path is not there. It depends on that, unless it goes on to make that folder itself."""
-        self._missing.add(path)
+    def note_missing(self, path: str, place: guards.Place | None = None) -> None:
+        """Note that a path is not there. `place` is that of the look, if the code has looked itself."""
+        self._missing.setdefault(path, set()).update(filter(None, [place]))
         self.note_touch(MAKING + path, is_write=False)
         if any(self._journal.turn <= each < self._index for each in self._makers_of(path)):
             self.touched[MAKING + path].position = 0  # That pass is just about to.
@@ -105,7 +106,7 @@ class Claimant(Observer):
 
     def note_made(self, path: str) -> None:
         """Note that the pass has made a folder."""
-        self._missing.discard(path)
+        self._missing.pop(path, None)
         if (key := LISTING + os.path.dirname(path)) in self._in_order:
             self._claims.add(PLACED, self._index, key)
 
@@ -132,6 +133,8 @@ class Claimant(Observer):
         self._read(EXISTENCE + folder)
         if self.is_hidden(folder) or not os.path.isdir(folder):
             self.note_missing(folder)
+        elif self._is_provisional(folder):
+            self._share_in(folder)
         if kind is Access.MAKE_FOLDER:
             return self._make_folder(path)
         if kind is Access.REMOVE_FOLDER:
@@ -203,17 +206,28 @@ class Claimant(Observer):
 
     def _make_folder(self, path: str) -> None:
         self._read(EXISTENCE + path)
-        makers = self._makers_of(path)
         if self.is_hidden(path) or not os.path.lexists(path):
-            self._missing.add(path)
+            self._missing.setdefault(path, set())
         if path not in self._missing or not os.path.isdir(os.path.dirname(path)):
             return
-        # To ask whether a folder is there, only so as to make it, is no dependence.
-        self.touched.pop(MAKING + path, None)
-        is_there_for_good = os.path.isdir(path) and min(makers, default=NEVER) < self._journal.turn
-        if not is_there_for_good:
-            keys = [MAKING + path, LISTING + path, LISTING + os.path.dirname(path)]
-            self._note_change(undo.MADE_FOLDER, path, None, keys)
+        if all(map(guards.is_guard, self._missing[path])):
+            self.touched.pop(MAKING + path, None)
+        if not os.path.isdir(path) or self._is_provisional(path):
+            self._share_in(path)
+
+    def _is_provisional(self, path: str) -> bool:
+        """Whether it is a folder that only other passes have made, all of which may yet be undone."""
+        makers = self._makers_of(path)
+        return bool(makers) and min(makers) >= self._journal.turn and self._index not in makers
+
+    def _share_in(self, folder: str) -> None:
+        """Become one of the makers of a folder, and of those around it. It stays as long as any does."""
+        parent = os.path.dirname(folder)
+        if self._is_provisional(parent):
+            self._share_in(parent)
+        self._note_change(
+            undo.MADE_FOLDER, folder, None, [MAKING + folder, LISTING + folder, LISTING + parent]
+        )
 
     def _remove_folder(self, path: str) -> None:
         self._read(LISTING + path)

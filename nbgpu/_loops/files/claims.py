@@ -62,9 +62,8 @@ class Claims:
                 self._claim(index, key)
         elif word == RELEASE:
             self._release(index, rest[0])
-        elif word == UNDONE:  # An earlier pass may be using a folder that it has made.
-            keys = self._keys_of.get(index, set())
-            for key in [each for each in keys if rest or not each.startswith(MAKING)]:
+        elif word == UNDONE:
+            for key in list(self._keys_of.get(index, ())):
                 self._release(index, key)
             self.waiting.pop(index, None)
             self.placed.pop(index, None)

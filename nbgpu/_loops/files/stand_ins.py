@@ -14,8 +14,9 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, FrameType
 from typing import Any
 
-from nbgpu._files import accesses
+from nbgpu._files import accesses, library_files
 from nbgpu._files.accesses import Access, StandIn
+from nbgpu._loops.files import guards
 from nbgpu._loops.files.claimant import Claimant
 from nbgpu._util.libraries import imported, require
 
@@ -89,7 +90,7 @@ def _looking(function: Any) -> Callable[..., Any]:
         kind = Access.LOOK if only_answers or _asks_only(sys._getframe(1)) else Access.READ
         real, is_there = claimant.locked(claimant.tell_of, kind, path), False
         try:
-            if real is None or not claimant.is_hidden(real):
+            if real is None or not claimant.is_hidden(real) or library_files.is_theirs(real):
                 answer = function(path, *args, **keywords)
                 is_there = answer is not False
                 return answer
@@ -98,8 +99,8 @@ def _looking(function: Any) -> Callable[..., Any]:
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
         finally:
             if real is not None:
-                if not is_there:
-                    claimant.locked(claimant.note_missing, real)
+                if not (is_there or library_files.is_theirs(real)):
+                    claimant.locked(claimant.note_missing, real, guards.place_of_look())
                 claimant.locked(claimant.accessed)
 
     return call

@@ -64,8 +64,7 @@ class FileTurn:
         self._steps.end()
         beyond = [each for each in self._of_work if each.stamp > self._steps.stamp]
         if beyond:
-            self._files.undo(beyond, self._report)
-            undo.undo_folders(beyond)
+            self._files.undo(self._index, beyond, self._report)
         self._is_whole = not (beyond or self._tasks)
 
     def finish(self, name: str | None) -> None:

@@ -17,7 +17,7 @@ from nbgpu._files.journal import CHANGE, UNDONE, Entry
 from nbgpu._files.recovery import JournalFolder
 from nbgpu._files.undo import Change
 from nbgpu._loops.files.claimant import NEVER
-from nbgpu._loops.files.claims import CONTENDED, Claims, digest
+from nbgpu._loops.files.claims import CONTENDED, MAKING, Claims, digest
 from nbgpu._loops.plan import FilePlan
 from nbgpu._loops.records import FileReport
 from nbgpu._loops.replay.leftovers import Leftovers
@@ -103,16 +103,17 @@ class LoopFiles:
             self.rows.note_size(path, size)
 
     def take_back(self, index: int, kept: FileReport | None) -> None:
-        """Undo a pass that has ended, but for its folders. If its record is `kept`, its files are shelved."""
+        """Undo a pass that has ended. If its record is `kept`, its files are shelved."""
         self.claims.catch_up()
-        changes = self.claims.changes.get(index, [])
-        self.undo(changes, kept)
-        self.claims.changes[index] = [each for each in changes if each.kind == undo.MADE_FOLDER]
+        self.undo(index, self.claims.changes.pop(index, []), kept)
         self.claims.positions.pop(index, None)
         self.claims.add(UNDONE, index)
 
-    def undo(self, changes: list[Change], kept: FileReport | None) -> None:
-        """Undo some of a pass's changes, as in `take_back`."""
+    def undo(self, index: int, changes: list[Change], kept: FileReport | None) -> None:
+        """Undo some of a pass's changes, as in `take_back`.
+
+        A folder stays if another pass has made it too.
+        """
         if kept is not None and changes and self.shelf_of(kept) is None:
             shelf = os.path.join(self.plan.shelves or self._folder.path, kept["name"])
             self._leftovers.shelves[kept["name"]] = shelf
@@ -121,6 +122,9 @@ class LoopFiles:
             self._is_intact = False
             copy = f" Its earlier content is in {change.before}." if isinstance(change.before, str) else ""
             say(f"a pass that does not count has changed `{change.path}`, and that cannot be undone.{copy}")
+        self.claims.catch_up()
+        holders = self.claims.holders
+        undo.undo_folders(each for each in changes if set(holders.get(MAKING + each.path, ())) <= {index})
 
     def take_back_from(self, first: int, kept: Callable[[int], FileReport | None]) -> int:
         """Undo all passes from that one on. Gives the number of those whose files are shelved."""
@@ -131,9 +135,6 @@ class LoopFiles:
         )
         for index in reversed(indices):
             self.take_back(index, kept(index))
-        undo.undo_folders([change for index in indices for change in claims.changes.pop(index)])
-        for index in indices:
-            claims.add(UNDONE, index, "with its folders")
         return sum(report is not None and self.shelf_of(report) is not None for report in map(kept, indices))
 
     def drop_shelf(self, report: FileReport) -> None:

@@ -170,7 +170,10 @@ class Window:
         results, index, failure = self._results, current.index, current.failure
         if failure is not None and index not in results._errors and results._listed is not None:
             values = tuple(current.targets.values())
-            self._call.announce(failure, values[0] if len(values) == 1 else values)
+            item = values[0] if len(values) == 1 else values
+            self._call.announce(
+                failure, item, with_line=self._call.options["keep_going"]
+            )  # Else it is raised.
             results._errors[index], results._listed[index] = failure.error, self._reader.item_of(current)
             results._put(index, failed(failure.error), failure.worker, failure.seconds)
 
