@@ -82,3 +82,47 @@ def test_a_flood_passes_the_servers_rate_limits(lab):
     for text in ("[item 0] line 0", "lines left out here", "[item 0] line 299999"):
         expect(output).to_contain_text(text)
     assert "rate exceeded" not in lab.server.log.read_text()
+
+
+FOLDS = """
+scores = []
+for k, (a, b) in enumerate(tqdm(KFold(4).split(X), total=4, ncols=60), 1):
+    print(f"Fold {k}")
+    model = LogisticRegression(max_iter=500).fit(X[a], y[a])
+    wait_for(f"fold{k}")
+    print(confusion_matrix(y[b], model.predict(X[b])))
+    scores.append(model.score(X[b], y[b]))
+    print(f"accuracy {scores[-1]:.3f}, mean so far {sum(scores) / k:.3f}")
+"""
+IRIS = """
+from sklearn.datasets import load_iris
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import confusion_matrix
+from sklearn.model_selection import KFold
+from sklearn.utils import shuffle
+from tqdm import tqdm
+X, y = shuffle(*load_iris(return_X_y=True), random_state=0)
+"""
+
+
+def test_a_k_fold_reads_as_its_plain_run(lab, release):
+    def stream(index, name):
+        outputs = lab.save("folds.ipynb").cells[index].outputs
+        return "".join(each.text for each in outputs if each.get("name") == name)
+
+    lab.new("folds.ipynb", START + IRIS, f"%%gpu_map{FOLDS}", FOLDS)
+    lab.run(0)
+    output = lab.start(1)
+    for text in ("Fold 1", "0 of 4 items", "item 1: Fold 2", "0/4"):
+        expect(output).to_contain_text(text)
+    lab.photograph_cell(1, "folds-running")
+    for k in (4, 3, 2, 1):
+        release(f"fold{k}")
+    lab.finish(1)
+    lab.run(2)
+
+    assert stream(1, "stdout") == stream(2, "stdout") and "Fold 4" in stream(1, "stdout")
+    assert "4/4" in stream(1, "stderr")
+    lab.page.set_viewport_size({"width": 1000, "height": 1500})
+    lab.photograph_cell(1, "folds-mapped")
+    lab.photograph_cell(2, "folds-plain")
