@@ -2,9 +2,8 @@
 
     torch.save(net.state_dict(), "best.pt")
 
-1. `accesses` tells the running item's `Observer`: here, that `/work/best.pt` is about to be overwritten. It
-   hears of that from Python's audit events, and for a library that opens files in C, from that library's
-   file.
+1. `accesses` tells the running item's `Observer`: here, that `best.pt` is about to be overwritten.
+   `uses` knows what Python's own functions do, and `in_c` those that libraries have in C.
 2. `library_files` tells the user's files from those that libraries share on purpose, such as caches.
 3. In a map, the observer is `turns`. It has the item wait while another that has written `best.pt` is
    running.

@@ -16,7 +16,8 @@ import psutil
 import xxhash
 
 from nbgpu._files import library_files
-from nbgpu._files.accesses import Access, Observer
+from nbgpu._files.accesses import Observer
+from nbgpu._files.uses import Access
 
 _HOLDING_NOTHING = {Access.READ, Access.APPEND}
 _IGNORED = {Access.LOOK, Access.LIST, Access.MAKE_FOLDER, Access.REMOVE_FOLDER}

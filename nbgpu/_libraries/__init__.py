@@ -24,7 +24,7 @@ file adds its library's rows as it is loaded. That happens only in a process tha
     objects that never change               KINDS, with Kind.INERT    _objects/kinds.py             pyarrow
     a writer, which stays in the notebook   traits.WRITERS            _objects/traits.py            h5py
       during a whole loop
-    a function that opens a file in C       opens_in_c                _files/accesses.py            cv2
+    a function that opens a file in C       opens_in_c                _files/in_c.py                cv2
     code that uses a cache on disk          OWNERS                    _files/library_files.py       numba
     settings that workers must share        @register on an Adapter   _environment/settings         sklearn
     a change to the library in a worker     @in_worker                _util/libraries.py            tqdm

@@ -1,6 +1,7 @@
 """safetensors, which reads and writes its files in Rust."""
 
-from nbgpu._files.accesses import Access, opens_in_c
+from nbgpu._files.in_c import opens_in_c
+from nbgpu._files.uses import Access
 
 for _module in ("safetensors", "safetensors.torch", "safetensors.numpy"):
     opens_in_c(_module, "serialize_file", "1 filename", Access.SAVE)

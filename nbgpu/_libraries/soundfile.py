@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from nbgpu._files.accesses import Access, opens_in_c
+from nbgpu._files.in_c import opens_in_c
+from nbgpu._files.uses import Access
 
 
 def _access(sound: object, file: object, mode: str = "r", *args: Any, **keywords: Any) -> Access:

@@ -1,6 +1,7 @@
 """XGBoost's estimators. Their `fit` goes on from an earlier model only if it is given one."""
 
-from nbgpu._files.accesses import Access, opens_in_c
+from nbgpu._files.in_c import opens_in_c
+from nbgpu._files.uses import Access
 from nbgpu._objects import traits
 from nbgpu._util.libraries import package_of
 

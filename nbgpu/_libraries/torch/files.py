@@ -1,7 +1,8 @@
 """The files that torch writes in C++, and its caches."""
 
-from nbgpu._files.accesses import Access, opens_in_c
+from nbgpu._files.in_c import opens_in_c
 from nbgpu._files.library_files import OWNERS
+from nbgpu._files.uses import Access
 
 opens_in_c("torch.serialization", "_open_zipfile_writer", "0 name_or_buffer", Access.OVERWRITE)
 opens_in_c("torch.jit._script", "RecursiveScriptModule.save", "1 f", Access.SAVE)

@@ -11,9 +11,10 @@ import stat
 from dataclasses import dataclass
 
 from nbgpu._files import library_files, undo
-from nbgpu._files.accesses import Access, Observer
+from nbgpu._files.accesses import Observer
 from nbgpu._files.journal import CHANGE
 from nbgpu._files.undo import Change
+from nbgpu._files.uses import Access
 from nbgpu._loops.files import guards
 from nbgpu._loops.files.claims import CLAIM, EXISTENCE, LISTING, MAKING, PLACED, RELEASE, SHARED, Claims
 

@@ -4,53 +4,60 @@ An audit event tells neither that a call has ended nor what it has found, and ca
 keep one of these functions, so each works for whichever claimant is observing, or for none.
 """
 
-import builtins
 import errno
 import functools
-import io
 import os
 import sys
 from collections.abc import Callable
+from importlib import import_module
 from types import BuiltinFunctionType, FrameType
 from typing import Any
 
 from nbgpu._files import accesses, library_files
-from nbgpu._files.accesses import Access, StandIn
+from nbgpu._files.accesses import StandIn, telling
+from nbgpu._files.uses import OF_CALLS, Access, UsesOf
 from nbgpu._loops.files import guards
 from nbgpu._loops.files.claimant import Claimant
 from nbgpu._util.libraries import imported, require
 
+# A cell's own `open` calls IPython's.
+_ALIASES_OF_OPEN = {"builtins": "open", "IPython.core.interactiveshell": "io_open", "tarfile": "bltn_open"}
 _PARAMETERS = ("file", "mode", "buffering", "encoding", "errors", "newline", "closefd", "opener")
 _LOOKING = {"exists", "lexists", "isfile", "isdir", "islink", "is_file", "is_dir", "is_symlink"}
 _ASKING_ONLY = {*_LOOKING, "realpath", "_joinrealpath", "resolve"}
 _OF_PATHS = ("genericpath", "posixpath", "ntpath", "pathlib")
 
 
-def stand_ins() -> list[StandIn]:
-    """Those for the standard library's functions as they are now."""
-    places: list[tuple[Any, str, Callable[..., Any]]] = [(builtins, "open", _opening)]
-    if shell := imported("IPython.core.interactiveshell"):  # A cell's own `open` calls this one.
-        require(shell, "io_open")
-        places.append((shell, "io_open", _opening))
-    for module, name, wrap in [
-        (io, "open", _opening),
-        *((os, name, _looking) for name in ("stat", "lstat", "access")),
-        *((os, name, _ending) for name in ("listdir", "scandir")),
-        (os, "mkdir", _making),
-    ]:
-        places += [(home, name, wrap) for home in accesses.homes_of(name, module)]
+def stand_ins(*, in_notebook: bool = False) -> list[StandIn]:
+    """Those for the standard library's functions as they are now.
+
+    The notebook has no hook, and needs more.
+    """
+    wrappers = {"io.open": _opening, "os.listdir": telling, "os.scandir": telling, "os.mkdir": _making}
+    wrappers = (dict.fromkeys(OF_CALLS, telling) if in_notebook else {}) | wrappers
+    places: list[tuple[Any, str, Any, UsesOf | None]] = []
+    for call, wrap in {**wrappers, "os.stat": _looking, "os.lstat": _looking, "os.access": _looking}.items():
+        module, name = call.split(".")
+        uses_of = OF_CALLS.get(call) if in_notebook else None
+        places += [(home, name, wrap, uses_of) for home in accesses.homes_of(name, import_module(module))]
+    for module, name in _ALIASES_OF_OPEN.items():
+        if home := imported(module):
+            require(home, name)
+            places.append((home, name, _opening, OF_CALLS["io.open"] if in_notebook else None))
     for name in _LOOKING:  # On Windows these are in C.
         if isinstance(getattr(os.path, name, None), BuiltinFunctionType):
-            places.append((os.path, name, _looking))
-    return [(home, name, _stand_in(wrap, getattr(home, name))) for home, name, wrap in places]
+            places.append((os.path, name, _looking, None))
+    return [
+        (home, name, _stand_in(wrap, getattr(home, name), uses_of)) for home, name, wrap, uses_of in places
+    ]
 
 
 @functools.cache
-def _stand_in(wrap: Callable[..., Any], function: Any) -> Any:
+def _stand_in(wrap: Callable[..., Any], function: Any, uses_of: UsesOf | None) -> Any:
     if isinstance(function, staticmethod):  # The code has put a stand-in back, after a patch of its own.
         return function
     # A class that stores it must not make a method of it.
-    stand_in = staticmethod(functools.wraps(function)(wrap(function)))
+    stand_in = staticmethod(functools.wraps(function)(wrap(function, uses_of)))
     for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         if function in able:
             able.add(stand_in)
@@ -62,12 +69,8 @@ def _claimant() -> Claimant | None:
     return observer if isinstance(observer, Claimant) else None
 
 
-def _ending(function: Any) -> Callable[..., Any]:
-    return accesses.telling(function, lambda *args, **keywords: ())
-
-
-def _opening(function: Any) -> Callable[..., Any]:
-    usual = _ending(function)
+def _opening(function: Any, uses_of: UsesOf | None) -> Callable[..., Any]:
+    usual = telling(function, uses_of)
 
     def call(*args: Any, **keywords: Any) -> Any:
         mode = args[1] if len(args) > 1 else keywords.get("mode")
@@ -80,7 +83,7 @@ def _opening(function: Any) -> Callable[..., Any]:
     return call
 
 
-def _looking(function: Any) -> Callable[..., Any]:
+def _looking(function: Any, _: None) -> Callable[..., Any]:
     only_answers = "stat" not in function.__name__
 
     def call(path: Any, *args: Any, **keywords: Any) -> Any:
@@ -115,14 +118,16 @@ def _asks_only(frame: FrameType | None) -> bool:
     return False
 
 
-def _making(function: Any) -> Callable[..., Any]:
+def _making(function: Any, uses_of: UsesOf | None) -> Callable[..., Any]:
+    usual = telling(function, uses_of)
+
     def call(path: Any, *args: Any, **keywords: Any) -> None:
         claimant = _claimant()
         if claimant is None or claimant.is_busy:
             return function(path, *args, **keywords)  # type: ignore[no-any-return]
         real = claimant.locked(claimant.real_path, path)
         try:
-            function(path, *args, **keywords)
+            usual(path, *args, **keywords)
         except FileExistsError:
             if not (real and claimant.locked(claimant.is_forestalled, real) and os.path.isdir(path)):
                 raise

@@ -11,12 +11,12 @@ from collections.abc import Callable
 from typing import Any
 
 from nbgpu._files import accesses, library_files
-from nbgpu._files.accesses import Access, Observer
+from nbgpu._files.accesses import Observer, StandIn
 from nbgpu._files.journal import ENDED
+from nbgpu._files.uses import Access
 from nbgpu._loops.files import appending
 from nbgpu._loops.files.claimant import NEVER, Claimant
 from nbgpu._loops.files.claims import CONTENDED, GO_ON, LISTING, MAKING, WAIT, Claims, Wait, digest
-from nbgpu._loops.files.stand_ins import stand_ins
 from nbgpu._loops.plan import FilePlan
 from nbgpu._loops.record.audit import Refused
 from nbgpu._loops.records import Appended, FileReport, FileUse
@@ -30,10 +30,10 @@ _MOST_NAMED = 64  # files that a pass only reads; a data set has millions
 class PassFiles(Claimant):
     """Observes a pass from `start` to `finish`."""
 
-    def __init__(self, claims: Claims, plan: FilePlan, index: int) -> None:
+    def __init__(self, claims: Claims, plan: FilePlan, index: int, stand_ins: list[StandIn]) -> None:
         super().__init__(claims, index)
         self.uses: dict[FileUse, int] = {}  # as in `UnsharedFiles`
-        self._plan = plan
+        self._plan, self._stand_ins = plan, stand_ins
         self._held: dict[str, list[tuple[int, bytearray]]] = {}  # by path, what waits to be appended
         self._held_bytes = 0
         self._sizes: dict[str, int | None] = {}  # before it appended in place; None if it did more than that
@@ -45,7 +45,7 @@ class PassFiles(Claimant):
     def start(self) -> None:
         self._claims.catch_up()
         self._claims.on_claim = self._note_claim
-        self.begin(stand_ins())
+        self.begin(self._stand_ins)
 
     def finish(self, error: BaseException | None) -> FileReport | None:
         """What the notebook is to know. A pass that has failed has no record, so that goes into a file."""

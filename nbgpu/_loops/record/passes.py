@@ -11,6 +11,7 @@ from nbgpu import _devices as devices
 from nbgpu._code.names import COMPILERS_OWN
 from nbgpu._environment.modules import in_place
 from nbgpu._loops.files.claims import Claims
+from nbgpu._loops.files.stand_ins import stand_ins
 from nbgpu._loops.plan import LoopPlan
 from nbgpu._loops.record.audit import Audit, Originals, Refused
 from nbgpu._loops.record.pass_files import PassFiles, UnsharedFiles
@@ -57,7 +58,7 @@ class PassRecorder:
     def __init__(self, plan: LoopPlan, code: CodeType) -> None:
         self._plan, self._code = plan, code
         self._claims: Claims | None = None
-        self._look_for_draws_at = 0.0
+        self._stand_ins, self._look_for_draws_at = stand_ins(), 0.0
         with contextlib.suppress(OSError):  # The journal is on another machine, or its loop is over.
             if plan.files is not None:
                 self._claims = Claims(plan.files.journal)
@@ -65,7 +66,11 @@ class PassRecorder:
 
     def record(self, copies: Copies, index: int, item: Any, *, is_last: bool) -> Record:
         plan = self._plan
-        files = PassFiles(self._claims, plan.files, index) if self._claims and plan.files else UnsharedFiles()
+        files: PassFiles | UnsharedFiles
+        if self._claims and plan.files:
+            files = PassFiles(self._claims, plan.files, index, self._stand_ins)
+        else:
+            files = UnsharedFiles()
         return _record_pass(plan, self._code, copies, index, item, files, self._has_drawn, is_last=is_last)
 
     def _has_drawn(self, seeding: Seeding) -> bool:

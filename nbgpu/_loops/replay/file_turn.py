@@ -6,8 +6,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from nbgpu._files import accesses, undo
-from nbgpu._loops.files.stand_ins import stand_ins
+from nbgpu._files import undo
+from nbgpu._files.accesses import StandIn
 from nbgpu._loops.records import FileReport
 from nbgpu._loops.replay.loop_files import LoopFiles
 from nbgpu._loops.replay.step_files import StepFiles
@@ -45,11 +45,8 @@ class FileTurn:
         for path, size in self._starts.items():
             files.rows.note_size(path, size)
 
-    def begin(self, *, has_steps: bool) -> None:
-        """`has_steps` says that the bookkeeping may use files."""
-        if has_steps or self._tasks:
-            wrappers = filter(None, (each.stand_in() for each in accesses.FILE_FUNCTIONS))
-            self._steps.begin([*stand_ins(), *wrappers], only_this_thread=True)
+    def begin(self, stand_ins: list[StandIn]) -> None:
+        self._steps.begin(stand_ins)
 
     def reach(self, position: int) -> None:
         """Catch up with the work, as far as it had come before the event at this position."""

@@ -2,12 +2,14 @@
 
 import collections
 import contextlib
+import functools
 from collections.abc import Iterator
 from time import monotonic
 
 import xxhash
 
 from nbgpu._calls.call import CallHandle
+from nbgpu._files.accesses import StandIn
 from nbgpu._loops.conflicts import Conflict, Remedy
 from nbgpu._loops.divide.program import Program
 from nbgpu._loops.files.claims import digest, name_of
@@ -16,7 +18,7 @@ from nbgpu._loops.replay import open_files
 from nbgpu._loops.replay.file_turn import FileTurn
 from nbgpu._loops.replay.loop_state import LoopState
 from nbgpu._loops.replay.reading import Pass
-from nbgpu._loops.replay.step_files import touches_in
+from nbgpu._loops.replay.step_files import notebooks_stand_ins, touches_in
 from nbgpu._loops.replay.window import Window
 from nbgpu._util.errors import Error
 
@@ -32,6 +34,7 @@ class RoundFiles:
         self._loop, self._window, self._call = loop, window, call
         self._files, self._claims = loop.files, loop.files.claims
         self._start = self._claims.journal.turn = window.turn
+        self._bound = program.division.survey.bound
         self._has_steps = any(step.may_use_files for step in program.steps)
         outlets = open_files.open_for_writing(loop.namespace, program.division.roles.outlets)
         is_fed = bool(program.division.roles.outlets)
@@ -106,12 +109,16 @@ class RoundFiles:
             return
         turn = FileTurn(self._files, current.index, report, self._clear, self._appending)
         try:
-            turn.begin(has_steps=self._has_steps)
+            turn.begin(self._stand_ins if self._has_steps or has_tasks else [])
             yield turn
         finally:
             turn.stop()
         is_new = current.failure or current.index in self._loop.progress.again
         turn.finish(None if is_new else self._name_of(current))
+
+    @functools.cached_property
+    def _stand_ins(self) -> list[StandIn]:
+        return notebooks_stand_ins(self._loop.namespace, self._bound)
 
     def _report_of(self, current: Pass) -> FileReport | None:
         if current.record is not None or current.failure is None:

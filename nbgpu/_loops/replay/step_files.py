@@ -1,12 +1,36 @@
 """The claimant for the bookkeeping of one pass, and for what the notebook does on behalf of its work."""
 
 import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from typing import Any
 
+from nbgpu._files.accesses import StandIn
+from nbgpu._files.in_c import FILE_FUNCTIONS
 from nbgpu._loops.conflicts import Conflict, Remedy
 from nbgpu._loops.files.claimant import Claimant, Touch
 from nbgpu._loops.files.claims import SHARED, Claims, digest, name_of
+from nbgpu._loops.files.stand_ins import stand_ins
 from nbgpu._loops.records import FileReport
+
+
+def notebooks_stand_ins(namespace: dict[str, Any], bound: Container[str]) -> list[StandIn]:
+    """All that it takes to observe the notebook, also where a variable is one of these functions.
+
+    The variables that the loop binds are left alone.
+    """
+    found = [*stand_ins(in_notebook=True), *filter(None, (each.stand_in() for each in FILE_FUNCTIONS))]
+    by_function = {id(getattr(home, name)): stand_in for home, name, stand_in in found}
+    variables = _Variables()
+    variables.__dict__ = namespace
+    return found + [
+        (variables, name, by_function[id(each)])
+        for name, each in namespace.items()
+        if id(each) in by_function and name not in bound
+    ]
+
+
+class _Variables:
+    """An object whose attributes are the notebook's variables."""
 
 
 def touches_in(report: FileReport) -> Iterator[tuple[int, int, int, int]]:
@@ -21,6 +45,8 @@ class StepFiles(Claimant):
     The work has run before any of its steps. So a step must not meet it in a file that it used after that
     step.
     """
+
+    is_in_notebook = True
 
     def __init__(
         self, claims: Claims, index: int, report: FileReport | None, clear: Callable[[str], None]
