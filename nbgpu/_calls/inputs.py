@@ -7,6 +7,7 @@ import itertools
 import math
 import operator
 from collections.abc import Iterable, Iterator
+from types import GeneratorType
 from typing import Any
 
 from nbgpu._devices import host_memory
@@ -65,6 +66,10 @@ class Input(Iterator[Any]):
         """All items of an input that is not live."""
         return list(map(tuple, self.iterator) if self._star else self.iterator)
 
+    def release(self) -> None:
+        """Let go of the iterators, as the end of a `for` loop does. A generator of its own then ends."""
+        self.iterator, self._sources, self._read_by_last = iter(()), [], {}
+
     def length(self) -> int | None:
         """The number of items, if it is known. Raises if no list could hold them."""
         lengths = [_length(iterable, iterator) for iterable, iterator in self._sources]
@@ -112,6 +117,9 @@ def _length(iterable: Any, iterator: Any) -> float | None:
         return math.prod(map(len, pools[0])) if len(pools) == 1 else None  # With two, it has been started.
     if (kind in _OVER_CONTAINERS or kind is itertools.repeat) and hasattr(kind, "__length_hint__"):
         return int(iterator.__length_hint__())
+    owner = iterator.gi_frame.f_locals.get("self") if kind is GeneratorType and iterator.gi_frame else None
+    if (bar := traits.BARS.get(type(owner))) is not None:
+        return bar.total_of(owner)
     with contextlib.suppress(Exception):  # A DataLoader over a stream has `__len__`, and no length.
         return len(iterable)
     return None
@@ -127,12 +135,12 @@ def _sources_of(item: Any) -> dict[int, object]:
     iterators = [part for part in (item if type(item) is tuple else [item]) if isinstance(part, Iterator)]
     if not iterators:
         return {}
-    first = [source for each in iterators[:_MOST_NESTED] for source in _direct_sources(each)]
-    found = Walk(first, _direct_sources, most=_MOST_SEARCHED, deepest=_MOST_NESTED - 1).finish()
+    first = [source for each in iterators[:_MOST_NESTED] for source in direct_sources(each)]
+    found = Walk(first, direct_sources, most=_MOST_SEARCHED, deepest=_MOST_NESTED - 1).finish()
     return {key: each for key, each in found.items() if type(each) not in (tuple, itertools.repeat)}
 
 
-def _direct_sources(value: object) -> list[object]:
+def direct_sources(value: object) -> list[object]:
     """The iterators that it holds, and the short tuples, since that is how `zip` and `map` hold theirs."""
     return [
         part

@@ -14,7 +14,7 @@ from nbgpu._calls.options import Options, anchored, with_defaults
 from nbgpu._calls.pool_options import say
 from nbgpu._calls.prepare import prepare
 from nbgpu._calls.results import ResultList, remember
-from nbgpu._calls.resume import take_over
+from nbgpu._calls.resume import note_sources, take_over
 from nbgpu._calls.sinks import ListSink
 from nbgpu._calls.worker_pool import WorkerPool
 from nbgpu._capture.work import Work
@@ -108,6 +108,7 @@ def _retry(results: ResultList, function: Callable[..., Any] | None, only: Seque
     if results._yielded is not None and only is None:
         results._yielded.read_the_rest(results._grow)
         results._yielded.settle()
+        note_sources(results)
         if results._yielded.is_cut_short:
             warn(
                 f"The input was cut short after {len(results):,} items, so .retry() has only these. "

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NoReturn
 from typing_extensions import Self, TypeVar
 
 from nbgpu._calls.item_states import ListedItems, YieldedItems
+from nbgpu._calls.sources import Sources
 from nbgpu._display.brief import brief, brief_error
 from nbgpu._engine.call import Call
 from nbgpu._tracking.tracker import Tracker
@@ -79,6 +80,7 @@ class ResultList(list[T]):
         self._style: Any = "item"  # how a function takes an item
         self._progress: Any = None  # what `--resume` goes on from, where the values are not enough
         self._states: ListedItems | None = None  # to tell which items were edited, if values may be reused
+        self._sources: Sources | None = None  # that its items were taken from, and no longer have them
         self._rerun: Rerun | None = None
         self._filling: Call | None = None  # the call that is putting values into it
         self._before_shown: Callable[[], None] = NoneType  # keeps its table from standing twice in a cell

@@ -1,19 +1,22 @@
 """Spares a map the items that have a value already: in earlier results, or in a checkpoint."""
 
 import os
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from nbgpu._calls.call import Request
+from nbgpu._calls.inputs import Input
 from nbgpu._calls.options import Options
 from nbgpu._calls.prepare import Uses
 from nbgpu._calls.results import Missing, Rerun, ResultList
+from nbgpu._calls.sources import Sources
 from nbgpu._capture.work import Work
 from nbgpu._environment.modules import history
 from nbgpu._environment.patches import patches
 from nbgpu._environment.seeds import Seed
 from nbgpu._environment.settings import notebook_settings
 from nbgpu._transfer.result_placement import ResultPlacement
-from nbgpu._util.errors import OptionError
+from nbgpu._util.errors import Error, OptionError
 
 if TYPE_CHECKING:
     from nbgpu._checkpoint import Checkpoint
@@ -92,6 +95,50 @@ def supersede(named: object, later: ResultList, namespace: dict[str, Any], name:
         named._rerun = Rerun(later, namespace, name)
 
 
+def input_for(
+    make_items: Callable[[], Iterable[Any]], sources: Sources, results: ResultList, earlier: object
+) -> Input:
+    """The input of a cell's `results`. What the `earlier` run has taken from the same sources comes first."""
+    taken = earlier._sources if isinstance(earlier, ResultList) else None
+    items = None
+    # A heading such as `list(rows)` must not be evaluated again, as it would take further items at once.
+    if taken is None or taken.found or not sources.go_on_from(taken):
+        items = Input(make_items())
+        sources.search(items.iterator, is_live=items.is_live)
+        results._sources = sources
+        if taken is None or not sources.go_on_from(taken):
+            return items
+    assert isinstance(earlier, ResultList)
+    if earlier._yielded is not None and not earlier._is_being_filled():
+        earlier._yielded.read_the_rest(earlier._grow)
+        earlier._yielded.settle()
+        taken.close()
+    is_cut_short = earlier._yielded is not None and earlier._yielded.is_cut_short
+    if is_cut_short and items is not None and not any(each.is_stream for each in taken.all):
+        return items
+    results._sources = taken
+    if is_cut_short:
+        raise taken.refusal("it raised or was stopped as it made one")
+    if not earlier._items:
+        raise taken.refusal("the latest run has none of them")
+    return Input(earlier._items)
+
+
+def note_sources(results: ResultList) -> None:
+    """Note where a run has left the sources of its input, if it has any."""
+    if (sources := results._sources) is not None:
+        sources.observe()
+        sources.close()
+        results._sources = sources if sources.all else None
+
+
+def no_items_left() -> Error:
+    return Error(
+        "The loop cannot be resumed: its input had items in the earlier run, and has none now. "
+        "Make that anew, and then resume."
+    )
+
+
 def take_over(results: ResultList, earlier: object) -> list[str]:
     """Fill `results` from `earlier` ones, for `--resume`. Gives the notices to show.
 
@@ -108,6 +155,8 @@ def take_over(results: ResultList, earlier: object) -> list[str]:
         raise OptionError(
             "--resume cannot use Results that are still being filled, or have lost their items."
         )
+    if len(earlier) and not len(results) and (earlier._sources is not None or earlier._lacking()):
+        raise no_items_left()
     finished = earlier._values()
     edited = earlier._edited() & finished.keys() if finished else set()
     places = {key: place for place, key in enumerate(keys_of(earlier._items)[0]) if place not in edited}

@@ -1,8 +1,10 @@
 """tqdm. A bar's copy takes the same calls but draws nothing, since the original is on the screen."""
 
+import contextlib
+import itertools
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from types import MethodType, ModuleType
 from typing import Any, NoReturn
 
@@ -99,6 +101,66 @@ def _read_bar(bar: Any) -> State:
     return list(state), list(state.values())
 
 
+def _items_of(bar: Any) -> object:
+    return own_attributes(bar).get("iterable")
+
+
+def _total_of(bar: Any) -> int | None:
+    with contextlib.suppress(Exception):  # It has neither a total nor items with a length.
+        return len(bar)
+    return None
+
+
+def _read_past(bar: Any, through: Callable[[Iterable[Any]], Iterator[Any]]) -> Callable[[], None] | None:
+    """An iteration looks at `iterable` and `disable` once, as it begins. If disabled, it only yields."""
+    items = own_attributes(bar).get("iterable")
+    if items is None or bar.disable or type(bar).__iter__.__module__.partition(".")[0] != "tqdm":
+        return None
+    stand_in = _StandIn(bar, through)
+    bar.iterable, bar.disable = stand_in, True
+    return stand_in.put_back
+
+
+class _StandIn:
+    """Takes the place of a bar's items until an iteration over the bar begins."""
+
+    def __init__(self, bar: Any, through: Callable[[Iterable[Any]], Iterator[Any]]) -> None:
+        self._bar, self._items, self._through = bar, bar.iterable, through
+
+    def __iter__(self) -> Iterator[Any]:
+        self.put_back()
+        return self._through(self._items)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def put_back(self) -> None:
+        if self._bar.iterable is self:
+            self._bar.iterable, self._bar.disable = self._items, False
+
+
+def _iterate(bar: Any, items: Iterable[Any]) -> Generator[Any, None, None]:
+    own, bar.iterable = bar.iterable, items
+    steps = iter(bar)
+    try:
+        first = list(itertools.islice(steps, 1))
+    finally:
+        bar.iterable = own
+    try:
+        yield from first
+        yield from steps
+    finally:
+        steps.close()
+
+
+def _given_items(iterable: Iterable[Any] | None = None, *_: Any, **__: Any) -> Iterable[Any] | None:
+    return iterable
+
+
+def _range_items(*bounds: int, **_: Any) -> range:
+    return range(*bounds)
+
+
 @in_worker("tqdm.notebook")
 def _use_text_bars(notebook: ModuleType) -> None:
     """Replace the widget bars, which need a browser. `tqdm.auto` and `tqdm.autonotebook` take theirs here."""
@@ -117,6 +179,10 @@ def _use_text_bars(notebook: ModuleType) -> None:
 
 reduces("tqdm", "tqdm", RECORD)(as_usual)
 traits.HOLDS_THREADS.add("tqdm", "tqdm", lambda bar: not _is_picklable(bar))
-traits.BARS.include("tqdm", "tqdm")
+traits.BARS.add("tqdm", "tqdm", traits.Bar(_items_of, _total_of, _read_past, _iterate))
+for _name in ("tqdm", "tqdm_notebook", "tqdm_asyncio", "tqdm_rich"):
+    traits.BAR_MAKERS["tqdm", _name] = _given_items
+for _name in ("trange", "tnrange", "tarange", "trrange"):
+    traits.BAR_MAKERS["tqdm", _name] = _range_items
 traits.WRITERS.include("tqdm", "tqdm")
 tables.PATCHES_ON_REQUEST["tqdm"] = "pandas"

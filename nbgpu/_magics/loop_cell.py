@@ -25,6 +25,7 @@ _TIME_MAGIC = re.compile(r"(?P<before>(?:[ \t]*(?:#.*)?\r?\n)*)[ \t]*%%time(?!\S
 def loop_cell(
     source: str,
     shell: InteractiveShell,
+    cell_id: str | None,
     *,
     out: str | None = None,
     pool: object = None,
@@ -34,8 +35,9 @@ def loop_cell(
     **given: Any,
 ) -> object:
     """Run the cell with its loops mapped, and give the value of its last expression."""
+    # Most calls need not pay for these imports.
     from nbgpu._loops.divide.cell import LoopCell
-    from nbgpu._loops.replay import explanation, running  # Most calls need not pay for these imports.
+    from nbgpu._loops.replay import explanation, history, running
 
     namespace, options = shell.user_ns, anchored(with_defaults(given))
     source, time_options = _without_time_magic(_lines_above(source, shell) + source)
@@ -43,7 +45,7 @@ def loop_cell(
         cell = LoopCell(source, shell.transform_cell)
     except SyntaxError:
         if not explain:
-            running.note_failed_start(namespace.get(out or ""), options)
+            history.note_failed_start(source, cell_id, namespace.get(out or ""), options)
         raise
     if not cell.loops:
         raise UsageError(f"%%gpu_map has no loop to map. {_BOTH_FORMS}")
@@ -51,7 +53,7 @@ def loop_cell(
         print(explanation.explain(cell, namespace, frozenset(copy)))
         return None
     workers = functools.partial(workers_of, pool)
-    setting = running.CellOptions(options, out, frozenset(copy), strict)
+    setting = running.CellOptions(options, out, frozenset(copy), strict, cell_id)
     run = running.CellRun(cell, namespace, workers, setting, Results).run
     return run() if time_options is None else _timed(run, time_options, shell)
 

@@ -3,6 +3,7 @@
 import functools
 import weakref
 from collections.abc import Callable, Iterable
+from types import CodeType
 from typing import Any, ParamSpec, TypeVar
 
 from IPython.core.error import UsageError
@@ -13,6 +14,7 @@ from nbgpu._api.pool import workers_of
 from nbgpu._api.results import Results
 from nbgpu._calls import broadcast, resume, worker_pool
 from nbgpu._calls.pool_options import PoolOptions
+from nbgpu._calls.sources import Sources
 from nbgpu._capture.work import Work
 from nbgpu._code.body import Body, compile_body
 from nbgpu._magics import showing
@@ -102,7 +104,7 @@ class GpuMagics:
             --keep-going      Run every item and raise nothing; failures are in .errors.
             --retries N       Run a failed item up to N more times.
             --timeout S       Allow each item S seconds.
-            --resume          Run only the items that -o NAME, or the checkpoint, lacks.
+            --resume          Run only what the cell's last run, or the checkpoint, lacks.
             --checkpoint DIR  Save each result in DIR as it comes; a later run reuses it.
             --to cpu|cuda     Where CUDA results land. Default: the GPU, if they fit.
             --seed N|off      Derive the items' random streams from N, not from the
@@ -125,7 +127,7 @@ class GpuMagics:
         namespace = self.shell.user_ns
         parsed = parse_map(line, namespace)
         if isinstance(parsed, dict):
-            value = loop_cell(cell, self.shell, **parsed)
+            value = loop_cell(cell, self.shell, self._cell_id("%%gpu_map"), **parsed)
             if showing.ends_in_semicolon(cell):
                 showing.hide(value, self.shell)
             return value
@@ -135,11 +137,9 @@ class GpuMagics:
         if out is not None and "resume" not in parsed.options:
             resume.supersede(results_in(namespace, out), values, namespace, out)
         body = self._compile(cell, parsed.target)
-        items = evaluate_items(parsed.expression, parsed.items, self.shell.user_global_ns, namespace)
-        if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
-            hint = f" Did you mean range({parsed.expression})?" if isinstance(items, int) else ""
-            raise UsageError(f"`{parsed.expression}` has no items: its type is {type(items).__name__}.{hint}")
-        shown = map_cell(body, items, values, namespace, unnamed, out=out, **parsed.options)
+        sources = Sources(parsed.items, parsed.expression, namespace)
+        items = functools.partial(self._items, parsed.expression, parsed.items)
+        shown = map_cell(body, items, sources, values, namespace, unnamed, out=out, **parsed.options)
         if not out and shown is values and not values.errors:
             showing.hide_needless_table(values, body, self.shell)
         return None if out else shown
@@ -300,6 +300,13 @@ class GpuMagics:
         if not cell.strip():
             raise UsageError("The cell is empty. Put the code to run on the lines below the magic.")
         return compile_body(cell, target, self.shell.transform_cell)
+
+    def _items(self, expression: str, code: CodeType) -> Any:
+        items = evaluate_items(expression, code, self.shell.user_global_ns, self.shell.user_ns)
+        if not isinstance(items, Iterable) and not hasattr(items, "__getitem__"):
+            hint = f" Did you mean range({expression})?" if isinstance(items, int) else ""
+            raise UsageError(f"`{expression}` has no items: its type is {type(items).__name__}.{hint}")
+        return items
 
     def _names(self, local_ns: dict[str, Any] | None) -> dict[str, Any]:
         """What a line magic's options can refer to, inside a function too."""

@@ -1,7 +1,7 @@
 """Runs a cell whose magic has the loop's heading, and gives its results the name of `-o`."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from nbgpu._api.futures import Job
@@ -9,9 +9,9 @@ from nbgpu._api.pool import workers_of
 from nbgpu._api.results import Results
 from nbgpu._calls import mapping, resume
 from nbgpu._calls.call import CallHandle
-from nbgpu._calls.inputs import Input
 from nbgpu._calls.options import with_defaults
 from nbgpu._calls.pool_options import say
+from nbgpu._calls.sources import Sources
 from nbgpu._capture.work import Work
 from nbgpu._code.body import Body
 from nbgpu._util.errors import warn
@@ -19,7 +19,8 @@ from nbgpu._util.errors import warn
 
 def map_cell(
     body: Body,
-    items: Iterable[Any],
+    make_items: Callable[[], Iterable[Any]],
+    sources: Sources,
     values: Results,
     namespace: dict[str, Any],
     unnamed: Results | None,
@@ -28,7 +29,7 @@ def map_cell(
     pool: object = None,
     **given: Any,
 ) -> Results | Job:
-    """Map `body` over `items`, into the empty `values`.
+    """Map `body` over the items that `make_items` takes from `sources`, into the empty `values`.
 
     `unnamed` are the results of this cell's last run, if that had no `-o`. `--resume` goes on from them.
     """
@@ -39,8 +40,16 @@ def map_cell(
     is_outdated = earlier is not named
     if options["resume"] and out is not None and unnamed is not None:
         earlier, is_outdated = unnamed, False
+    has_read = (earlier if out is not None else unnamed) if options["resume"] else None
+    items = resume.input_for(make_items, sources, values, has_read)
     workers, work = workers_of(pool), Work.of_body(body, namespace)
-    call = mapping.new_map(workers, work, Input(items), values, options, is_named=bool(out), earlier=earlier)
+    try:
+        call = mapping.new_map(workers, work, items, values, options, is_named=bool(out), earlier=earlier)
+    except BaseException:
+        resume.note_sources(values)
+        if out is not None and out not in namespace and values._sources is not None and len(values):
+            _bind(namespace, out, values)  # They have the items, which their source has no more.
+        raise
     job = namespace.get(out or "")
     if isinstance(job, Job) and not job.done():
         call.reporter.notice(
@@ -50,11 +59,16 @@ def map_cell(
     if is_outdated:
         call.reporter.notice(f"`{out}` holds an earlier run's results, and only the latest run is resumed.")
     # Their values may be large, and the name may soon be all that holds them.
-    del named, earlier, unnamed, job
+    del named, earlier, unnamed, job, has_read, items
     if options["resume"] and options["checkpoint"] is None and call.reused:
         call.reporter.notice(f"reusing {call.reused:,} of {call.total:,} results from `{out}`")
-    if not options["background"]:
-        return run_and_bind(call, values, namespace, out)
+    elif options["resume"] and options["checkpoint"] is None and not is_outdated:
+        call.reporter.notice(f"--resume finds no results for these items in `{out}`, so all of them run.")
+    try:
+        if not options["background"]:
+            return run_and_bind(call, values, namespace, out)
+    finally:
+        resume.note_sources(values)
     job = Job(call, values)
     if out is not None:
         _bind(namespace, out, job)

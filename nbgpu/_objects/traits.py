@@ -1,7 +1,7 @@
 """What the libraries' files tell about their classes, beside how to read and to pickle them."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any, NamedTuple
 
 from nbgpu._util.libraries import ClassSet, ClassTable
 
@@ -50,8 +50,46 @@ for _package, _names in {
 }.items():
     WRITERS.include(_package, _names)
 
-BARS = ClassSet()
+QUEUES = ClassSet()
+"""What gives each of its values only once, as an iterator does, but by a method such as `get`."""
+for _package, _names in {
+    "_queue": "SimpleQueue",
+    "multiprocessing": "Queue SimpleQueue _ConnectionBase",
+    "queue": "Queue",
+    "socket": "socket",
+}.items():
+    QUEUES.include(_package, _names)
+
+
+class Bar(NamedTuple):
+    """How to take a progress bar apart from its items, so that a loop can read those ahead of its count.
+
+    Args:
+        items_of: Gives the iterable that a bar is around, or None.
+        total_of: Gives the number of items that it expects, or None.
+        read_past: Given a bar and a function, has the next iteration over the bar give what the function
+            makes of its items, and neither count nor close. Gives what calls that off; or None, where the bar
+            is to be left as it is.
+        iterate: Iterates over a bar, with these items in place of its own.
+    """
+
+    items_of: Callable[[Any], object]
+    total_of: Callable[[Any], int | None]
+    read_past: Callable[[Any, Callable[[Iterable[Any]], Iterator[Any]]], Callable[[], None] | None]
+    iterate: Callable[[Any, Iterable[Any]], Generator[Any, None, None]]
+
+
+class _BarTable(ClassTable[Bar]):
+    def __contains__(self, cls: type) -> bool:
+        return bool(self.all(cls))
+
+
+BARS = _BarTable()
 """Progress bars."""
+
+BAR_MAKERS: dict[tuple[str, str], Callable[..., Iterable[Any] | None]] = {}
+"""By package and name, the functions and classes that make a bar. Given the same arguments, the value gives
+the items that the bar would be around, or None."""
 
 DRAWINGS = ClassSet()
 """Figures and their parts. Only their pickle tells their state, and merely showing them changes it."""

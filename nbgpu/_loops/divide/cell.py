@@ -9,14 +9,15 @@ from nbgpu._code.body import parse_cell, pointing_at, register_cell
 from nbgpu._loops.divide import syntax
 
 LOOPS = "<loops>"
+CALLEE = "<callee>"
 _HEADING = "# %%gpu_map"
 
 
 class LoopCell:
     """A cell, compiled so that each of its outermost loops can be mapped.
 
-    While `code` runs, the global `LOOPS` must have `items(number, iterable)`, `has_broken`,
-    and `begin(number)`, which is called before the loop's items are made and gives None.
+    While `code` runs, the global `LOOPS` must have `items(number, iterable)`, `has_broken`, and
+    `begin(number)`. That is called first, and what it gives takes the place of the heading's value if true.
     `items` gives what is left for the plain loop to go through: all, or nothing once it is mapped.
     """
 
@@ -34,6 +35,13 @@ class LoopCell:
 
     def expression(self, node: ast.expr) -> CodeType:
         return compile(ast.Expression(node), self.filename, "eval", dont_inherit=True)
+
+    def with_callees(self, node: ast.expr) -> CodeType:
+        """An expression in which each call is of what the global `CALLEE` makes of its function."""
+        node = copy.deepcopy(node)
+        for call in [each for each in ast.walk(node) if isinstance(each, ast.Call)]:
+            call.func = syntax.expression_at(call.func, "CALLEE(function)", function=call.func)
+        return self.expression(node)
 
     def unpacker(self, target: ast.expr) -> CodeType:
         """Code that binds a loop's target to the global `<item>`."""
@@ -59,7 +67,7 @@ def nested_loop(loop: ast.For) -> ast.For | None:
 
 def _hand_over(loop: ast.For, number: int) -> None:
     loop.iter = syntax.expression_at(
-        loop.iter, f"LOOPS.begin({number}) or LOOPS.items({number}, items)", items=loop.iter
+        loop.iter, f"LOOPS.items({number}, LOOPS.begin({number}) or items)", items=loop.iter
     )
     if loop.orelse:
         loop.orelse = syntax.at(loop.orelse[0], "if not LOOPS.has_broken: block", block=loop.orelse)

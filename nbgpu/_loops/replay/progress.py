@@ -3,22 +3,30 @@
 That depends on the variables. If the cell begins with `scores = []`, the earlier passes must be replayed from
 their records. If `scores` was made in another cell, it still has their part, and they must be skipped. So a
 run notes each variable of the bookkeeping at its start and at its end, and the next run compares.
+
+Without `-o`, records are kept only within an `Allowance`. Where that was not enough, the resumed run takes
+back `scores = []`: it gives the variable the value that it had as the cell began, and skips the passes.
 """
 
 import bisect
 import functools
 import io
 import pkgutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+from nbgpu._calls.pool_options import say
+from nbgpu._calls.sources import Same
 from nbgpu._capture.mementos import content_key
 from nbgpu._environment.seeds import Seed
 from nbgpu._loops.divide.program import Program
+from nbgpu._loops.divide.survey import CURRENT_FIGURE
 from nbgpu._loops.divide.variables import VariableKind
 from nbgpu._loops.records import Facet, Place, Record
 from nbgpu._loops.replay.leftovers import Leftovers
 from nbgpu._loops.replay.reading import Pass, counter_key
+from nbgpu._loops.replay.rewinding import BeforeGap, can_be_rebound
+from nbgpu._loops.replay.tape import Tape
 from nbgpu._loops.replay.variable_kinds import kind_of_value
 from nbgpu._objects import traits
 from nbgpu._objects.kinds import is_inert
@@ -29,10 +37,26 @@ from nbgpu._tracking.tracker import Tracker
 from nbgpu._util.errors import Error
 
 _START_OVER = "or run the cell without --resume"
+_ALLOWANCE = 32 << 20  # bytes
+_ALLOWANCE_WHEN_COMPLETE = 1 << 20
+_OVERHEAD = 1024  # bytes of Python's own objects, for a record, an array or an item
+_MOST_REMEMBERED = 200_000  # passes of a complete run, once another cell has begun
+
+
+class Allowance:
+    """The memory that one run of a cell may fill with the records and items of passes that are done."""
+
+    def __init__(self) -> None:
+        self.spent = 0
+
+    def claim(self, size: int) -> bool:
+        fits = self.spent + size <= _ALLOWANCE
+        self.spent += size if fits else 0
+        return fits
 
 
 class LoopProgress:
-    """The passes that one run has applied, and the records that it has not. With `keeps_records`, all."""
+    """The passes that one run has applied, and their records: all with `keeps_records`, or as many as fit."""
 
     def __init__(
         self,
@@ -41,10 +65,14 @@ class LoopProgress:
         seed: Seed | None,
         folder: str | None,
         tracker: Tracker,
+        tape: Tape,
+        allowance: Allowance,
         *,
         keeps_records: bool,
     ) -> None:
         self.seed, self.keeps_records = seed, keeps_records
+        self.tape, self._allowance = tape, allowance
+        self.is_complete = False  # the loop has ended, and no pass has failed
         self.folder = folder  # of its checkpoint
         self.applied: dict[int, tuple[object, object]] = {}  # each pass's key, before and after its replay
         self.records: dict[int, tuple[object, Record]] = {}  # with their keys
@@ -66,12 +94,26 @@ class LoopProgress:
         self._at_start: dict[str, object] = {}
         self._at_end: dict[str, object] = {}
         self._last_values: dict[str, object] = {}
+        self._after_loop: dict[str, object] = {}  # as `_at_end`, before the rest of the cell ran
+        self._values_after_loop: dict[str, object] = {}
+        self._objects: dict[str, object] = {}  # the identities of those in which the work has left something
+        self._anew: set[str] = set()  # the variables to which this run adds the earlier passes again
+        self._to_redo: set[int] = set()  # those of these passes that it has not come to
+        self._before_gap: BeforeGap | None = None
+        self._has_gap = self._has_other_shape = False
+        self._finished: set[int] = set()  # in earlier runs, as long as none of these has had to run again
+        self._keeps_item = True  # of the pass that is being replayed
         self.divide_anew(program)
 
     def divide_anew(self, program: Program) -> None:
         """Take the loop's code, which may have more bookkeeping than before."""
         self.shape, self._steps = program.plan.shape, program.steps
-        self._roles = roles = program.division.roles
+        roles = program.division.roles
+        self._outlets, self._counters = frozenset(roles.outlets), frozenset(roles.counters)
+        self._draws = any(
+            name == CURRENT_FIGURE or roles.survey.kind(name) is VariableKind.PYPLOT for name in roles.outlets
+        )
+        self._scratch = frozenset(roles.mirrored | roles.scratch)
         self.collecting, self.shared = frozenset(roles.survey.collecting), frozenset(program.division.shared)
         self._appended = roles.outlets & roles.survey.rebound
         self._names = sorted(roles.sources | roles.counters | roles.outlets - roles.survey.bound)
@@ -88,14 +130,21 @@ class LoopProgress:
     def note_replay(self, current: Pass, record: Record) -> None:
         """Note that a pass is about to be replayed from this record."""
         self.records.pop(current.index, None)
-        if self.keeps_records:
+        if self.keeps_records or self._allowance.claim(_size(record)):
             self.records[current.index] = current.key, spare_copy(record)
+        if self.tape.kept and self.folder is None:  # With a checkpoint, all items are held in any case.
+            self._keeps_item = self._allowance.claim(max(current.size - record["size"], 0) + _OVERHEAD)
+        if current.index and current.index - 1 not in self.applied and not self._has_gap:
+            self._note_gap()
         if "assigned" in record:
             self.follow(record["assigned"])
 
     def note_applied(self, index: int, key: object, key_after: object, *, has_broken: bool) -> None:
         self.applied[index] = key, key_after
         self.broke_at = index if has_broken else self.broke_at
+        self._to_redo.discard(index)
+        if not self._keeps_item:
+            self.tape.drop(index, key_after)
 
     def note_change(self, index: int) -> None:
         """Note that a pass has left the work's variables otherwise than it found them."""
@@ -120,23 +169,87 @@ class LoopProgress:
         elif is_conflict:
             self.records.pop(index, None)
 
-    def close(self) -> None:
-        """Note how the cell has left the variables."""
-        self._at_end, self._last_values = self._marks(), self._identities(self._results)
+    def end_loop(self, count: int | None) -> None:
+        """Note how the loop has left the variables. `count` is that of its passes, unless it has raised."""
+        if not self.done_steps:  # Nothing is left of them.
+            self.applied = {index: keys for index, keys in self.applied.items() if index not in self._to_redo}
+            self.broke_at = None if self.broke_at in self._to_redo else self.broke_at
+            self._to_redo = set()
+        self.is_complete = count is not None and len(self.applied) - len(self._to_redo) >= count
+        self._earlier = None
+        # What each pass overwrites is lost only if no pass is left to do that.
+        overwritten = {*self._scratch, *(path[0] for path, _ in self.changed)} if self.is_complete else set()
+        self._objects = self._identities({*overwritten, *(path[0] for path in self.traced)})
+        if not self.is_plain:
+            self._at_end = self._after_loop = self._marks()
+            self._last_values = self._values_after_loop = self._identities(self._results)
 
-    def go_on_from(self, earlier: "LoopProgress", again: frozenset[int]) -> None:
+    def close(self, *, has_ended: bool) -> None:
+        """Note how the cell has left the variables. If all went well, only a little is worth keeping."""
+        if self.keeps_records or not has_ended:
+            self._at_end, self._last_values = self._marks(), self._identities(self._results)
+        if has_ended and self.is_complete:
+            self._keep_within(_ALLOWANCE_WHEN_COMPLETE)
+
+    def set_aside(self) -> None:
+        """Keep no more than the allowance, as another cell needs the memory now."""
+        self._keep_within(_ALLOWANCE)
+        if self._before_gap is not None and self._before_gap.is_outdated:
+            self._before_gap = None
+
+    @property
+    def is_too_long(self) -> bool:
+        """Whether merely to remember its passes takes more memory than a complete run is worth."""
+        return self.is_complete and not self.keeps_records and len(self.applied) > _MOST_REMEMBERED
+
+    def variables(self) -> dict[str, object]:
+        """The present values of the variables that the loop changes."""
+        return {
+            name: self._namespace[name]
+            for name in (*self._names, *self._results, *self._objects)
+            if name in self._namespace
+        }
+
+    def has_part_left(self) -> bool:
+        """Whether a variable still has what the passes did to it."""
+        marks = self._marks()
+        return bool(self.applied) and any(
+            marks[name] == self._at_end.get(name)
+            and (_keeps_output(self._namespace.get(name)) if name in self._outlets else marks[name] != start)
+            for name, start in self._at_start.items()
+            if name in marks
+        )
+
+    def check_plain_run(self) -> None:
+        """Raise if the rest is to run in the notebook, and would do an earlier run's bookkeeping again."""
+        if (self.done_steps or self.tape.has_dropped()) and max(self.applied, default=-1) >= len(self._keys):
+            self.is_plain = False
+            raise cannot_go_on_plainly()
+        if max(self._finished, default=-1) >= len(self._keys):
+            say("--resume cannot skip the finished passes of a loop that runs in the notebook.")
+
+    def check_count(self, count: int) -> None:
+        """Raise if the input has ended before the passes that the variables have from an earlier run."""
+        is_left = self.done_steps or not self.redoes
+        if is_left and self.broke_at is None and max(self.applied, default=-1) >= count:
+            raise _other_item(count)
+
+    def go_on_from(
+        self, earlier: "LoopProgress", again: frozenset[int], before: Mapping[str, object]
+    ) -> None:
         """Decide which steps of an earlier run to do again. Raises if no choice gives the plain result.
 
-        `again` are the passes that are to run in any case.
+        `again` are the passes that are to run in any case. `before` are the earlier run's `variables`, as
+        they were when this cell began.
         """
         if earlier.is_plain:
-            raise Error(
-                "The loop cannot be resumed: it was running in the notebook, where nothing notes how far a "
-                "pass has come. Give its variables their first values again, and run it without --resume."
-            )
+            raise was_plain()
         self._lists, self.traced = dict(earlier._lists), set(earlier.traced)
         self._at_start |= {name: self._mark(name) for name in self._lists}
         left, anew = self._compare(earlier)
+        has_fewer = self.tape.length is not None and self.tape.length <= max(earlier.applied, default=-1)
+        if anew and not (again or has_fewer) and self._put_back(earlier, anew, before):
+            left, anew = left | anew, set()
         for group in self._groups():
             if group & left and group & anew:
                 raise Error(
@@ -144,9 +257,11 @@ class LoopProgress:
                     f"`{min(group & left)}` still has the earlier passes' part. Set both anew, {_START_OVER}."
                 )
             left |= group if group & left else set()
-        has_gaps = len(earlier.applied) <= max(earlier.applied, default=-1)
-        counted = left & self._roles.counters if anew else set()
-        if left and (has_gaps or earlier.half_done is not None or counted):
+        if left and not (anew or again or left & self._outlets) and earlier._can_close_gap():
+            earlier._return_to_gap()
+        counted = left & self._counters if anew else set()
+        counted |= left & earlier._anew if earlier._to_redo else set()
+        if left and (earlier._lacks_passes() or earlier.half_done is not None or counted):
             raise Error(
                 f"The loop cannot be resumed: `{min(counted or left)}` has a part of the earlier run, to "
                 "which the rest cannot be added in order. Give it its first value again, and then resume."
@@ -164,14 +279,25 @@ class LoopProgress:
         self.leftovers = earlier.leftovers
         self.again, self._earlier = again, (earlier.tracker, earlier._keys)
         self.done_steps = {n for n, step in enumerate(self._steps) if step.names & left}
-        are_values_lost = earlier._last_values != self._identities(earlier._last_values)
+        are_values_lost = not (self._has_still(earlier._last_values) and self._has_still(earlier._objects))
+        # Otherwise the names would end with the values of a pass that is not the last.
+        are_values_lost |= has_fewer or (earlier._lacks_passes() and earlier._has_records())
         self.redoes = bool(anew or (again and not left)) or (
-            are_values_lost and not left & {*self._roles.counters, *self._lists}
+            are_values_lost and not left & {*self._counters, *self._lists}
         )
+        if self.tape.has_dropped() and (anew or again or self.folder != earlier.folder):
+            raise self.tape.sources.refusal("those of its finished passes were too large to keep")
+        self.redoes &= not self.tape.has_dropped()
         self.applied, self.broke_at = dict(earlier.applied), earlier.broke_at
-        self.records = dict(earlier.records) if earlier.shape == self.shape else {}
+        self._anew, self._to_redo = anew, set(self.applied) if anew else set()
+        self._finished = (earlier._finished | earlier.applied.keys() | earlier.records.keys()) - again
+        self._has_other_shape = earlier.shape != self.shape
+        self.records = {} if self._has_other_shape else dict(earlier.records)
         if not self.redoes:
             self.changed, self._changes = dict(earlier.changed), list(earlier._changes)
+            self._allowance.spent += sum(
+                _size(self.records[at][1]) for at in self.applied.keys() & self.records
+            )
         self._at_start |= {name: mark for name, mark in earlier._at_start.items() if name in left}
 
     def is_done(self, current: Pass) -> bool:
@@ -179,16 +305,16 @@ class LoopProgress:
         if (keys := self.applied.get(current.index)) is None:
             return False
         if current.key not in keys and self.done_steps:
-            raise Error(
-                f"The loop cannot be resumed: item {current.index} is not the one that the earlier run had, "
-                f"and the variables still have that run's part. Set them anew, {_START_OVER}."
-            )
+            raise _other_item(current.index)
         return not self.redoes and current.key == keys[1]
 
     def track(self, current: Pass) -> None:
         """Give a pass the metrics, the text and the folder that it had in the earlier run."""
         index, (earlier, keys) = current.index, self._earlier or (None, [])
         self._keys.append(current.key)
+        if index in self._finished and not current.is_skipped and current.record is None:
+            self._finished = set()
+            say(f"--resume runs finished passes again, from pass {index} on: {self._why_again(current)}")
         if (
             earlier is not None
             and index < len(keys)
@@ -213,13 +339,84 @@ class LoopProgress:
         has_counters = counter_key(record["counters"]) == (current.counter_key or counter_key(()))
         return record["shape"] == self.shape and has_counters and not is_outdated
 
+    def _why_again(self, current: Pass) -> str:
+        index, keys = current.index, self._earlier[1] if self._earlier else []
+        if current.key not in (*keys[index : index + 1], *self.applied.get(index, ())):
+            return "their items are not the same."
+        if self._has_other_shape or index in self.records:
+            return "the bookkeeping, or a variable that they read, is not the same."
+        return "their records were not kept. `-o NAME` keeps all."
+
+    def _has_records(self) -> bool:
+        """Whether each pass that has been applied can be replayed."""
+        return self.applied.keys() <= self.records.keys() or self.folder is not None
+
+    def _lacks_passes(self) -> bool:
+        """Whether a pass is missing before the last that has been applied."""
+        return len(self.applied) <= max(self.applied, default=-1)
+
+    def _note_gap(self) -> None:
+        self._has_gap = True
+        if not self._lacks_passes():
+            changing = [name for name in self._names if name not in self._outlets]
+            self._before_gap = BeforeGap(len(self.applied), changing, self._results, self._namespace)
+
+    def _can_close_gap(self) -> bool:
+        """Whether all that the passes after a failed one have done can be taken back."""
+        is_seen = not (self._changes or self._lists or self._draws) and self.half_done is None
+        gap = self._before_gap
+        return gap is not None and is_seen and self._lacks_passes() and not self.tape.has_dropped(gap.index)
+
+    def _return_to_gap(self) -> None:
+        """Take back the bookkeeping of the passes after the first failed one. Their records stay."""
+        gap = self._before_gap
+        assert gap is not None
+        if gap.restore():
+            self._finished |= self.applied.keys()
+            self.applied = {index: keys for index, keys in self.applied.items() if index < gap.index}
+            self.broke_at = self._before_gap = None
+            self.end_loop(None)
+
+    def _put_back(self, earlier: "LoopProgress", anew: set[str], before: Mapping[str, object]) -> bool:
+        """Give variables that the cell has set anew their values from `before`, if that spares passes.
+
+        Those must be what the earlier loop left, and be all that its passes have done.
+        """
+        is_same = earlier.shape == self.shape
+        if not is_same or (earlier._has_records() and not self.tape.has_dropped()):
+            return False
+        has_other_effects = earlier._changes or earlier._lists or self._draws or anew & self._outlets
+        if has_other_effects or earlier._to_redo or not self._has_still(earlier._objects):
+            return False
+        if earlier.half_done is not None or (earlier._lacks_passes() and not earlier._can_close_gap()):
+            return False
+        for name in anew:
+            if name not in before or self._at_start[name] != earlier._at_start.get(name):
+                return False
+            if _content(before[name]) != earlier._after_loop.get(name):
+                return False
+        results = {name: before.get(name) for name in earlier._values_after_loop}
+        if _identities(results) != earlier._values_after_loop or not can_be_rebound(anew, self._namespace):
+            return False
+        self._namespace.update({name: before[name] for name in {*anew, *results} & before.keys()})
+        return True
+
+    def _keep_within(self, most: int) -> None:
+        """Let go of the records, and of the finished passes' items, if they take more than so many bytes."""
+        if not self.keeps_records and sum(_size(record) for _, record in self.records.values()) > most:
+            self._finished |= self.records.keys()
+            self.records = {}
+        if self._allowance.spent > most or (self.folder is not None and self.is_complete):
+            for index, (_, key) in self.applied.items() if self.tape.kept else ():
+                self.tape.drop(index, key)
+
     def _compare(self, earlier: "LoopProgress") -> tuple[set[str], set[str]]:
         """The variables that are as the earlier run left them, and those that are as it found them."""
         left, anew = set(self._appended if earlier.applied else ()), set[str]()
         for name, now in self._at_start.items():
             start, end = earlier._at_start.get(name), earlier._at_end.get(name)
             value = self._namespace.get(name)
-            if name in self._roles.outlets:
+            if name in self._outlets:
                 is_appended = isinstance(value, io.IOBase) and "a" in str(getattr(value, "mode", ""))
                 is_lasting = is_appended or now == end
                 (left if is_lasting else anew).update(
@@ -255,23 +452,61 @@ class LoopProgress:
                 value = functools.reduce(
                     part_at, steps, pkgutil.resolve_name(root) if ":" in root else self._namespace[root]
                 )
-            return _Same(value) if name in self._roles.outlets else content_key(value)
         except Exception:
             return id(value)
+        return Same(value) if name in self._outlets else _content(value)
+
+    def _has_still(self, identities: dict[str, object]) -> bool:
+        return identities == self._identities(identities)
 
     def _identities(self, names: Iterable[str]) -> dict[str, object]:
-        values = {name: self._namespace.get(name) for name in names}
-        return {name: repr(value) if is_inert(value) else id(value) for name, value in values.items()}
+        return _identities({name: self._namespace.get(name) for name in names})
 
 
-class _Same:
-    """Equal to another that holds the very same object."""
+def was_plain() -> Error:
+    return Error(
+        "The loop cannot be resumed: it was running in the notebook, where nothing notes how far a "
+        "pass has come. Give its variables their first values again, and run it without --resume."
+    )
 
-    def __init__(self, value: object) -> None:
-        self._value = value
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Same) and other._value is self._value
+def cannot_go_on_plainly() -> Error:
+    return Error(
+        "The loop cannot be resumed: it has to run in the notebook now, where no pass can be skipped. "
+        "Give its variables and its input their first values again, and run it without --resume."
+    )
+
+
+def _other_item(index: int) -> Error:
+    return Error(
+        f"The loop cannot be resumed: item {index} is not the one that the earlier run had, "
+        f"and the variables still have that run's part. Set them anew, {_START_OVER}."
+    )
+
+
+def _size(record: Record) -> int:
+    return record["size"] + _OVERHEAD * (1 + len(record["leaves"]))
+
+
+def _content(value: object) -> object:
+    try:
+        return content_key(value)
+    except Exception:
+        return id(value)
+
+
+def _identities(values: Mapping[str, object]) -> dict[str, object]:
+    """What tells each value from another, without keeping it alive."""
+    return {name: _identity(value) for name, value in values.items()}
+
+
+def _identity(value: object) -> object:
+    if not is_inert(value):
+        return id(value)
+    try:
+        return hash(repr(value))
+    except ValueError:  # A whole number has too many digits.
+        return hash(value)
 
 
 def _keeps_output(value: object) -> bool:

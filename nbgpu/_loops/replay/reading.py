@@ -13,6 +13,7 @@ from nbgpu._loops.conflicts import Conflict, LateConflict, Remedy
 from nbgpu._loops.divide.program import Program
 from nbgpu._loops.records import Record
 from nbgpu._loops.replay.grid import Targets
+from nbgpu._loops.replay.tape import Dropped, Tape
 from nbgpu._loops.replay.undo import Snapshot
 from nbgpu._loops.streams import GENERATORS, set_states, states_of
 from nbgpu._objects.kinds import is_inert
@@ -50,9 +51,7 @@ class PassReader:
     the replay, as the plain loop would, and must give the same passes.
     """
 
-    def __init__(
-        self, program: Program, passes: Iterator[Targets], namespace: dict[str, Any], *, is_live: bool
-    ) -> None:
+    def __init__(self, program: Program, passes: Tape, namespace: dict[str, Any], *, is_live: bool) -> None:
         self.is_live = is_live
         self.shadow: Iterator[Targets] | None = None
         self.shadowed = ""  # the variable for whose sake there is one
@@ -112,13 +111,21 @@ class PassReader:
 
     def rest(self) -> Iterator[Targets]:
         """All passes that are left, each read only when it is due."""
+        tape = self._passes
+        tape.go_on_plainly()
         while self._waiting and (self.shadow is None or self._waiting[0].is_confirmed):
             current = self._waiting.popleft()
             self._restore_item(current)
             yield current.targets
+            self.note_finished()
         if self.shadow is None and self.error is not None:
             raise self.error
-        yield from self._passes if self.shadow is None else self.shadow
+        for targets in tape if self.shadow is None else self.shadow:
+            yield targets
+            if self.shadow is None:
+                self.note_finished()
+            else:
+                tape.bars.count_one()
 
     def begin_shadow(self, passes: Iterator[Targets], name: str, current: Pass) -> bool:
         """Take a second reading, which is to go on after this pass. False if it has not that same pass."""
@@ -155,6 +162,8 @@ class PassReader:
 
     def key_of(self, targets: Targets) -> object:
         """A value that is equal for targets with equal content."""
+        if type(targets) is Dropped:
+            return targets.key
         values = self._values(targets)
         return repr(values) if is_plain(values) else list(map(self._key_of_value, values))
 
@@ -165,6 +174,7 @@ class PassReader:
 
     def note_finished(self) -> None:
         """Note that the oldest pass has had all its effects, and has not ended the loop."""
+        self._passes.bars.note_finished()
 
     def confirm(self, current: Pass, *, follows_gap: bool) -> None:
         """Raise unless the passes before it have left this one's item and counters as the worker had them."""
@@ -178,7 +188,8 @@ class PassReader:
                     raise Conflict(
                         reason, [name], Remedy.RETRY, advice="Give each pass an object of its own."
                     )
-                current.is_overwritten = self._reuses_buffer = True
+                current.is_overwritten = True
+                self._note_reuse()
         if current.is_overwritten and (needed := self._needed_by_bookkeeping(current)):
             reason = f"the input puts each item into the same `{needed}`, which the bookkeeping needs later"
             raise Conflict(reason, [needed], advice=_YIELD_A_COPY)
@@ -217,7 +228,8 @@ class PassReader:
             raise
         if previous is not None and is_intact:
             previous.is_overwritten = self.key_of(previous.targets) != previous.key
-            self._reuses_buffer |= previous.is_overwritten
+            if previous.is_overwritten:
+                self._note_reuse()
         if targets is None:
             self._previous, self.is_exhausted = None, True
             return None
@@ -226,6 +238,9 @@ class PassReader:
             current.saved = Snapshot(each for each in self._values(targets) if not self._is_captured(each))
         self.count += 1
         return current
+
+    def _note_reuse(self) -> None:
+        self._reuses_buffer, self._passes.loss = True, "it has put each into the same object"
 
     def _restore_item(self, current: Pass) -> None:
         """Put a pass's item back into a buffer that the input has used again."""

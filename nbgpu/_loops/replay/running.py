@@ -5,13 +5,16 @@ import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable, Sequence, Set
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 from nbgpu._calls.inputs import Input
 from nbgpu._calls.options import Options, with_defaults
 from nbgpu._calls.pool_options import say
 from nbgpu._calls.results import ResultList, remember
+from nbgpu._calls.resume import no_items_left
+from nbgpu._calls.sources import Sources
 from nbgpu._calls.worker_pool import WorkerPool
 from nbgpu._environment import seeds
 from nbgpu._loops.conflicts import Conflict
@@ -21,20 +24,20 @@ from nbgpu._loops.divide.division import Division
 from nbgpu._loops.divide.program import Program
 from nbgpu._loops.divide.survey import LoopSurvey
 from nbgpu._loops.divide.variables import VariableKind
+from nbgpu._loops.replay import history
+from nbgpu._loops.replay.bars import Bars
 from nbgpu._loops.replay.driver import refuse_retry
 from nbgpu._loops.replay.grid import Grid, has_plain_target
+from nbgpu._loops.replay.history import CellText, LoopKey, body_text
 from nbgpu._loops.replay.mapped_loop import MappedLoop, run_plainly
-from nbgpu._loops.replay.progress import LoopProgress
+from nbgpu._loops.replay.progress import Allowance, LoopProgress, cannot_go_on_plainly, was_plain
 from nbgpu._loops.replay.shadow import Shadow
+from nbgpu._loops.replay.tape import Tape
 from nbgpu._loops.replay.variable_kinds import Variables
 from nbgpu._util.errors import Error, OptionError
+from nbgpu._util.signals import interrupts_ignored
 
 _ONLY_IN_WORKERS = ("checkpoint", "timeout", "retries", "keep_going", "isolate")
-
-LoopKey = tuple[str, int]
-"""A loop's targets, and how many loops with these its cell has mapped before it."""
-
-_latest: dict[LoopKey, LoopProgress] = {}  # of the last cell, unless it ran to its end
 
 
 class CellOptions(NamedTuple):
@@ -44,6 +47,7 @@ class CellOptions(NamedTuple):
     out: str | None
     copied: frozenset[str]
     is_strict: bool
+    cell_id: str | None
 
     def why_strict(self) -> str:
         """The option that rules out a plain run, if one does."""
@@ -69,29 +73,54 @@ class CellRun:
         self._again: dict[LoopKey, frozenset[int]] = {}  # the passes that `.retry(only=)` names
         self._unmapped: dict[int, str] = {}  # by line, why a loop has no work for the workers
         self._told: set[str] = set()  # the lines that have been said, as a loop may run many times
-        self._earlier = _take_history(namespace.get(self._out or ""), self._options)
+        self._text = CellText.of(cell, options.cell_id)
+        self._run = history.begin(self._text, namespace.get(self._out or ""), self._options)
+        self._earlier, self._was_plain = dict(self._run.loops), frozenset(self._run.plain)
+        self._before = {key: each.variables() for key, each in self._earlier.items()}  # the cell begins
+        self._allowance = Allowance()
+        self._plain: list[ast.For] = []  # the loops that have been left to the cell's own `for`
+        self._sources: Sources | None = None  # of the loop that is about to begin
 
     def run(self) -> object:
         """Give the value of the cell's last expression."""
-        global _latest
-        namespace, has_ended = self._namespace, False
+        namespace, run, has_ended = self._namespace, self._run, False
         namespace[LOOPS] = self
         try:
+            self._check_resume()
             exec(self._cell.code, namespace)
             value, has_ended = self._cell.value and eval(self._cell.value, namespace), True
+        except BaseException as error:
+            run.has_stopped_in_plain |= self._is_in_plain_loop(error)
+            raise
         finally:
             namespace.pop(LOOPS, None)
-            for progress in self._history.values() if self._out or not has_ended else ():
-                progress.close()
-            _latest = {} if has_ended else self._earlier | self._history
+            for progress in self._history.values():
+                progress.close(has_ended=has_ended)
+            if self._history or has_ended:
+                run.note_end(self._text, has_ended=has_ended)
+            run.loops = dict(self._history) if has_ended else run.loops
+            run.plain.update(map(body_text, self._plain))
+            self._earlier, self._before = {}, {}
+            history.end(run, is_resumed=self._options["resume"])
         if not (self._history or self._told):
             for line in self._unmapped:
                 self._tell_unmapped(line)
         return value
 
-    def begin(self, number: int) -> None:
-        """Say so if a loop is about to run a model in its heading, before that takes its time."""
+    def begin(self, number: int) -> Iterable[Any] | None:
+        """Prepare for a loop's heading. Gives a stand-in for its value if it must not be evaluated again."""
         loop = self._cell.loops[number]
+        code, text = self._cell.expression(loop.iter), ast.unparse(loop.iter)
+        form = [ast.dump(part) for each in _nest(loop) for part in (each.target, each.iter)]
+        self._sources = sources = Sources(code, text, self._namespace, form)
+        earlier = self._earlier_of(loop)
+        if earlier is not None and not earlier.tape.sources.found and self._tape_for(loop, sources):
+            return iter(())  # As `list(rows)` does, it would take further items at once.
+        self._tell_of_models(loop)
+        return None
+
+    def _tell_of_models(self, loop: ast.For) -> None:
+        """Say so if a loop is about to run a model in its heading, before that takes its time."""
         describe = Variables(self._namespace, frozenset(), {})
         for call in (each for each in syntax.walk(loop.iter) if isinstance(each, ast.Call) and each.args):
             variable = describe(syntax.root(call.func) or "")
@@ -107,18 +136,49 @@ class CellRun:
 
     def items(self, number: int, iterable: Any) -> Iterable[Any]:
         """What the cell's own `for` goes through: nothing if this has run the loop, and else its items."""
-        cell, namespace = self._cell, self._namespace
-        loop, self.has_broken = cell.loops[number], False
+        loop, self.has_broken = self._cell.loops[number], False
         if not has_plain_target(loop):
             advice = "Loop over a name, and assign that in the body's first line."
             self._fall_back(Conflict("its target is no plain name", lines=[loop.lineno], advice=advice), loop)
             return iterable  # type: ignore[no-any-return]
-        items = Input(iterable)
-        length = None if syntax.may_break(loop.body) else items.length()  # It may have no end.
-        head = list(itertools.islice(items, 1))
+        sources, items, self._sources = self._sources, Input(iterable), None
+        assert sources is not None
+        del iterable  # A traceback holds this frame, and must not keep a generator from ending.
+        sources.search(items.iterator, is_live=items.is_live)
+        if (tape := self._tape_for(loop, sources)) is not None:
+            return self._play(loop, tape, sources)
+        bars = Bars()
+        try:
+            plain = self._read_and_map(loop, items, sources, bars)
+        except BaseException:
+            bars.close()
+            if not any(each.tape.sources is sources and sources.all for each in self._history.values()):
+                items.release()
+            raise
+        if plain is not None:
+            return _closing(plain, bars) if bars else plain
+        bars.close()
+        items.release()
+        return ()
+
+    def _read_and_map(
+        self, loop: ast.For, items: Input, sources: Sources, bars: Bars
+    ) -> Iterable[Any] | None:
+        """Run the loop, or else give its items."""
+        cell, namespace = self._cell, self._namespace
+        length = _length(items, loop)
+        bars.take(sources.bars)
+        try:
+            head = list(itertools.islice(items, 1))
+        finally:
+            bars.let_go()
+            sources.observe()
+            bars.keeps_log = bool(sources.all)
         if not head:
-            return ()
-        grid = Grid(cell, loop, itertools.chain(iter(head), items), namespace, is_live=items.is_live)
+            self._check_empty(loop)
+            return None
+        all_items = itertools.chain(iter(head), items)
+        grid = Grid(cell, loop, all_items, namespace, sources, bars, is_live=items.is_live)
         division = None
         with contextlib.suppress(Conflict):  # As a grid it may be sound. If not, this comes again.
             division = self._divide(grid)
@@ -126,30 +186,116 @@ class CellRun:
             self._unmapped[loop.lineno] = division.why_at_home()
             if len(cell.loops) == 1:
                 self._tell_unmapped(loop.lineno)
+            self._begin_plainly(loop)
             return itertools.chain(head, items.iterator)
-        shadow = Shadow(loop, items.iterator, namespace, cell.filename)
+        shadow = Shadow(cell, loop, items.iterator, sources, namespace)
         while nested_loop(grid.levels[-1]) and grid.deepen(self._describer(grid)):
             division = length = None
         if grid.first is not None:
             try:
                 division = division or self._divide(grid)
-                shadow.changed_by(division)
+                if shadow.changed_by(division) and (bars or division.may_break):
+                    length = None  # Any pass may turn out to be the last.
             except Conflict as found:
                 conflict = found
             else:
-                del head
+                del head, all_items
                 self._map(grid, shadow, division, length)
-                return self._end_grid(grid)
+                self._end_grid(grid)
+                return None
             self._fall_back(conflict, loop, grid)
             if len(grid.levels) == 1:
                 return itertools.chain(head, items.iterator)
-            run_plainly(cell, grid, grid.passes(), namespace)
-        return self._end_grid(grid)
+            run_plainly(cell, grid, grid.plain_passes(), namespace)
+        self._end_grid(grid)
+        return None
 
-    def _end_grid(self, grid: Grid) -> Iterable[Any]:
+    def _play(self, loop: ast.For, tape: Tape, sources: Sources) -> Iterable[Any]:
+        """Go on with an earlier run's passes, which its sources no longer have."""
+        cell, namespace, bars = self._cell, self._namespace, tape.bars
+        grid = Grid(cell, loop, (), namespace, tape.sources, bars, is_live=tape.is_live)
+        grid.play(tape)
+        shadow = Shadow(cell, loop, None, tape.sources, namespace)
+        try:
+            bars.restart(sources.bars)
+            sources.observe()
+            division = self._divide(grid)
+            shadow.changed_by(division)
+        except Conflict:
+            raise self._refusal(cannot_go_on_plainly()) from None
+        else:
+            self._map(grid, shadow, division, tape.length)
+        finally:
+            bars.close()
+        self._end_grid(grid)
+        return ()
+
+    def _key(self, loop: ast.For) -> LoopKey:
+        targets = ", ".join(sorted(syntax.names_bound(loop.target)))
+        return targets, sum(each == targets for each, _ in self._history)
+
+    def _earlier_of(self, loop: ast.For) -> LoopProgress | None:
+        """The earlier run of a loop, if that was mapped. One that was not had no key, and has none now."""
+        if not self._earlier or body_text(loop) in self._was_plain:
+            return None
+        return self._earlier.get(self._key(loop))
+
+    def _tape_for(self, loop: ast.For, sources: Sources) -> Tape | None:
+        """The earlier run's passes, if that has taken them from the same sources."""
+        earlier = self._earlier_of(loop)
+        if earlier is None or not earlier.tape.kept:
+            return None
+        tape = earlier.tape
+        try:
+            if not sources.go_on_from(tape.sources):
+                return None
+            if tape.loss and any(each.is_stream for each in tape.sources.all):
+                raise tape.sources.refusal(tape.loss)
+        except Error as error:
+            raise self._refusal(error) from None
+        return None if tape.loss else tape
+
+    def _check_resume(self) -> None:
+        """Before the cell does anything, raise if it cannot be resumed, or say so if there is no need."""
+        if not self._options["resume"]:
+            return
+        if self._run.has_stopped_in_plain or any(each.is_plain for each in self._earlier.values()):
+            raise was_plain()
+        if not self._earlier and self._options["checkpoint"] is None:
+            say("--resume finds no earlier run of this cell to go on from, so all of it runs.")
+
+    def _check_empty(self, loop: ast.For) -> None:
+        earlier = self._earlier_of(loop)
+        if earlier is not None and self._options["resume"]:
+            raise self._refusal(no_items_left())
+
+    def _begin_plainly(self, loop: ast.For) -> None:
+        """Note that a loop runs in the notebook from its start. Raise if that does passes a second time."""
+        earlier = self._earlier_of(loop)
+        if earlier is not None and earlier.has_part_left():
+            raise self._refusal(cannot_go_on_plainly())
+        if earlier is not None and earlier.applied:
+            self._tell("--resume cannot skip the finished passes of a loop that runs in the notebook.")
+        if loop not in self._plain:
+            self._plain.append(loop)
+
+    def _is_in_plain_loop(self, error: BaseException) -> bool:
+        for frame, line in traceback.walk_tb(error.__traceback__):
+            if frame.f_code is self._cell.code:
+                return any(each.lineno <= line <= (each.body[-1].end_lineno or 0) for each in self._plain)
+        return False
+
+    def _refusal(self, error: Error) -> Error:
+        """Take back what the cell has assigned to its loops' variables, as it cannot be resumed after all."""
+        for values in () if self._history else self._before.values():
+            self._namespace.update(values)
+        return error
+
+    def _end_grid(self, grid: Grid) -> None:
         outer = syntax.names_bound(*(level.target for level in grid.levels[:-1]))
         self._namespace.update({name: grid.latest[name] for name in outer & grid.latest.keys()})
-        return ()
+        for name in grid.latest.keys() - outer:
+            del grid.latest[name]
 
     def _fall_back(self, conflict: Conflict, loop: ast.For, grid: Grid | None = None) -> None:
         """Say that a loop is to run plainly from its start, or raise if it must not."""
@@ -158,6 +304,7 @@ class CellRun:
         if why_strict := self._why_strict(survey):
             raise conflict.refusal(self._cell.lines, why_strict)
         self._tell(conflict.notice(self._cell.lines))
+        self._begin_plainly(loop)
 
     def _survey(self, loop: ast.For, grid: Grid | None) -> LoopSurvey:
         return LoopSurvey(syntax.names_bound(loop.target), loop.body, self._describer(grid))
@@ -202,30 +349,44 @@ class CellRun:
         cell, namespace, loop = self._cell, self._namespace, grid.levels[0]
         for name in sorted(self._given.copied - namespace.keys()):
             raise OptionError(f"`{name}` cannot be copied: the notebook has no such variable.")
-        heading, divide = ", ".join(sorted(division.survey.targets)), self._divider(grid, shadow)
-        key = heading, sum(each == heading for each, _ in self._history)
+        key, divide = self._key(loop), self._divider(grid, shadow)
         folder, division = self._folder(division, divide)
         earlier = self._earlier.get(key)
         if earlier is not None and not (self._options["resume"] or earlier.folder == folder):
             earlier = None
+        if earlier is None and self._options["resume"] and self._earlier:
+            self._tell(f"--resume finds no earlier run of the loop in line {loop.lineno}, so all of it runs.")
         if earlier is not None and (earlier.collecting or earlier.shared):
             with contextlib.suppress(Conflict):
                 division = divide(earlier.collecting, earlier.shared)
         source = "".join(cell.lines[loop.lineno - 1 : loop.body[-1].end_lineno])
         program, results = Program(division, source, cell.filename), self._new_results()
-        self._history[key] = progress = self._progress(program, results, folder, earlier, key)
+        why_strict, tape = self._why_strict(division.survey), grid.passes()
+        tape.length = length
+        progress = self._progress(program, results, folder, tape, earlier, key)
+        self._history[key] = self._run.loops[key] = progress
+        self._earlier.pop(key, None)
+        tape.before_plain_run = progress.check_plain_run
         for line, model in division.models_at_home()[:1]:
             needed = max(step.source for step in program.steps if step.line == line)
             self._tell(
                 f"line {line} runs `{model}` in the notebook, one pass after another, since it needs "
                 f"`{needed}`. --explain shows more."
             )
-        mapped = MappedLoop(cell, grid, shadow, program, divide, self._why_strict(division.survey))
+        mapped = MappedLoop(cell, grid, shadow, program, divide, why_strict)
         if self._out is not None:
-            results._progress, namespace[self._out] = self._history, results
+            results._progress, namespace[self._out] = self._run, results
+        self._run.is_named, count = self._out is not None, None
         try:
             self.has_broken = mapped.run(self._pool(), namespace, self._options, results, progress, length)
+            progress.check_count(len(results))
+            count = len(results)
         finally:
+            with interrupts_ignored():
+                progress.end_loop(count)
+                tape.close(has_ended=count is not None)
+            if count is None:
+                _tell_of_reading_ahead(progress)
             if self._out is not None and results._origin is not None:
                 results._origin = results._origin._replace(retry=functools.partial(self._retry, key))
 
@@ -249,7 +410,7 @@ class CellRun:
         if function is not None:
             refuse_retry()
         namespace, out = self._namespace, self._out or ""
-        if not self._history or namespace.get(out) is not results:
+        if not self._run.loops or namespace.get(out) is not results:
             raise Error(
                 f"`{out}` no longer holds these passes, so they cannot be retried. Run their cell again."
             )
@@ -270,33 +431,53 @@ class CellRun:
         program: Program,
         results: ResultList,
         folder: str | None,
+        tape: Tape,
         earlier: LoopProgress | None,
         key: LoopKey,
     ) -> LoopProgress:
         option = self._options["seed"]
         seed = seeds.peek() if option is None else seeds.choose_seed(option)
+        tracker, is_named = results._tracker, self._out is not None
         progress = LoopProgress(
-            program, self._namespace, seed, folder, results._tracker, keeps_records=self._out is not None
+            program, self._namespace, seed, folder, tracker, tape, self._allowance, keeps_records=is_named
         )
         if earlier is not None:
-            progress.go_on_from(earlier, self._again.get(key, frozenset()))
+            try:
+                progress.go_on_from(earlier, self._again.get(key, frozenset()), self._before[key])
+            except Error as error:
+                raise self._refusal(error) from None
+            del self._before[key]
             progress.seed = earlier.seed if option is None else seed
         return progress
 
 
-def note_failed_start(named: object, options: Options) -> None:
-    """Count a cell that does not compile as the latest run. `named` is what the name of `-o` holds."""
-    global _latest
-    _latest = _take_history(named, options)
+def _nest(loop: ast.For) -> list[ast.For]:
+    """A loop, and those that may become one grid with it."""
+    inner = nested_loop(loop)
+    return [loop, *(_nest(inner) if inner else ())]
 
 
-def _take_history(named: object, options: Options) -> dict[LoopKey, LoopProgress]:
-    """The earlier loops that a run goes on from. All else is forgotten: only the latest run is resumed."""
-    global _latest
-    latest, _latest = _latest, {}
-    history: dict[LoopKey, LoopProgress] = (isinstance(named, ResultList) and named._progress) or {}
-    if options["resume"]:
-        return history or latest
-    earlier = {key: each for key, each in latest.items() if each.folder and options["checkpoint"]}
-    history.clear()
-    return earlier
+def _length(items: Input, loop: ast.For) -> int | None:
+    try:
+        return items.length()
+    except OptionError:
+        if syntax.may_break(loop.body):  # Its items need have no end.
+            return None
+        raise
+
+
+def _closing(items: Iterable[Any], bars: Bars) -> Iterator[Any]:
+    bars.keeps_log = False
+    try:
+        yield from items
+    finally:
+        bars.close()
+
+
+def _tell_of_reading_ahead(progress: LoopProgress) -> None:
+    """Say so if a loop that has stopped leaves less in its sources than the plain loop would."""
+    tape = progress.tape
+    ahead = len(tape.kept) - max(progress.applied, default=-1) - 2
+    if ahead > 0 and tape.sources.found and not (tape.loss or progress.is_plain):
+        name = tape.sources.found[0].name
+        say(f"`{name}` has been read ahead, for {ahead:,} more of the passes. --resume has their items.")

@@ -9,15 +9,18 @@ import ast
 import collections
 import functools
 import gc
-from collections.abc import Iterable, Iterator, Set
+from collections.abc import Iterable, Set
 from types import FunctionType, GeneratorType, ModuleType
 from typing import Any
 
+from nbgpu._calls.sources import Sources
 from nbgpu._code.names import Facts, code_facts
 from nbgpu._code.paths import callee_word
 from nbgpu._loops.conflicts import Conflict
 from nbgpu._loops.divide import syntax
+from nbgpu._loops.divide.cell import CALLEE, LoopCell
 from nbgpu._loops.divide.division import Division
+from nbgpu._loops.replay.bars import without_bar
 from nbgpu._loops.replay.variable_kinds import is_outlet
 from nbgpu._loops.replay.work_variables import owners_of
 from nbgpu._objects.kinds import is_inert
@@ -59,23 +62,19 @@ class InputReach:
 class Shadow:
     """Decides whether the input of one loop needs a second reading, and makes the items for that."""
 
-    def __init__(self, loop: ast.For, iterator: object, namespace: dict[str, Any], filename: str) -> None:
+    def __init__(
+        self, cell: LoopCell, loop: ast.For, iterator: object, sources: Sources, namespace: dict[str, Any]
+    ) -> None:
         self.reach = InputReach(iterator, namespace)
-        self._loop, self._namespace, self._filename = loop, namespace, filename
+        self._cell, self._loop, self._sources, self._namespace = cell, loop, sources, namespace
         self._named = {name: namespace[name] for name in syntax.names_read(loop.iter) & namespace.keys()}
-        self._used_up = sorted(name for name, value in self._named.items() if isinstance(value, Iterator))
-        is_lasting = self._used_up or any(map(is_outlet, self._named.values()))
+        is_lasting = sources.all or sources.has_unknown or any(map(is_outlet, self._named.values()))
         self.is_possible = not (self.reach.runs_code or is_lasting)
 
     def changed_by(self, division: Division) -> set[str]:
         """The input's variables that the bookkeeping changes. Raises if no shadow could prove the items."""
         roles, survey, reach, lines = division.roles, division.survey, self.reach, [self._loop.lineno]
-        for name in self._used_up:
-            if division.may_break or name in roles.kept:
-                reason = f"reading `{name}` ahead would use up more of it than the loop does"
-                raise Conflict(
-                    reason, lines=lines, advice=f"Go through a list instead, as in `list({name})`."
-                )
+        self._check_sources(division)
         if isinstance(self._loop.iter, ast.Call) and callee_word(self._loop.iter) in ("walk", "fwalk"):
             for name in sorted({write.name for write in survey.writes(*survey.body)} & survey.targets):
                 reason = f"the loop changes `{name}`, which decides where the walk goes next"
@@ -99,8 +98,21 @@ class Shadow:
 
     def items(self) -> Any:
         """The loop's items, made anew from the variables that the loop began with."""
-        items = ast.Expression(syntax.without_bar(self._loop.iter))
-        return eval(compile(items, self._filename, "eval", dont_inherit=True), self._namespace | self._named)
+        names = self._namespace | self._named | {CALLEE: without_bar}
+        return eval(self._cell.with_callees(self._loop.iter), names)
+
+    def _check_sources(self, division: Division) -> None:
+        """Raise if it would show that the sources are read ahead: after a `break`, or in the loop's body."""
+        lines, read = [self._loop.lineno], division.survey.reads(*division.survey.body)
+        advice = "If nothing needs the rest of it afterwards, make a list of the items first."
+        for source in self._sources.found:
+            is_read = source.is_stream and not read.isdisjoint(source.variables)
+            if (division.may_break or is_read) and not source.is_bars_own:
+                reason = f"reading `{source.name}` ahead would use up more of it than the loop does"
+                raise Conflict(reason, lines=lines, advice=advice)
+        if division.may_break and self._sources.has_unknown:
+            reason = "reading ahead would call the function in `iter` more often than the loop does"
+            raise Conflict(reason, lines=lines, advice=advice)
 
 
 def _notebook_facts(value: object, namespace: dict[str, Any]) -> Facts | None:
