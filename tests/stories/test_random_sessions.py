@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
+    initialize,
     invariant,
     precondition,
     rule,
@@ -142,17 +143,135 @@ class Session(RuleBasedStateMachine):
         return cell
 
 
-@pytest.mark.timeout(1200)
-@few_and_many(2, 10)
-def test_every_value_is_what_the_notebook_says(notebook, marks, forget, examples):
-    folders = (f"saved-{number}" for number in itertools.count())
+PASSES = 6
+PASS = """
+import itertools, queue
+def tenfold(n):
+    for trouble in ("fail", "stop"):
+        if count(f"{trouble} {era} {n}"):
+            mark(trouble)
+            1 / 0 if trouble == "fail" else time.sleep(600)
+    mark(f"ran {era} {n}")
+    return n * 10
+"""
+# The cell that makes the input, and the loop's heading.
+INPUTS = [
+    ("", f"n in range({PASSES})"),
+    (f"rest = itertools.product(range({PASSES}), 'a')", "n, _ in rest"),
+    (f"rest = (str(n) for n in range({PASSES}))", "n, _ in enumerate(rest)"),
+    (f"q = queue.SimpleQueue()\nfor n in range({PASSES + 1}): q.put(n)", f"n in iter(q.get, {PASSES})"),
+]
+FORMS = {
+    "heading": "%%gpu_map {heading} -o rows {options}\ntenfold(n)",
+    "rows of this cell": "%%gpu_map {options}\nrows = []\nfor {heading}:\n    rows.append(tenfold(n))",
+    "rows of another cell": "%%gpu_map {options}\nfor {heading}:\n    rows.append(tenfold(n))",
+}
+OTHER_CELLS = [
+    "%%gpu_map\nothers = []\nfor n in range(3):\n    others.append(os.path.join('a', str(n)))",
+    "%%gpu_map\nfor n in range(3):\n    os.path.join('a', n)",
+    "%%gpu_map n in range(3)\nn",
+]
+attempts = {
+    "trouble": st.sampled_from([None, "fail", "fail", "stop"]),
+    "place": st.integers(0, PASSES - 1),
+    "keeps_going": st.booleans(),
+    "is_named": st.booleans(),
+}
+beginnings = {"form": st.sampled_from(list(FORMS)), "source": st.sampled_from(INPUTS), **attempts}
+
+
+class Resumes(RuleBasedStateMachine):
+    """One loop is run, and resumed any number of times. No row comes twice, and none is computed again."""
+
+    def __init__(self, notebook, marks, eras):
+        super().__init__()
+        self.notebook, self.marks, self.eras = notebook, marks, eras
+        notebook.run(PASS)
+
+    @initialize(**beginnings)
+    def begin(self, form, source, **attempt):
+        self.form, (before, self.heading), self.era = form, source, next(self.eras)
+        self.runs = {}  # for each row that has been recorded, how often its pass had run by then
+        self.was_stopped = False
+        self.notebook.run(f"era, rows = {self.era}, []\n{before}")
+        if form == "heading":
+            self.notebook.run("del rows")
+        self.run("", **attempt)
+
+    # These have no preconditions, since which passes finish differs from run to run.
+    @rule(**beginnings)
+    def begin_anew(self, **beginning):
+        if self.runs is None or len(self.runs) == PASSES:
+            self.begin(**beginning)
+
+    @rule(**attempts)
+    def resume(self, **attempt):
+        self.run("--resume", **attempt)
+
+    @rule()
+    def resume_to_the_end(self):
+        self.run("--resume", None, 0, keeps_going=False, is_named=False)
+
+    @rule(code=st.sampled_from(OTHER_CELLS))
+    def run_another_cell(self, code):
+        self.notebook.attempt(code)
+
+    def run(self, options, trouble, place, keeps_going, is_named):
+        if self.runs is None:  # Its items are lost.
+            return
+        options += " --keep-going" * keeps_going + " -o passes" * (is_named and self.form != "heading")
+        if self.marks.count(f"ran {self.era} {place}") or (trouble == "stop" and self.may_have_lost_items()):
+            trouble = None
+        stops = self.marks.count("stop")
+        self.marks.set(f"{trouble} {self.era} {place}")
+        cell = self.notebook.start(FORMS[self.form].format(heading=self.heading, options=options))
+        if trouble == "stop":
+            self.marks.wait("stop", stops + 1)
+            self.notebook.interrupt()
+        self.notebook.finish(cell)
+        self.marks.clear(f"{trouble} {self.era} {place}")
+        if self.was_stopped and "was stopped as it made one" in cell.message:
+            self.runs = None
+            return
+        self.was_stopped |= trouble == "stop"
+        assert cell.error == (None if keeps_going and trouble == "fail" else ERRORS[trouble]), cell.traceback
+        self.check_rows(place if trouble else None)
+
+    def may_have_lost_items(self):
+        """Whether a stop may have come in the middle of reading, so that no pass will begin."""
+        return self.was_stopped and "range" not in self.heading
+
+    def check_rows(self, lacking):
+        rows = self.notebook.value("list(rows.completed.values())" if self.form == "heading" else "rows")
+        numbers = [row // 10 for row in rows]
+        assert numbers == sorted(set(numbers)) and lacking not in numbers
+        assert lacking is not None or numbers == list(range(PASSES))
+        counts = {n: self.marks.count(f"ran {self.era} {n}") for n in range(PASSES)}
+        assert self.runs.items() <= counts.items()
+        self.runs |= {n: counts[n] for n in numbers}
+
+
+def run_machine(make, examples, steps):
     limits = settings(
         max_examples=examples,
-        stateful_step_count=25,
+        stateful_step_count=steps,
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),
         phases=[Phase.generate],  # Which items finish before a failure differs from run to run.
     )
-    start = seed(int(os.environ.get("NBGPU_TEST_SEED", 13)))(lambda: Session(notebook, marks, next(folders)))
-    run_state_machine_as_test(start, settings=limits)
+    run_state_machine_as_test(seed(int(os.environ.get("NBGPU_TEST_SEED", 13)))(make), settings=limits)
+
+
+@pytest.mark.timeout(1200)
+@few_and_many(2, 10)
+def test_every_value_is_what_the_notebook_says(notebook, marks, forget, examples):
+    folders = (f"saved-{number}" for number in itertools.count())
+    run_machine(lambda: Session(notebook, marks, next(folders)), examples, 25)
+
+
+@pytest.mark.timeout(1200)
+@few_and_many(4, 40)
+def test_a_resumed_loop_has_each_row_once(notebook, marks, examples):
+    eras = itertools.count()
+    run_machine(lambda: Resumes(notebook, marks, eras), examples, 12)
