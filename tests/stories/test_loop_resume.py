@@ -100,6 +100,15 @@ def test_after_the_end_there_is_nothing_left_to_do(notebook, marks, opening):
     assert notebook.value("out") == ALL and runs(marks) == [1] * 8
 
 
+def test_a_name_that_is_added_does_not_bring_back_an_older_run(notebook, marks):
+    notebook.run("%%gpu_map -o passes\nfor i in range(2):\n    out.append(int(np.sign(i)))")
+    notebook.run("out = []")
+    notebook.fail(f"%%gpu_map\n{loop()}")
+    marks.set("mended")
+    notebook.run(f"%%gpu_map -o passes --resume\n{loop()}")
+    assert notebook.value("out") == ALL and runs(marks) == [1] * 8
+
+
 def test_a_cell_that_has_not_run_says_so_and_takes_nothing_from_another(notebook, marks):
     notebook.run("%%gpu_map\nfor i in range(3):\n    mark(f'first {i}')")
     cell = notebook.run("%%gpu_map --resume\nfor i in range(3):\n    mark('second')")
@@ -119,6 +128,14 @@ def test_a_loop_that_ran_in_the_notebook_from_its_start_is_not_run_over(notebook
     assert "runs in the notebook" in notebook.fail(f"%%gpu_map\n{cell}").text
     assert "cannot be resumed" in notebook.fail(f"%%gpu_map --resume\n{cell}").message
     assert notebook.value("out") == [0, 1, 2]
+
+
+def test_a_typo_in_a_later_loop_without_work_costs_no_pass(notebook, marks):
+    marks.set("mended")
+    cell = loop(opening="out = []") + "\nfor row in out:\n    print(row, {})"
+    notebook.fail(f"%%gpu_map\n{cell.format('misspelt')}")
+    assert "7 8" in notebook.run(f"%%gpu_map --resume\n{cell.format('len(out)')}").text
+    assert runs(marks) == [1] * 8
 
 
 def test_a_run_that_is_remembered_keeps_no_variable_alive(notebook, marks):

@@ -6,6 +6,7 @@ taken whose cell was most like this one.
 
 import ast
 import dataclasses
+import itertools
 import os
 import weakref
 from collections.abc import Callable
@@ -72,6 +73,7 @@ class Run:
     has_stopped_in_plain: bool = False  # such a loop was running when the cell raised
     has_ended: bool = False
     is_named: bool = False  # the results of `-o` hold it
+    number: int = 0  # a later run has a higher one
     former_texts: list[CellText] = dataclasses.field(default_factory=list)
 
     def note_end(self, text: CellText, *, has_ended: bool) -> None:
@@ -89,6 +91,7 @@ class Run:
 
 
 _runs: list[Callable[[], Run | None]] = []  # the latest last
+_numbers = itertools.count(1)
 
 
 def body_text(loop: ast.For) -> str:
@@ -99,7 +102,7 @@ def begin(text: CellText, named: object, options: Options) -> Run:
     """The run that a cell goes on from, or else a new one. `named` is what the name of `-o` holds."""
     runs, own = _remembered(), _run_in(named)
     if options["resume"]:
-        run = own if own and own.loops else _most_alike(text, runs) or Run(text)
+        run = _to_resume(text, own if own and own.loops else None, runs) or Run(text)
     else:
         run = Run(text)
         stopped = _most_alike(text, [each for each in runs if not each.has_ended])
@@ -121,7 +124,7 @@ def begin(text: CellText, named: object, options: Options) -> Run:
 
 def end(run: Run, *, is_resumed: bool) -> None:
     """Remember a run. However early it has failed, the earlier runs of its cell are not to be resumed."""
-    runs = _remembered()
+    runs, run.number = _remembered(), next(_numbers)
     if not (run.loops or run.has_ended or is_resumed):
         runs = [each for each in runs if not run.text.is_version_of(each.text)]
     if run.loops or not run.has_ended:
@@ -145,6 +148,14 @@ def note_failed_start(source: str, cell_id: str | None, named: object, options: 
         return cell_id == text.cell_id if cell_id and text.cell_id else not lines.isdisjoint(text.headings)
 
     _remember([each for each in _remembered() if each is not own and not is_its(each.text)])
+
+
+def _to_resume(text: CellText, own: Run | None, runs: list[Run]) -> Run | None:
+    """The run that the name of `-o` holds, unless the cell has run since without a name."""
+    if own is None:
+        return _most_alike(text, runs)
+    later = _most_alike(text, [each for each in runs if each.number > own.number and not each.is_named])
+    return later if later and later.likeness(text) >= own.likeness(text) else own
 
 
 def _most_alike(text: CellText, runs: list[Run]) -> Run | None:

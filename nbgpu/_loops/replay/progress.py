@@ -36,6 +36,7 @@ from nbgpu._objects.patches import snapshot
 from nbgpu._tracking.tracker import Tracker
 from nbgpu._util.errors import Error
 
+NO_SKIPPING = "--resume cannot skip the finished passes of a loop that runs in the notebook."
 _START_OVER = "or run the cell without --resume"
 _ALLOWANCE = 32 << 20  # bytes
 _ALLOWANCE_WHEN_COMPLETE = 1 << 20
@@ -226,7 +227,7 @@ class LoopProgress:
             self.is_plain = False
             raise cannot_go_on_plainly()
         if max(self._finished, default=-1) >= len(self._keys):
-            say("--resume cannot skip the finished passes of a loop that runs in the notebook.")
+            say(NO_SKIPPING)
 
     def check_count(self, count: int) -> None:
         """Raise if the input has ended before the passes that the variables have from an earlier run."""

@@ -5,7 +5,6 @@ import contextlib
 import functools
 import itertools
 import os
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
@@ -13,7 +12,6 @@ from nbgpu._calls.inputs import Input
 from nbgpu._calls.options import Options, with_defaults
 from nbgpu._calls.pool_options import say
 from nbgpu._calls.results import ResultList, remember
-from nbgpu._calls.resume import no_items_left
 from nbgpu._calls.sources import Sources
 from nbgpu._calls.worker_pool import WorkerPool
 from nbgpu._environment import seeds
@@ -24,13 +22,13 @@ from nbgpu._loops.divide.division import Division
 from nbgpu._loops.divide.program import Program
 from nbgpu._loops.divide.survey import LoopSurvey
 from nbgpu._loops.divide.variables import VariableKind
-from nbgpu._loops.replay import history
 from nbgpu._loops.replay.bars import Bars
 from nbgpu._loops.replay.driver import refuse_retry
 from nbgpu._loops.replay.grid import Grid, has_plain_target
-from nbgpu._loops.replay.history import CellText, LoopKey, body_text
+from nbgpu._loops.replay.history import LoopKey
 from nbgpu._loops.replay.mapped_loop import MappedLoop, run_plainly
-from nbgpu._loops.replay.progress import Allowance, LoopProgress, cannot_go_on_plainly, was_plain
+from nbgpu._loops.replay.progress import Allowance, LoopProgress, cannot_go_on_plainly
+from nbgpu._loops.replay.resuming import Resumption
 from nbgpu._loops.replay.shadow import Shadow
 from nbgpu._loops.replay.tape import Tape
 from nbgpu._loops.replay.variable_kinds import Variables
@@ -69,40 +67,30 @@ class CellRun:
         self.has_broken = False
         self._cell, self._namespace, self._pool, self._given = cell, namespace, pool, options
         self._options, self._out, self._new_results = options.of_calls, options.out, new_results
-        self._history: dict[LoopKey, LoopProgress] = {}
         self._again: dict[LoopKey, frozenset[int]] = {}  # the passes that `.retry(only=)` names
         self._unmapped: dict[int, str] = {}  # by line, why a loop has no work for the workers
         self._told: set[str] = set()  # the lines that have been said, as a loop may run many times
-        self._text = CellText.of(cell, options.cell_id)
-        self._run = history.begin(self._text, namespace.get(self._out or ""), self._options)
-        self._earlier, self._was_plain = dict(self._run.loops), frozenset(self._run.plain)
-        self._before = {key: each.variables() for key, each in self._earlier.items()}  # the cell begins
+        named = namespace.get(self._out or "")
+        self._resumption = Resumption(cell, options.cell_id, namespace, named, self._options, self._tell)
+        self._mapped = self._resumption.loops
         self._allowance = Allowance()
-        self._plain: list[ast.For] = []  # the loops that have been left to the cell's own `for`
         self._sources: Sources | None = None  # of the loop that is about to begin
 
     def run(self) -> object:
         """Give the value of the cell's last expression."""
-        namespace, run, has_ended = self._namespace, self._run, False
+        namespace, resumption = self._namespace, self._resumption
         namespace[LOOPS] = self
         try:
-            self._check_resume()
+            resumption.begin()
             exec(self._cell.code, namespace)
-            value, has_ended = self._cell.value and eval(self._cell.value, namespace), True
+            value = self._cell.value and eval(self._cell.value, namespace)
         except BaseException as error:
-            run.has_stopped_in_plain |= self._is_in_plain_loop(error)
+            resumption.end(error)
             raise
         finally:
             namespace.pop(LOOPS, None)
-            for progress in self._history.values():
-                progress.close(has_ended=has_ended)
-            if self._history or has_ended:
-                run.note_end(self._text, has_ended=has_ended)
-            run.loops = dict(self._history) if has_ended else run.loops
-            run.plain.update(map(body_text, self._plain))
-            self._earlier, self._before = {}, {}
-            history.end(run, is_resumed=self._options["resume"])
-        if not (self._history or self._told):
+        resumption.end(None)
+        if not (self._mapped or self._told):
             for line in self._unmapped:
                 self._tell_unmapped(line)
         return value
@@ -113,8 +101,7 @@ class CellRun:
         code, text = self._cell.expression(loop.iter), ast.unparse(loop.iter)
         form = [ast.dump(part) for each in _nest(loop) for part in (each.target, each.iter)]
         self._sources = sources = Sources(code, text, self._namespace, form)
-        earlier = self._earlier_of(loop)
-        if earlier is not None and not earlier.tape.sources.found and self._tape_for(loop, sources):
+        if self._resumption.tape_for(loop, sources, is_evaluated=False) is not None:
             return iter(())  # As `list(rows)` does, it would take further items at once.
         self._tell_of_models(loop)
         return None
@@ -145,14 +132,15 @@ class CellRun:
         assert sources is not None
         del iterable  # A traceback holds this frame, and must not keep a generator from ending.
         sources.search(items.iterator, is_live=items.is_live)
-        if (tape := self._tape_for(loop, sources)) is not None:
+        tape = self._resumption.tape_for(loop, sources, is_evaluated=True)
+        if tape is not None:
             return self._play(loop, tape, sources)
         bars = Bars()
         try:
             plain = self._read_and_map(loop, items, sources, bars)
         except BaseException:
             bars.close()
-            if not any(each.tape.sources is sources and sources.all for each in self._history.values()):
+            if not any(each.tape.sources is sources and sources.all for each in self._mapped.values()):
                 items.release()
             raise
         if plain is not None:
@@ -175,7 +163,7 @@ class CellRun:
             sources.observe()
             bars.keeps_log = bool(sources.all)
         if not head:
-            self._check_empty(loop)
+            self._resumption.note_empty(loop)
             return None
         all_items = itertools.chain(iter(head), items)
         grid = Grid(cell, loop, all_items, namespace, sources, bars, is_live=items.is_live)
@@ -186,7 +174,7 @@ class CellRun:
             self._unmapped[loop.lineno] = division.why_at_home()
             if len(cell.loops) == 1:
                 self._tell_unmapped(loop.lineno)
-            self._begin_plainly(loop)
+            self._resumption.note_plain(loop)
             return itertools.chain(head, items.iterator)
         shadow = Shadow(cell, loop, items.iterator, sources, namespace)
         while nested_loop(grid.levels[-1]) and grid.deepen(self._describer(grid)):
@@ -222,74 +210,13 @@ class CellRun:
             division = self._divide(grid)
             shadow.changed_by(division)
         except Conflict:
-            raise self._refusal(cannot_go_on_plainly()) from None
+            raise self._resumption.refusal(cannot_go_on_plainly()) from None
         else:
             self._map(grid, shadow, division, tape.length)
         finally:
             bars.close()
         self._end_grid(grid)
         return ()
-
-    def _key(self, loop: ast.For) -> LoopKey:
-        targets = ", ".join(sorted(syntax.names_bound(loop.target)))
-        return targets, sum(each == targets for each, _ in self._history)
-
-    def _earlier_of(self, loop: ast.For) -> LoopProgress | None:
-        """The earlier run of a loop, if that was mapped. One that was not had no key, and has none now."""
-        if not self._earlier or body_text(loop) in self._was_plain:
-            return None
-        return self._earlier.get(self._key(loop))
-
-    def _tape_for(self, loop: ast.For, sources: Sources) -> Tape | None:
-        """The earlier run's passes, if that has taken them from the same sources."""
-        earlier = self._earlier_of(loop)
-        if earlier is None or not earlier.tape.kept:
-            return None
-        tape = earlier.tape
-        try:
-            if not sources.go_on_from(tape.sources):
-                return None
-            if tape.loss and any(each.is_stream for each in tape.sources.all):
-                raise tape.sources.refusal(tape.loss)
-        except Error as error:
-            raise self._refusal(error) from None
-        return None if tape.loss else tape
-
-    def _check_resume(self) -> None:
-        """Before the cell does anything, raise if it cannot be resumed, or say so if there is no need."""
-        if not self._options["resume"]:
-            return
-        if self._run.has_stopped_in_plain or any(each.is_plain for each in self._earlier.values()):
-            raise was_plain()
-        if not self._earlier and self._options["checkpoint"] is None:
-            say("--resume finds no earlier run of this cell to go on from, so all of it runs.")
-
-    def _check_empty(self, loop: ast.For) -> None:
-        earlier = self._earlier_of(loop)
-        if earlier is not None and self._options["resume"]:
-            raise self._refusal(no_items_left())
-
-    def _begin_plainly(self, loop: ast.For) -> None:
-        """Note that a loop runs in the notebook from its start. Raise if that does passes a second time."""
-        earlier = self._earlier_of(loop)
-        if earlier is not None and earlier.has_part_left():
-            raise self._refusal(cannot_go_on_plainly())
-        if earlier is not None and earlier.applied:
-            self._tell("--resume cannot skip the finished passes of a loop that runs in the notebook.")
-        if loop not in self._plain:
-            self._plain.append(loop)
-
-    def _is_in_plain_loop(self, error: BaseException) -> bool:
-        for frame, line in traceback.walk_tb(error.__traceback__):
-            if frame.f_code is self._cell.code:
-                return any(each.lineno <= line <= (each.body[-1].end_lineno or 0) for each in self._plain)
-        return False
-
-    def _refusal(self, error: Error) -> Error:
-        """Take back what the cell has assigned to its loops' variables, as it cannot be resumed after all."""
-        for values in () if self._history else self._before.values():
-            self._namespace.update(values)
-        return error
 
     def _end_grid(self, grid: Grid) -> None:
         outer = syntax.names_bound(*(level.target for level in grid.levels[:-1]))
@@ -304,7 +231,7 @@ class CellRun:
         if why_strict := self._why_strict(survey):
             raise conflict.refusal(self._cell.lines, why_strict)
         self._tell(conflict.notice(self._cell.lines))
-        self._begin_plainly(loop)
+        self._resumption.note_plain(loop)
 
     def _survey(self, loop: ast.For, grid: Grid | None) -> LoopSurvey:
         return LoopSurvey(syntax.names_bound(loop.target), loop.body, self._describer(grid))
@@ -349,13 +276,9 @@ class CellRun:
         cell, namespace, loop = self._cell, self._namespace, grid.levels[0]
         for name in sorted(self._given.copied - namespace.keys()):
             raise OptionError(f"`{name}` cannot be copied: the notebook has no such variable.")
-        key, divide = self._key(loop), self._divider(grid, shadow)
+        key, divide = self._resumption.key(loop), self._divider(grid, shadow)
         folder, division = self._folder(division, divide)
-        earlier = self._earlier.get(key)
-        if earlier is not None and not (self._options["resume"] or earlier.folder == folder):
-            earlier = None
-        if earlier is None and self._options["resume"] and self._earlier:
-            self._tell(f"--resume finds no earlier run of the loop in line {loop.lineno}, so all of it runs.")
+        earlier = self._resumption.earlier(loop, folder)
         if earlier is not None and (earlier.collecting or earlier.shared):
             with contextlib.suppress(Conflict):
                 division = divide(earlier.collecting, earlier.shared)
@@ -363,9 +286,8 @@ class CellRun:
         program, results = Program(division, source, cell.filename), self._new_results()
         why_strict, tape = self._why_strict(division.survey), grid.passes()
         tape.length = length
-        progress = self._progress(program, results, folder, tape, earlier, key)
-        self._history[key] = self._run.loops[key] = progress
-        self._earlier.pop(key, None)
+        progress = self._progress(program, results, folder, tape, earlier)
+        self._resumption.add(key, progress, earlier, self._again.get(key, frozenset()))
         tape.before_plain_run = progress.check_plain_run
         for line, model in division.models_at_home()[:1]:
             needed = max(step.source for step in program.steps if step.line == line)
@@ -375,8 +297,8 @@ class CellRun:
             )
         mapped = MappedLoop(cell, grid, shadow, program, divide, why_strict)
         if self._out is not None:
-            results._progress, namespace[self._out] = self._run, results
-        self._run.is_named, count = self._out is not None, None
+            results._progress, namespace[self._out] = self._resumption.run, results
+        self._resumption.run.is_named, count = self._out is not None, None
         try:
             self.has_broken = mapped.run(self._pool(), namespace, self._options, results, progress, length)
             progress.check_count(len(results))
@@ -398,7 +320,7 @@ class CellRun:
         checkpoint = self._options["checkpoint"]
         if checkpoint is None:
             return None, division
-        folder = os.path.join(checkpoint, f"loop-{len(self._history) + 1}")
+        folder = os.path.join(checkpoint, f"loop-{len(self._mapped) + 1}")
         if not division.is_basic and os.path.isdir(folder):
             with contextlib.suppress(Conflict):
                 basic = divide(is_basic=True)
@@ -410,7 +332,7 @@ class CellRun:
         if function is not None:
             refuse_retry()
         namespace, out = self._namespace, self._out or ""
-        if not self._run.loops or namespace.get(out) is not results:
+        if not self._resumption.run.loops or namespace.get(out) is not results:
             raise Error(
                 f"`{out}` no longer holds these passes, so they cannot be retried. Run their cell again."
             )
@@ -433,7 +355,6 @@ class CellRun:
         folder: str | None,
         tape: Tape,
         earlier: LoopProgress | None,
-        key: LoopKey,
     ) -> LoopProgress:
         option = self._options["seed"]
         seed = seeds.peek() if option is None else seeds.choose_seed(option)
@@ -441,13 +362,8 @@ class CellRun:
         progress = LoopProgress(
             program, self._namespace, seed, folder, tracker, tape, self._allowance, keeps_records=is_named
         )
-        if earlier is not None:
-            try:
-                progress.go_on_from(earlier, self._again.get(key, frozenset()), self._before[key])
-            except Error as error:
-                raise self._refusal(error) from None
-            del self._before[key]
-            progress.seed = earlier.seed if option is None else seed
+        if earlier is not None and option is None:
+            progress.seed = earlier.seed
         return progress
 
 
