@@ -229,7 +229,8 @@ def _held_by(value: Any) -> Iterable[object]:
     """What an object holds, and what the user's code in it names."""
     cls = type(value)
     if issubclass(cls, dict):
-        return () if dict.__contains__(value, "__builtins__") else dict.values(value)
+        is_globals = dict.__contains__(value, "__builtins__") or dict.__contains__(value, "__spec__")
+        return () if is_globals else dict.values(value)
     if cls is list or cls is tuple:
         return value[: _MOST_PARTS + 1]  # type: ignore[no-any-return]
     if issubclass(cls, ModuleType | io.IOBase | logging.Logger) or cls in traits.QUEUES:

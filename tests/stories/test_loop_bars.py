@@ -32,6 +32,8 @@ LOOPS = {
     "last in zip": f"for y, x in zip(range(3), tqdm('abcd', **sys.shown)):\n  {STEP}",
     "filtered": f"for x in (n for n in trange(7, **sys.shown) if n % 3):\n  {STEP}",
     "empty": f"for x in tqdm([], **sys.shown):\n  {STEP}",
+    "a list that is written to": "xs = [0, 1, 2]\nfor i, x in enumerate(tqdm(xs, **sys.shown)):\n"
+    f"  xs[i] = f(x + 1)[0]\n  {STEP}",
     "break": f"for x in trange(9, **sys.shown):\n  {STEP}\n  if x == 3: break",
     "an error in the work": f"for x in trange(9, **sys.shown):\n  y = f(1 / (3 - x))\n  {STEP}",
     "an error in the items": f"for x in tqdm((1 / (3 - n) for n in range(9)), **sys.shown):\n  {STEP}",
@@ -50,6 +52,8 @@ IN_THE_NOTEBOOK = {
     "from the start": "y = 0\nfor x in trange(9, **sys.shown):\n"
     "  y = f(y)[0]\n  events.append(y)\n  if x == 3: break",
     "midway": "for x in trange(7, **sys.shown):\n  events.append(drifts(x)[0])",
+    "a list that grows": "xs = [0, 1]\nfor x in tqdm(xs, **sys.shown):\n  y = f(x)[0]\n"
+    "  if len(xs) < 5: xs.append(y)",
     "without work": "for x in trange(3, **sys.shown):\n  events.append(x)",
 }
 

@@ -64,6 +64,7 @@ class PassReader:
         self._waiting: collections.deque[Pass] = collections.deque()  # read, and not part of a round
         self._reuses_buffer = False
         self._has_patched = False
+        self._is_uncounted = False  # a pass has finished, and the bars have not been told
         self.begin_round(program, lambda _: False)
 
     def begin_round(self, program: Program, is_captured: Callable[[object], bool]) -> None:
@@ -111,21 +112,23 @@ class PassReader:
 
     def rest(self) -> Iterator[Targets]:
         """All passes that are left, each read only when it is due."""
-        tape = self._passes
-        tape.go_on_plainly()
+        self._passes.go_on_plainly()
         while self._waiting and (self.shadow is None or self._waiting[0].is_confirmed):
             current = self._waiting.popleft()
             self._restore_item(current)
+            self._move_bars()
             yield current.targets
             self.note_finished()
         if self.shadow is None and self.error is not None:
             raise self.error
-        for targets in tape if self.shadow is None else self.shadow:
+        if self._is_uncounted:
+            self._passes.bars.count_one()
+        for targets in self._passes if self.shadow is None else self.shadow:
             yield targets
             if self.shadow is None:
                 self.note_finished()
             else:
-                tape.bars.count_one()
+                self._passes.bars.count_one()
 
     def begin_shadow(self, passes: Iterator[Targets], name: str, current: Pass) -> bool:
         """Take a second reading, which is to go on after this pass. False if it has not that same pass."""
@@ -174,7 +177,9 @@ class PassReader:
 
     def note_finished(self) -> None:
         """Note that the oldest pass has had all its effects, and has not ended the loop."""
-        self._passes.bars.note_finished()
+        self._is_uncounted = True
+        if self.shadow is None:  # Otherwise only the shadow can tell whether the bars have come to their end.
+            self._move_bars()
 
     def confirm(self, current: Pass, *, follows_gap: bool) -> None:
         """Raise unless the passes before it have left this one's item and counters as the worker had them."""
@@ -206,11 +211,13 @@ class PassReader:
     def is_next(self, current: Pass | None) -> bool:
         """Whether the shadow agrees. If not, `rest` begins with what it has in that place."""
         if self.shadow is None or (current and current.is_confirmed):
+            self._move_bars()
             return True
         targets = next(self.shadow, None)
         if self._are_equal(targets, current) if targets and current else not (targets or current):
             if current:
                 current.is_confirmed = True
+            self._move_bars()
             return True
         self.shadow = itertools.chain([targets] if targets else [], self.shadow)
         return False
@@ -238,6 +245,11 @@ class PassReader:
             current.saved = Snapshot(each for each in self._values(targets) if not self._is_captured(each))
         self.count += 1
         return current
+
+    def _move_bars(self) -> None:
+        if self._is_uncounted:
+            self._is_uncounted = False
+            self._passes.bars.note_finished()
 
     def _note_reuse(self) -> None:
         self._reuses_buffer, self._passes.loss = True, "it has put each into the same object"
