@@ -43,10 +43,12 @@ class Input(Iterator[Any]):
         iterators = [iter(each) for each in iterables]
         self.iterator = iterators[0] if len(iterators) == 1 else zip(*iterators, strict=False)
         self.is_live = not all(map(_runs_no_user_code, iterators))  # whether the user's code makes the items
+        self.asked = 0  # how often an item has been asked for
         self._sources, self._star = list(zip(iterables, iterators, strict=True)), star
         self._read_by_last: dict[int, object] = {}
 
     def __next__(self) -> Any:
+        self.asked += 1
         item = next(self.iterator)
         if self.is_live and type(item) not in ATOMS:
             item = _with_groups_read(item)

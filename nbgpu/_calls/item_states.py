@@ -81,12 +81,16 @@ class YieldedItems:
         self._items.append(item)
 
     @contextlib.contextmanager
-    def reading(self) -> Iterator[None]:
-        """Give up the input if the block raises: it may have lost an item, and a generator has ended."""
+    def reading(self, noted: Callable[[], int] = lambda: -1) -> Iterator[None]:
+        """Give up the input if the block raises: it may have lost an item, and a generator has ended.
+
+        That is not so if the number of items that have been `noted` is all that were asked for.
+        """
         try:
             yield
         except BaseException:
-            self.end(is_whole=False)
+            if self.unread is None or self.unread.asked != noted():
+                self.end(is_whole=False)
             raise
 
     def end(self, *, is_whole: bool) -> None:

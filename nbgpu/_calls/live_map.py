@@ -85,7 +85,7 @@ class LiveMap:
         call, feed, has_lent = self.call, self._feed, self._has_lent
         running = list(call.payloads or ()) if has_lent else []
         first, self._began = feed.added, monotonic()
-        with self._yielded.reading():
+        with self._yielded.reading(self._results.__len__):
             self._reader.read(room if feed.is_light or not has_lent else 1, self._is_time_to_look)
         if not feed.has_more:
             self._yielded.end(is_whole=feed.error is None)

@@ -138,3 +138,17 @@ def test_another_cell_does_not_resume_a_run_without_a_name(notebook):
     notebook.run("%%gpu_map i in range(2)\n'first'")
     notebook.run("%%gpu_map i in range(2) -o r --resume\n'second'")
     assert notebook.value("list(r)") == ["second"] * 2
+
+
+def test_a_stop_while_an_item_is_packed_loses_nothing_of_its_generator(notebook, marks):
+    notebook.run("""
+class Number(int):
+    def __reduce__(self):
+        if self == 2 and len(nbgpu.last()) == 3 and mark("stopped") == 1:
+            raise KeyboardInterrupt
+        return int, (int(self),)
+rest = (Number(n) for n in range(5))""")
+    cell = "%%gpu_map n in rest -o r{}\n-n"
+    assert notebook.fail(cell.format("")).error == "KeyboardInterrupt"
+    notebook.run(cell.format(" --resume"))
+    assert notebook.value("list(r)") == [0, -1, -2, -3, -4]
