@@ -56,7 +56,7 @@ def test_resume_adds_only_the_rest_to_variables_of_an_earlier_cell(notebook, mar
     assert notebook.value("out, total, y") == WHOLE and runs(marks)[:4] == [1, 1, 2, 1]
 
 
-@pytest.mark.parametrize(("options", "first_runs"), [("", 2), ("-o passes", 1), ("--checkpoint saved", 1)])
+@pytest.mark.parametrize(("options", "first_runs"), [("", 1), ("-o passes", 1), ("--checkpoint saved", 1)])
 def test_resume_does_all_again_for_variables_that_the_cell_sets_anew(notebook, marks, options, first_runs):
     notebook.fail(f"%%gpu_map {options}\n{FIRST_VALUES}\n{LOOP}")
     marks.set("mended")
@@ -186,11 +186,13 @@ for i in range(4):
     assert notebook.value("out, total") == ([0, 1, 2, 3], 6)
 
 
-def test_keep_going_leaves_out_all_of_a_failed_pass(notebook):
+def test_keep_going_leaves_out_all_of_a_failed_pass(notebook, marks):
     cell = notebook.run(f"%%gpu_map --keep-going -o passes\n{LOOP}")
     assert notebook.value("out, kinds(passes)") == ([0, 10, 30, 40], {2: "ValueError"})
     assert "1 of 5 items failed" in cell.stderr
-    assert "cannot be added in order" in notebook.fail(f"%%gpu_map -o passes --resume\n{LOOP}").message
+    marks.set("mended")
+    notebook.run(f"%%gpu_map -o passes --resume\n{LOOP}")
+    assert notebook.value("out, total, y") == WHOLE
 
 
 def test_an_interrupt_keeps_the_later_passes_for_resume(notebook, marks):
