@@ -5,9 +5,11 @@ import functools
 import gc
 import itertools
 import statistics
+import tempfile
 import textwrap
 import time
 import types
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -162,14 +164,38 @@ def stateful_loop(bench):
     _beside_the_plain_cell(bench, "stateful-loop", "model = Recurrence()", body)
 
 
+def saving_loop(bench):
+    body = """time.sleep(0.02)
+torch.save(net.state_dict(), f"{folder}/{number}.pt")
+append_line(f"{folder}/log", number)
+outputs.append(net(batch).detach().cpu())"""
+    with tempfile.TemporaryDirectory() as folder:
+        _beside_the_plain_cell(bench, "saving-loop", f"net, folder = small_network(), {folder!r}", body)
+        numbers = Path(folder, "log").read_text().split()
+        count = bench.scaled(100, 6)
+        check(numbers, [str(at % count) for at in range(2 * (1 + bench.scaled(5, 1)) * count)])
+
+
+def reading_loop(bench):
+    from PIL import Image
+
+    body = "outputs.append(mean_pixels(folder, range(100 * number, 100 * number + 100)))"
+    with tempfile.TemporaryDirectory() as folder:
+        for number in range(100 * bench.scaled(100, 6)):
+            Image.fromarray(np.random.randint(256, size=(64, 64, 3), dtype="uint8")).save(
+                f"{folder}/{number}.jpg"
+            )
+        _beside_the_plain_cell(bench, "reading-loop", f"folder = {folder!r}", body)
+
+
 def _beside_the_plain_cell(bench, step, setup, body):
     """Time a loop's cell plainly and under `%%gpu_map`, by turns and each time after a new `setup`.
 
-    A pass runs `body` on its `batch`, and sleeps for 20 ms in that. The first turn only warms the workers.
+    A pass runs `body` on its `number` and `batch`. The first turn only warms the workers.
     """
     notebook, magic = vars(bench.cell), _magic_of(bench)
     batches = torch.rand(bench.scaled(100, 6), 32, 64, device=bench.device)
-    loop = "outputs = []\nfor batch in batches:\n" + textwrap.indent(body, "    ")
+    loop = "outputs = []\nfor number, batch in enumerate(batches):\n" + textwrap.indent(body, "    ")
     ways = {PLAIN: lambda: exec(loop, notebook), bench.who: lambda: magic("", loop)}
     samples, outputs = {who: [] for who in ways}, {}
     with mock.patch.dict(notebook, batches=batches):

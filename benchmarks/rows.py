@@ -86,6 +86,8 @@ CLAIMS = [
             "independent-loop": "independent passes of over 20 ms",
             "epoch-loop": "such passes that each step an optimizer",
             "stateful-loop": "such passes whose dependence a method hides",
+            "saving-loop": "such passes that each overwrite a model's file, and append to one log",
+            "reading-loop": "passes that decode 10,000 small images from one folder",
         }.items()
     ),
     Row("Memory growth while a whole loop sums 600 x 8 MiB", "running-sum", "running-sum", "MiB"),

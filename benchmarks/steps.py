@@ -55,6 +55,8 @@ STEPS = {
     "independent-loop": Step("claims", limit=120),
     "epoch-loop": Step("claims", limit=120),
     "stateful-loop": Step("claims", limit=120),
+    "saving-loop": Step("claims", limit=120),
+    "reading-loop": Step("claims", limit=120, libraries=("PIL",)),
     "running-sum": Step("claims"),
     "memory": Step("claims"),
     "many": Step("claims", limit=120),

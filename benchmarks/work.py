@@ -78,6 +78,17 @@ def small_network():
     return torch.nn.Sequential(*layers).to(DEVICE)
 
 
+def append_line(path, number):
+    with open(path, "a") as file:
+        print(number, file=file)
+
+
+def mean_pixels(folder, numbers):
+    from PIL import Image
+
+    return torch.tensor([np.asarray(Image.open(f"{folder}/{each}.jpg")).mean() for each in numbers])
+
+
 class Recurrence:
     """Each output depends on the calls before it, which the text of a loop around it does not show."""
 

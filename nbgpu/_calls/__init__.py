@@ -14,6 +14,7 @@ A call may also begin without its items, and get them while it runs. Then its si
 and a consumer in the caller's thread adds the items and takes the outcomes. `live_map.py` is the consumer for
 a map over a generator, and `streaming.py` that for `imap`. A feature that needs such a call brings its own.
 
+`sources.py` finds what reading an input uses up, so that a resumed call can go on without it.
 `broadcast.py` has the calls that run once in each worker, and `nested.py` the map that an item makes itself.
 A new option of a call goes in `options.py`, and one of a pool in `pool_options.py`.
 """

@@ -15,7 +15,8 @@ Output takes this path:
 2. A `Screen` (`screens.py`) shows it: `terminal.py` for a script, or `cell.py` for a notebook, which sends
    through `iopub.py` and gathers many displays in a `gallery.py`.
 
-Log records go to the notebook's handlers instead, by `log_records.py`.
+Log records go to the notebook's handlers instead, by `log_records.py`. A whole loop shows its passes' output
+itself, and takes only the panel from here.
 
 The *panel* shows a call's progress, and in the end its summary. `live_panel.py` decides when and where it is
 drawn, and `panel.py` lays it out. Its parts are drawn from the snapshots, as HTML and as text:

@@ -15,6 +15,8 @@
 3. `replay` takes the records in the loop's order, in the notebook. It confirms that the pass did not depend
    on an earlier one, and runs the step of each event.
 
+Output and files follow the same order. `files` has what both sides know of the latter.
+
 The text only suggests a division. What decides is what the passes are seen to do, and what is not known to
 be harmless counts as a dependence. Any of the three stages may raise one of the `conflicts`. The passes that
 ran ahead are then discarded, and `replay.mapped_loop` tries the workers again or runs the loop plainly.

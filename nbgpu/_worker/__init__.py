@@ -8,7 +8,8 @@ This is the way of `nbgpu.map(score, [3, 4])`, where `score` reads the global `n
 3. Before item 3, `open_call` has `copies` unpickle the graph into the `namespace`, which is this process's
    `__main__`. Variables that share an object or memory form one of the `groups`, and each group is watched.
 4. The plan's runner runs the item. Meanwhile `output`, `log_records` and `metrics` pass on what it shows and
-   logs, `questions` lets it ask the notebook, and `interrupts` can stop it.
+   logs, `questions` lets it ask the notebook, and `interrupts` can stop it. `_files` sees which files it
+   uses.
 5. `outcomes` pickles the value or the error, and `report_buffer` sends it, with others if items are quick.
 6. `open_call` drops the names that the item has bound. Before item 4, `copies` checks each group, with
    `gpu_blocks` for memory on a GPU, and unpickles anew only those that item 3 has changed or stored.

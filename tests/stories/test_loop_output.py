@@ -202,7 +202,12 @@ def test_a_handler_finds_the_names_and_the_bookkeeping_of_the_failing_pass(noteb
     ends_as_plainly(notebook, TOOLS, f"{tried(name)}\n{handler}")
 
 
-def test_so_does_finally_and_the_error_is_the_passs_own(notebook, marks):
+def test_a_handler_finds_the_rest_of_an_iterator(notebook, marks):
+    loop = "try:\n  for k in rest:\n    out.append(1 // f(k - 2) // (k - 2))\nexcept ZeroDivisionError: pass"
+    ends_as_plainly(notebook, f"{TOOLS}rest = iter(range(9))", loop, "list(rest)")
+
+
+def test_finally_finds_the_names_too_and_the_error_is_the_passs_own(notebook, marks):
     start(notebook, TOOLS)
     loop = f"{tried('the work')}\nfinally: found = k, v.tolist(), w.tolist()"
     cell = notebook.fail(f"%%gpu_map\n{loop}")

@@ -5,12 +5,12 @@ import types
 
 import pytest
 from IPython.core import interactiveshell
-from nbgpu._worker.files import noting_files
 
 import nbgpu
+from nbgpu._loops.files.stand_ins import stand_ins
 from nbgpu._magics.magics import GpuMagics
 from nbgpu._objects.watch import Watch
-from nbgpu._util import torch_internals
+from nbgpu._util import libraries, torch_internals
 from nbgpu._worker import kernel
 from nbgpu._worker.output import RichOutput
 
@@ -74,14 +74,15 @@ def test_joblib_gets_no_back_end_whose_overrides_it_would_not_use(monkeypatch, n
 
 def test_the_files_of_a_cell_do_not_go_unnoticed(monkeypatch):
     monkeypatch.delattr(interactiveshell, "io_open")
-    with lacking("io_open"), noting_files({}):
-        pass
+    with lacking("io_open"):
+        stand_ins()
 
 
 def test_the_files_that_torch_saves_do_not_go_unnoticed(monkeypatch, torch):
     monkeypatch.delattr(torch.serialization, "_open_zipfile_writer")
-    with lacking("_open_zipfile_writer"), noting_files({}):
-        pass
+    libraries.load("torch")
+    with lacking("_open_zipfile_writer"):
+        stand_ins()
 
 
 @pytest.mark.parametrize("name", [torch_internals.MODULE_APPLY, *torch_internals.MODULE_CALLS])

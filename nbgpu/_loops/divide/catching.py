@@ -9,12 +9,15 @@ from nbgpu._loops.divide.survey import LoopSurvey
 from nbgpu._loops.plan import LoopPlan
 
 
-def read_after_error(cell: ast.Module, loop: ast.For, survey: LoopSurvey) -> set[str] | None:
-    """The names that the cell reads outside the loop. None unless a handler or a `finally` is around that."""
+def can_catch(cell: ast.Module, loop: ast.For) -> bool:
+    """Whether a handler or a `finally` is around the loop."""
     around = [each for each in syntax.statements(cell.body) if loop in syntax.statements([each])]
-    if not any(handles_errors(each) or getattr(each, "finalbody", None) for each in around):
-        return None
-    return survey.reads(*_outside(cell.body, loop))
+    return any(handles_errors(each) or getattr(each, "finalbody", None) for each in around)
+
+
+def read_after_error(cell: ast.Module, loop: ast.For, survey: LoopSurvey) -> set[str] | None:
+    """The names that the cell reads outside the loop, if it `can_catch`."""
+    return survey.reads(*_outside(cell.body, loop)) if can_catch(cell, loop) else None
 
 
 def _outside(block: list[ast.stmt], loop: ast.For) -> Iterator[ast.AST]:

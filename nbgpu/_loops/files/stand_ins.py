@@ -15,6 +15,7 @@ from typing import Any
 
 from nbgpu._files import accesses, library_files
 from nbgpu._files.accesses import StandIn, telling
+from nbgpu._files.in_c import FILE_FUNCTIONS
 from nbgpu._files.uses import OF_CALLS, Access, UsesOf
 from nbgpu._loops.files import guards
 from nbgpu._loops.files.claimant import Claimant
@@ -29,7 +30,7 @@ _OF_PATHS = ("genericpath", "posixpath", "ntpath", "pathlib")
 
 
 def stand_ins(*, in_notebook: bool = False) -> list[StandIn]:
-    """Those for the standard library's functions as they are now.
+    """Those for the functions as they are now.
 
     The notebook has no hook, and needs more.
     """
@@ -47,7 +48,8 @@ def stand_ins(*, in_notebook: bool = False) -> list[StandIn]:
     for name in _LOOKING:  # On Windows these are in C.
         if isinstance(getattr(os.path, name, None), BuiltinFunctionType):
             places.append((os.path, name, _looking, None))
-    return [
+    in_c = filter(None, (each.stand_in() for each in FILE_FUNCTIONS))  # A worker has wrapped most for good.
+    return [*in_c] + [
         (home, name, _stand_in(wrap, getattr(home, name), uses_of)) for home, name, wrap, uses_of in places
     ]
 

@@ -22,9 +22,21 @@ own verdict in the record, these are checked:
     shadow.py           the input, with `reading.py`
     exposure.py         the objects that both work and bookkeeping touch; `undo.py` takes the latter back
     pass_streams.py     the random streams that a pass has seeded
-    shared_files.py     files
+    round_files.py      files; `shared_files.py` those of passes on other machines
 
-`discarded_files.py` takes back what the passes that ran ahead have added to files.
-`progress.py` remembers a run for `--resume`, and `saving.py` stores its records for `--checkpoint`.
+What a pass has done beside changing variables takes effect in its turn too:
+
+    output.py           its prints, displays and log records, which `held_output.py` keeps until then.
+                        `repeats.py` hides what a discarded run of it has shown.
+    loop_files.py       its files, as `_loops.files` tells. `file_turn.py` is one pass's turn, with
+                        `step_files.py` and `open_files.py` for the files of its bookkeeping.
+    bars.py             the bars around the items
+
+For `--resume`, `history.py` finds the earlier run, `resuming.py` ties the cell's loops to it, and
+`progress.py` decides what is left of each. `tape.py` has the items that the input no longer gives,
+`rewinding.py` the earlier values of variables, and `leftovers.py` the output and the files of passes that had
+finished ahead of their turn. `saving.py` stores the records for `--checkpoint`, and `appended_rows.py` keeps
+their rows from being added twice.
+
 `remarks.py` has the other lines under the cell, and `explanation.py` is `--explain`.
 """

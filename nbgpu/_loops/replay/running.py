@@ -17,6 +17,7 @@ from nbgpu._calls.worker_pool import WorkerPool
 from nbgpu._environment import seeds
 from nbgpu._loops.conflicts import Conflict
 from nbgpu._loops.divide import syntax
+from nbgpu._loops.divide.catching import can_catch
 from nbgpu._loops.divide.cell import LOOPS, LoopCell, nested_loop
 from nbgpu._loops.divide.division import Division
 from nbgpu._loops.divide.program import Program
@@ -177,6 +178,7 @@ class CellRun:
             self._resumption.note_plain(loop)
             return itertools.chain(head, items.iterator)
         shadow = Shadow(cell, loop, items.iterator, sources, namespace)
+        shadow.is_caught = can_catch(cell.tree, loop) and not self._given.why_strict()
         while nested_loop(grid.levels[-1]) and grid.deepen(self._describer(grid)):
             division = length = None
         if grid.first is not None:

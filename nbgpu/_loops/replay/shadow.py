@@ -66,6 +66,7 @@ class Shadow:
         self, cell: LoopCell, loop: ast.For, iterator: object, sources: Sources, namespace: dict[str, Any]
     ) -> None:
         self.reach = InputReach(iterator, namespace)
+        self.is_caught = False  # the cell may go on with the sources after an error
         self._cell, self._loop, self._sources, self._namespace = cell, loop, sources, namespace
         self._named = {name: namespace[name] for name in syntax.names_read(loop.iter) & namespace.keys()}
         is_lasting = sources.all or sources.has_unknown or any(map(is_outlet, self._named.values()))
@@ -102,12 +103,12 @@ class Shadow:
         return eval(self._cell.with_callees(self._loop.iter), names)
 
     def _check_sources(self, division: Division) -> None:
-        """Raise if it would show that the sources are read ahead: after a `break`, or in the loop's body."""
+        """Raise if it would show that the sources are read ahead: after an early end, or in the body."""
         lines, read = [self._loop.lineno], division.survey.reads(*division.survey.body)
         advice = "If nothing needs the rest of it afterwards, make a list of the items first."
         for source in self._sources.found:
             is_read = source.is_stream and not read.isdisjoint(source.variables)
-            if (division.may_break or is_read) and not source.is_bars_own:
+            if (division.may_break or self.is_caught or is_read) and not source.is_bars_own:
                 reason = f"reading `{source.name}` ahead would use up more of it than the loop does"
                 raise Conflict(reason, lines=lines, advice=advice)
         if division.may_break and self._sources.has_unknown:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 from nbgpu._files.accesses import StandIn
-from nbgpu._files.in_c import FILE_FUNCTIONS
 from nbgpu._loops.conflicts import Conflict, Remedy
 from nbgpu._loops.files.claimant import Claimant, Touch
 from nbgpu._loops.files.claims import SHARED, Claims, digest, name_of
@@ -18,7 +17,7 @@ def notebooks_stand_ins(namespace: dict[str, Any], bound: Container[str]) -> lis
 
     The variables that the loop binds are left alone.
     """
-    found = [*stand_ins(in_notebook=True), *filter(None, (each.stand_in() for each in FILE_FUNCTIONS))]
+    found = stand_ins(in_notebook=True)
     by_function = {id(getattr(home, name)): stand_in for home, name, stand_in in found}
     variables = _Variables()
     variables.__dict__ = namespace
