@@ -24,6 +24,7 @@ class Cell:
     """A `Screen` for one call, under the run of a cell in which this object was made."""
 
     _left_empty_in: str | None = None  # the run of a cell in which a reserved place has not been filled
+    _spare: tuple[str | None, Display] | None = None  # a run of a cell, and an empty place that no call has
 
     def __init__(self, publisher: Any) -> None:
         self._sender = sender = CellSender(publisher)
@@ -84,13 +85,20 @@ class Cell:
         return [fit_line(_COLOUR.sub("", line)) for line in lines]
 
     def reserve(self) -> None:
+        self._take_spare()
         # A quick call leaves its place empty. A loop of such calls must not leave one each.
         if self._panel is None and Cell._left_empty_in != self.run_id:
             Cell._left_empty_in = self.run_id
             self._panel = Display("", text_and_html("", ""))
             self._put(self._panel)
 
+    def reserve_for_next(self) -> None:
+        """Keep a place for the panel of the next call under this cell, above what comes meanwhile."""
+        self.reserve()
+        self.leave_place()
+
     def draw(self, panel: Panel, now: float) -> None:
+        self._take_spare()
         content = text_and_html(panel.text and f"{panel.text}\n", panel.html)
         if self._panel is None:
             if panel.text:
@@ -104,6 +112,15 @@ class Cell:
 
     def finish(self, panel: Panel) -> None:
         self.draw(panel, 0)
+
+    def _take_spare(self) -> None:
+        if self._panel is None and Cell._spare is not None and Cell._spare[0] == self.run_id:
+            self._panel, Cell._spare = Cell._spare[1], None
+
+    def leave_place(self) -> None:
+        """Let the next call under this cell have the panel's place, which is empty."""
+        if self._panel is not None:
+            Cell._spare, self._panel = (self.run_id, self._panel), None
 
     def _is_crowded(self) -> bool:
         """Whether the call has made so many outputs that further ones must be gathered."""

@@ -112,6 +112,8 @@ class LivePanel:
                 }
         for screen in screens:
             screen.finish(last)
+        if outcome == WITHDRAWN and isinstance(self._own, Cell):
+            self._own.leave_place()
         self._curves = None
 
     def show_summary(self, cell: Cell, progress: Progress, outcome: str) -> None:

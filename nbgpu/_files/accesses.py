@@ -113,6 +113,7 @@ class Observer:
             folder, name = os.path.split(text)
             if name in ("", ".", "..") or (follows_link and os.path.islink(text)):
                 folder, name = os.path.split(os.path.realpath(text))
+            folder = folder if os.path.isabs(folder) else os.path.join(os.getcwd(), folder)
             if folder not in self._folders:
                 real = os.path.join(os.path.realpath(folder), "")
                 self._folders[folder] = None if library_files.is_in_their_folder(real) else real
@@ -145,8 +146,6 @@ class Observer:
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in OF_EVENTS:
             self.tell(OF_EVENTS[event](*arguments))
-        elif event == "os.chdir":
-            self._folders.clear()
         elif event in _UNLOCKING:
             (self._locked.discard if arguments[1] == _UNLOCKING[event] else self._locked.add)(arguments[0])
         elif os.path.dirname(os.fsdecode(arguments[0])) == tempfile.gettempdir():
@@ -162,7 +161,7 @@ def current() -> Observer | None:
 
 
 _UNLOCKING = {"fcntl.flock": 8, "fcntl.lockf": 8, "msvcrt.locking": 0}  # LOCK_UN, and LK_UNLCK
-_EVENTS = frozenset({*OF_EVENTS, *_UNLOCKING, "os.chdir", "tempfile.mkstemp", "tempfile.mkdtemp"})
+_EVENTS = frozenset({*OF_EVENTS, *_UNLOCKING, "tempfile.mkstemp", "tempfile.mkdtemp"})
 
 
 def _hook(event: str, arguments: tuple[Any, ...]) -> None:

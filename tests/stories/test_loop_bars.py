@@ -101,9 +101,10 @@ def test_the_panel_knows_the_total_of_a_bar(notebook, marks):
         "%%gpu_map\nfor i, x in enumerate(tqdm(numbers(50), total=50, **sys.shown)):\n  until('go')\n"
         "  if x == 40: break"
     )
-    notebook.wait_for(lambda: cell.displays)
+    notebook.wait_for(lambda: any(each["text/plain"] for each in cell.displays))
+    panel = cell.displays[-1]["text/plain"]
     marks.set("go")
-    assert re.search(r"\b0 ?(/|of) ?50\b", notebook.finish(cell).displays[0]["text/plain"])
+    assert notebook.finish(cell).error is None and re.search(r"\b0 ?(/|of) ?50\b", panel)
 
 
 @pytest.mark.parametrize("items", ["range(6)", "rest"])

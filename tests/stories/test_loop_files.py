@@ -307,3 +307,19 @@ with open("d/rows", "a") as rows:
         assert contents(first) == {**dict.fromkeys("01234", "new"), "log": "0 1 2 3 4 ", "rows": "0 1 2 3 4 "}
     assert [marks.count(f"ran {k}") for k in range(5)] == [0, 1, 0, 1, 1]
     assert not (first.folder / "saved/loop-1/set-aside").exists()
+
+
+@pytest.mark.gpu
+def test_compiled_folds_on_a_gpu_save_side_by_side_and_a_handler_finds_their_tensors(notebook, marks):
+    before = """
+def fold(k):
+    net = make(k).cuda().eval()
+    torch.save(net.state_dict(), f"d/fold{k}.pt")
+    if nbgpu.worker(): mark("saved"); until("saved", 2)
+    net.load_state_dict(torch.load(f"d/fold{k}.pt"))
+    return torch.compile(torch.sin)(net(X.cuda()).detach())
+"""
+    loop = "try:\n  for k in range(4):\n    y = fold(k)\n    out.append(y / (1 // (2 - k) + 1))\n"
+    loop += "except ZeroDivisionError: total = y.device.type, y.tolist()"
+    cell = ends_alike(notebook, before, loop, check="len(out), total, sorted(os.listdir('d'))")
+    assert "nbgpu: " not in cell.text and notebook.value("total[0]") == "cuda"

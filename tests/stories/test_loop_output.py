@@ -215,3 +215,13 @@ def test_finally_finds_the_names_too_and_the_error_is_the_passs_own(notebook, ma
     assert notebook.value("found, list(nbgpu.last().errors)") == ((2, [5, 5], [3, 3]), [2])
     assert notebook.run(f"%%gpu_map --resume\n{loop.replace('== 2', '== 9')}").error is None
     assert notebook.value("len(out)") == 5
+
+
+@pytest.mark.parametrize("heading", ["for k in tqdm(range(3)):", "bar = tqdm(range(3))\nfor k in bar:"])
+def test_the_panel_does_not_cut_a_bar_in_two(notebook, marks, heading):
+    start(notebook, f"{TOOLS}from tqdm import tqdm")
+    cell = notebook.start(f"%%gpu_map\n{heading}\n  until('go')")
+    notebook.wait_for(lambda: any("0 of 3 items" in each for each in panels(cell)))
+    marks.set("go")
+    kinds = [each["msg_type"] for each in notebook.finish(cell).messages]
+    assert "display_data" not in kinds[kinds.index("stream") :] and "3/3" in cell.stderr

@@ -8,11 +8,16 @@ The bars are told of the log only up to the oldest unfinished pass. Each then do
 and closing, at the points where it would in the plain loop.
 """
 
+import ast
 import collections
 import functools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import Any
 
+from nbgpu._code.paths import callee_word
+from nbgpu._display.cell import Cell
+from nbgpu._display.screens import current_screen
+from nbgpu._loops.divide import syntax
 from nbgpu._objects import traits
 from nbgpu._util import libraries
 
@@ -174,6 +179,15 @@ class _Follower:
         steps, self._steps = self._steps, None
         if steps is not None:
             steps.close()
+
+
+def make_room_above(code: Iterable[ast.AST]) -> None:
+    """Reserve the panel's place if this code seems to make a bar. Below one, it would cut that in two."""
+    libraries.load_imported()
+    makers = {name for _, name in traits.BAR_MAKERS}
+    calls = (each for each in syntax.walk(*code) if isinstance(each, ast.Call))
+    if any(callee_word(each) in makers for each in calls) and isinstance(screen := current_screen(), Cell):
+        screen.reserve_for_next()
 
 
 def without_bar(function: Any) -> Any:

@@ -133,6 +133,8 @@ class HeldOutput:
 
     def _end_gap(self) -> None:
         """Say what has been dropped, and add the text that has followed it."""
+        if not (self._tail or self._displays_left_out):
+            return
         counts = {"characters": self._left_out, "displays": self._displays_left_out}
         first = self._tail[0] if self._tail else Piece(self._stamp, monotonic(), "stdout", "")
         for noun in filter(counts.get, counts):

@@ -79,9 +79,8 @@ class LoopOutput:
 
     def show_live(self, index: int) -> None:
         """Show what the oldest pass has written so far."""
-        held = self._held.get(index)
+        held, self._live = self._held.get(index), index
         if held is not None and monotonic() > held.began + _LIVE_AFTER:
-            self._live = index
             self._show(held, 0, monotonic() + _KERNELS_PAUSE)
 
     def show(self, index: int, stamp: float = math.inf) -> None:

@@ -23,7 +23,7 @@ from nbgpu._loops.divide.division import Division
 from nbgpu._loops.divide.program import Program
 from nbgpu._loops.divide.survey import LoopSurvey
 from nbgpu._loops.divide.variables import VariableKind
-from nbgpu._loops.replay.bars import Bars
+from nbgpu._loops.replay.bars import Bars, make_room_above
 from nbgpu._loops.replay.driver import refuse_retry
 from nbgpu._loops.replay.grid import Grid, has_plain_target
 from nbgpu._loops.replay.history import LoopKey
@@ -83,6 +83,7 @@ class CellRun:
         namespace[LOOPS] = self
         try:
             resumption.begin()
+            self._make_room(each for each in self._cell.tree.body if each not in self._cell.loops)
             exec(self._cell.code, namespace)
             value = self._cell.value and eval(self._cell.value, namespace)
         except BaseException as error:
@@ -105,7 +106,12 @@ class CellRun:
         if self._resumption.tape_for(loop, sources, is_evaluated=False) is not None:
             return iter(())  # As `list(rows)` does, it would take further items at once.
         self._tell_of_models(loop)
+        self._make_room(each.iter for each in _nest(loop))
         return None
+
+    def _make_room(self, code: Iterable[ast.AST]) -> None:
+        if not self._options["quiet"]:
+            make_room_above(code)
 
     def _tell_of_models(self, loop: ast.For) -> None:
         """Say so if a loop is about to run a model in its heading, before that takes its time."""
