@@ -39,6 +39,7 @@ class Observer:
 
     def __init__(self) -> None:
         self._folders: dict[str, str | None] = {}  # real paths, by the text that the code has given
+        self._prefixes: dict[str, str | None] = {}  # the same for `_hear_of_read`, as long as it stays put
         self._private: deque[str] = deque(maxlen=_MOST_PRIVATE)  # such as the code's temporary files
         self._locked: set[object] = set()  # descriptors
         self._replaced: list[StandIn] = []
@@ -49,8 +50,15 @@ class Observer:
     def access(self, kind: Access, path: str) -> None:
         raise NotImplementedError
 
+    def read_at_once(self, path: str) -> bool:
+        """Take note of a read without the lock, where nothing is to be waited for.
+
+        False leaves it to `access`.
+        """
+        return False
+
     def accessed(self) -> None:
-        """Note that this thread's latest use has happened. Only those that go through a wrapper say so."""
+        """Note that this thread's latest use has happened. Only wrappers say so, without the lock."""
 
     @property
     def holds_lock(self) -> bool:
@@ -73,6 +81,12 @@ class Observer:
     def leave_alone(self, file: object) -> None:
         """Take a file or a folder for the item's own, which is never undone and never waited for."""
         self._private.append(self.real_path(file) or os.fsdecode(file))  # type: ignore[arg-type]
+        self._prefixes.clear()
+
+    def forget_paths(self) -> None:
+        """Forget all that the code so far has shown, before another item."""
+        self._folders, self._prefixes, self._locked = {}, {}, set()
+        self._private.clear()
 
     def begin(self, stand_ins: Iterable[StandIn] = ()) -> None:
         global _observer
@@ -143,9 +157,23 @@ class Observer:
         self.access(kind, path)
         return path
 
+    def _hear_of_read(self, file: str) -> bool:
+        """The quick way for a data set's many files. False if that does not serve."""
+        folder = file[: file.rfind("/") + 1]
+        if folder not in self._prefixes:
+            self.locked(self._learn_prefix, folder)
+        prefix = self._prefixes.get(folder, "")
+        return prefix is None or bool(prefix and self.read_at_once(prefix + file[len(folder) :]))
+
+    def _learn_prefix(self, folder: str) -> None:
+        path = self.real_path(f"{folder}_")
+        self._prefixes[folder] = None if path is None or self.is_private(path) else path[:-1]
+
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event in OF_EVENTS:
             self.tell(OF_EVENTS[event](*arguments))
+        elif event == "os.chdir":
+            self._prefixes.clear()
         elif event in _UNLOCKING:
             (self._locked.discard if arguments[1] == _UNLOCKING[event] else self._locked.add)(arguments[0])
         elif os.path.dirname(os.fsdecode(arguments[0])) == tempfile.gettempdir():
@@ -161,12 +189,15 @@ def current() -> Observer | None:
 
 
 _UNLOCKING = {"fcntl.flock": 8, "fcntl.lockf": 8, "msvcrt.locking": 0}  # LOCK_UN, and LK_UNLCK
-_EVENTS = frozenset({*OF_EVENTS, *_UNLOCKING, "tempfile.mkstemp", "tempfile.mkdtemp"})
+_WRITING = os.O_WRONLY | os.O_RDWR
+_EVENTS = frozenset({*OF_EVENTS, *_UNLOCKING, "os.chdir", "tempfile.mkstemp", "tempfile.mkdtemp"})
 
 
 def _hook(event: str, arguments: tuple[Any, ...]) -> None:
     if event in _EVENTS and (observer := _observer) is not None:
-        observer.locked(observer._hear, event, arguments)
+        is_read = event == "open" and not arguments[2] & _WRITING and type(arguments[0]) is str
+        if not (is_read and not os.altsep and not observer.is_busy and observer._hear_of_read(arguments[0])):
+            observer.locked(observer._hear, event, arguments)
 
 
 @functools.cache
@@ -199,10 +230,26 @@ def telling(function: Any, uses_of: UsesOf | None) -> Callable[..., Any]:
         try:
             return function(*args, **keywords)
         finally:
-            observer.locked(observer.accessed)
+            observer.accessed()
 
     call.tells_of_files = True  # type: ignore[attr-defined]
     return call
+
+
+@functools.cache
+def stand_in(wrap: Callable[..., Any], function: Any, uses_of: UsesOf | None) -> Any:
+    """What `wrap` makes of one of Python's own functions, fit to take its place.
+
+    There is only one of each.
+    """
+    if isinstance(function, staticmethod):  # The code has put a stand-in back, after a patch of its own.
+        return function
+    # A class that stores it must not make a method of it.
+    wrapper = staticmethod(functools.wraps(function)(wrap(function, uses_of)))
+    for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
+        if function in able:
+            able.add(wrapper)
+    return wrapper
 
 
 def homes_of(name: str, module: ModuleType) -> list[Any]:

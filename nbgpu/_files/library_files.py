@@ -17,6 +17,7 @@ OWNERS = {"importlib", "_frozen_importlib", "zipimport", "pkgutil", "nbgpu._trac
 files add to it."""
 
 _FOLDERS = re.compile(r"^/(dev|proc|sys)/|[/\\](__pycache__|(site|dist)-packages)[/\\]")
+_PASSING_ON = {"genericpath", "logging", "nbgpu", "ntpath", "pathlib", "posixpath"}
 _is_installed = functools.lru_cache(4096)(is_installed_file)
 
 
@@ -45,6 +46,13 @@ def is_theirs(path: str) -> bool:
             break
         frame = frame.f_back
     return path.endswith(".lock")
+
+
+def is_users(frame: FrameType | None) -> bool:
+    """Whether the user's own code has made a call, itself or through the standard library."""
+    while frame is not None and str(frame.f_globals.get("__name__")).partition(".")[0] in _PASSING_ON:
+        frame = frame.f_back
+    return frame is not None and not _is_installed(frame.f_code.co_filename)
 
 
 def _is_owner(module: str, function: str) -> bool:

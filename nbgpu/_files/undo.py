@@ -92,6 +92,7 @@ def _undo(change: Change) -> None:
 def shelve(changes: Sequence[Change], shelf: str) -> None:
     """Keep in the new folder `shelf` what the changes have left. It may be marked as not whole."""
     first = {change.path: change for change in reversed(changes)}
+    edited = {change.path for change in changes if change.kind in (EDITED, APPENDED)}
     entries: list[tuple[int, str, str | None]] | None = []
     os.makedirs(shelf, mode=0o700, exist_ok=True)
     for path in dict.fromkeys(change.path for change in changes):
@@ -99,7 +100,7 @@ def shelve(changes: Sequence[Change], shelf: str) -> None:
         name = (
             None if not os.path.lexists(path) else "" if kind.endswith("folder") else str(len(entries or ()))
         )
-        may_link = kind in (MADE, REPLACED)
+        may_link = path not in edited  # Undoing that would change the link's content too.
         if entries is None or (name and not keep_copy(path, os.path.join(shelf, name), may_link=may_link)):
             entries = None
         else:

@@ -58,5 +58,6 @@ class LoopPlan(NamedTuple):
     traced: frozenset[tuple[Any, ...]] = frozenset()  # the paths of objects that earlier passes assigned to
     since: int = 0  # the workers have the notebook's variables as they were before the pass with this index
     files: FilePlan | None = None
+    log_files: dict[str, frozenset[str]] = {}  # those of the notebook's log handlers, by logger
     is_caught: bool = False  # the cell may go on after a pass's error, and must find that pass's names
     records_failures: bool = False  # a pass that raises may give a record of what it has done until then

@@ -1,5 +1,6 @@
 """What a worker reports of one pass of a loop. Checkpoints store it, so it is plain data."""
 
+import logging
 from collections.abc import Hashable
 from typing import Any, NamedTuple
 
@@ -46,6 +47,14 @@ Appended = tuple[int, str, bytes, bool]
 """A stamp, a path, the bytes that the work has appended there, and whether it has written them itself."""
 
 
+NewHandler = tuple[str, str | None, int, logging.Formatter | None]
+"""A log handler's file, or "stdout" or "stderr"; its encoding, its level and its formatter."""
+
+HandlerChange = tuple[str, bool, int, bool, list[NewHandler | None]]
+"""A logger's name, whether a pass has removed its handlers, its level, whether it propagates, and the
+handlers that the pass has added."""
+
+
 class FileReport(TypedDict):
     """What the work of a pass has done with files, in the terms of `_loops.files`."""
 
@@ -53,6 +62,8 @@ class FileReport(TypedDict):
     stamp: int  # at its end
     touched: bytes  # four numbers of 64 bits for each key: its digest, and the fields of its `Touch`
     appended: list[Appended]
+    patterns: list[tuple[str, int]]  # as in `Claimant`
+    has_missed: bool  # it has looked for something in vain, after a step
     spoilt_by: str  # a key because of which it must run again, or ""
 
 
@@ -97,5 +108,6 @@ class Record(TypedDict):
     reseeded: NotRequired[dict[Path, Any]]  # the last states of the generator objects that it seeded
     is_by_chance: NotRequired[bool]  # it may build on what it assigned, with random numbers of its own
     file_report: NotRequired[FileReport]
+    log_handlers: NotRequired[list[HandlerChange]]
     has_drawn: NotRequired[bool]  # from a stream that it has not seeded
     error: NotRequired[PackedError]  # with which it has ended. Such a record is never stored.

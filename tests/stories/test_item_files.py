@@ -94,11 +94,18 @@ def test_so_it_does_with_a_library_that_writes_in_c(notebook, marks, package):
         reads_its_own(notebook, marks, form, *IN_C[package])
 
 
-def test_items_that_read_extend_and_write_a_file_lose_no_row(notebook, marks):
-    notebook.run(f"{TOOLS}\nrows = pathlib.Path('d/rows'); rows.touch()")
-    notebook.run(
-        "%%gpu_map k in range(6) -o r\nold = rows.read_text(); meet()\nrows.write_text(old + str(k))"
-    )
+def test_items_that_share_a_scratch_folder_take_turns_at_that(notebook, marks):
+    notebook.run(TOOLS)
+    body = "os.makedirs('d/s', exist_ok=True); np.save(f'd/s/{k}', k); meet()\nv = np.load(f'd/s/{k}.npy')"
+    notebook.run(f"%%gpu_map k in range(8) -o r\n{body}; shutil.rmtree('d/s')\nint(v)")
+    assert notebook.value("list(r)") == list(range(8))
+
+
+@pytest.mark.parametrize("before", ["rows.touch()", ""])
+def test_items_that_read_extend_and_write_a_file_lose_no_row(notebook, marks, before):
+    notebook.run(f"{TOOLS}\nrows = pathlib.Path('d/rows')\n{before}")
+    body = "old = rows.read_text() if rows.exists() else ''; meet()\nrows.write_text(old + str(k))"
+    notebook.run(f"%%gpu_map k in range(6) -o r\n{body}")
     assert notebook.value("sorted(rows.read_text())") == list("012345")
 
 

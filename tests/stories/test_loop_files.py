@@ -35,6 +35,16 @@ def folder():
 """
 OLD = "for _k in range(5): put(_k, f'old {_k}')"
 
+LOGGER = """
+import logging
+def logger(name="folds"): return logging.getLogger(name)
+for _name in ["folds", *map(str, range(4))]:
+    logger(_name).setLevel("INFO"); logger(_name).propagate = False
+    while logger(_name).handlers: logger(_name).handlers.pop().close()
+def note(k, name="folds"): logger(name).info(k)
+def add(file, mode="w", name="folds"): logger(name).addHandler(logging.FileHandler(f"d/{file}", mode))
+"""
+
 # The second pass comes to its files first.
 MEETING = {
     "one file that each pass reads back": (
@@ -118,6 +128,22 @@ MEETING = {
         "log = open('d/log', 'w', buffering=1)",
         "n = len(get('log')); ahead(k); behind(k)\nlog.write(f'{n}\\n')",
     ),
+    "looked for by the work after the bookkeeping has made it": (
+        "def need(k):\n  if not os.path.exists(f'd/{k}'): raise OSError\n  return k",
+        "total += one(); put(k, total)\nout.append(need(k))",
+    ),
+    "found by a pattern": (
+        "",
+        "behind(k); put(f'{k}.x', k); ahead(k)\nout.append(sorted(glob.glob('d/*.x')))",
+    ),
+    "written and appended to": (
+        OLD,
+        "behind(k); put('last', k); put('last', '.', 'a'); ahead(k)\nif k == 1: break",
+    ),
+    "the notebook's log": (
+        f"{LOGGER}\nlogger().addHandler(logging.FileHandler('d/log'))",
+        "behind(k); note(k); ahead(k)\nshutil.copy('d/log', f'd/{k}')",
+    ),
     "under a lock": (
         "from filelock import FileLock\nput('n', 0)",
         "ahead(k); behind(k)\nwith FileLock('n.lock'): put('n', get('n') + str(k))",
@@ -197,6 +223,7 @@ def test_work_that_would_fail_after_a_break_is_no_failure(notebook, marks):
         "os.makedirs('d/a/b', exist_ok=True); np.save(f'd/a/b/{k}', k)",
         "if not os.path.exists('d/a'): os.makedirs('d/a')\nput(f'a/{k}', k); put('log', k, 'a')",
         "shutil.rmtree(f'd/{k}', ignore_errors=True); os.mkdir(f'd/{k}'); put(f'{k}/x', k)",
+        "p = f'd/{k}-*'\nfor old in glob.glob(p): os.remove(old)\nput(f'{k}-a', k); out += glob.glob(p)",
         "with tempfile.TemporaryDirectory() as own: shutil.move(shutil.copy('d/in', own), f'd/{k}')",
     ],
 )
@@ -208,6 +235,40 @@ def test_passes_with_files_of_their_own_run_side_by_side_each_time(notebook, mar
         )
         assert not notebook.run(f"%%gpu_map\n{loop}").text
         assert len(set(marks.pids(f"began {run}"))) == marks.count(f"began {run}") == 2
+
+
+HANDLERS = {
+    "unless there is one": ("if not logger().handlers: add('log')\nnote(k)", True),
+    "by the first pass": ("if k == 0: add('log', 'a')\nnote(k)", True),
+    "in place of the last one": ("logger().handlers.clear(); add(k)\nnote(k)", True),
+    "for a logger of its own": ("add(k, name=str(k)); note(k, str(k))", True),
+    "beside the earlier ones": ("add(k); note(k)", False),
+}
+
+
+@pytest.mark.parametrize("name", HANDLERS)
+def test_a_log_handler_that_a_pass_adds_gets_what_it_would_in_the_plain_loop(notebook, marks, name):
+    body, is_independent = HANDLERS[name]
+    before = f"{LOGGER}\ndef fold(k):\n  " + body.replace("\n", "\n  ")
+    loop = loop_of("behind(k); fold(k); ahead(k)") + "\nnote('end'); note('end', '3')"
+    assert ("in the notebook" not in ends_alike(notebook, before, loop).text) == is_independent
+    notebook.run(LOGGER)
+
+
+def test_resume_logs_no_line_of_the_bookkeeping_twice(notebook, marks):
+    start(notebook, f"{TOOLS}\n{LOGGER}\nadd('log', 'a'); log = logger()")
+    loop = "out = []\n" + loop_of("out.append(1 / (count('mended') + 2 - k))\nlog.info(len(out))", 3)
+    notebook.fail(f"%%gpu_map\n{loop}")
+    marks.set("mended")
+    notebook.run(f"%%gpu_map --resume\n{loop}")
+    assert notebook.value("get('log').split()") == ["1", "2", "3"]
+    notebook.run(LOGGER)
+
+
+def test_passes_that_rewrite_one_file_as_they_end_stay_in_the_workers(notebook, marks):
+    before = "put('all', '')\ndef extend(k): put('all', get('all') + str(k))"
+    cell = ends_alike(notebook, before, loop_of("time.sleep(0.02 * (2 - k % 3)); extend(k)", 12))
+    assert "in the notebook" not in cell.text
 
 
 def test_a_finished_pass_whose_file_an_earlier_one_needs_does_not_run_again(notebook, marks):

@@ -12,7 +12,7 @@ from tests.stories.examples import few_and_many
 pytestmark = pytest.mark.local
 
 RUNS = """
-import contextlib, io, logging, os, pathlib, shutil, time
+import contextlib, glob, io, logging, os, pathlib, shutil, time
 
 def f(x): return (x * 7 + 3) % 11
 def put(name, text, mode="w"):
@@ -54,6 +54,8 @@ STATEMENTS = [
     "put({file}, {n})",
     "put({file}, {n}, 'a')",
     "put('log', {n}, 'a')",
+    "name = {file}; put(name, {n}); put(name, {n}, 'a')",
+    "out.append(sorted(glob.glob('d/' + {file} + '*')))",
     "a = size({file})",
     "out.append(size({file}))",
     "out.append(len(open('d/' + {file}).read()))",

@@ -13,6 +13,9 @@ from nbgpu._environment import to_notebook
 from nbgpu._environment.settings.notebook_logging import Loggers, LoggerState
 from nbgpu._util.log_handlers import is_console
 
+placeholders: dict[str, list[logging.Handler]] = {}
+"""By logger, what stands for the notebook's handlers. If the item removes them, those get no more records."""
+
 
 class WorkerLogging:
     """Routes each record. A handler here is passed over where one in the notebook does its job."""
@@ -105,7 +108,10 @@ class WorkerLogging:
             return {}
         while True:
             state = self._notebooks.states.get(name)
-            if state and state.has_handlers:
+            is_removed = (
+                name in placeholders and placeholders[name][0] not in logging.getLogger(name).handlers
+            )
+            if state and state.has_handlers and not is_removed:
                 found[name] = state
             goes_on = getattr(existing.get(name), "propagate", True)
             if state:  # The user may have told a library's logger to propagate.

@@ -5,9 +5,11 @@ have it open. What it cannot know is that an earlier pass will yet change what i
 read with the journal's position, and the notebook compares.
 """
 
+import glob
 import os
 import shutil
 import stat
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from nbgpu._files import library_files, undo
@@ -16,7 +18,7 @@ from nbgpu._files.journal import CHANGE
 from nbgpu._files.undo import Change
 from nbgpu._files.uses import Access
 from nbgpu._loops.files import guards
-from nbgpu._loops.files.claims import CLAIM, EXISTENCE, LISTING, MAKING, PLACED, RELEASE, SHARED, Claims
+from nbgpu._loops.files.claims import CLAIM, EXISTENCE, LISTING, MAKING, PLACED, RELEASE, SHARED, Claims, fits
 
 NEVER = -1
 _MOST_COPIED = 256 << 20  # bytes, of a file of which a pass may change only a little
@@ -43,6 +45,7 @@ class Claimant(Observer):
         super().__init__()
         self.stamp = self.stage = 0
         self.touched: dict[str, Touch] = {}
+        self.patterns: list[tuple[str, int]] = []  # that it has globbed for, each with the journal's position
         self.has_changes = False
         self._claims, self._journal, self._index = claims, claims.journal, index
         self._set_aside: dict[str, int] = {}  # the stage in which that was last done for a path
@@ -88,6 +91,28 @@ class Claimant(Observer):
         else:
             self._write(kind, path)
 
+    def match(self, folder: object, pattern: str, listing: Callable[[], list[str]]) -> list[str] | None:
+        """Give the `listing` of the names in a folder that fit a pattern. It depends on no other name there.
+
+        None where it has to count as a listing of all.
+        """
+        path = self.real_path(folder)
+        if path is None or not self.may_match(path) or not os.path.isdir(path) or self.is_hidden(path):
+            return None
+        whole, claims = os.path.join(glob.escape(path), pattern), self._claims
+        self.patterns.append((whole, self._journal.position))
+        while True:
+            names = listing()
+            claims.catch_up()
+            awaited = [key for key in claims.holders if fits(key, whole) and self._must_wait(key)]
+            if not awaited:
+                return names
+            self.wait_for_turn(awaited[0])
+            self.patterns[-1] = whole, self._journal.position
+
+    def may_match(self, folder: str) -> bool:
+        return True
+
     def note_missing(self, path: str, place: guards.Place | None = None) -> None:
         """Note that a path is not there. `place` is that of the look, if the code has looked itself."""
         self._missing.setdefault(path, set()).update(filter(None, [place]))
@@ -96,7 +121,11 @@ class Claimant(Observer):
             self.touched[MAKING + path].position = 0  # That pass is just about to.
 
     def is_hidden(self, path: str) -> bool:
-        """Whether it is a folder that only later passes have made, and so not there yet for this one."""
+        """Whether it is a folder that only later passes have made, and so not there yet for this one.
+
+        Ask only after a look at the disk, since a claim comes before its folder.
+        """
+        self._claims.catch_up()
         makers = self._makers_of(path)
         return bool(makers) and min(makers) > self._index
 
@@ -132,7 +161,7 @@ class Claimant(Observer):
     def _write(self, kind: Access, path: str) -> None:
         folder = os.path.dirname(path)
         self._read(EXISTENCE + folder)
-        if self.is_hidden(folder) or not os.path.isdir(folder):
+        if not os.path.isdir(folder) or self.is_hidden(folder):
             self.note_missing(folder)
         elif self._is_provisional(folder):
             self._share_in(folder)
@@ -207,13 +236,14 @@ class Claimant(Observer):
 
     def _make_folder(self, path: str) -> None:
         self._read(EXISTENCE + path)
-        if self.is_hidden(path) or not os.path.lexists(path):
+        is_there = os.path.lexists(path)
+        if self.is_hidden(path) or not is_there:
             self._missing.setdefault(path, set())
         if path not in self._missing or not os.path.isdir(os.path.dirname(path)):
             return
         if all(map(guards.is_guard, self._missing[path])):
             self.touched.pop(MAKING + path, None)
-        if not os.path.isdir(path) or self._is_provisional(path):
+        if not is_there or self._is_provisional(path):
             self._share_in(path)
 
     def _is_provisional(self, path: str) -> bool:

@@ -1,5 +1,6 @@
 """Which passes have changed which files, as the entries of a loop's journal tell."""
 
+import fnmatch
 import os
 from collections.abc import Callable
 from typing import NamedTuple
@@ -105,6 +106,12 @@ class Claims:
 def digest(key: str) -> int:
     """What a record has in place of a key."""
     return xxhash.xxh3_64_intdigest(os.fsencode(key)) >> 1
+
+
+def fits(key: str, pattern: str) -> bool:
+    """Whether a key is about the existence of a path that fits a pattern of `glob`."""
+    is_there = key.startswith((EXISTENCE, MAKING)) and key.count(os.sep) == pattern.count(os.sep)
+    return is_there and fnmatch.fnmatch(key[1:], pattern)
 
 
 def name_of(key: str) -> str:

@@ -6,6 +6,7 @@ keep one of these functions, so each works for whichever claimant is observing, 
 
 import errno
 import functools
+import glob
 import os
 import sys
 from collections.abc import Callable
@@ -45,25 +46,16 @@ def stand_ins(*, in_notebook: bool = False) -> list[StandIn]:
         if home := imported(module):
             require(home, name)
             places.append((home, name, _opening, OF_CALLS["io.open"] if in_notebook else None))
+    if hasattr(glob, "_glob1"):  # Without that, a pattern counts as a listing of all its folder.
+        places.append((glob, "_glob1", _matching, None))
     for name in _LOOKING:  # On Windows these are in C.
         if isinstance(getattr(os.path, name, None), BuiltinFunctionType):
             places.append((os.path, name, _looking, None))
     in_c = filter(None, (each.stand_in() for each in FILE_FUNCTIONS))  # A worker has wrapped most for good.
     return [*in_c] + [
-        (home, name, _stand_in(wrap, getattr(home, name), uses_of)) for home, name, wrap, uses_of in places
+        (home, name, accesses.stand_in(wrap, getattr(home, name), uses_of))
+        for home, name, wrap, uses_of in places
     ]
-
-
-@functools.cache
-def _stand_in(wrap: Callable[..., Any], function: Any, uses_of: UsesOf | None) -> Any:
-    if isinstance(function, staticmethod):  # The code has put a stand-in back, after a patch of its own.
-        return function
-    # A class that stores it must not make a method of it.
-    stand_in = staticmethod(functools.wraps(function)(wrap(function, uses_of)))
-    for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
-        if function in able:
-            able.add(stand_in)
-    return stand_in
 
 
 def _claimant() -> Claimant | None:
@@ -95,8 +87,8 @@ def _looking(function: Any, _: None) -> Callable[..., Any]:
         kind = Access.LOOK if only_answers or _asks_only(sys._getframe(1)) else Access.READ
         real, is_there = claimant.locked(claimant.tell_of, kind, path), False
         try:
-            if real is None or not claimant.is_hidden(real) or library_files.is_theirs(real):
-                answer = function(path, *args, **keywords)
+            answer = function(path, *args, **keywords)
+            if real is None or not claimant.locked(claimant.is_hidden, real) or library_files.is_theirs(real):
                 is_there = answer is not False
                 return answer
             if only_answers:
@@ -106,7 +98,7 @@ def _looking(function: Any, _: None) -> Callable[..., Any]:
             if real is not None:
                 if not (is_there or library_files.is_theirs(real)):
                     claimant.locked(claimant.note_missing, real, guards.place_of_look())
-                claimant.locked(claimant.accessed)
+                claimant.accessed()
 
     return call
 
@@ -118,6 +110,23 @@ def _asks_only(frame: FrameType | None) -> bool:
             return True
         frame = frame.f_back
     return False
+
+
+def _matching(function: Any, _: None) -> Callable[..., Any]:
+    """Wrap the function with which `glob` finds the names in one folder that fit a pattern."""
+
+    def call(folder: Any, pattern: Any, *args: Any, **keywords: Any) -> Any:
+        claimant = _claimant()
+        listing = functools.partial(function, folder, pattern, *args, **keywords)
+        is_simple = claimant is not None and type(pattern) is str and not (args and args[0] is not None)
+        names = (
+            claimant.locked(claimant.match, folder or ".", pattern, listing)
+            if claimant and is_simple
+            else None
+        )
+        return listing() if names is None else names
+
+    return call
 
 
 def _making(function: Any, uses_of: UsesOf | None) -> Callable[..., Any]:

@@ -15,8 +15,8 @@
    `overwrites` brings assignments home, and has `tracing` note what later passes read of those objects. Any
    other change makes the record a refusal.
 
-`pass_files` observes what the body does to files. `seeding` notices a pass that seeds a global random
-generator, whose state then goes with the events.
+`pass_files` observes what the body does to files, and `log_handlers` to loggers. `seeding` notices a pass
+that seeds a global random generator, whose state then goes with the events.
 """
 
 from nbgpu._objects.kinds import MACHINERY

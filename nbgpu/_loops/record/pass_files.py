@@ -17,6 +17,7 @@ from nbgpu._files.uses import Access
 from nbgpu._loops.files import appending
 from nbgpu._loops.files.claimant import NEVER, Claimant
 from nbgpu._loops.files.claims import CONTENDED, GO_ON, LISTING, MAKING, WAIT, Claims, Wait, digest
+from nbgpu._loops.files.guards import Place
 from nbgpu._loops.plan import FilePlan
 from nbgpu._loops.record.audit import Refused
 from nbgpu._loops.records import Appended, FileReport, FileUse
@@ -41,6 +42,7 @@ class PassFiles(Claimant):
         self._stale = ""  # a key whose change by another pass has made this one worthless
         self._is_spoilt = False  # a later pass has made that change
         self._waited_for = ""
+        self._has_missed = False
 
     def start(self) -> None:
         self._claims.catch_up()
@@ -56,7 +58,7 @@ class PassFiles(Claimant):
         with self._lock:
             self._claims.catch_up()
             self._claims.on_claim = None
-            if not (self.touched or self._held or error):
+            if not (self.touched or self.patterns or self._held or error):
                 return None
             late_for = self._waited_for if isinstance(error, KeyboardInterrupt) else ""  # as by a timeout
             report = self._report(self._stale if self._is_spoilt else late_for)
@@ -69,7 +71,8 @@ class PassFiles(Claimant):
             return report
 
     def access(self, kind: Access, path: str) -> None:
-        self.accessed()
+        self._claims.catch_up()
+        self._under_way.pop(threading.get_ident(), None)
         if self._stale:
             self.wait_for_turn(self._stale)
         for held in self._held_within(kind, path) if self._held else ():
@@ -80,8 +83,19 @@ class PassFiles(Claimant):
         elif kind not in (Access.APPEND, Access.READ, Access.LOOK, Access.LIST):
             self._sizes[path] = None
 
+    def read_at_once(self, path: str) -> bool:
+        if self._journal.has_news or path in self._claims.holders or path in self._held or self._stale:
+            return False
+        self.note_touch(path, is_write=False)
+        return True
+
+    def may_match(self, folder: str) -> bool:
+        """A step before this, or bytes that are held back, may have yet to make a file there."""
+        return not (self.stamp or self._held_within(Access.LIST, folder))
+
     def accessed(self) -> None:
-        self._claims.catch_up()
+        if self._journal.has_news:
+            self.locked(self._claims.catch_up)
         self._under_way.pop(threading.get_ident(), None)
 
     def note_touch(self, key: str, *, is_write: bool) -> None:
@@ -123,6 +137,10 @@ class PassFiles(Claimant):
             time.sleep(pause := min(pause * 1.3, _LONGEST_PAUSE))
         if told and accesses.current() is self:
             claims.add(GO_ON, self._index)
+
+    def note_missing(self, path: str, place: Place | None = None) -> None:
+        super().note_missing(path, place)
+        self._has_missed |= self.stamp > 0
 
     def before_removal(self, path: str) -> None:
         if self._plan.may_break and not self.is_oldest:  # Even if the machine fails, it must not be lost.
@@ -207,6 +225,8 @@ class PassFiles(Claimant):
             "stamp": self.stamp,
             "touched": touched.tobytes(),
             "appended": sorted(appended, key=lambda piece: piece[0]),
+            "patterns": self.patterns,
+            "has_missed": self._has_missed,
             "spoilt_by": spoilt_by,
         }
 

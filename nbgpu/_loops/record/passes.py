@@ -14,6 +14,7 @@ from nbgpu._loops.files.claims import Claims
 from nbgpu._loops.files.stand_ins import stand_ins
 from nbgpu._loops.plan import LoopPlan
 from nbgpu._loops.record.audit import Audit, Originals, Refused
+from nbgpu._loops.record.log_handlers import LogHandlers
 from nbgpu._loops.record.pass_files import PassFiles, UnsharedFiles
 from nbgpu._loops.record.recorder import Recorder, Unsendable
 from nbgpu._loops.record.running_pass import RunningPass
@@ -58,7 +59,8 @@ class PassRecorder:
     def __init__(self, plan: LoopPlan, code: CodeType) -> None:
         self._plan, self._code = plan, code
         self._claims: Claims | None = None
-        self._stand_ins, self._look_for_draws_at = stand_ins(), 0.0
+        self._handlers = LogHandlers(plan.log_files)
+        self._stand_ins, self._look_for_draws_at = [*stand_ins(), self._handlers.stand_in], 0.0
         with contextlib.suppress(OSError):  # The journal is on another machine, or its loop is over.
             if plan.files is not None:
                 self._claims = Claims(plan.files.journal)
@@ -71,7 +73,16 @@ class PassRecorder:
             files = PassFiles(self._claims, plan.files, index, self._stand_ins)
         else:
             files = UnsharedFiles()
-        return _record_pass(plan, self._code, copies, index, item, files, self._has_drawn, is_last=is_last)
+        try:
+            self._handlers.begin()
+            record = _record_pass(
+                plan, self._code, copies, index, item, files, self._has_drawn, is_last=is_last
+            )
+        finally:
+            changes = self._handlers.end()
+        if changes:
+            record["log_handlers"] = changes
+        return record
 
     def _has_drawn(self, seeding: Seeding) -> bool:
         """Whether the pass has used a stream that it has not seeded. Of quick passes, only some are asked."""

@@ -30,6 +30,7 @@ What a pass has done beside changing variables takes effect in its turn too:
                         `repeats.py` hides what a discarded run of it has shown.
     loop_files.py       its files, as `_loops.files` tells. `file_turn.py` is one pass's turn, with
                         `step_files.py` and `open_files.py` for the files of its bookkeeping.
+    log_handlers.py     the handlers that it has left on loggers
     bars.py             the bars around the items
 
 For `--resume`, `history.py` finds the earlier run, `resuming.py` ties the cell's loops to it, and

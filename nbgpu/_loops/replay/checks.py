@@ -124,7 +124,7 @@ class RoundChecks:
             raise transfer_conflict(error, Remedy.PLAIN_PASS)
         # A step may have been meant to prepare what the work lacks. To find out must not cost a long run.
         is_cheap = current.index == 0 or (current.failure.seconds or 0) < _QUICK_FAILURE
-        if is_cheap and self._loop.why_strict in ("", "--strict") and not isinstance(error, Error):
+        if is_cheap and not self._loop.needs_workers and not isinstance(error, Error):
             for step, plan in zip(self._program.steps, self._plan.steps, strict=True):
                 if plan.is_exposed and (step.may_fill or self._variables.at_risk_from(step)):
                     reason = (

@@ -17,7 +17,6 @@ from nbgpu._calls.mapping import Origin
 from nbgpu._calls.options import with_defaults
 from nbgpu._calls.results import remember
 from nbgpu._capture.work import Work
-from nbgpu._display.formatting import counted
 from nbgpu._display.live_panel import WITHDRAWN
 from nbgpu._environment import generator_objects
 from nbgpu._loops.conflicts import Conflict, Remedy, transfer_conflict
@@ -27,6 +26,7 @@ from nbgpu._loops.divide.program import Program
 from nbgpu._loops.records import FileReport, Record
 from nbgpu._loops.replay.checks import RoundChecks
 from nbgpu._loops.replay.file_turn import FileTurn
+from nbgpu._loops.replay.log_handlers import HandlersOfRound, files_by_logger
 from nbgpu._loops.replay.loop_state import LoopState
 from nbgpu._loops.replay.reading import Pass
 from nbgpu._loops.replay.replay import ReplayedPass, Replayer
@@ -64,6 +64,7 @@ class Round:
             traced=program.plan.traced | progress.traced,
             since=since,
             files=loop.files.plan,
+            log_files=files_by_logger(),
             records_failures=not (options["retries"] or options["keep_going"]),
         )
         if loop.reader.shadow is not None and loop.length is None:  # Any pass may turn out to be the last.
@@ -100,6 +101,7 @@ class Round:
         self._window = Window(
             feed, packer, self._reader, progress, output, results, self._checks.after_reading
         )
+        self._handlers = HandlersOfRound(needs_workers=loop.needs_workers)
         self._files = RoundFiles(program, loop, self._window, call)
         self._window.goes_alone = loop.first_pass_alone and not self._start
         self._steps_print = any(step.may_print for step in program.steps)
@@ -165,6 +167,7 @@ class Round:
         while current := window.due:
             if current.conflict is None:
                 self._files.check(current)
+                self._handlers.check(current.record)
             self._checks.before_replay(current)
             if not self._take_turn(current):
                 return True
@@ -186,6 +189,8 @@ class Round:
             self._window.announce(current)
             if not loop.options["keep_going"]:
                 return False
+        if record is not None:
+            self._handlers.apply(record)
         loop.files.pass_turn(index)
         self._output.forget(index)
         self._output.repeats.next_pass()
@@ -239,7 +244,7 @@ class Round:
         after = self._reader.key_of(current.targets) if replayer.has_patched else current.key
         progress.note_applied(index, current.key, after, has_broken=self.has_broken)
         progress.changed.update(dict.fromkeys(record["changed"], index))
-        if record.get("assigned"):
+        if record.get("assigned") or record.get("log_handlers"):
             progress.note_change(index)
         self._reader.note_replay(has_patched=replayer.has_patched or self._variables.are_items_written)
         self._drawn_from.update(record["generators"])
@@ -297,9 +302,9 @@ class Round:
             loop.files.claims.catch_up()
             loop.files.note_appending()
         shelved = loop.files.take_back_from(turn + is_cut_short, report_of)
-        if shelved and is_cut_short:
+        if shelved and is_cut_short and loop.read_after_error is None:
             call.say(
-                f"the files of {counted(shelved, 'later item')} are set aside, until --resume comes to them."
+                "the files of passes that had finished ahead are set aside, until --resume comes to them."
             )
 
     def _conclude(self) -> None:
@@ -309,6 +314,8 @@ class Round:
         if self.has_broken or self._conflict:
             call.failures = [each for each in call.failures if each.position < window.turn]
             call.total = window.turn
+            call.reused = min(call.reused, window.turn)
+            call.done = window.turn - call.reused - len(call.failures)
             loop.results._truncate(window.turn)
             self._discard()
         else:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from nbgpu._files import undo
@@ -64,7 +64,7 @@ class FileTurn:
             self._files.undo(self._index, beyond, self._report)
         self._is_whole = not (beyond or self._tasks)
 
-    def finish(self, name: str | None) -> None:
+    def finish(self, name: str | None, logs: Container[str]) -> None:
         """Note that the pass counts. `name` is what `AppendedRows` knows it by, if it may be a repetition."""
         files = self._files
         files.claims.catch_up()
@@ -75,7 +75,9 @@ class FileTurn:
         }
         for path, start in (files.sizes_before(self._index) | self._starts).items():
             if name is not None and path not in rewritten:
-                files.rows.settle(name, path, start)
+                files.rows.settle(
+                    f"{name} log" if path in logs else name, path, start
+                )  # A log may be rotated.
         for path in {each.path for each in self._of_work if each.kind in _REWRITING}:
             files.rows.note_overwritten(path)
         if self._report is not None and self._is_whole:

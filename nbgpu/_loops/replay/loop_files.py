@@ -4,6 +4,7 @@ At any time the files are as the passes before the turn have left them, with the
 top. Each of those has files of its own, so any one can be undone.
 """
 
+import collections
 import contextlib
 import os
 import pickle
@@ -17,7 +18,7 @@ from nbgpu._files.journal import CHANGE, UNDONE, Entry
 from nbgpu._files.recovery import JournalFolder
 from nbgpu._files.undo import Change
 from nbgpu._loops.files.claimant import NEVER
-from nbgpu._loops.files.claims import CONTENDED, MAKING, Claims, digest
+from nbgpu._loops.files.claims import CONTENDED, MAKING, Claims, digest, fits
 from nbgpu._loops.plan import FilePlan
 from nbgpu._loops.records import FileReport
 from nbgpu._loops.replay.leftovers import Leftovers
@@ -58,6 +59,7 @@ class LoopFiles:
         self.plan = FilePlan(self._folder.path, checkpoint and os.path.join(checkpoint, _SHELVES), may_break)
         self.rows.begin_run(checkpoint and os.path.join(checkpoint, _ROWS))
         self._changed: dict[int, tuple[int, str]] = {}  # by digest: the keys that passes before the turn have
+        self.meetings = collections.defaultdict[str, set[int]](set)  # by file, the rounds that it has ended
         self._is_intact = True  # all that was to be undone has been
 
     def close(self) -> None:
@@ -89,6 +91,10 @@ class LoopFiles:
             if key in self._changed and position != NEVER:
                 changed_at, name = self._changed[key]
                 if changed_at > position or not is_of_this_run:
+                    return name
+        for pattern, position in report["patterns"]:
+            for changed_at, name in self._changed.values():
+                if (changed_at > position or not is_of_this_run) and fits(name, pattern):
                     return name
         return None
 

@@ -41,3 +41,8 @@ class LoopState:
     unfinished: list[Callable[[], None]] = dataclasses.field(
         default_factory=list
     )  # what waits for stopped passes
+
+    @property
+    def needs_workers(self) -> bool:
+        """Whether it could not run in the notebook, even if that were allowed."""
+        return self.why_strict not in ("", "--strict")

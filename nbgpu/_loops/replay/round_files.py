@@ -3,19 +3,23 @@
 import collections
 import contextlib
 import functools
+import os
 from collections.abc import Iterator
 from time import monotonic
 
 import xxhash
 
 from nbgpu._calls.call import CallHandle
+from nbgpu._engine.call import Failure
 from nbgpu._files.accesses import StandIn
 from nbgpu._loops.conflicts import Conflict, Remedy
 from nbgpu._loops.divide.program import Program
+from nbgpu._loops.files.claimant import NEVER
 from nbgpu._loops.files.claims import digest, name_of
 from nbgpu._loops.records import FileReport
 from nbgpu._loops.replay import open_files
 from nbgpu._loops.replay.file_turn import FileTurn
+from nbgpu._loops.replay.log_handlers import files_by_logger
 from nbgpu._loops.replay.loop_state import LoopState
 from nbgpu._loops.replay.reading import Pass
 from nbgpu._loops.replay.step_files import notebooks_stand_ins, touches_in
@@ -23,6 +27,8 @@ from nbgpu._loops.replay.window import Window
 from nbgpu._util.errors import Error
 
 _OWN_FILES = "Give each pass files of its own, with its item in their names."
+_LEARNING = 3  # rounds that one file may end before that counts again
+_QUICK_FAILURE = 1.0  # seconds
 _STUCK = 1.0  # seconds for which all workers may wait for a pass that none of them has
 _WORTH_A_REMARK, _OFTEN = 1.0, 3  # seconds of one wait, or passes that have waited
 
@@ -36,16 +42,21 @@ class RoundFiles:
         self._start = self._claims.journal.turn = window.turn
         self._bound = program.division.survey.bound
         self._has_steps = any(step.may_use_files for step in program.steps)
-        outlets = open_files.open_for_writing(loop.namespace, program.division.roles.outlets)
-        is_fed = bool(program.division.roles.outlets)
-        self._outlets = {digest(path): path for path in outlets if is_fed}
-        self._files.contend(self._outlets.values())
-        outlets = outlets | open_files.of_log_handlers() if loop.folder and program.steps else {}
-        self._appending = {path: file for path, file in outlets.items() if "a" in getattr(file, "mode", "")}
+        names = program.division.roles.outlets
+        outlets = open_files.open_for_writing(loop.namespace, names) if names else {}
+        self._logs = open_files.of_log_handlers()
+        logs = [os.path.realpath(path) for paths in files_by_logger().values() for path in paths]
+        self._outlets = {digest(path): path for path in [*outlets, *([] if loop.needs_workers else logs)]}
+        self._files.contend(outlets)
+        # In the notebook's memory, `progress` knows which steps have written to an outlet.
+        noted = (
+            (outlets if loop.folder else {}) | self._logs if any(s.may_print for s in program.steps) else {}
+        )
+        self._appending = {
+            path: file for path, file in noted.items() if "a" in file.mode or path in self._logs
+        }
         self._failure: tuple[int, FileReport | None] = -1, None
-        self._waits: dict[str, dict[int, float]] = collections.defaultdict(
-            dict
-        )  # by key and pass: since when
+        self._waits = collections.defaultdict[str, dict[int, float]](dict)  # by key and pass: since when
         self._stuck_since: float | None = None
 
     def make_way(self, *, is_ending: bool = False) -> None:
@@ -80,18 +91,19 @@ class RoundFiles:
             raise self._meeting(key)
         if self._files.has_lost_files(report):
             raise Conflict("its files are gone", (), Remedy.ADAPT)
-        for key_digest, *_ in touches_in(report) if self._outlets else ():
-            if key_digest in self._outlets:
-                name = name_of(self._outlets[key_digest])
-                raise Conflict(
-                    f"the work uses `{name}`, which the notebook has open for writing", advice=_OWN_FILES
-                )
-        is_missed = current.failure and isinstance(current.failure.error, FileNotFoundError)
-        if is_missed and report["stamp"] and self._has_steps and self._loop.why_strict in ("", "--strict"):
-            reason = "the work lacks a file, which its bookkeeping may write"
-            raise Conflict(
-                reason, (), Remedy.PLAIN_PASS, advice="Use that file in one line of the loop only."
-            )
+        for key_digest, _, read_at, _ in touches_in(report) if self._outlets else ():
+            path = self._outlets.get(key_digest)
+            if path is not None and (read_at != NEVER or path not in self._logs):
+                reason = f"the work uses `{name_of(path)}`, which the notebook has open for writing"
+                raise Conflict(reason, advice="Use that file only after the loop.")
+        if (
+            current.failure
+            and self._has_steps
+            and not self._loop.needs_workers
+            and _lacks_step(current.failure, report)
+        ):
+            reason = "the work fails at a file that a line of the bookkeeping before it may write"
+            raise Conflict(reason, (), Remedy.PLAIN_PASS, advice="Put those lines into one function.")
         return None
 
     def is_of_no_use(self, report: FileReport | None) -> bool:
@@ -114,7 +126,7 @@ class RoundFiles:
         finally:
             turn.stop()
         is_new = current.failure or current.index in self._loop.progress.again
-        turn.finish(None if is_new else self._name_of(current))
+        turn.finish(None if is_new else self._name_of(current), self._logs)
 
     @functools.cached_property
     def _stand_ins(self) -> list[StandIn]:
@@ -159,13 +171,24 @@ class RoundFiles:
             )
 
     def _meeting(self, key: str) -> Conflict:
-        # A loop that needs the workers goes on there, however often this comes.
-        remedy = Remedy.RETRY if self._loop.why_strict in ("", "--strict") else Remedy.ADAPT
-        return Conflict(
-            f"its passes meet in `{name_of(key)}`, and one writes it", (), remedy, advice=_OWN_FILES
-        )
+        # After two passes have written a file, all wait for it. So only further files count against the loop.
+        meetings = self._files.meetings[name_of(key)]
+        is_counted = not self._loop.needs_workers and (not meetings or len(meetings) > _LEARNING)
+        meetings.add(self._start)
+        reason = f"its passes meet in `{name_of(key)}`, and one writes it"
+        return Conflict(reason, (), Remedy.RETRY if is_counted else Remedy.ADAPT, advice=_OWN_FILES)
 
     def _note_wait(self, index: int, key: str) -> None:
         waits = self._waits[key]
         if len(waits) >= _OFTEN or monotonic() > waits.setdefault(index, monotonic()) + _WORTH_A_REMARK:
             self._loop.remarks.note_turns(self._call, name_of(key))
+
+
+def _lacks_step(failure: Failure, report: FileReport) -> bool:
+    """Whether work may have failed for a file that a step was to write.
+
+    To find out must not cost a long run.
+    """
+    if report["has_missed"] or (report["stamp"] and isinstance(failure.error, FileNotFoundError)):
+        return True
+    return failure.seconds < _QUICK_FAILURE and any(read_at > 0 for _, _, read_at, _ in touches_in(report))
