@@ -39,6 +39,7 @@ class Turns(Observer):
         self._read: dict[str, object] = {}
         self._made: set[str] = set()  # the folders that it has made sure of
         self._contended: set[str] = set()  # the files that items hold from their first look
+        self._raced: set[str] = set()  # what an item has found missing, and then could not make
         self._given_way_at = ""
         homes = accesses.homes_of("stat", os)
         self._stand_ins = [
@@ -51,9 +52,11 @@ class Turns(Observer):
         try:
             self.begin(self._stand_ins)
             value = function(*arguments)
-        except Exception:
+        except Exception as error:
             self.end()
             self._blame_others()
+            if isinstance(error, FileExistsError):
+                self._blame_race(self.real_path(error.filename))
             raise
         finally:
             self.end()
@@ -114,6 +117,15 @@ class Turns(Observer):
         new = {path for path in blamed if path not in self._holds} - self._contended
         self._contended |= new
         self.must_run_again |= bool(new)
+
+    def _blame_race(self, path: str | None) -> None:
+        """Have an item run again that has come second in `if not exists(folder): mkdir(folder)`.
+
+        To hold the folder would keep all others waiting until its maker ends.
+        """
+        if path is not None and path in self._read and path not in self._raced:
+            self._raced.add(path)
+            self.must_run_again = True
 
     def _give_up_files(self) -> None:
         self._holds.release()

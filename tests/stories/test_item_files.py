@@ -109,6 +109,18 @@ def test_items_that_read_extend_and_write_a_file_lose_no_row(notebook, marks, be
     assert notebook.value("sorted(rows.read_text())") == list("012345")
 
 
+def test_items_may_each_make_a_folder_unless_it_is_there(notebook, marks):
+    notebook.run(TOOLS)
+    body = "if not os.path.exists('d/a'): meet(); os.makedirs('d/a')\nmark('made'); until('made', 2); k"
+    notebook.run(f"%%gpu_map k in range(2) -o r\n{body}")
+    assert notebook.value("list(r)") == [0, 1]
+
+
+def test_an_item_that_makes_a_folder_twice_fails(notebook):
+    body = "if not os.path.exists('a'): os.mkdir('a')\ntry: os.mkdir('a')\nfinally: os.rmdir('a')"
+    assert notebook.fail(f"%%gpu_map k in range(1)\n{body}").error == "FileExistsError"
+
+
 def test_items_that_need_each_others_files_do_not_wait_for_good(notebook, marks):
     notebook.run(TOOLS)
     notebook.run("%%gpu_map k in range(2) -o r\nnp.save(f'd/{k}', k); meet(); np.save(f'd/{1 - k}', k); k")
