@@ -1,9 +1,11 @@
 """Workers take the user's modules from disk, and never differ from the notebook in silence."""
 
 import os
+import shutil
 import time
 
 import pytest
+import xxhash
 
 from tests.stories.loop import mapped
 
@@ -23,6 +25,18 @@ def test_a_reload_reaches_warm_workers(notebook, write):
     assert mapped(notebook, "reloaded.C().f(), old.f()") == [(2, 1)] * 3
     notebook.run("%%gpu_map -o r j in [0]\nreloaded.C(), old")
     assert notebook.value("type(r[0][0]) is reloaded.C, type(r[0][1]) is type(old)") == (True, True)
+
+
+@pytest.mark.local
+def test_a_reload_works_beside_a_compiled_module_of_the_users(light_notebook, tmp_path):
+    shutil.copy(xxhash._xxhash.__file__, tmp_path)
+    (tmp_path / "hashing.py").write_text("import _xxhash\ndef f(): return 1")
+    notebook = light_notebook()
+    notebook.run("%gpu_pool -n 1\nimport hashing, importlib")
+    assert mapped(notebook, "hashing.f()") == [1] * 3
+    (tmp_path / "hashing.py").write_text("import _xxhash\ndef f(): return 22")
+    notebook.run("importlib.reload(hashing)")
+    assert mapped(notebook, "hashing.f()") == [22] * 3
 
 
 @pytest.mark.local

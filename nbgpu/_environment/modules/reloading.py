@@ -234,4 +234,5 @@ def _last_names_imported(module: Any) -> set[str]:
         code = module.__spec__.loader.get_code(module.__spec__.name)
     except Exception:  # Its reload will meet the same error.
         return set()
-    return {name.rpartition(".")[2] for name in code_facts(code).imports}
+    imports = code_facts(code).imports if code else ()  # A compiled extension has no code.
+    return {name.rpartition(".")[2] for name in imports}
