@@ -18,7 +18,7 @@ def pause(): time.sleep(0.1)  # The tests hold without it, but it lets the other
 # What each needs, saves the number `k` with, and reads it back with.
 WRITERS = {
     "open": ("", "pathlib.Path('d/x').write_text(str(k))", "int(open('d/x').read())"),
-    "torch": ("", "torch.save(k, 'd/x')", "torch.load('d/x')"),
+    "torch": ("", "torch.save(k, 'd/x')", "torch.load('d/x', weights_only=True)"),
     "a rename": ("", "np.save(f'd/{k}', k); os.replace(f'd/{k}.npy', 'd/x')", "int(np.load('d/x'))"),
 }
 IN_C = {

@@ -63,6 +63,10 @@ MEETING = {
         "def row(k):\n  with open('d/rows', 'a') as file: file.write(f'{file.tell()}:{k} ')",
         "ahead(k); behind(k); row(k)",
     ),
+    "a new file that begins with a mark": (
+        "def row(k):\n  with open('d/rows', 'a', encoding='utf-8-sig') as file: file.write(str(k))",
+        "behind(k); row(k); ahead(k)",
+    ),
     "read, extended and written": (
         "put('all', '')",
         "old = get('all'); ahead(k); behind(k)\nput('all', old + str(k))",
@@ -219,7 +223,7 @@ def test_work_that_would_fail_after_a_break_is_no_failure(notebook, marks):
 @pytest.mark.parametrize(
     "save",
     [
-        "torch.save(k, f'd/fold{k}.pt'); out.append(torch.load(f'd/fold{k}.pt'))",
+        "torch.save(k, f'd/fold{k}.pt'); out.append(torch.load(f'd/fold{k}.pt', weights_only=True))",
         "os.makedirs('d/a/b', exist_ok=True); np.save(f'd/a/b/{k}', k)",
         "if not os.path.exists('d/a'): os.makedirs('d/a')\nput(f'a/{k}', k); put('log', k, 'a')",
         "shutil.rmtree(f'd/{k}', ignore_errors=True); os.mkdir(f'd/{k}'); put(f'{k}/x', k)",

@@ -50,6 +50,8 @@ class _RawFile(io.RawIOBase):
         return size
 
     def fileno(self) -> int:
+        if self.is_being_wrapped:  # Python 3.10 asks, to learn a terminal's encoding.
+            raise io.UnsupportedOperation("fileno")
         return self._real().fileno()
 
     def close(self) -> None:

@@ -173,6 +173,8 @@ class Claimant(Observer):
             self._read(EXISTENCE + path if kind is Access.REMOVE else path)
             if kind is not Access.UPDATE and not os.path.lexists(path):
                 return None
+        if kind is Access.APPEND and not (self.is_oldest or os.path.lexists(path)):
+            self._read(path)  # It is about to make the file, which is right only if no earlier pass does.
         info = _status(path)
         if info is not None and not (stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode)):
             return None

@@ -86,10 +86,11 @@ class FileTurn:
     def _tasks_for(self, report: FileReport) -> list[tuple[int, Callable[[], None]]]:
         """What the notebook has to do for the work, each with its stamp."""
         tasks: list[tuple[int, Callable[[], None]]] = []
+        in_place = set(self._files.sizes_before(self._index))
         if (shelf := self._files.shelf_of(report)) is not None:
             for stamp, path, name in undo.shelved(shelf) or ():
                 tasks.append((stamp, functools.partial(undo.put_in_place, shelf, path, name)))
-        in_place = self._files.sizes_before(self._index)
+                in_place.add(path)
         for stamp, path, data, is_written in report["appended"]:
             if not (is_written and path in in_place):
                 tasks.append((stamp, functools.partial(self._append, path, data)))

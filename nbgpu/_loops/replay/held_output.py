@@ -103,7 +103,9 @@ class HeldOutput:
             size = self._sizes.popleft()[1]
             piece = Piece(*pickle.loads(self._file.read(size)))
             self._count(piece, -size)
-            self._read_at = self._read_at + size if self._sizes else self._file.truncate(0)
+            self._read_at = self._read_at + size if self._sizes else 0
+            if not self._sizes:
+                self._file.truncate(0)
             return piece
 
     def latest_lines(self, *, is_live: bool) -> list[str]:
