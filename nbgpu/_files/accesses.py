@@ -254,5 +254,5 @@ def stand_in(wrap: Callable[..., Any], function: Any, uses_of: UsesOf | None) ->
 
 def homes_of(name: str, module: ModuleType) -> list[Any]:
     """Where a function of the standard library is looked up. Python 3.10's paths have their own."""
-    accessor = getattr(pathlib, "_normal_accessor", None)
-    return [module, *([accessor] if hasattr(accessor, name) else [])]
+    homes = [module, getattr(pathlib, "_normal_accessor", None)]
+    return [each for each in homes if getattr(each, name, None) is getattr(module, name)]
