@@ -159,7 +159,7 @@ class CallHandle(Call):
                     if self.policy.pins:
                         self.engine.unsettled = self
                     self.reporter.notice(_STILL_STOPPING)
-            elif outcome == "failed" and not self.is_output_closed:  # The caller was still using its values.
+            if outcome == "failed" and not self.is_output_closed:  # The caller was still using its values.
                 self.stopped_as = self.stopped_as or outcome
             self.close_output()
 

@@ -327,11 +327,11 @@ class Round:
             self._take_back()
         else:  # Its passes have time to handle the interrupt.
             loop.unfinished += [call.wait_for_end, self._take_back]
-        self._output.keep_only(index for index in loop.progress.records if index >= window.turn)
         if self._conflict:
-            self._output.repeats.next_run()
+            self._output.withdraw(window.turn)
             call.stopped_as = WITHDRAWN
             self._reader.give_back(window.waiting())
+        self._output.keep_only(index for index in loop.progress.records if index >= window.turn)
         loop.remarks.note_unbound(self._replayer.unbound)
         if not self._conflict:
             loop.remarks.conclude(call)

@@ -89,6 +89,15 @@ class LoopOutput:
             held.end()
             self._show(held, stamp, math.inf)
 
+    def withdraw(self, index: int) -> None:
+        """Note that the oldest pass is to run again. If it has shown a part of a line, show the rest."""
+        with self.repeats.watching(only_text=True):
+            while self.repeats.is_within_line and (held := self._held.get(index)):
+                if (piece := held.take(0)) is None or piece.kind not in STREAMS:
+                    break
+                self._show_piece(piece)
+        self.repeats.next_run()
+
     def _of(self, index: int) -> HeldOutput:
         return self._held.get(index) or self._held.setdefault(index, HeldOutput())
 

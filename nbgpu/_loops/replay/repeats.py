@@ -36,6 +36,10 @@ class Repeats:
     def hides(self) -> bool:
         return bool(self._hidden)
 
+    @property
+    def is_within_line(self) -> bool:
+        return any(not texts[-1].endswith(("\n", "\r")) for texts in self._text.values())
+
     def next_pass(self) -> None:
         if self._text or self._shown or self._hidden:
             self._text, self._shown, self._hidden, self._room = {}, Counter(), Counter(), _MOST_REMEMBERED
@@ -63,7 +67,7 @@ class Repeats:
         def write(usual: Callable[[str], int], text: str) -> int:
             if type(text) is not str:
                 return usual(text)
-            if self._room > 0:
+            if self._room > 0 and text:
                 self._room -= len(text)
                 self._text.setdefault(stream, []).append(text)
             if not self._hidden:
