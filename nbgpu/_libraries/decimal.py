@@ -13,6 +13,7 @@ _fields_of = operator.attrgetter(*_FIELDS)
 @register
 class Decimal(Adapter):
     name = "decimal"
+    has_blocks = True
     decisive = ("prec", "rounding")
 
     @classmethod

@@ -27,6 +27,7 @@ class Matplotlib(Adapter):
     """Uses `rcParams` as the plain dict that it is built on. Its own methods may start a backend."""
 
     name = "matplotlib"
+    has_blocks = True
 
     def read(self) -> Settings:
         return {name: value for name, value in self._all().items() if name not in _OF_THE_BACKEND}
@@ -74,6 +75,9 @@ def _flush_figures() -> None:
     try:
         # After `plt.ioff()` or `matplotlib.use("agg")`, a cell shows no figure either.
         if pyplot.isinteractive() and "inline" in pyplot.get_backend():
+            for figure in map(pyplot.figure, pyplot.get_fignums()):
+                if len(figure.get_children()) == 1:  # It has only its background, as after `plt.clf()`.
+                    pyplot.close(figure)
             sys.modules[_INLINE].show(close=True)
     except Exception as error:  # As in a cell, a figure that cannot be drawn does not undo the work.
         print(f"nbgpu: a figure could not be drawn: {type_and_text(error)}", file=sys.stderr)

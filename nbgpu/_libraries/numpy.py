@@ -31,6 +31,7 @@ _GENERATORS = "BitGenerator Generator RandomState"
 @register
 class Numpy(Adapter):
     name = "numpy"
+    has_blocks = True
 
     def read(self) -> Settings:
         return {**numpy.geterr(), "errcall": numpy.geterrcall(), **numpy.get_printoptions()}

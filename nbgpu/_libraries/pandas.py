@@ -19,6 +19,7 @@ from nbgpu._util.libraries import private
 @register
 class Pandas(Adapter):
     name = "pandas"
+    has_blocks = True
 
     def __init__(self, module: Any) -> None:
         super().__init__(module)

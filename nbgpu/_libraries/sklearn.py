@@ -11,6 +11,7 @@ from nbgpu._util.libraries import package_of, private
 @register
 class Sklearn(Adapter):
     name = "sklearn"
+    has_blocks = True
     decisive = ("transform_output",)
 
     def read(self) -> Settings:

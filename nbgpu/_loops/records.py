@@ -15,7 +15,7 @@ END = -1  # in place of a step's number, for the event that ends a pass
 Event = tuple[int, dict[str, object] | None, Any]
 """A step's number, the settings that hold for it, and its content.
 
-The settings are those of torch that a `with` had changed, and the states of generators that the pass has
+The settings are the `surroundings` that a `with` had changed, and the states of generators that the pass has
 seeded.
 
 The content is a tuple of the step's operands and a dict of the names to bind. Unless all are plain, it is a

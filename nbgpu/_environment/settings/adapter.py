@@ -13,6 +13,7 @@ class Adapter:
     unsent: ClassVar[tuple[str, ...]] = ()  # settings of which each worker has its own value
     decisive: ClassVar[tuple[str, ...]] = ()  # those that change results, of which a checkpoint takes note
     loggers: ClassVar[tuple[str, ...]] = ()  # those whose level is one of the settings
+    has_blocks: ClassVar[bool] = False  # its `with` blocks change them, and a loop's bookkeeping is to follow
 
     @classmethod
     def suits(cls, module: object) -> bool:

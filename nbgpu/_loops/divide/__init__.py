@@ -11,7 +11,8 @@ It is pure: it reads the loop's text, and asks a `Describe` what kind of value e
    binds and writes, with the help of `syntax`. Here it writes to the notebook's `scores`.
 3. `roles` keeps such names in the notebook, and makes a step of each statement that touches one: here the
    last line. `peeks` finds where the work may still read its own copy of a kept name.
-   `counters` finds the chains that can run ahead, and `collectors` the writes that can stay work.
+   `counters` finds the chains that can run ahead, `collectors` the writes that can stay work, and `figures`
+   the side on which the loop draws.
 4. `operands` takes out of each step what a worker can compute. That is `y.mean()`, which leaves
    `scores[x] = OPERANDS[0]`.
 5. `division` runs steps 2 to 4. It raises a `Conflict` if passes depend on each other, as when

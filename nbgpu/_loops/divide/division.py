@@ -5,13 +5,14 @@ import copy
 from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
+from nbgpu._code.paths import callee_word
 from nbgpu._loops.conflicts import Conflict
-from nbgpu._loops.divide import collectors, syntax
+from nbgpu._loops.divide import collectors, figures, syntax
 from nbgpu._loops.divide.chains import Chain, costly_calls, find_chain, hands_over_function
 from nbgpu._loops.divide.operands import Operands
 from nbgpu._loops.divide.roles import MODULES, Roles
 from nbgpu._loops.divide.survey import LoopSurvey
-from nbgpu._loops.divide.tidying import Tidier
+from nbgpu._loops.divide.tidying import Tidier, opens
 from nbgpu._loops.divide.variables import Describe, VariableKind
 
 _SEE_ALL_NAMES = {"globals", "locals", "vars", "dir"}
@@ -57,28 +58,20 @@ class Division:
         is_basic: bool = False,
     ) -> None:
         self.lines, self.shared = lines, shared
-        tidier = Tidier(copy.deepcopy(body), describe)
-        self.survey = survey = LoopSurvey(targets, tidier.body, describe, collecting)
-        self._check_optimizers(copied)
+        self._copied, self._tries_only_basic = copied, is_basic
 
-        def roles(peeks: bool, scratch: Set[str] = frozenset(), eager: bool = False) -> Roles:
-            ways = {"may_peek": peeks, "is_eager": eager, "keeps_headings": is_basic}
-            return Roles(survey, copied, tidier.appended_to, scratch | shared, **ways)
+        def choose(written: Set[str], *, draws_at_home: bool) -> Roles:
+            tidier = Tidier(copy.deepcopy(body), describe, written)
+            self.survey = LoopSurvey(targets, tidier.body, describe, collecting, draws_at_home=draws_at_home)
+            self._check_optimizers(copied)
+            return self._choose(tidier.at_home)
 
-        # Each later way speculates more, so it must gain something.
-        basic = min(roles(False), roles(True), key=lambda way: self._divide(way)[:3])
-        ways = [basic]
-        if not is_basic:
-            cleared = collectors.cleared_first(survey, basic.written)
-            ways = [roles(False, cleared), roles(True, cleared)] if cleared else ways
-            if min(map(self._divide, ways)) != Cost(False, False, 0):
-                assigned = collectors.assigned_first(survey, basic.written)
-                assigned |= {name for name in basic.written if collectors.is_put_back(survey, name)}
-                for scratch in (cleared, cleared | assigned):
-                    ways += [
-                        roles(peeks, scratch, eager) for eager in (False, True) for peeks in (False, True)
-                    ]
-        self._divide(min(ways, key=self._divide))
+        basic = choose(set(), draws_at_home=False)
+        self.shares_figure = figures.outlast_passes(self.survey)
+        if self.shares_figure or figures.are_drawn_by_steps(self.roles):
+            basic = choose(set(), draws_at_home=True)
+        if written := self._files_of_steps():
+            basic = choose(written, draws_at_home=self.survey.draws_at_home)
         has_headings = not is_basic and any(each not in basic.steps for each in basic.headings())
         self.is_basic = self.roles is basic and not has_headings
         if self._chain is not None:
@@ -139,6 +132,44 @@ class Division:
         return sum(
             each not in dropped or is_model(syntax.root(each.func, through_calls=True)) for each in calls
         )
+
+    def _choose(self, at_home: Set[str]) -> Roles:
+        """Take the best way. Gives the basic one."""
+        survey, is_basic = self.survey, self._tries_only_basic
+
+        def roles(peeks: bool, scratch: Set[str] = frozenset(), eager: bool = False) -> Roles:
+            ways = {"may_peek": peeks, "is_eager": eager, "keeps_headings": is_basic}
+            return Roles(survey, self._copied, at_home, scratch | self.shared, **ways)
+
+        # Each later way speculates more, so it must gain something.
+        basic = min(roles(False), roles(True), key=lambda way: self._divide(way)[:3])
+        ways = [basic]
+        if not is_basic:
+            cleared = collectors.cleared_first(survey, basic.written)
+            ways = [roles(False, cleared), roles(True, cleared)] if cleared else ways
+            if min(map(self._divide, ways)) != Cost(False, False, 0):
+                assigned = collectors.assigned_first(survey, basic.written)
+                assigned |= {name for name in basic.written if collectors.is_put_back(survey, name)}
+                for scratch in (cleared, cleared | assigned):
+                    ways += [
+                        roles(peeks, scratch, eager) for eager in (False, True) for peeks in (False, True)
+                    ]
+        self._divide(min(ways, key=self._divide))
+        return basic
+
+    def _files_of_steps(self) -> set[str]:
+        """The files that the work would open for writing, and that the bookkeeping uses. None can travel."""
+        used = syntax.names_read(*(each.template for each in self.operands.values()))
+        found = set()
+        for node in reversed(list(syntax.walk(*self.work_in(self.survey.body)))):
+            match node:
+                case ast.Assign([ast.Name(name)], value) | ast.withitem(value, ast.Name(name)) if (
+                    name in used
+                ):
+                    found |= {name} if opens(value) else set()
+                    if isinstance(value, ast.Call) and callee_word(value).lower().endswith("writer"):
+                        used |= syntax.names_read(value)
+        return found
 
     def _divide(self, roles: Roles) -> Cost:
         """Take these roles."""

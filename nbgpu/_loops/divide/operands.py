@@ -7,7 +7,7 @@ from typing import Any
 from nbgpu._code.paths import callee_word
 from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.roles import Roles
-from nbgpu._loops.divide.tidying import opens_to_append
+from nbgpu._loops.divide.tidying import opens
 from nbgpu._loops.divide.variables import VariableKind
 
 OPERANDS = "<operands>"
@@ -48,7 +48,7 @@ class Operands:
         if not isinstance(node, ast.expr) or isinstance(node, ast.Name | ast.Constant | ast.Lambda):
             return node
         is_read = isinstance(getattr(node, "ctx", ast.Load()), ast.Load)
-        is_read &= not (syntax.names_bound(node) or opens_to_append(node) or node is self._own_call)
+        is_read &= not (syntax.names_bound(node) or opens(node) or node is self._own_call)
         if (
             is_read
             and not isinstance(node, (*_ALWAYS_APART, ast.GeneratorExp))

@@ -4,6 +4,7 @@ import ast
 import copy
 import dataclasses
 import hashlib
+from collections.abc import Sequence
 from types import CodeType
 from typing import Any
 
@@ -22,6 +23,7 @@ _STEP = 'JUMP = "break"\nfor ONCE in (0,):\n    block\n    JUMP = None\n    brea
 _PASS = "for ONCE in (0,): block\nelse: PASS.go_on()"
 _KEEPERS = {"append", "appendleft", "add", "insert"}
 _PRINTING = {"print", "display"}
+_FOR_FUNCTIONS = (VariableKind.LOGGER, VariableKind.PYPLOT)  # A function of the work may use the worker's.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -73,7 +75,7 @@ class Program:
         survey, roles = self._survey, self._roles
         own = survey.bound - roles.kept - roles.copied
         used = self._read_by_work | {name for step in self._plans for name in step.names}
-        loggers = {name for name in roles.kept if survey.kind(name) is VariableKind.LOGGER}
+        for_functions = {name for name in roles.kept if survey.kind(name) in _FOR_FUNCTIONS}
         deletions = [each for each in syntax.statements(survey.body) if isinstance(each, ast.Delete)]
         lasting = {name for name in survey.reads(*survey.body) if survey.kind(name) is VariableKind.LASTING}
         return LoopPlan(
@@ -86,7 +88,7 @@ class Program:
                 () if self.division.breaks_at_home else survey.always_bound - roles.counters
             ),
             deleted=frozenset(syntax.names_bound(*deletions) & own),
-            withheld=frozenset(own | roles.kept - roles.peeked - loggers | survey.targets),
+            withheld=frozenset(own | roles.kept - roles.peeked - for_functions | survey.targets),
             echoed=frozenset(syntax.names_bound(*roles.echoes)),
             copied=frozenset(roles.copied),
             traced=frozenset((name,) for name in roles.scratch - roles.kept),
@@ -151,8 +153,8 @@ class Program:
             source=min(sources or changed or needed, default=""),
             only_binds=statement in roles.echoes,
         )
-        has_settings = any(isinstance(each, ast.With) for each in around)
-        number = self._add(step, operands.template, later, has_settings=has_settings)
+        managers = [item.context_expr for each in around if isinstance(each, ast.With) for item in each.items]
+        number = self._add(step, operands.template, later, managers)
         return syntax.at(
             statement, f"PASS.record({number}, parts)", parts=ast.copy_location(parts, statement)
         )
@@ -175,7 +177,7 @@ class Program:
         return syntax.expression_at(node, f"PASS.peek({number}, {name!r}, lambda: node)", node=node)
 
     def _add(
-        self, step: Step, template: ast.stmt, later: list[ast.stmt], *, has_settings: bool = False
+        self, step: Step, template: ast.stmt, later: list[ast.stmt], managers: Sequence[ast.expr] = ()
     ) -> int:
         survey, roles = self._survey, self._roles
         reads, own = survey.reads(template), (survey.bound | roles.copied) - roles.kept
@@ -194,7 +196,9 @@ class Program:
         may_end = breaks or any(isinstance(each, ast.Raise | ast.Assert) for each in syntax.walk(template))
         is_marked = is_exposed and (may_end or step.may_print or step.may_use_files)
         sent, may_draw = (tuple(sorted(names)), tuple(sorted(watched))), step.calls_code or breaks
-        self._plans.append(StepPlan(*sent, reach, is_exposed, has_settings, may_draw, is_marked, may_end))
+        is_torchs = all(syntax.root(each, through_calls=True) == "torch" for each in managers)
+        plan = StepPlan(*sent, reach, is_exposed, bool(managers), may_draw, is_marked, may_end)
+        self._plans.append(plan._replace(has_surroundings=step.may_print and not is_torchs))
         self._texts.append(ast.unparse(template))
         self.steps.append(step)
         return len(self.steps) - 1

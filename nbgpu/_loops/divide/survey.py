@@ -11,7 +11,7 @@ from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.variables import Describe, Variable, VariableKind
 
 _BUILTIN_METHODS = {name for kind in (str, list, dict, set, int, float) for name in dir(kind)} | OF_CONTAINERS
-_OWN_FIGURE = {"figure", "subplots", "subplot_mosaic", "show", "close", "clf"}
+OPENING, CLOSING = frozenset({"figure", "subplots", "subplot_mosaic"}), frozenset({"show", "close"})
 _OWN_RUN = {"init", "start_run"}
 _DRAWING = {"plot", "hist", "boxplot"}  # pandas's methods
 _ALWAYS_HOME = (VariableKind.OUTLET, VariableKind.ITERATOR, VariableKind.LOGGER)
@@ -58,13 +58,20 @@ class _Endings(Flow):
 class LoopSurvey:
     """What a loop's body does with names. `targets` have their values as each pass begins.
 
-    The variables in `collecting` are known to be changed by calls, whatever those are named.
+    The variables in `collecting` are known to be changed by calls, whatever those are named. With
+    `draws_at_home`, the current figure is the notebook's.
     """
 
     def __init__(
-        self, targets: Set[str], body: list[ast.stmt], describe: Describe, collecting: Set[str] = frozenset()
+        self,
+        targets: Set[str],
+        body: list[ast.stmt],
+        describe: Describe,
+        collecting: Set[str] = frozenset(),
+        *,
+        draws_at_home: bool = False,
     ) -> None:
-        self.collecting = collecting
+        self.collecting, self.draws_at_home = collecting, draws_at_home
         self.targets, self.body, self._describe = frozenset(targets), body, describe
         self.rebound = frozenset(syntax.names_bound(*body))
         self.bound = self.targets | self.rebound
@@ -78,13 +85,7 @@ class LoopSurvey:
             if isinstance(each, syntax.DEFINITIONS) or isinstance(getattr(each, "value", 0), ast.Lambda):
                 for name in syntax.names_bound(each):
                     self._definitions.setdefault(name, set()).update(syntax.names_read(each))
-        self._is_drawing = False
-        self.words = {
-            node.attr for each in body for node in ast.walk(each) if isinstance(node, ast.Attribute)
-        }
-        for name in syntax.names_read(*body):
-            self.words |= variable.words if (variable := self.variable(name)) else set()
-        self._is_drawing = self.words.isdisjoint(_OWN_FIGURE)
+        self.words = self.words_of(*body)
         self._fed = {write.name for write in self.writes(*body) if write.kind is WriteKind.METHOD}
         self.outlets = {name for name in self.reads(*body) if self._is_outlet(name)}
 
@@ -126,11 +127,18 @@ class LoopSurvey:
         for name in found:
             variable = self.variable(name)
             further = self._definitions.get(name, set()) | (variable.reads if variable else set())
-            found += [each for each in further - names if self.kind(each) is not VariableKind.LOGGER]
+            has_own_figure = variable and variable.words & OPENING and variable.words & CLOSING
+            of_worker = (VariableKind.LOGGER, *([VariableKind.PYPLOT] if has_own_figure else []))
+            found += [each for each in further - names if self.kind(each) not in of_worker]
             names.update(found)
-        if self._is_drawing and any(_draws(node) for node in syntax.walk(*nodes)):
+        if self.draws_at_home and any(draws_by_itself(node) for node in syntax.walk(*nodes)):
             names.add(CURRENT_FIGURE)
         return names
+
+    def words_of(self, *nodes: ast.AST) -> set[str]:
+        """The attributes that the nodes name, themselves or through the notebook's functions."""
+        words = {part.attr for node in nodes for part in ast.walk(node) if isinstance(part, ast.Attribute)}
+        return words.union(*(each.words for each in map(self.variable, syntax.names_read(*nodes)) if each))
 
     def read_by_functions(self) -> set[str]:
         """The names that any function which the loop uses or defines may read."""
@@ -200,15 +208,17 @@ class LoopSurvey:
     def _is_outlet(self, name: str) -> bool:
         kind = self.kind(name)
         if kind is VariableKind.PYPLOT or name == CURRENT_FIGURE:
-            return self._is_drawing
+            return self.draws_at_home
         if kind is VariableKind.ITERATOR and name in self.targets:  # A pass uses up its own.
             return False
         return self.words.isdisjoint(_OWN_RUN) if kind is VariableKind.TRACKER else kind in _ALWAYS_HOME
 
 
-def _draws(node: ast.AST) -> bool:
+def draws_by_itself(node: ast.AST) -> bool:
+    """Whether a statement uses the current figure without naming pyplot, as `pdf.savefig()` does too."""
     if not (isinstance(node, ast.Expr) and isinstance(node.value, ast.Call)):
         return False
-    return any(
-        isinstance(part, ast.Attribute) and part.attr in _DRAWING for part in ast.walk(node.value.func)
-    )
+    call = node.value
+    if callee_word(call) == "savefig":
+        return not (call.args or {"figure", "fname"} & {each.arg for each in call.keywords})
+    return any(isinstance(part, ast.Attribute) and part.attr in _DRAWING for part in ast.walk(call.func))

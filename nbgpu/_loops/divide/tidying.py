@@ -2,23 +2,27 @@
 
 import ast
 import contextlib
+from collections.abc import Set
 
 from nbgpu._code.paths import callee_word
 from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.variables import Describe, VariableKind
 
 _RETURN_SELF = {"to", "cuda", "cpu", "half", "float", "double", "bfloat16", "eval", "train"}
+_APPENDING = frozenset({"a", "ab", "at", "a+"})
+_WRITING = _APPENDING | {"w", "wb", "wt", "w+", "x", "xb"}
 
 
 class Tidier(ast.NodeTransformer):
     """Rewrites a loop's statements into `body`.
 
-    `appended_to` gathers the names of the files that passes append to. The notebook is to open them.
+    `at_home` gathers the names of the files that the notebook is to open: those that passes append to, and
+    those of `written` that they open for writing.
     """
 
-    def __init__(self, body: list[ast.stmt], describe: Describe) -> None:
-        self.appended_to: set[str] = set()
-        self._describe = describe
+    def __init__(self, body: list[ast.stmt], describe: Describe, written: Set[str]) -> None:
+        self.at_home: set[str] = set()
+        self._describe, self._written = describe, written
         simple = [each for each in syntax.statements(body) if not _returns_self(each)]
         self._otherwise_bound = {
             name for each in simple for name in syntax.names_bound(*syntax.heading(each))
@@ -54,16 +58,15 @@ class Tidier(ast.NodeTransformer):
             variable = self._describe(name)
             if variable and variable.kind is VariableKind.NETWORK:
                 return ast.copy_location(ast.Expr(node.value), node)
-        if opens_to_append(node.value):
-            self.appended_to |= syntax.names_bound(node)
+        self.at_home |= {name for name in syntax.names_bound(node) if self._is_for_home(name, node.value)}
         return node
 
     def visit_With(self, node: ast.With) -> ast.stmt | list[ast.stmt]:
         self.generic_visit(node)
         for position in reversed(range(len(node.items))):
             opening, file = node.items[position].context_expr, node.items[position].optional_vars
-            if opens_to_append(opening) and isinstance(file, ast.Name):
-                self.appended_to.add(file.id)
+            if isinstance(file, ast.Name) and self._is_for_home(file.id, opening):
+                self.at_home.add(file.id)
                 if later := node.items[position + 1 :]:
                     node.body = [ast.copy_location(ast.With(later, node.body, None), node)]
                 template = "opened = opening\ntry: block\nfinally: file.close()"
@@ -73,6 +76,9 @@ class Tidier(ast.NodeTransformer):
                 )
                 del node.items[position:]
         return node if node.items else node.body
+
+    def _is_for_home(self, name: str, value: ast.expr) -> bool:
+        return opens(value, _WRITING if name in self._written else _APPENDING)
 
 
 def _returns_self(statement: ast.stmt) -> str | None:
@@ -88,8 +94,9 @@ def _returns_self(statement: ast.stmt) -> str | None:
     return None
 
 
-def opens_to_append(call: ast.expr) -> bool:
+def opens(call: ast.expr, modes: Set[str] = _WRITING) -> bool:
+    """Whether it opens a file in one of these modes."""
     if not isinstance(call, ast.Call) or callee_word(call) != "open":
         return False
-    modes = [*call.args, *(each.value for each in call.keywords if each.arg == "mode")]
-    return any(isinstance(mode, ast.Constant) and mode.value in ("a", "ab", "at", "a+") for mode in modes)
+    given = [*call.args, *(each.value for each in call.keywords if each.arg == "mode")]
+    return any(isinstance(mode, ast.Constant) and mode.value in modes for mode in given)

@@ -30,6 +30,7 @@ class Variable(NamedTuple):
     is_data: bool = False  # an array or a table
     is_table: bool = False
     has_weights: bool = False  # a torch module with parameters
+    has_figure: bool = False  # a module that draws, while a figure is open
 
 
 Describe = Callable[[str], Variable | None]

@@ -9,7 +9,6 @@ from typing import Any
 from nbgpu._checkpoint.keys import keys_of
 from nbgpu._code.names import code_facts
 from nbgpu._environment import to_notebook
-from nbgpu._libraries.torch import settings as torch_settings
 from nbgpu._loops.notebook_code import NotebookCode
 from nbgpu._loops.plan import PASS, LoopPlan, Reach
 from nbgpu._loops.record import first_use, tracing
@@ -18,6 +17,7 @@ from nbgpu._loops.record.pass_files import PassFiles, UnsharedFiles
 from nbgpu._loops.record.recorder import Recorder, Unsendable
 from nbgpu._loops.record.seeding import Seeding
 from nbgpu._loops.streams import STREAMS
+from nbgpu._loops.surroundings import Surroundings
 from nbgpu._objects import traits
 from nbgpu._objects.patches import snapshot
 from nbgpu._transfer.pickling.pickler import is_plain
@@ -46,7 +46,10 @@ class RunningPass:
         self._echoes: dict[str, str] = {}  # the digests of the echoed variables that a peek gave whole
         self._mirrored: dict[tuple[int, Any], tuple[int, dict[Any, Any], object]] = {}  # step, home, value
         self._undo = contextlib.ExitStack()
-        self._settings = torch_settings.current() if any(step.has_settings for step in plan.steps) else {}
+        if any(step.has_settings for step in plan.steps):
+            self._surroundings = Surroundings(
+                only_torch=not any(step.has_surroundings for step in plan.steps)
+            )
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -90,11 +93,7 @@ class RunningPass:
         step = self._plan.steps[number]
         settings: dict[str, object] | None = None
         if step.has_settings:
-            settings = {
-                key: value
-                for key, value in torch_settings.current().items()
-                if self._settings.get(key) != value
-            }
+            settings = self._surroundings.changes(only_torch=not step.has_surroundings)
         if step.may_draw and (streams := self.seeding.news()):
             settings = {**(settings or {}), STREAMS: streams}
         with first_use.paused(), tracing.suspended():

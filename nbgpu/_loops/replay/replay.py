@@ -1,20 +1,19 @@
 """Does a pass's bookkeeping in the notebook, from its record.
 
-It opens all of the record first, so that most conflicts are found before anything has happened. Three kinds
-show only as the steps run: one changes what later work has used, one raises where a handler of the work's
-was to catch that, or one shares a seeded stream with the work. Where that can be, it takes a snapshot first,
-and undoes the pass.
+It opens all of the record first, so that most conflicts are found before anything has happened. Others
+show only as the steps run: one changes what later work has used, raises where a handler of the work's was to
+catch that, shares a seeded stream with the work, or prints where the work has redirected that. Where that can
+be, it takes a snapshot first, and undoes the pass.
 """
 
 import collections
 import contextlib
-import sys
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from nbgpu._checkpoint.keys import keys_of
-from nbgpu._libraries.torch import settings as torch_settings
+from nbgpu._loops import surroundings
 from nbgpu._loops.conflicts import Conflict, LateConflict, Remedy
 from nbgpu._loops.divide.operands import OPERANDS
 from nbgpu._loops.divide.program import JUMP, STEP_NAMES, Program, Step
@@ -138,8 +137,10 @@ class Replayer:
         for position, event in enumerate(opened.events):
             step = None if event.number == END else steps[event.number]
             is_seeded = bool(event.settings and STREAMS in event.settings)
-            if (step and (step.is_peek or step.is_tried)) or (is_seeded and has_streams):
-                last = max(last, position if step and step.is_tried else position - 1)
+            if (step and step.is_tried) or surroundings.REDIRECTED in (event.settings or ()):
+                last = max(last, position)
+            elif (step and step.is_peek) or (is_seeded and has_streams):
+                last = max(last, position - 1)
             has_streams |= is_seeded
         events = opened.events[: last + 1]
         numbers = {event.number for event in events} - {END}
@@ -186,7 +187,7 @@ class Replayer:
             self._receive(event, opened, watching, step)
             if event.number != END and jump is None and event.number not in done:
                 step = self._program.steps[event.number]
-                with _torch_settings(settings):
+                with surroundings.entered(settings, step.line):
                     if step.is_peek:
                         self._peek(step, event, watching)
                     else:
@@ -292,17 +293,3 @@ class Replayer:
             and type(self._namespace.get(name)) not in traits.BARS
             for name in step.names & self._division.roles.outlets
         )
-
-
-@contextlib.contextmanager
-def _torch_settings(settings: dict[str, object] | None) -> Iterator[None]:
-    torch = sys.modules.get("torch")
-    if not settings or torch is None:
-        yield
-        return
-    before = {name: value for name, value in torch_settings.read(torch).items() if name in settings}
-    torch_settings.write(torch, settings)
-    try:
-        yield
-    finally:
-        torch_settings.write(torch, before)

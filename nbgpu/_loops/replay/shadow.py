@@ -21,7 +21,7 @@ from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.cell import CALLEE, LoopCell
 from nbgpu._loops.divide.division import Division
 from nbgpu._loops.replay.bars import without_bar
-from nbgpu._loops.replay.variable_kinds import is_outlet
+from nbgpu._loops.replay.variable_kinds import outlet_in
 from nbgpu._loops.replay.work_variables import owners_of
 from nbgpu._objects.kinds import is_inert
 from nbgpu._objects.ledger import reachable
@@ -69,7 +69,11 @@ class Shadow:
         self.is_caught = False  # the cell may go on with the sources after an error
         self._cell, self._loop, self._sources, self._namespace = cell, loop, sources, namespace
         self._named = {name: namespace[name] for name in syntax.names_read(loop.iter) & namespace.keys()}
-        is_lasting = sources.all or sources.has_unknown or any(map(is_outlet, self._named.values()))
+        is_lasting = (
+            sources.all
+            or sources.has_unknown
+            or any(outlet_in(each) is not None for each in self._named.values())
+        )
         self.is_possible = not (self.reach.runs_code or is_lasting)
 
     def changed_by(self, division: Division) -> set[str]:

@@ -59,7 +59,8 @@ class Variables:
         kind, reads = kind_of_value(value), reads | self._read_in_modules(value) - {name}
         is_data = kind is VariableKind.OBJECT and hasattr(type(value), "shape")
         has_weights = kind is VariableKind.NETWORK and any(True for _ in value.parameters())
-        return Variable(kind, reads, words, stores, is_data, is_frame(value), has_weights)
+        has_figure = kind is VariableKind.PYPLOT and current_figure() is not None
+        return Variable(kind, reads, words, stores, is_data, is_frame(value), has_weights, has_figure)
 
     @functools.cached_property
     def _objects(self) -> ModuleObjects:
@@ -85,7 +86,7 @@ def kind_of_value(value: Any) -> VariableKind:
         return VariableKind.OUTLET if is_made_here else _kind_of_module(name)
     if issubclass(cls, logging.Logger):
         return VariableKind.LOGGER
-    if is_outlet(value):
+    if outlet_in(value) is not None:
         return VariableKind.OUTLET
     if issubclass(cls, type | FunctionType):
         module = sys.modules.get(value.__module__)
@@ -120,10 +121,16 @@ def _kind_of_module(name: str) -> VariableKind:
     return VariableKind.LOGGER if name == "logging" else VariableKind.IMPORT
 
 
-def is_outlet(value: object) -> bool:
-    """Whether it is a file, a bar, axes or the like, or a container or a method of one."""
+def current_figure() -> object:
+    """That of pyplot, or None if none is open."""
+    pyplot = sys.modules.get("matplotlib.pyplot")
+    return pyplot.gcf() if pyplot and pyplot.get_fignums() else None
+
+
+def outlet_in(value: object) -> object:
+    """The file, bar, axes or the like that a value is, or is a container or a method of. Else None."""
     walk = Walk([value], _holders_of_outlets, skip={id(sys.stdout), id(sys.stderr)}, deepest=2)
-    return any(is_outlet_class(type(each)) for each in walk)
+    return next((each for each in walk if is_outlet_class(type(each))), None)
 
 
 def _holders_of_outlets(value: Any) -> Iterable[object]:
