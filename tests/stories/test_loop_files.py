@@ -269,6 +269,19 @@ def test_resume_logs_no_line_of_the_bookkeeping_twice(notebook, marks):
     notebook.run(LOGGER)
 
 
+@pytest.mark.parametrize(
+    "saving",
+    [
+        "with open('d/all', 'w') as file: json.dump(out, file)",
+        "json.dump(out, open('d/all', 'w'))",
+        "file = open(f'd/{k}', 'w'); rows = csv.writer(file); rows.writerow(out); file.close()",
+    ],
+)
+def test_a_file_that_the_bookkeeping_writes_to_is_opened_in_the_notebook(notebook, marks, saving):
+    cell = ends_alike(notebook, "import csv", loop_of(f"out.append(f(k))\n{saving}"), "--strict")
+    assert cell.error is None and "nbgpu:" not in cell.text
+
+
 def test_passes_that_rewrite_one_file_as_they_end_stay_in_the_workers(notebook, marks):
     before = "put('all', '')\ndef extend(k): put('all', get('all') + str(k))"
     cell = ends_alike(notebook, before, loop_of("time.sleep(0.02 * (2 - k % 3)); extend(k)", 12))

@@ -225,3 +225,33 @@ def test_the_panel_does_not_cut_a_bar_in_two(notebook, marks, heading):
     marks.set("go")
     kinds = [each["msg_type"] for each in notebook.finish(cell).messages]
     assert "display_data" not in kinds[kinds.index("stream") :] and "3/3" in cell.stderr
+
+
+BLOCKS = {
+    "np.printoptions(precision=1)": "print(np.array(out) / 3)",
+    "pd.option_context('display.precision', 1)": "print(pd.Series(out) / 3)",
+    "np.errstate(divide='ignore')": "print(np.array(out) / 0)",
+    "ignoring()": "print(np.mean(out[9:]))",
+    "inside('d')": "np.save('out', out); print(os.path.basename(os.getcwd()), len(out))",
+    "contextlib.redirect_stdout(None)": "print(out)",
+}
+MANAGERS = """
+import pandas as pd, warnings
+os.makedirs("d", exist_ok=True)
+@contextlib.contextmanager
+def ignoring():
+    with warnings.catch_warnings(): warnings.simplefilter("ignore"); yield
+@contextlib.contextmanager
+def inside(folder): os.chdir(folder); yield; os.chdir("..")
+"""
+
+
+@pytest.mark.parametrize("manager", BLOCKS)
+def test_a_with_block_holds_for_the_bookkeeping_in_it_and_no_longer(notebook, marks, manager):
+    loop = f"for k in range(2):\n  with {manager}:\n    out.append(f(k)); {BLOCKS[manager]}"
+    loop += "\n  print(np.array(out) / 7)"
+    start(notebook, TOOLS + MANAGERS)
+    expected = notebook.run(loop).text.splitlines()
+    start(notebook, TOOLS + MANAGERS)
+    lines = notebook.run(f"%%gpu_map\n{loop}").text.splitlines()
+    assert lines[1:] == expected and "redirected" in lines[0] if "redirect" in manager else lines == expected

@@ -5,27 +5,32 @@ has those of its earlier run. No byte that the file had before that pass is ever
 """
 
 import contextlib
-import json
 import os
+from collections.abc import Container
 from typing import NamedTuple
 
 import xxhash
 
+from nbgpu._loops.replay.notes import add_note, read_notes
+
 _BLOCK = 1 << 20
 
 
-class _Row(NamedTuple):
+class Row(NamedTuple):
     start: int
     end: int
     digest: str  # of the bytes between these
     version: int  # how often the work had overwritten the file before
+
+    def is_in(self, path: str) -> bool:
+        return _digest(path, self.start, self.end) == self.digest
 
 
 class AppendedRows:
     """The rows of a loop's passes, each of which goes by a name. A checkpoint stores them too."""
 
     def __init__(self) -> None:
-        self._rows: dict[str, dict[str, _Row]] = {}  # by pass and by path
+        self._rows: dict[str, dict[str, Row]] = {}  # by pass and by path
         self._ends: dict[str, int] = {}  # by path, where the last whole row has ended
         self._versions: dict[str, int] = {}
         self._unfinished: dict[str, int] = {}  # the ends of an earlier run, beyond which half a row may stand
@@ -34,10 +39,8 @@ class AppendedRows:
     def begin_run(self, store: str | None) -> None:
         """Go on from what is known, and from the file `store`, to which all further rows are written."""
         self._store = None
-        with contextlib.suppress(FileNotFoundError), open(store or "") as file:
-            for line in file:
-                with contextlib.suppress(ValueError, TypeError):  # A kill has cut it short.
-                    self._note(*json.loads(line))
+        for note in read_notes(store):
+            self._note(*note)
         self._store, self._unfinished = store, dict(self._ends)
 
     def note_size(self, path: str, size: int) -> None:
@@ -54,6 +57,27 @@ class AppendedRows:
         """A file that no longer has what this pass has appended to it, if there is one."""
         rows = self._rows.get(name, {})
         return next((path for path, row in rows.items() if not self._is_there(path, row)), None)
+
+    def paths(self) -> list[str]:
+        return list(self._ends)
+
+    def missing_in(self, paths: Container[str]) -> list[tuple[str, str, Row]]:
+        """The rows that these files no longer have, each after its pass's name and its path."""
+        every = ((name, path, row) for name, rows in self._rows.items() for path, row in rows.items())
+        return [
+            (name, path, row) for name, path, row in every if path in paths and not self._is_there(path, row)
+        ]
+
+    def copy_from(self, copy: str, name: str, path: str) -> None:
+        """Append a pass's row from an older copy of its file, unless it has come back."""
+        row = self._rows[name][path]
+        if not self._is_there(path, row):
+            with open(copy, "rb") as source, open(path, "ab") as file:
+                source.seek(row.start)
+                start = file.tell()
+                file.write(source.read(row.end - row.start))
+            self._unfinished.pop(path, None)
+            self._note(name, path, start, start + row.end - row.start, row.digest)
 
     def settle(self, name: str, path: str, start: int) -> None:
         """Take note of all that a pass has just appended from `start` on, or cut off what is a repetition."""
@@ -76,20 +100,18 @@ class AppendedRows:
             start, end = start - half, end - half
         return self._note(name, path, start, end, _digest(path, start, end))
 
-    def _is_there(self, path: str, row: _Row, before: float = float("inf")) -> bool:
+    def _is_there(self, path: str, row: Row, before: float = float("inf")) -> bool:
         if row.version < self._versions.get(path, 0):
             return True
-        return row.end <= before and _digest(path, row.start, row.end) == row.digest
+        return row.end <= before and row.is_in(path)
 
     def _note(self, name: str, path: str, start: int | None, end: int, digest: str) -> None:
         if start is None:
             self._versions[path] = self._versions.get(path, 0) + 1
         elif name:
-            self._rows.setdefault(name, {})[path] = _Row(start, end, digest, self._versions.get(path, 0))
+            self._rows.setdefault(name, {})[path] = Row(start, end, digest, self._versions.get(path, 0))
         self._ends[path] = end
-        if self._store is not None:
-            with open(self._store, "a") as file:
-                file.write(f"\n{json.dumps([name, path, start, end, digest])}")
+        add_note(self._store, name, path, start, end, digest)
 
 
 def _digest(path: str, start: int, end: int) -> str:

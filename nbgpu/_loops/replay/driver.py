@@ -275,16 +275,21 @@ class Round:
         else:
             keeps_later = not (self._conflict.names or loop.progress.has_changes(self._plan.since, turn))
         loop.progress.discard_from(turn, keeps_later=keeps_later, is_conflict=self._conflict is not None)
+        self._drop_stale()
+        if loop.folder is not None:
+            loop.folder.discard(lambda index: index >= turn and index not in loop.progress.records)
+
+    def _drop_stale(self) -> None:
+        """Forget the records of passes that have read a file too early, and the files of all without one."""
+        loop = self._loop
         for each in self._window.waiting():
             report = each.record.get("file_report") if each.record else None
             if self._files.is_of_no_use(report):
                 loop.progress.records.pop(each.index, None)
-            if report is not None and each.index not in loop.progress.records:
+            if report is not None and each.index not in loop.progress.records and not each.failure:
                 loop.files.drop_shelf(report)
                 if loop.folder is not None:
                     loop.folder.remove(each.index)
-        if loop.folder is not None:
-            loop.folder.discard(lambda index: index >= turn and index not in loop.progress.records)
 
     def _take_back(self) -> None:
         """Leave the files as the plain loop would have, at this point."""
@@ -321,6 +326,7 @@ class Round:
         else:
             for each in window.waiting():
                 window.announce(each)
+            self._drop_stale()
             if not (window.due and window.due.record):
                 self._output.show(window.turn, 0)
         if call.has_ended:

@@ -24,6 +24,7 @@ class FileTurn:
         report: That of its work.
         clear: As in `StepFiles`.
         outlets: By path, the open files that the steps may append to, where that is to be noted.
+        starts: The sizes of those that the pass may have logged to already, from before it did.
     """
 
     def __init__(
@@ -33,12 +34,11 @@ class FileTurn:
         report: FileReport | None,
         clear: Callable[[str], None],
         outlets: dict[str, Any],
+        starts: dict[str, int],
     ) -> None:
         self._files, self._index, self._report, self._outlets = files, index, report, outlets
         self._of_work = list(files.claims.changes.get(index, ()))
-        self._starts = {path: _flushed_size(file) for path, file in outlets.items()} | files.sizes_before(
-            index
-        )
+        self._starts = sizes_of(outlets) | files.sizes_before(index) | starts
         self._tasks = sorted(self._tasks_for(report), key=lambda task: task[0])[::-1] if report else []
         self._steps = StepFiles(files.claims, index, report, clear)
         self._is_whole = False  # all that the work has done is in place
@@ -68,16 +68,16 @@ class FileTurn:
         """Note that the pass counts. `name` is what `AppendedRows` knows it by, if it may be a repetition."""
         files = self._files
         files.claims.catch_up()
-        for file in self._outlets.values():
-            _flushed_size(file)
-        rewritten = {
-            each.path for each in files.claims.changes.get(self._index, ()) if each.kind in _REWRITING
-        }
-        for path, start in (files.sizes_before(self._index) | self._starts).items():
-            if name is not None and path not in rewritten:
-                files.rows.settle(
-                    f"{name} log" if path in logs else name, path, start
-                )  # A log may be rotated.
+        sizes_of(self._outlets)
+        changes, appended = files.claims.changes.get(self._index, ()), files.sizes_before(self._index)
+        rewritten = {each.path for each in changes if each.kind in _REWRITING}
+        if name is not None:
+            for path, start in (appended | self._starts).items():
+                if path not in rewritten:
+                    files.rows.settle(log_name(name) if path in logs else name, path, start)
+            made = {each.path for each in changes if each.kind == undo.MADE and appended.get(each.path) != 0}
+            for path in filter(os.path.isfile, made | rewritten):
+                files.left.note_written(name, path)
         for path in {each.path for each in self._of_work if each.kind in _REWRITING}:
             files.rows.note_overwritten(path)
         if self._report is not None and self._is_whole:
@@ -105,8 +105,15 @@ class FileTurn:
             file.write(data)
 
 
-def _flushed_size(file: Any) -> int:
-    with contextlib.suppress(ValueError):  # The loop has closed it.
-        file.flush()
-        return os.fstat(file.fileno()).st_size
-    return 0
+def log_name(name: str) -> str:
+    """What a pass's rows in logs go by. They may be missing, since a log may be rotated."""
+    return f"{name} log"
+
+
+def sizes_of(files: dict[str, Any]) -> dict[str, int]:
+    """Flush open files, and have each go on at its end, which another writer may have moved."""
+    sizes = dict.fromkeys(files, 0)
+    for path, file in files.items():
+        with contextlib.suppress(ValueError):  # The loop has closed it.
+            sizes[path] = file.seek(0, os.SEEK_END)
+    return sizes

@@ -1,15 +1,55 @@
 """What a run of a loop knows of its output and its files, and hands on to the run that resumes it."""
 
-import dataclasses
+import glob
+import math
+import os
+from collections.abc import Iterable
 
 from nbgpu._loops.replay.appended_rows import AppendedRows
 from nbgpu._loops.replay.held_output import HeldOutput
+from nbgpu._loops.replay.left_files import Copies, LeftFiles
+from nbgpu._loops.replay.notes import add_note, read_notes
+
+_ROWS, _WRITERS, _CONFIRMED = "appended.jsonl", "written.jsonl", "confirmed.jsonl"  # in a checkpoint
 
 
-@dataclasses.dataclass(eq=False)
 class Leftovers:
     """One object serves a run and all that go on from it."""
 
-    output: dict[int, HeldOutput] = dataclasses.field(default_factory=dict)  # of passes before their turn
-    shelves: dict[str, str] = dataclasses.field(default_factory=dict)  # by the name in a pass's `FileReport`
-    rows: AppendedRows = dataclasses.field(default_factory=AppendedRows)
+    def __init__(self) -> None:
+        self.output: dict[int, HeldOutput] = {}  # of passes before their turn
+        self.shelves: dict[str, str] = {}  # by the name in a pass's `FileReport`
+        self.rows = AppendedRows()
+        self.files = LeftFiles(self.rows)
+        self.confirmed: set[str] = set()  # the names of reports that had read earlier passes' files in time
+        self.first_new = math.inf  # the first pass that this run has not taken over from an earlier one
+        self._store: str | None = None
+
+    def begin_run(self, folder: str | None) -> None:
+        """Take in what the loop's folder in a checkpoint knows, and from now on add to that."""
+        folder = folder and os.path.abspath(os.path.expanduser(folder))
+        self.rows.begin_run(folder and os.path.join(folder, _ROWS))
+        self.files.begin_run(folder and os.path.join(folder, _WRITERS))
+        self._store, self.first_new = folder and os.path.join(folder, _CONFIRMED), math.inf
+        self.confirmed.update(name for (name,) in read_notes(self._store))
+
+    def note_running(self, index: int) -> None:
+        self.first_new = min(self.first_new, index)
+        if self.files.wiped:
+            self.files.have_run.add(index)
+
+    def confirm(self, name: str) -> None:
+        if name not in self.confirmed:
+            self.confirmed.add(name)
+            add_note(self._store, name)
+
+
+def copy_files(earlier: Iterable[Leftovers], checkpoint: str | os.PathLike[str] | None) -> Copies:
+    """Copy the files that the passes of earlier runs have left, or those in a checkpoint."""
+    found = list(earlier)
+    pattern = checkpoint and os.path.join(glob.escape(os.path.expanduser(checkpoint)), "loop-*")
+    for folder in glob.glob(pattern) if pattern else ():
+        found.append(Leftovers())
+        found[-1].begin_run(folder)
+    written = (path for each in found for path in each.files.paths())
+    return Copies(written, (path for each in found for path in each.rows.paths()))

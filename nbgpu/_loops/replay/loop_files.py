@@ -11,6 +11,7 @@ import pickle
 import shutil
 import weakref
 from collections.abc import Callable, Collection
+from typing import NamedTuple
 
 from nbgpu._calls.pool_options import say
 from nbgpu._files import undo
@@ -24,7 +25,16 @@ from nbgpu._loops.records import FileReport
 from nbgpu._loops.replay.leftovers import Leftovers
 from nbgpu._loops.replay.step_files import touches_in
 
-_SHELVES, _ROWS = "set-aside", "appended.jsonl"  # in a checkpoint
+_SHELVES = "set-aside"  # in a checkpoint
+_UNNAMED = "a file"
+
+
+class _Changed(NamedTuple):
+    """The latest change to a key, by a pass before the turn."""
+
+    position: int  # in the journal
+    key: str
+    is_new: bool  # It does not just repeat an earlier run's.
 
 
 class _ClaimsWithChanges(Claims):
@@ -54,11 +64,10 @@ class LoopFiles:
     def __init__(self, leftovers: Leftovers, checkpoint: str | None, *, may_break: bool) -> None:
         self._folder = JournalFolder()
         self.claims = _ClaimsWithChanges(self._folder.path)
-        self._leftovers, self.rows = leftovers, leftovers.rows
+        self._leftovers, self.rows, self.left = leftovers, leftovers.rows, leftovers.files
         checkpoint = checkpoint and os.path.abspath(os.path.expanduser(checkpoint))
         self.plan = FilePlan(self._folder.path, checkpoint and os.path.join(checkpoint, _SHELVES), may_break)
-        self.rows.begin_run(checkpoint and os.path.join(checkpoint, _ROWS))
-        self._changed: dict[int, tuple[int, str]] = {}  # by digest: the keys that passes before the turn have
+        self._changed: dict[int, _Changed] = {}  # by the digest of the key
         self.meetings = collections.defaultdict[str, set[int]](set)  # by file, the rounds that it has ended
         self._is_intact = True  # all that was to be undone has been
 
@@ -82,21 +91,31 @@ class LoopFiles:
     def has_changed_any(self) -> bool:
         return bool(self._changed)
 
-    def stale_key(self, report: FileReport) -> str | None:
-        """Something that the work has read, and that a pass before the turn has changed since."""
+    def stale_key(self, report: FileReport, *, is_due: bool = False) -> str | None:
+        """Something that the work has read, and that a pass before the turn has changed since.
+
+        Positions in an earlier run's journal tell nothing. Its record holds if that run has confirmed it.
+        """
         if report["spoilt_by"] or not self._changed:
             return report["spoilt_by"] or None
-        is_of_this_run = report["name"].startswith(os.path.basename(self._folder.path))
-        for key, position, _, _ in touches_in(report):
-            if key in self._changed and position != NEVER:
-                changed_at, name = self._changed[key]
-                if changed_at > position or not is_of_this_run:
-                    return name
+        reads = ((self._changed.get(key), at) for key, at, _, _ in touches_in(report) if at != NEVER)
+        met = [(change, position) for change, position in reads if change]
         for pattern, position in report["patterns"]:
-            for changed_at, name in self._changed.values():
-                if (changed_at > position or not is_of_this_run) and fits(name, pattern):
-                    return name
+            changes = self._changed.values()
+            met += [(each, position) for each in changes if each.key == _UNNAMED or fits(each.key, pattern)]
+        is_ours, is_confirmed = self._is_of_this_run(report), report["name"] in self._leftovers.confirmed
+        for change, position in met:
+            if change.position > position if is_ours else change.is_new or not is_confirmed:
+                return change.key
+        if is_due and (met or report["patterns"]):
+            self._leftovers.confirm(report["name"])
         return None
+
+    def note_earlier_changes(self, report: FileReport) -> None:
+        """Note what a pass that is due has changed, if it did so in an earlier run."""
+        if not self._is_of_this_run(report):
+            for key in (key for key, _, _, written_at in touches_in(report) if written_at != NEVER):
+                self._changed.setdefault(key, _Changed(0, _UNNAMED, is_new=False))
 
     def has_lost_files(self, report: FileReport) -> bool:
         """Whether the pass's files were taken back, and cannot be had again."""
@@ -152,14 +171,18 @@ class LoopFiles:
 
     def pass_turn(self, index: int) -> None:
         """Have what this pass has changed count for the later ones, and let the next go on."""
+        self.accept(index)
+        self.claims.journal.turn = index + 1
+
+    def accept(self, index: int) -> None:
+        """Have what the oldest pass has changed so far stay, and count for the later ones."""
         claims = self.claims
         claims.catch_up()
         for key, position in claims.positions.pop(index, {}).items():
-            self._changed[digest(key)] = position, key
+            self._changed[digest(key)] = _Changed(position, key, index >= self._leftovers.first_new)
         for change in claims.changes.pop(index, ()):
             if isinstance(change.before, str):
                 undo.remove(change.before)
-        claims.journal.turn = index + 1
 
     def contend(self, keys: Collection[str]) -> None:
         """Have passes change these only in their turn."""
@@ -177,6 +200,9 @@ class LoopFiles:
             return self._leftovers.shelves[report["name"]]
         shelf = self.plan.shelves and os.path.join(self.plan.shelves, report["name"])
         return shelf if shelf and undo.is_shelved(shelf) else None
+
+    def _is_of_this_run(self, report: FileReport) -> bool:
+        return report["name"].startswith(os.path.basename(self._folder.path))
 
     def _is_ours(self, path: str) -> bool:
         return os.path.dirname(path) == self._folder.path

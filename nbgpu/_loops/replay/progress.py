@@ -10,25 +10,20 @@ back `scores = []`: it gives the variable the value that it had as the cell bega
 
 import bisect
 import functools
-import io
 import pkgutil
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nbgpu._calls.pool_options import say
-from nbgpu._calls.sources import Same
 from nbgpu._capture.mementos import content_key
 from nbgpu._environment.seeds import Seed
 from nbgpu._loops.divide.program import Program
-from nbgpu._loops.divide.survey import CURRENT_FIGURE
-from nbgpu._loops.divide.variables import VariableKind
 from nbgpu._loops.records import Facet, Place, Record
 from nbgpu._loops.replay.leftovers import Leftovers
+from nbgpu._loops.replay.outlets import Outlets
 from nbgpu._loops.replay.reading import Pass, counter_key
 from nbgpu._loops.replay.rewinding import BeforeGap, can_be_rebound
 from nbgpu._loops.replay.tape import Tape
-from nbgpu._loops.replay.variable_kinds import kind_of_value
-from nbgpu._objects import traits
 from nbgpu._objects.kinds import is_inert
 from nbgpu._objects.ledger import ELEMENTS, Path, label
 from nbgpu._objects.parts import part_at
@@ -63,6 +58,7 @@ class LoopProgress:
         self,
         program: Program,
         namespace: dict[str, Any],
+        outlets: Outlets,
         seed: Seed | None,
         folder: str | None,
         tracker: Tracker,
@@ -91,7 +87,7 @@ class LoopProgress:
         self.broke_at: int | None = None
         self.done_steps: set[int] = set()  # those whose effects from an earlier run are still there
         self.redoes = True  # whether the passes that an earlier run has applied are replayed again
-        self._namespace = namespace
+        self._namespace, self._outlets = namespace, outlets
         self._at_start: dict[str, object] = {}
         self._at_end: dict[str, object] = {}
         self._last_values: dict[str, object] = {}
@@ -110,14 +106,11 @@ class LoopProgress:
         """Take the loop's code, which may have more bookkeeping than before."""
         self.shape, self._steps = program.plan.shape, program.steps
         roles = program.division.roles
-        self._outlets, self._counters = frozenset(roles.outlets), frozenset(roles.counters)
-        self._draws = any(
-            name == CURRENT_FIGURE or roles.survey.kind(name) is VariableKind.PYPLOT for name in roles.outlets
-        )
+        self._outlets.divide_anew(program.division)
+        self._counters = frozenset(roles.counters)
         self._scratch = frozenset(roles.mirrored | roles.scratch)
         self.collecting, self.shared = frozenset(roles.survey.collecting), frozenset(program.division.shared)
-        self._appended = roles.outlets & roles.survey.rebound
-        self._names = sorted(roles.sources | roles.counters | roles.outlets - roles.survey.bound)
+        self._names = sorted(roles.sources | roles.counters | self._outlets.lasting)
         self._results = sorted(program.plan.results | roles.kept & roles.survey.rebound)
         self._at_start |= {name: self._mark(name) for name in self._names if name not in self._at_start}
 
@@ -178,6 +171,8 @@ class LoopProgress:
             self._to_redo = set()
         self.is_complete = count is not None and len(self.applied) - len(self._to_redo) >= count
         self._earlier = None
+        if self.is_complete:
+            self.leftovers.files.wiped.clear()
         # What each pass overwrites is lost only if no pass is left to do that.
         overwritten = {*self._scratch, *(path[0] for path, _ in self.changed)} if self.is_complete else set()
         self._objects = self._identities({*overwritten, *(path[0] for path in self.traced)})
@@ -216,7 +211,7 @@ class LoopProgress:
         marks = self._marks()
         return bool(self.applied) and any(
             marks[name] == self._at_end.get(name)
-            and (_keeps_output(self._namespace.get(name)) if name in self._outlets else marks[name] != start)
+            and (self._outlets.keeps_output(name) if name in self._outlets.names else marks[name] != start)
             for name, start in self._at_start.items()
             if name in marks
         )
@@ -254,11 +249,12 @@ class LoopProgress:
         for group in self._groups():
             if group & left and group & anew:
                 raise Error(
-                    f"The loop cannot be resumed: `{min(group & anew)}` has been set anew, while "
-                    f"`{min(group & left)}` still has the earlier passes' part. Set both anew, {_START_OVER}."
+                    f"The loop cannot be resumed: {self._outlets.label(min(group & anew))} has been set "
+                    f"anew, while `{min(group & left)}` still has the earlier passes' part. Set both anew, "
+                    f"{_START_OVER}."
                 )
             left |= group if group & left else set()
-        if left and not (anew or again or left & self._outlets) and earlier._can_close_gap():
+        if left and not (anew or again or left & self._outlets.names) and earlier._can_close_gap():
             earlier._return_to_gap()
         counted = left & self._counters if anew else set()
         counted |= left & earlier._anew if earlier._to_redo else set()
@@ -359,12 +355,12 @@ class LoopProgress:
     def _note_gap(self) -> None:
         self._has_gap = True
         if not self._lacks_passes():
-            changing = [name for name in self._names if name not in self._outlets]
+            changing = [name for name in self._names if name not in self._outlets.names]
             self._before_gap = BeforeGap(len(self.applied), changing, self._results, self._namespace)
 
     def _can_close_gap(self) -> bool:
         """Whether all that the passes after a failed one have done can be taken back."""
-        is_seen = not (self._changes or self._lists or self._draws) and self.half_done is None
+        is_seen = not (self._changes or self._lists or self._outlets.draw) and self.half_done is None
         gap = self._before_gap
         return gap is not None and is_seen and self._lacks_passes() and not self.tape.has_dropped(gap.index)
 
@@ -386,7 +382,9 @@ class LoopProgress:
         is_same = earlier.shape == self.shape
         if not is_same or (earlier._has_records() and not self.tape.has_dropped()):
             return False
-        has_other_effects = earlier._changes or earlier._lists or self._draws or anew & self._outlets
+        has_other_effects = (
+            earlier._changes or earlier._lists or self._outlets.draw or anew & self._outlets.names
+        )
         if has_other_effects or earlier._to_redo or not self._has_still(earlier._objects):
             return False
         if earlier.half_done is not None or (earlier._lacks_passes() and not earlier._can_close_gap()):
@@ -413,16 +411,12 @@ class LoopProgress:
 
     def _compare(self, earlier: "LoopProgress") -> tuple[set[str], set[str]]:
         """The variables that are as the earlier run left them, and those that are as it found them."""
-        left, anew = set(self._appended if earlier.applied else ()), set[str]()
+        left, anew = set[str](), set[str]()
         for name, now in self._at_start.items():
             start, end = earlier._at_start.get(name), earlier._at_end.get(name)
-            value = self._namespace.get(name)
-            if name in self._outlets:
-                is_appended = isinstance(value, io.IOBase) and "a" in str(getattr(value, "mode", ""))
-                is_lasting = is_appended or now == end
-                (left if is_lasting else anew).update(
-                    [name] if earlier.applied and _keeps_output(value) else []
-                )
+            if name in self._outlets.names:
+                if earlier.applied and (has_part := self._outlets.has_part(name, end)) is not None:
+                    (left if has_part else anew).add(name)
             elif start == end:
                 anew.update([name] if now != end and earlier.applied else [])
             elif now in (start, end):
@@ -446,6 +440,8 @@ class LoopProgress:
         return {name: self._mark(name) for name in (*self._names, *self._lists)}
 
     def _mark(self, name: str) -> object:
+        if name in self._outlets.names:
+            return self._outlets.mark(name)
         value = self._namespace.get(name)
         try:
             if name in self._lists:
@@ -455,7 +451,7 @@ class LoopProgress:
                 )
         except Exception:
             return id(value)
-        return Same(value) if name in self._outlets else _content(value)
+        return _content(value)
 
     def _has_still(self, identities: dict[str, object]) -> bool:
         return identities == self._identities(identities)
@@ -508,19 +504,6 @@ def _identity(value: object) -> object:
         return hash(repr(value))
     except ValueError:  # A whole number has too many digits.
         return hash(value)
-
-
-def _keeps_output(value: object) -> bool:
-    """Whether what was written to it is still there.
-
-    A bar or a logger only shows what it is told, and pyplot's figure ends with its cell.
-    """
-    is_bar = type(value) in traits.BARS
-    return (
-        not is_bar
-        and value is not None
-        and kind_of_value(value) not in (VariableKind.LOGGER, VariableKind.PYPLOT)
-    )
 
 
 def spare_copy(record: Record) -> Record:

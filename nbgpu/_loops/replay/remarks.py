@@ -18,7 +18,7 @@ class Remarks:
         self._source, self._line = source, line
         self._unbound: dict[str, str] = {}
         self.has_drawn = False  # a pass has used random numbers that the plain loop would not have
-        self._has_told_of_time = self._has_told_of_turns = False
+        self._has_told_of_time = self._has_told_of_turns = self._has_told_of_loss = False
 
     def note_times(self, call: CallHandle, steps: Mapping[Step, float], reading: float) -> None:
         """Say so as soon as one step, or reading the input, has taken most of the time."""
@@ -48,6 +48,11 @@ class Remarks:
                 f"passes take turns at `{name}`, in their order. They run side by side if each writes only "
                 "files of its own, and writes them anew."
             )
+
+    def note_lost_file(self, call: CallHandle, cause: str) -> None:
+        if not self._has_told_of_loss:
+            self._has_told_of_loss = True
+            call.say(f"finished passes run again, as {cause}.")
 
     def note_unbound(self, names: Mapping[str, str]) -> None:
         self._unbound = dict(names)

@@ -16,6 +16,8 @@ from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.cell import LoopCell
 from nbgpu._loops.replay import history
 from nbgpu._loops.replay.history import CellText, LoopKey, body_text
+from nbgpu._loops.replay.left_files import Copies
+from nbgpu._loops.replay.leftovers import copy_files
 from nbgpu._loops.replay.progress import NO_SKIPPING, LoopProgress, cannot_go_on_plainly, was_plain
 from nbgpu._loops.replay.tape import Tape
 from nbgpu._util.errors import Error
@@ -48,6 +50,7 @@ class Resumption:
         self.run = history.begin(self._text, named, options)
         self._earlier, self._was_plain = dict(self.run.loops), frozenset(self.run.plain)
         self._before = {key: each.variables() for key, each in self._earlier.items()}  # the cell begins
+        self._copies: Copies | None = None
         self._plain: set[ast.For] = set()  # the loops that have not been mapped
 
     def begin(self) -> None:
@@ -59,6 +62,13 @@ class Resumption:
             raise was_plain()
         if not self._earlier and self._options["checkpoint"] is None:
             self._tell("--resume finds no earlier run of this cell to go on from, so all of it runs.")
+
+    def copy_files(self) -> None:
+        """Copy what finished passes have left in files, if a line before a loop may wipe that out."""
+        last = max((each.lineno for each in self._cell.loops), default=0)
+        if any(isinstance(each, ast.Call) and each.lineno < last for each in ast.walk(self._cell.tree)):
+            earlier = [each.leftovers for each in self._earlier.values() if self._options["resume"]]
+            self._copies = copy_files(earlier, self._options["checkpoint"])
 
     def end(self, error: BaseException | None) -> None:
         """Remember the run. `error` is what the cell has raised."""
@@ -72,7 +82,7 @@ class Resumption:
         else:
             run.has_stopped_in_plain |= self._is_in_plain_loop(error)
         run.plain.update(map(body_text, self._plain))
-        self._earlier, self._before = {}, {}
+        self._earlier, self._before, self._copies = {}, {}, None
         history.end(run, is_resumed=self._options["resume"])
 
     def key(self, loop: ast.For) -> LoopKey:
@@ -97,6 +107,9 @@ class Resumption:
                 progress.go_on_from(earlier, again, self._before[key])
             except Error as error:
                 raise self.refusal(error) from None
+        progress.leftovers.begin_run(progress.folder)
+        if self._copies is not None:
+            progress.leftovers.files.find_wiped(self._copies)
         self._earlier.pop(key, None)
         self._before.pop(key, None)
         self.loops[key] = self.run.loops[key] = progress

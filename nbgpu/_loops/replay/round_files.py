@@ -18,15 +18,16 @@ from nbgpu._loops.files.claimant import NEVER
 from nbgpu._loops.files.claims import digest, name_of
 from nbgpu._loops.records import FileReport
 from nbgpu._loops.replay import open_files
-from nbgpu._loops.replay.file_turn import FileTurn
+from nbgpu._loops.replay.file_turn import FileTurn, log_name, sizes_of
 from nbgpu._loops.replay.log_handlers import files_by_logger
 from nbgpu._loops.replay.loop_state import LoopState
 from nbgpu._loops.replay.reading import Pass
-from nbgpu._loops.replay.step_files import notebooks_stand_ins, touches_in
+from nbgpu._loops.replay.step_files import StepFiles, notebooks_stand_ins, touches_in
 from nbgpu._loops.replay.window import Window
 from nbgpu._util.errors import Error
 
 _OWN_FILES = "Give each pass files of its own, with its item in their names."
+_BEGIN_ANEW = "Give the variables their first values again, and run it without --resume."
 _LEARNING = 3  # rounds that one file may end before that counts again
 _QUICK_FAILURE = 1.0  # seconds
 _STUCK = 1.0  # seconds for which all workers may wait for a pass that none of them has
@@ -48,13 +49,9 @@ class RoundFiles:
         logs = [os.path.realpath(path) for paths in files_by_logger().values() for path in paths]
         self._outlets = {digest(path): path for path in [*outlets, *([] if loop.needs_workers else logs)]}
         self._files.contend(outlets)
-        # In the notebook's memory, `progress` knows which steps have written to an outlet.
-        noted = (
-            (outlets if loop.folder else {}) | self._logs if any(s.may_print for s in program.steps) else {}
-        )
-        self._appending = {
-            path: file for path, file in noted.items() if "a" in file.mode or path in self._logs
-        }
+        appending = {path: file for path, file in outlets.items() if "a" in file.mode}
+        self._appending = (appending if any(each.may_print for each in program.steps) else {}) | self._logs
+        self._log_sizes = sizes_of(self._logs)  # after the last turn
         self._failure: tuple[int, FileReport | None] = -1, None
         self._waits = collections.defaultdict[str, dict[int, float]](dict)  # by key and pass: since when
         self._stuck_since: float | None = None
@@ -79,6 +76,8 @@ class RoundFiles:
 
     def check(self, current: Pass) -> None:
         """Raise if the pass that is due has not found the files as the plain loop would have."""
+        if self._files.left.wiped:
+            self._put_back(current, overwrites=current.is_skipped)
         if current.is_skipped:
             return self._check_rows(current)
         report = self._report_of(current)
@@ -87,7 +86,7 @@ class RoundFiles:
             if has_died and current.index > self._start:
                 raise Conflict(f"pass {current.index} fails where it runs ahead", (), Remedy.ADAPT)
             return None
-        if (key := self._files.stale_key(report)) is not None:
+        if (key := self._files.stale_key(report, is_due=True)) is not None:
             raise self._meeting(key)
         if self._files.has_lost_files(report):
             raise Conflict("its files are gone", (), Remedy.ADAPT)
@@ -104,7 +103,7 @@ class RoundFiles:
         ):
             reason = "the work fails at a file that a line of the bookkeeping before it may write"
             raise Conflict(reason, (), Remedy.PLAIN_PASS, advice="Put those lines into one function.")
-        return None
+        return self._files.note_earlier_changes(report)
 
     def is_of_no_use(self, report: FileReport | None) -> bool:
         """Whether a record with this report is known to be stale."""
@@ -115,11 +114,13 @@ class RoundFiles:
         """A block for a pass's turn. It gives None if that has nothing to do with files."""
         report = self._report_of(current)
         self._claims.catch_up()
-        has_tasks = report is not None and (report["appended"] or self._files.shelf_of(report))
+        has_tasks = self._files.left.wiped or (
+            report and (report["appended"] or self._files.shelf_of(report))
+        )
         if not (self._has_steps or self._appending or has_tasks or current.index in self._claims.changes):
             yield None
             return
-        turn = FileTurn(self._files, current.index, report, self._clear, self._appending)
+        turn = FileTurn(self._files, current.index, report, self._clear, self._appending, self._log_sizes)
         try:
             turn.begin(self._stand_ins if self._has_steps or has_tasks else [])
             yield turn
@@ -127,6 +128,9 @@ class RoundFiles:
             turn.stop()
         is_new = current.failure or current.index in self._loop.progress.again
         turn.finish(None if is_new else self._name_of(current), self._logs)
+        self._log_sizes = sizes_of(self._logs)
+        if self._files.left.wiped:  # Its replay may have changed what its first run had left.
+            self._put_back(current, overwrites=True)
 
     @functools.cached_property
     def _stand_ins(self) -> list[StandIn]:
@@ -144,11 +148,45 @@ class RoundFiles:
             return self._loop.folder.key_of(current.index)
         return f"{current.index} {xxhash.xxh3_64_hexdigest(ascii(current.key).encode())}"
 
+    def _put_back(self, current: Pass, *, overwrites: bool) -> None:
+        """Bring back what a finished pass has left, and the cell has wiped out. `overwrites` ends that."""
+        left, index, name = self._files.left, current.index, self._name_of(current)
+        take = left.wiped.pop if overwrites or index in left.have_run else left.wiped.get
+        wiped = [each for key in (name, log_name(name)) for each in take(key, {}).values()]
+        if not wiped or index in left.have_run:
+            return None
+        if lost := [each.path for each in wiped if each.copies.of(each.path) is None]:
+            left.wiped.setdefault(name, {}).update({each.path: each for each in wiped})
+            return self._make_anew(current, lost[0])
+        sizes_of(self._logs)
+        steps = StepFiles(self._claims, index, None, self._clear)
+        steps.begin(self._stand_ins)
+        try:
+            for each in wiped:
+                left.put_back(each, overwrites=overwrites)
+        finally:
+            steps.end()
+        self._files.accept(index)
+        self._log_sizes = sizes_of(self._logs)
+        return None
+
+    def _make_anew(self, current: Pass, path: str) -> None:
+        """Have a finished pass write its files again, as one was too large to be copied."""
+        cause = (
+            f"the cell has removed or overwritten `{name_of(path)}`, which pass {current.index} had written"
+        )
+        if current.is_skipped or self._loop.progress.done_steps:
+            raise Error(f"The loop cannot be resumed: {cause}. {_BEGIN_ANEW}")
+        self._files.left.have_run.add(current.index)
+        if self._report_of(current) is not None:
+            self._loop.remarks.note_lost_file(self._call, cause)
+            raise Conflict("its files are gone", (), Remedy.ADAPT)
+
     def _check_rows(self, current: Pass) -> None:
         if (path := self._files.rows.missing_from(self._name_of(current))) is not None:
             raise Error(
                 f"The loop cannot be resumed: `{name_of(path)}` no longer has what pass {current.index} has "
-                "appended to it. Give the variables their first values again, and run it without --resume."
+                f"appended to it. {_BEGIN_ANEW}"
             )
 
     def _clear(self, key: str) -> None:

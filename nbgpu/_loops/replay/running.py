@@ -28,6 +28,7 @@ from nbgpu._loops.replay.driver import refuse_retry
 from nbgpu._loops.replay.grid import Grid, has_plain_target
 from nbgpu._loops.replay.history import LoopKey
 from nbgpu._loops.replay.mapped_loop import MappedLoop, run_plainly
+from nbgpu._loops.replay.outlets import Outlets
 from nbgpu._loops.replay.progress import Allowance, LoopProgress, cannot_go_on_plainly
 from nbgpu._loops.replay.resuming import Resumption
 from nbgpu._loops.replay.shadow import Shadow
@@ -83,6 +84,7 @@ class CellRun:
         namespace[LOOPS] = self
         try:
             resumption.begin()
+            resumption.copy_files()
             self._make_room(each for each in self._cell.tree.body if each not in self._cell.loops)
             exec(self._cell.code, namespace)
             value = self._cell.value and eval(self._cell.value, namespace)
@@ -294,7 +296,7 @@ class CellRun:
         program, results = Program(division, source, cell.filename), self._new_results()
         why_strict, tape = self._why_strict(division.survey), grid.passes()
         tape.length = length
-        progress = self._progress(program, results, folder, tape, earlier)
+        progress = self._progress(program, results, folder, grid, tape, earlier)
         self._resumption.add(key, progress, earlier, self._again.get(key, frozenset()))
         tape.before_plain_run = progress.check_plain_run
         for line, model in division.models_at_home()[:1]:
@@ -361,14 +363,24 @@ class CellRun:
         program: Program,
         results: ResultList,
         folder: str | None,
+        grid: Grid,
         tape: Tape,
         earlier: LoopProgress | None,
     ) -> LoopProgress:
         option = self._options["seed"]
         seed = seeds.peek() if option is None else seeds.choose_seed(option)
         tracker, is_named = results._tracker, self._out is not None
+        outlets = Outlets(self._namespace, grid.first or {})
         progress = LoopProgress(
-            program, self._namespace, seed, folder, tracker, tape, self._allowance, keeps_records=is_named
+            program,
+            self._namespace,
+            outlets,
+            seed,
+            folder,
+            tracker,
+            tape,
+            self._allowance,
+            keeps_records=is_named,
         )
         if earlier is not None and option is None:
             progress.seed = earlier.seed

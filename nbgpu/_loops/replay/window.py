@@ -244,6 +244,7 @@ class Window:
         if current.record is None and not current.is_skipped:
             self._results._tracker.made_by.pop(current.index, None)
             self._output.forget(current.index)
+            self._progress.leftovers.note_running(current.index)
             self._feed.add(current.index, payload)
         else:
             self._call.reused += 1

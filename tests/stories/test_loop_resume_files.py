@@ -1,0 +1,127 @@
+"""A loop that is taken up again leaves the files of the plain cell, whatever the lines above it do."""
+
+import pytest
+
+from tests.kernel import wait_until
+from tests.stories.marks import Marks
+from tests.stories.test_loop_files import LOGGER, TOOLS, kill
+from tests.stories.whole_loops import start
+
+pytestmark = pytest.mark.local
+
+WORK = """
+import csv
+shutil.rmtree("saved", ignore_errors=True)
+def work(k):
+    assert k != 2 or count("mended")
+    mark(f"ran {k}")
+    return f(k)
+"""
+LOOP = "for k in range(4):\n  "
+EMPTYING = "shutil.rmtree('d'); os.mkdir('d')\n"
+CELLS = {
+    "a header, and rows of the work": f"put('rows', 'head ')\n{LOOP}put('rows', work(k), 'a')",
+    "a header, and rows of the bookkeeping": f"put('rows', 'head ')\n{LOOP}"
+    "total += work(k)\n  with open('d/rows', 'a') as file: file.write(f'{total} ')",
+    "the same, with variables that are set anew": f"out = []; put('rows', 'head ')\n{LOOP}"
+    "out.append(work(k))\n  with open('d/rows', 'a') as file: file.write(f'{sum(out)} ')",
+    "a header that the first pass writes": f"{EMPTYING}{LOOP}put('rows', work(k), 'a' if k else 'w')",
+    "a folder that is emptied": f"{EMPTYING}{LOOP}put(k, work(k))",
+    "a file that each pass extends": f"out = []; put('all', '')\n{LOOP}"
+    "out.append(work(k)); put('all', get('all') + str(len(out)))",
+    "all results so far": f"out = []\n{LOOP}"
+    "out.append(work(k))\n  with open('d/all', 'w') as file: json.dump(out, file)",
+    "a log that begins anew": f"logger().handlers.clear(); add('log')\n{LOOP}note(work(k))",
+    "a writer on a file for appending": "with open('d/rows', 'a') as file:\n rows = csv.writer(file)\n"
+    f" {LOOP}rows.writerow([work(k)])",
+}
+
+
+def begin(notebook):
+    start(notebook, TOOLS + LOGGER + WORK)
+
+
+@pytest.mark.parametrize("options", ["", "--checkpoint saved"])
+@pytest.mark.parametrize("name", CELLS)
+def test_resume_ends_with_the_files_of_the_plain_cell(notebook, marks, name, options):
+    begin(notebook)
+    assert notebook.fail(f"%%gpu_map {options}\n{CELLS[name]}").error == "AssertionError"
+    runs = [marks.count("ran 0"), marks.count("ran 1")]
+    marks.set("mended")
+    notebook.run(f"%%gpu_map --resume {options}\n{CELLS[name]}")
+    resumed = notebook.value("out, total, folder()")
+    assert runs == [marks.count("ran 0"), marks.count("ran 1")]
+    begin(notebook)
+    marks.set("mended")
+    notebook.run(CELLS[name])
+    assert resumed == notebook.value("out, total, folder()")
+
+
+def test_a_checkpoint_brings_files_back_in_another_kernel(notebook, light_notebook, tmp_path):
+    cell = f"%%gpu_map --checkpoint saved\n{EMPTYING}{LOOP}np.savetxt(f'd/{{k}}', [os.getpid()])"
+    found = []
+    for each in (notebook, light_notebook()):
+        each.run(
+            f"import os, shutil, numpy as np\nos.chdir({str(tmp_path)!r}); os.makedirs('d', exist_ok=True)"
+        )
+        each.run(cell)
+        found.append({path.name: path.read_text() for path in (tmp_path / "d").iterdir()})
+    assert found[0] == found[1] and len(found[0]) == 4
+
+
+# The last pass reads a file before the first writes it, and finishes before the loop ends.
+EARLY = f"""out = []
+{LOOP}if k == 0 and not count('mended'): until('ran 3'); time.sleep(0.1)
+  if k == 0: put('x', 'new')
+  if k == 1 and not count('mended'): until('go'); 1 / 0
+  text = get('x') if k == 3 else ''; mark(f'ran {{k}}')
+  out.append(text)"""
+
+
+@pytest.mark.parametrize("is_killed", [False, True])
+def test_a_pass_that_has_read_a_file_too_early_is_not_taken_over(light_notebook, is_killed):
+    notebook = light_notebook()
+    marks, before = (
+        Marks(notebook),
+        "import os, pathlib\ndef get(name): return pathlib.Path(name).read_text()",
+    )
+    before += "\ndef put(name, text): pathlib.Path(name).write_text(text)\n%gpu_pool start -n 3"
+    notebook.run(f"{before}\nput('x', 'old')")
+    cell = notebook.start(f"%%gpu_map --checkpoint saved\n{EARLY}")
+    wait_until(lambda: len(list(notebook.folder.glob("saved/loop-1*/**/*.pkl"))) >= 3)
+    if is_killed:
+        wait_until(lambda: list(notebook.folder.glob("saved/*/written.jsonl")))
+        kill(notebook)
+        notebook = light_notebook()
+        Marks(notebook)
+        notebook.run(before)
+    else:
+        marks.set("go")
+        assert notebook.finish(cell).error == "ZeroDivisionError"
+    marks.set("mended")
+    notebook.run(f"%%gpu_map --checkpoint saved --resume\n{EARLY}")
+    assert notebook.value("out") == ["", "", "", "new"] and marks.count("ran 0") == 1
+
+
+def test_what_the_user_has_removed_stays_away(notebook, marks):
+    begin(notebook)
+    cell = f"os.makedirs('d', exist_ok=True)\n{LOOP}put(k, work(k))"
+    notebook.fail(f"%%gpu_map\n{cell}")
+    marks.set("mended")
+    notebook.run("os.remove('d/0')")
+    notebook.run(f"%%gpu_map --resume\n{cell}")
+    assert notebook.value("sorted(os.listdir('d'))") == ["1", "2", "3"]
+
+
+@pytest.mark.parametrize("opening", ["out = []", "pass"])
+def test_a_large_file_that_the_cell_overwrites_is_never_taken_for_intact(notebook, marks, opening):
+    begin(notebook)
+    cell = f"{opening}; put(0, '')\n{LOOP}y = work(k); put(k, 'x' * 2_000_000); out.append(y)"
+    notebook.fail(f"%%gpu_map\n{cell}")
+    marks.set("mended")
+    resumed = notebook.attempt(f"%%gpu_map --resume\n{cell}")
+    if opening == "pass":
+        assert "has removed or overwritten `0`" in resumed.message and notebook.value("out") == [1, 2]
+    else:
+        assert "finished passes run again" in resumed.stdout
+        assert notebook.value("out, len(get(0))") == ([1, 2, 5, 10], 2_000_000)
