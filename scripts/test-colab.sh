@@ -13,7 +13,7 @@ chosen=(
     # IPython 7: magics, tracebacks, the debugger, the user's modules, and the source of cells.
     tests/stories/test_{magics,pool_magics,exceptions,failed_items,debugging,user_modules}.py
     # ipykernel 6 and jupyter_client 7: output, display, signals, and a kernel's end.
-    tests/stories/test_{item_output,log_records,page,shown_values,interrupts,background,notebook_exit}.py
+    tests/stories/test_{item_output,loop_output,log_records,page,shown_values,interrupts,background,notebook_exit}.py
     tests/backends/local/test_kernel.py
     # Colab's tqdm and cloudpickle, and Python 3.13.
     tests/stories/test_{awkward_objects,notebook_classes,notebook_functions,type_hints}.py

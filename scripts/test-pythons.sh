@@ -14,7 +14,7 @@ chosen=(
     "${unit_tests[@]}"
     tests/stories/test_{type_hints,notebook_classes,notebook_functions,awkward_objects,exceptions}.py
     tests/stories/test_{copied_globals,loop_bookkeeping,pythons_caches,child_processes,released_files}.py
-    tests/stories/test_loop_{fallback,observation}.py
+    tests/stories/test_loop_{fallback,observation,files}.py
     tests/stories/test_{arrays_and_frames,large_data,mapping_reuse}.py
     tests/stories/test_copy_reuse.py::test_no_change_to_any_kind_of_object_reaches_another_item
     tests/stories/test_copy_reuse.py::test_random_changes_to_random_graphs_reach_no_other_item

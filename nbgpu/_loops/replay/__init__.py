@@ -34,10 +34,11 @@ What a pass has done beside changing variables takes effect in its turn too:
     bars.py             the bars around the items
 
 For `--resume`, `history.py` finds the earlier run, `resuming.py` ties the cell's loops to it, and
-`progress.py` decides what is left of each. `tape.py` has the items that the input no longer gives,
-`rewinding.py` the earlier values of variables, and `leftovers.py` the output and the files of passes that had
-finished ahead of their turn. `saving.py` stores the records for `--checkpoint`, and `appended_rows.py` keeps
-their rows from being added twice.
+`progress.py` decides what is left of each, by `fingerprints.py` and `outlets.py`. It keeps records within
+`allowance.py`, and `saving.py` stores them for `--checkpoint`. `tape.py` has the items that the input no
+longer gives, and `rewinding.py` the earlier values of variables. `leftovers.py` has what is known of output
+and files: `appended_rows.py` keeps rows from being added twice, `left_files.py` brings back what the cell has
+wiped out, and both store their `notes.py`.
 
 `remarks.py` has the other lines under the cell, and `explanation.py` is `--explain`.
 """

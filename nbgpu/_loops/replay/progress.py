@@ -15,40 +15,24 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from nbgpu._calls.pool_options import say
-from nbgpu._capture.mementos import content_key
 from nbgpu._environment.seeds import Seed
 from nbgpu._loops.divide.program import Program
 from nbgpu._loops.records import Facet, Place, Record
+from nbgpu._loops.replay.allowance import ALLOWED, OVERHEAD, WHEN_COMPLETE, Allowance, size_of, spare_copy
+from nbgpu._loops.replay.fingerprints import content_of, identities_of
 from nbgpu._loops.replay.leftovers import Leftovers
 from nbgpu._loops.replay.outlets import Outlets
 from nbgpu._loops.replay.reading import Pass, counter_key
 from nbgpu._loops.replay.rewinding import BeforeGap, can_be_rebound
 from nbgpu._loops.replay.tape import Tape
-from nbgpu._objects.kinds import is_inert
 from nbgpu._objects.ledger import ELEMENTS, Path, label
 from nbgpu._objects.parts import part_at
-from nbgpu._objects.patches import snapshot
 from nbgpu._tracking.tracker import Tracker
 from nbgpu._util.errors import Error
 
 NO_SKIPPING = "--resume cannot skip the finished passes of a loop that runs in the notebook."
 _START_OVER = "or run the cell without --resume"
-_ALLOWANCE = 32 << 20  # bytes
-_ALLOWANCE_WHEN_COMPLETE = 1 << 20
-_OVERHEAD = 1024  # bytes of Python's own objects, for a record, an array or an item
 _MOST_REMEMBERED = 200_000  # passes of a complete run, once another cell has begun
-
-
-class Allowance:
-    """The memory that one run of a cell may fill with the records and items of passes that are done."""
-
-    def __init__(self) -> None:
-        self.spent = 0
-
-    def claim(self, size: int) -> bool:
-        fits = self.spent + size <= _ALLOWANCE
-        self.spent += size if fits else 0
-        return fits
 
 
 class LoopProgress:
@@ -124,10 +108,10 @@ class LoopProgress:
     def note_replay(self, current: Pass, record: Record) -> None:
         """Note that a pass is about to be replayed from this record."""
         self.records.pop(current.index, None)
-        if self.keeps_records or self._allowance.claim(_size(record)):
+        if self.keeps_records or self._allowance.claim(size_of(record)):
             self.records[current.index] = current.key, spare_copy(record)
         if self.tape.kept and self.folder is None:  # With a checkpoint, all items are held in any case.
-            self._keeps_item = self._allowance.claim(max(current.size - record["size"], 0) + _OVERHEAD)
+            self._keeps_item = self._allowance.claim(max(current.size - record["size"], 0) + OVERHEAD)
         if current.index and current.index - 1 not in self.applied and not self._has_gap:
             self._note_gap()
         if "assigned" in record:
@@ -185,11 +169,11 @@ class LoopProgress:
         if self.keeps_records or not has_ended:
             self._at_end, self._last_values = self._marks(), self._identities(self._results)
         if has_ended and self.is_complete:
-            self._keep_within(_ALLOWANCE_WHEN_COMPLETE)
+            self._keep_within(WHEN_COMPLETE)
 
     def set_aside(self) -> None:
         """Keep no more than the allowance, as another cell needs the memory now."""
-        self._keep_within(_ALLOWANCE)
+        self._keep_within(ALLOWED)
         if self._before_gap is not None and self._before_gap.is_outdated:
             self._before_gap = None
 
@@ -293,7 +277,7 @@ class LoopProgress:
         if not self.redoes:
             self.changed, self._changes = dict(earlier.changed), list(earlier._changes)
             self._allowance.spent += sum(
-                _size(self.records[at][1]) for at in self.applied.keys() & self.records
+                size_of(self.records[at][1]) for at in self.applied.keys() & self.records
             )
         self._at_start |= {name: mark for name, mark in earlier._at_start.items() if name in left}
 
@@ -392,17 +376,17 @@ class LoopProgress:
         for name in anew:
             if name not in before or self._at_start[name] != earlier._at_start.get(name):
                 return False
-            if _content(before[name]) != earlier._after_loop.get(name):
+            if content_of(before[name]) != earlier._after_loop.get(name):
                 return False
         results = {name: before.get(name) for name in earlier._values_after_loop}
-        if _identities(results) != earlier._values_after_loop or not can_be_rebound(anew, self._namespace):
+        if identities_of(results) != earlier._values_after_loop or not can_be_rebound(anew, self._namespace):
             return False
         self._namespace.update({name: before[name] for name in {*anew, *results} & before.keys()})
         return True
 
     def _keep_within(self, most: int) -> None:
         """Let go of the records, and of the finished passes' items, if they take more than so many bytes."""
-        if not self.keeps_records and sum(_size(record) for _, record in self.records.values()) > most:
+        if not self.keeps_records and sum(size_of(record) for _, record in self.records.values()) > most:
             self._finished |= self.records.keys()
             self.records = {}
         if self._allowance.spent > most or (self.folder is not None and self.is_complete):
@@ -451,13 +435,13 @@ class LoopProgress:
                 )
         except Exception:
             return id(value)
-        return _content(value)
+        return content_of(value)
 
     def _has_still(self, identities: dict[str, object]) -> bool:
         return identities == self._identities(identities)
 
     def _identities(self, names: Iterable[str]) -> dict[str, object]:
-        return _identities({name: self._namespace.get(name) for name in names})
+        return identities_of({name: self._namespace.get(name) for name in names})
 
 
 def was_plain() -> Error:
@@ -479,33 +463,3 @@ def _other_item(index: int) -> Error:
         f"The loop cannot be resumed: item {index} is not the one that the earlier run had, "
         f"and the variables still have that run's part. Set them anew, {_START_OVER}."
     )
-
-
-def _size(record: Record) -> int:
-    return record["size"] + _OVERHEAD * (1 + len(record["leaves"]))
-
-
-def _content(value: object) -> object:
-    try:
-        return content_key(value)
-    except Exception:
-        return id(value)
-
-
-def _identities(values: Mapping[str, object]) -> dict[str, object]:
-    """What tells each value from another, without keeping it alive."""
-    return {name: _identity(value) for name, value in values.items()}
-
-
-def _identity(value: object) -> object:
-    if not is_inert(value):
-        return id(value)
-    try:
-        return hash(repr(value))
-    except ValueError:  # A whole number has too many digits.
-        return hash(value)
-
-
-def spare_copy(record: Record) -> Record:
-    """The same record, with arrays of its own: the notebook's variables take over those that are replayed."""
-    return {**record, "leaves": list(map(snapshot, record["leaves"]))}

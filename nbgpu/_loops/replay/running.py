@@ -23,13 +23,14 @@ from nbgpu._loops.divide.division import Division
 from nbgpu._loops.divide.program import Program
 from nbgpu._loops.divide.survey import LoopSurvey
 from nbgpu._loops.divide.variables import VariableKind
+from nbgpu._loops.replay.allowance import Allowance
 from nbgpu._loops.replay.bars import Bars, make_room_above
 from nbgpu._loops.replay.driver import refuse_retry
 from nbgpu._loops.replay.grid import Grid, has_plain_target
 from nbgpu._loops.replay.history import LoopKey
 from nbgpu._loops.replay.mapped_loop import MappedLoop, run_plainly
 from nbgpu._loops.replay.outlets import Outlets
-from nbgpu._loops.replay.progress import Allowance, LoopProgress, cannot_go_on_plainly
+from nbgpu._loops.replay.progress import LoopProgress, cannot_go_on_plainly
 from nbgpu._loops.replay.resuming import Resumption
 from nbgpu._loops.replay.shadow import Shadow
 from nbgpu._loops.replay.tape import Tape
