@@ -10,6 +10,7 @@ class Access(enum.Enum):
     """What is done to a path."""
 
     LOOK = enum.auto()  # asks only whether it exists
+    STAT = enum.auto()  # asks for its size or the like
     READ = enum.auto()
     LIST = enum.auto()
     APPEND = enum.auto()

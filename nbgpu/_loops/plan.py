@@ -26,6 +26,7 @@ class StepPlan(NamedTuple):
     may_draw: bool = False  # it calls code that may use the global random generators, or ends the loop
     is_marked: bool = False  # it may print, use a file or end the pass, before work that may do so too
     may_end: bool = False  # it has a `break` or a `raise`
+    may_print: bool = False  # or log
     has_surroundings: bool = False  # it may depend on what else that `with` has changed
 
 

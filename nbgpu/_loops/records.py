@@ -64,6 +64,7 @@ class FileReport(TypedDict):
     appended: list[Appended]
     patterns: list[tuple[str, int]]  # as in `Claimant`
     has_missed: bool  # it has looked for something in vain, after a step
+    temporary: NotRequired[list[str]]  # its own files and folders that are gone, if a step may have used them
     spoilt_by: str  # a key because of which it must run again, or ""
 
 

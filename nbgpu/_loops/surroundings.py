@@ -4,12 +4,13 @@
         scores.append(train(fold))
         print(np.array(scores))             # and the notebook runs this
 
-That is the libraries' settings, the filters of warnings and the working folder. A redirected stream cannot be
-carried, so a step that writes to one is a conflict.
+That is the libraries' settings, the filters of warnings and the working folder. A redirected stream and a log
+handler cannot be carried, so a step that writes to one is a conflict.
 """
 
 import contextlib
 import io
+import logging
 import os
 import sys
 import warnings
@@ -22,7 +23,7 @@ from nbgpu._loops.conflicts import Conflict, Remedy
 from nbgpu._util import libraries
 
 # Keys among an event's settings. Those without brackets are torch's.
-REDIRECTED = "<redirected>"
+REDIRECTED, LOGGERS = "<redirected>", "<loggers>"
 _FOLDER, _FILTERS, _LIBRARIES = "<folder>", "<filters>", "<libraries>"
 
 
@@ -76,6 +77,9 @@ def entered(changes: dict[str, Any], line: int) -> Iterator[None]:
             for name, value in changes[_LIBRARIES].get(library, {}).items():
                 undo.callback(adapter.write, name, before.get(name))
                 adapter.write(name, value)
+        for logger in map(logging.getLogger, changes.get(LOGGERS, ())):
+            logger.handlers.insert(0, handler := _PassesHandler(line))
+            undo.callback(logger.removeHandler, handler)
         text = io.StringIO()
         for stream in changes.get(REDIRECTED, ()):
             undo.enter_context(getattr(contextlib, f"redirect_{stream}")(text))
@@ -84,6 +88,18 @@ def entered(changes: dict[str, Any], line: int) -> Iterator[None]:
         reason = "a line of the bookkeeping prints where the pass has redirected its output"
         advice = "Move that line out of the `with`, or print with `file=`."
         raise Conflict(reason, (), Remedy.PLAIN_LOOP, lines=[line], advice=advice)
+
+
+class _PassesHandler(logging.Handler):
+    """Stands for a handler that only the worker has."""
+
+    def __init__(self, line: int) -> None:
+        super().__init__()
+        self._line = line
+
+    def emit(self, record: logging.LogRecord) -> None:
+        reason = "a line of the bookkeeping logs to a handler that its pass has added"
+        raise Conflict(reason, lines=[self._line], advice="Add the handler before the loop.")
 
 
 def _go_to(folder: str, line: int) -> None:

@@ -18,6 +18,8 @@ def work(k):
     return float(f(k))
 def begin(values): plt.figure(); plt.plot(values)
 def whole(values): plt.figure(); plt.plot(values); plt.show(); return work(values[0])
+def curve(value): plt.plot([0, value])
+def tidy(k): open(os.devnull).close(); return work(k)
 def saved(): return [hashlib.md5(open(each, "rb").read()).hexdigest() for each in sorted(glob.glob("*.png"))]
 """
 LOOP = "for k in range(3):\n  "
@@ -31,6 +33,12 @@ CELLS = {
     "shown now and then": f"{LOOP}plt.plot([0, work(k)])\n  if k % 2: plt.show()",
     "made above": f"plt.figure(dpi=9)\n{LOOP}plt.plot([work(k)]); plt.savefig(f'{{k}}.png'); plt.clf()",
     "a function has its own": f"{LOOP}out.append(whole([k, 0]))\n  begin(out); plt.show()",
+    "axes that pandas gives": f"{COLLECTS}ax = pd.Series([k, 0]).plot(); ax.set_ylim(0, sum(out))\n"
+    "  plt.savefig(f'{k}.png'); plt.close()",
+    "work that closes something else": f"{LOOP}curve(tidy(k))",
+    "a figure with a name": f"{LOOP}plt.figure('loss'); plt.plot([0, work(k)])",
+    "a document for each pass": f"{COLLECTS}with PdfPages(f'{{k}}.pdf') as pdf:\n"
+    "    begin(out); pdf.savefig(); plt.close(); pages += pdf.get_pagecount()",
     "pages": "with PdfPages('all.pdf') as pdf:\n for k in range(3):\n"
     "  y = work(k); begin([y]); pdf.savefig(); plt.close()\n pages = pdf.get_pagecount()",
 }

@@ -259,6 +259,29 @@ def test_a_log_handler_that_a_pass_adds_gets_what_it_would_in_the_plain_loop(not
     notebook.run(LOGGER)
 
 
+def test_so_it_does_from_the_bookkeeping(notebook, marks):
+    before = f"""{LOGGER}
+log = logger()
+@contextlib.contextmanager
+def logged(k): add(k); yield; log.handlers.pop().close()"""
+    assert (
+        ends_alike(notebook, before, loop_of("with logged(k):\n  out.append(f(k)); log.info(out)")).error
+        is None
+    )
+    assert notebook.value("get(1)") == "[1, 2]\n"
+
+
+def test_the_bookkeeping_finds_its_passs_temporary_file(notebook, marks):
+    body = "with tempfile.TemporaryDirectory() as own:\n  np.savetxt(f'{own}/x', [f(k)])\n"
+    body += "  if f(k) > total: total = f(k); shutil.copy(f'{own}/x', 'd/best')"
+    assert ends_alike(notebook, "", loop_of(body)).error is None
+
+
+def test_a_compressed_file_around_the_loop_gets_each_row(notebook, marks):
+    loop = "with gzip.open('d/z', 'wt') as rows:\n for k in range(4): rows.write(f'{f(k)} ')"
+    assert ends_alike(notebook, "", loop, check="gzip.open('d/z').read()").error is None
+
+
 def test_resume_logs_no_line_of_the_bookkeeping_twice(notebook, marks):
     start(notebook, f"{TOOLS}\n{LOGGER}\nadd('log', 'a'); log = logger()")
     loop = "out = []\n" + loop_of("out.append(1 / (count('mended') + 2 - k))\nlog.info(len(out))", 3)

@@ -64,6 +64,15 @@ def test_the_cell_shows_what_the_plain_one_does(notebook, marks, name):
     shows_alike(notebook, "\n  ".join(["for k in range(3):", *BODIES[name]]))
 
 
+def test_nothing_is_shown_of_the_work_that_follows_a_tried_step_which_raises(notebook, marks):
+    start(notebook, TOOLS)
+    body = (
+        "try: y = f(k); total += 1 / (total - k); print('fine', f(k))\n  except ArithmeticError: print('bad')"
+    )
+    lines = notebook.run(f"%%gpu_map\nfor k in range(3):\n  {body}").stdout.splitlines()
+    assert [each for each in lines if not each.startswith("nbgpu: ")] == ["bad", "fine 2", "fine 5"]
+
+
 def test_many_lines_are_all_shown(notebook, marks):
     shows_alike(notebook, "for k in range(3):\n  behind(k)\n  for j in range(2000): print(k, f(j))")
 

@@ -31,6 +31,10 @@ CELLS = {
     "out.append(work(k)); put('all', get('all') + str(len(out)))",
     "all results so far": f"out = []\n{LOOP}"
     "out.append(work(k))\n  with open('d/all', 'w') as file: json.dump(out, file)",
+    "the same, saved by renaming": f"out = []\n{LOOP}out.append(work(k))\n"
+    "  with open('d/new', 'w') as file: json.dump(out, file)\n  os.replace('d/new', 'd/all')",
+    "only the latest is kept": f"out = []\n{LOOP}put(k, work(k)); out.append(f'd/{{k}}')\n"
+    "  if len(out) > 1: os.remove(out[-2])",
     "a log that begins anew": f"logger().handlers.clear(); add('log')\n{LOOP}note(work(k))",
     "a writer on a file for appending": "with open('d/rows', 'a') as file:\n rows = csv.writer(file)\n"
     f" {LOOP}rows.writerow([work(k)])",
@@ -55,6 +59,36 @@ def test_resume_ends_with_the_files_of_the_plain_cell(notebook, marks, name, opt
     marks.set("mended")
     notebook.run(CELLS[name])
     assert resumed == notebook.value("out, total, folder()")
+
+
+COPYING = {
+    "the best": f"total = 0\n{LOOP}y = work(k) % 2; put('last', k)\n"
+    "  if y > total: total = y; shutil.copy('d/last', 'd/best')",
+    "a backup of the rows": f"out = []\n{LOOP}out.append(work(k))\n"
+    "  with open('d/rows', 'a') as file: file.write(f'{sum(out)} ')\n  shutil.copy('d/rows', 'd/backup')",
+}
+
+
+@pytest.mark.parametrize("options", ["", "--checkpoint saved"])
+@pytest.mark.parametrize("name", COPYING)
+def test_bookkeeping_is_not_repeated_on_a_file_that_has_changed_since(notebook, marks, name, options):
+    begin(notebook)
+    notebook.fail(f"%%gpu_map {options}\n{COPYING[name]}")
+    marks.set("mended")
+    notebook.run(f"%%gpu_map --resume {options}\n{COPYING[name]}")
+    resumed = notebook.value("out, total, folder()")
+    begin(notebook)
+    marks.set("mended")
+    notebook.run(COPYING[name])
+    assert resumed == notebook.value("out, total, folder()")
+
+
+def test_nor_is_it_by_a_checkpoint_alone(notebook, marks):
+    begin(notebook)
+    marks.set("mended")
+    cells = [notebook.run(f"%%gpu_map --checkpoint saved\n{COPYING['the best']}") for _ in range(2)]
+    assert "finished passes run again, as its bookkeeping has read `last`" in cells[1].stdout
+    assert notebook.value("get('best'), get('last')") == ("0", "3")
 
 
 def test_a_checkpoint_brings_files_back_in_another_kernel(notebook, light_notebook, tmp_path):

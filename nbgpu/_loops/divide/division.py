@@ -73,7 +73,7 @@ class Division:
         if written := self._files_of_steps():
             basic = choose(written, draws_at_home=self.survey.draws_at_home)
         has_headings = not is_basic and any(each not in basic.steps for each in basic.headings())
-        self.is_basic = self.roles is basic and not has_headings
+        self.is_basic = self.roles is basic and not has_headings and (is_basic or not basic.last_file_calls())
         if self._chain is not None:
             name, numbers = self._chain
             raise Conflict(

@@ -9,7 +9,7 @@ import ast
 from nbgpu._code.paths import callee_word
 from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.roles import Roles
-from nbgpu._loops.divide.survey import CLOSING, OPENING, LoopSurvey, draws_by_itself
+from nbgpu._loops.divide.survey import CLOSING, OPENING, LoopSurvey, draws_by_itself, may_draw
 from nbgpu._loops.divide.variables import VariableKind
 
 _TAKING = (VariableKind.OUTLET, VariableKind.TRACKER, VariableKind.CONTAINER)  # as `pdf` or `wandb` does
@@ -18,7 +18,7 @@ _TAKING = (VariableKind.OUTLET, VariableKind.TRACKER, VariableKind.CONTAINER)  #
 def outlast_passes(survey: LoopSurvey) -> bool:
     """Whether a pass may draw on a figure that was open before it began."""
     drawing = [each for each in syntax.statements(survey.body) if _draws(survey, *syntax.heading(each))]
-    words = {each: survey.words_of(*syntax.heading(each)) for each in drawing}
+    words = {each: _pyplot_words(survey, *syntax.heading(each)) for each in drawing}
     ifs = [each for each in syntax.statements(survey.body) if isinstance(each, ast.If)]
     branches = [set(syntax.statements(block)) for each in ifs for block in syntax.blocks(each)]
 
@@ -39,7 +39,11 @@ def are_drawn_by_steps(roles: Roles) -> bool:
     survey, made = roles.survey, set[str]()
     for statement in syntax.statements(survey.body):
         parts = syntax.heading(statement)
-        if _draws(survey, *parts) or made & syntax.names_read(*parts):
+        if (
+            _draws(survey, *parts)
+            or any(map(may_draw, syntax.walk(*parts)))
+            or made & syntax.names_read(*parts)
+        ):
             made |= syntax.names_bound(*parts)
     for step, is_split in roles.steps.items():
         for call in survey.calls(step):
@@ -51,7 +55,26 @@ def are_drawn_by_steps(roles: Roles) -> bool:
     return False
 
 
+def _pyplot_words(survey: LoopSurvey, *nodes: ast.AST) -> set[str]:
+    """The functions of pyplot that the nodes may call. `figure("loss")` opens none, but goes back to one."""
+    words = set()
+    for node in syntax.walk(*nodes):
+        match node:
+            case ast.Call(ast.Attribute(attr="figure"), [ast.Constant(), *_]):
+                pass
+            case ast.Call(_, _, [ast.keyword("num", ast.Constant()), *_]):
+                pass
+            case ast.Call(ast.Attribute(owner, word)) if _uses_pyplot(survey, owner):
+                words.add(word)
+            case ast.Name() if _uses_pyplot(survey, node):
+                words |= survey.words_of(node)
+    return words
+
+
+def _uses_pyplot(survey: LoopSurvey, *nodes: ast.AST) -> bool:
+    return any(survey.kind(name) is VariableKind.PYPLOT for name in survey.reads(*nodes))
+
+
 def _draws(survey: LoopSurvey, *nodes: ast.AST) -> bool:
-    uses_pyplot = any(survey.kind(name) is VariableKind.PYPLOT for name in survey.reads(*nodes))
     statements = (ast.Expr(each) if isinstance(each, ast.Call) else each for each in nodes)
-    return uses_pyplot or any(map(draws_by_itself, syntax.walk(*statements)))
+    return _uses_pyplot(survey, *nodes) or any(map(draws_by_itself, syntax.walk(*statements)))

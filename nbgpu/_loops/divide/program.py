@@ -194,11 +194,13 @@ class Program:
         step = self._with_effects(step, template, reads - own, reach, is_given_objects=bool(names))
         step = step if step.is_peek else self._with_output(step, template)
         may_end = breaks or any(isinstance(each, ast.Raise | ast.Assert) for each in syntax.walk(template))
-        is_marked = is_exposed and (may_end or step.may_print or step.may_use_files)
+        is_marked = is_exposed and (may_end or step.may_print or step.may_use_files or step.is_tried)
         sent, may_draw = (tuple(sorted(names)), tuple(sorted(watched))), step.calls_code or breaks
         is_torchs = all(syntax.root(each, through_calls=True) == "torch" for each in managers)
         plan = StepPlan(*sent, reach, is_exposed, bool(managers), may_draw, is_marked, may_end)
-        self._plans.append(plan._replace(has_surroundings=step.may_print and not is_torchs))
+        self._plans.append(
+            plan._replace(may_print=step.may_print, has_surroundings=step.may_print and not is_torchs)
+        )
         self._texts.append(ast.unparse(template))
         self.steps.append(step)
         return len(self.steps) - 1

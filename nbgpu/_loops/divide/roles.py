@@ -18,7 +18,8 @@ class Roles:
 
     `copied` names start each pass from the notebook's value. `at_home` ones are outlets that the pass itself
     opens. With `may_peek` there may be `peeks` and `echoes`, as `Peeks` describes them. Writes to `scratch`
-    are work. `is_eager` is as in `Counters`. With `keeps_headings`, the `headings` are steps.
+    are work. `is_eager` is as in `Counters`. With `keeps_headings`, the `headings` are steps, and
+    otherwise the `last_file_calls`.
     """
 
     def __init__(
@@ -55,7 +56,7 @@ class Roles:
         while size != (size := len(self.kept) + len(self._whole)):
             self.steps, self._is_guarded = {}, False
             self._divide(survey.body, [])
-            self._whole.update(self.headings() if keeps_headings else ())
+            self._whole.update(self.headings() if keeps_headings else self.last_file_calls())
         self.sources |= (self.mirrored | self.counters) & self.kept
         self.mirrored -= self.kept
         self.counters -= self.kept
@@ -98,6 +99,18 @@ class Roles:
                 self._divide(each, [*around, statement] if is_repeated or _is_try(statement) else around)
             if len(self.steps) > count and _is_try(statement) and not self.survey.has_work(statement):
                 self._whole.add(statement)  # Its handlers are meant for the bookkeeping.
+            elif (
+                len(self.steps) > count and isinstance(statement, ast.With) and self._serves_steps(statement)
+            ):
+                self._whole.add(statement)
+
+    def _serves_steps(self, block: ast.With) -> bool:
+        """Whether it has no work, and opens something for steps, as `with PdfPages(path) as pdf` does."""
+        opened = syntax.names_bound(*block.items)
+        steps = [each for each in syntax.statements(block.body) if each in self.steps]
+        return not opened.isdisjoint(syntax.names_read(*steps)) and all(
+            self.needs(call) or syntax.root(call.func) in opened for call in self.survey.calls(*block.body)
+        )
 
     def _add_step(self, statement: ast.stmt, around: list[ast.stmt]) -> None:
         self.steps[statement] = not (self._is_guarded or syntax.blocks(statement))
@@ -132,6 +145,21 @@ class Roles:
             return []
         known = self.survey.targets | self.counters | {"print"}
         return [each for each in self.survey.body if _is_print(each) and self.survey.reads(each) <= known]
+
+    def last_file_calls(self) -> list[ast.stmt]:
+        """The lines such as `os.replace(new, path)` that follow all work, and a step that may write."""
+        found: list[ast.stmt] = []
+        later: list[ast.stmt] = []
+        within_steps = set(syntax.statements(self.steps)) - self.steps.keys()
+        outside = [each for each in syntax.statements(self.survey.body) if each not in within_steps]
+        for each in reversed(outside):
+            if _is_file_call(each):
+                later.append(each)
+            elif each in self.steps and (self.survey.calls(each) or self.needs(each) & self.outlets):
+                found, later = [*found, *later], []
+            elif each not in self.steps and self.survey.has_work(*syntax.heading(each)):
+                break
+        return found
 
     def _written_variables(self) -> dict[str, list[ast.stmt]]:
         """The notebook's variables that the loop writes to, each with the statements that do."""
@@ -191,6 +219,17 @@ class Roles:
 
 def _is_try(statement: ast.stmt) -> bool:
     return hasattr(statement, "handlers")
+
+
+def _is_file_call(statement: ast.stmt) -> bool:
+    match statement:
+        case ast.Expr(ast.Call(ast.Attribute(ast.Name("os" | "shutil")))):
+            return True
+        case ast.Expr(
+            ast.Call(ast.Attribute(attr="rename" | "unlink") | ast.Attribute(attr="replace"), [] | [_], [])
+        ):
+            return True
+    return False
 
 
 def _is_print(statement: ast.stmt) -> bool:

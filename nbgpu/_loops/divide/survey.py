@@ -14,6 +14,7 @@ _BUILTIN_METHODS = {name for kind in (str, list, dict, set, int, float) for name
 OPENING, CLOSING = frozenset({"figure", "subplots", "subplot_mosaic"}), frozenset({"show", "close"})
 _OWN_RUN = {"init", "start_run"}
 _DRAWING = {"plot", "hist", "boxplot"}  # pandas's methods
+_DISPLAYING = {"from_estimator", "from_predictions"}  # scikit-learn's
 _ALWAYS_HOME = (VariableKind.OUTLET, VariableKind.ITERATOR, VariableKind.LOGGER)
 _NO_WORK = (VariableKind.PLAIN, VariableKind.CONTAINER, None)
 CURRENT_FIGURE = "<figure>"
@@ -131,7 +132,9 @@ class LoopSurvey:
             of_worker = (VariableKind.LOGGER, *([VariableKind.PYPLOT] if has_own_figure else []))
             found += [each for each in further - names if self.kind(each) not in of_worker]
             names.update(found)
-        if self.draws_at_home and any(draws_by_itself(node) for node in syntax.walk(*nodes)):
+        if self.draws_at_home and any(
+            draws_by_itself(each) or may_draw(each) for each in syntax.walk(*nodes)
+        ):
             names.add(CURRENT_FIGURE)
         return names
 
@@ -212,6 +215,16 @@ class LoopSurvey:
         if kind is VariableKind.ITERATOR and name in self.targets:  # A pass uses up its own.
             return False
         return self.words.isdisjoint(_OWN_RUN) if kind is VariableKind.TRACKER else kind in _ALWAYS_HOME
+
+
+def may_draw(node: ast.AST) -> bool:
+    """Whether it is a call that may give axes, as `frame.plot()` does. It may as well give an array."""
+    words = (
+        [each.attr for each in ast.walk(node.func) if isinstance(each, ast.Attribute)]
+        if isinstance(node, ast.Call)
+        else []
+    )
+    return any(word in _DRAWING | _DISPLAYING or word.startswith("plot_") for word in words)
 
 
 def draws_by_itself(node: ast.AST) -> bool:

@@ -80,7 +80,7 @@ class Claimant(Observer):
 
     def access(self, kind: Access, path: str) -> None:
         self._claims.catch_up()
-        if kind is Access.READ:
+        if kind is Access.READ or kind is Access.STAT:
             self._read(path)
         elif kind is Access.LOOK:
             self._read(EXISTENCE + path)

@@ -84,7 +84,7 @@ def _looking(function: Any, _: None) -> Callable[..., Any]:
         claimant = _claimant()
         if claimant is None or claimant.is_busy or keywords.get("dir_fd") is not None:
             return function(path, *args, **keywords)
-        kind = Access.LOOK if only_answers or _asks_only(sys._getframe(1)) else Access.READ
+        kind = Access.LOOK if only_answers or _asks_only(sys._getframe(1)) else Access.STAT
         real, is_there = claimant.locked(claimant.tell_of, kind, path), False
         try:
             answer = function(path, *args, **keywords)

@@ -43,6 +43,14 @@ class LogHandlers:
             logging.getLogger(name).handlers += placeholders
         worker_logging.placeholders = self._placeholders
 
+    def own_loggers(self) -> list[str]:
+        """The loggers on which the pass has a handler of its own now, for more than the screen."""
+        return [
+            "" if logger is logging.root else logger.name
+            for logger, handler in self._added
+            if handler in logger.handlers and not console_stream(handler)
+        ]
+
     def end(self) -> list[HandlerChange]:
         """Leave the loggers as the pass found them. Gives what it has done to those that write to more than
         the screen."""

@@ -58,7 +58,7 @@ class PassFiles(Claimant):
         with self._lock:
             self._claims.catch_up()
             self._claims.on_claim = None
-            if not (self.touched or self.patterns or self._held or error):
+            if not (self.touched or self.patterns or self._held or error or (self.stamp and self._private)):
                 return None
             late_for = self._waited_for if isinstance(error, KeyboardInterrupt) else ""  # as by a timeout
             report = self._report(self._stale if self._is_spoilt else late_for)
@@ -80,7 +80,7 @@ class PassFiles(Claimant):
         super().access(kind, path)
         if kind is Access.APPEND and path in self._measured and path not in self._sizes:
             self._sizes[path] = os.path.getsize(path) if os.path.exists(path) else 0
-        elif kind not in (Access.APPEND, Access.READ, Access.LOOK, Access.LIST):
+        elif kind not in (Access.APPEND, Access.READ, Access.STAT, Access.LOOK, Access.LIST):
             self._sizes[path] = None
 
     def read_at_once(self, path: str) -> bool:
@@ -227,6 +227,7 @@ class PassFiles(Claimant):
             "appended": sorted(appended, key=lambda piece: piece[0]),
             "patterns": self.patterns,
             "has_missed": self._has_missed,
+            "temporary": [each for each in self._private if self.stamp and not os.path.lexists(each)],
             "spoilt_by": spoilt_by,
         }
 

@@ -76,7 +76,7 @@ class PassRecorder:
         try:
             self._handlers.begin()
             record = _record_pass(
-                plan, self._code, copies, index, item, files, self._has_drawn, is_last=is_last
+                plan, self._code, copies, index, item, files, self._handlers, self._has_drawn, is_last=is_last
             )
         finally:
             changes = self._handlers.end()
@@ -101,6 +101,7 @@ def _record_pass(
     index: int,
     item: Any,
     files: PassFiles | UnsharedFiles,
+    handlers: LogHandlers,
     has_drawn: Callable[[Seeding], bool],
     *,
     is_last: bool,
@@ -118,7 +119,7 @@ def _record_pass(
     audit = Audit(plan, names, known, extra)
     names.update(values)
     before = dict(names)
-    current = RunningPass(plan, names, audit, Recorder(audit, values), files)
+    current = RunningPass(plan, names, audit, Recorder(audit, values), files, handlers)
     refusal = report = failure = None
     try:
         try:

@@ -13,11 +13,12 @@ from nbgpu._loops.notebook_code import NotebookCode
 from nbgpu._loops.plan import PASS, LoopPlan, Reach
 from nbgpu._loops.record import first_use, tracing
 from nbgpu._loops.record.audit import Audit, Refused
+from nbgpu._loops.record.log_handlers import LogHandlers
 from nbgpu._loops.record.pass_files import PassFiles, UnsharedFiles
 from nbgpu._loops.record.recorder import Recorder, Unsendable
 from nbgpu._loops.record.seeding import Seeding
 from nbgpu._loops.streams import STREAMS
-from nbgpu._loops.surroundings import Surroundings
+from nbgpu._loops.surroundings import LOGGERS, Surroundings
 from nbgpu._objects import traits
 from nbgpu._objects.patches import snapshot
 from nbgpu._transfer.pickling.pickler import is_plain
@@ -37,12 +38,13 @@ class RunningPass:
         audit: Audit,
         recorder: Recorder,
         files: PassFiles | UnsharedFiles,
+        handlers: LogHandlers,
     ) -> None:
         self.audit, self.recorder, self.files = audit, recorder, files
         self.has_broken = True
         self.seeding = Seeding()
         self._functions_read: set[str] = set()  # the globals of the functions that steps have been given
-        self._plan, self._names = plan, names
+        self._plan, self._names, self._handlers = plan, names, handlers
         self._echoes: dict[str, str] = {}  # the digests of the echoed variables that a peek gave whole
         self._mirrored: dict[tuple[int, Any], tuple[int, dict[Any, Any], object]] = {}  # step, home, value
         self._undo = contextlib.ExitStack()
@@ -94,6 +96,8 @@ class RunningPass:
         settings: dict[str, object] | None = None
         if step.has_settings:
             settings = self._surroundings.changes(only_torch=not step.has_surroundings)
+        if step.may_print and (loggers := self._handlers.own_loggers()):
+            settings = {**(settings or {}), LOGGERS: loggers}
         if step.may_draw and (streams := self.seeding.news()):
             settings = {**(settings or {}), STREAMS: streams}
         with first_use.paused(), tracing.suspended():

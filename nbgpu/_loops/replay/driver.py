@@ -138,9 +138,8 @@ class Round:
             items = self._reader.read_all()  # A record's name depends on the items before it.
             loop.folder = RecordFolder(path, work, self._feed.uses, items, loop.progress.seed, loop.options)
             loop.progress.seed, loop.length = loop.folder.seed, len(items)
-            call.reporter.notice(
-                f"reusing {loop.folder.count:,} of {len(items):,} passes from {loop.folder.path}"
-            )
+            count = loop.folder.count if loop.progress.takes_stored else 0
+            call.reporter.notice(f"reusing {count:,} of {len(items):,} passes from {loop.folder.path}")
         self._feed.folder, call.plan.seed, call.total = loop.folder, loop.folder.seed, loop.length
 
     def _advance_to_conflict(self, seconds: float) -> bool:

@@ -41,6 +41,7 @@ class FileTurn:
         self._starts = sizes_of(outlets) | files.sizes_before(index) | starts
         self._tasks = sorted(self._tasks_for(report), key=lambda task: task[0])[::-1] if report else []
         self._steps = StepFiles(files.claims, index, report, clear)
+        self._steps.is_repeat = files.is_repeat(index)
         self._is_whole = False  # all that the work has done is in place
         for path, size in self._starts.items():
             files.rows.note_size(path, size)
@@ -68,6 +69,7 @@ class FileTurn:
         """Note that the pass counts. `name` is what `AppendedRows` knows it by, if it may be a repetition."""
         files = self._files
         files.claims.catch_up()
+        files.note_needed(self._index, self._steps.needed, self._steps.changed_after_use())
         sizes_of(self._outlets)
         changes, appended = files.claims.changes.get(self._index, ()), files.sizes_before(self._index)
         rewritten = {each.path for each in changes if each.kind in _REWRITING}

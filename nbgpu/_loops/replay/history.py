@@ -18,7 +18,7 @@ from nbgpu._loops.divide import syntax
 from nbgpu._loops.divide.cell import LoopCell
 from nbgpu._loops.replay.progress import LoopProgress
 
-_MOST_RUNS = 6
+_MOST_RUNS, _LATEST = 9, 3  # The latest stay even if they are complete.
 
 LoopKey = tuple[str, int]
 """A loop's targets, and how many loops with these its cell has mapped before it."""
@@ -130,7 +130,7 @@ def end(run: Run, *, is_resumed: bool) -> None:
     if run.loops or not run.has_ended:
         runs.append(run)
     if len(runs) > _MOST_RUNS:
-        runs.remove(next((each for each in runs[:-1] if each.is_complete or not each.loops), runs[0]))
+        runs.remove(next((each for each in runs[:-_LATEST] if each.is_complete or not each.loops), runs[0]))
     _remember(runs)
     if run.is_named and not run.has_ended:  # Its name may get another value before it is resumed.
         _runs[-1] = lambda: run

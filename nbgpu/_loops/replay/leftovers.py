@@ -5,12 +5,13 @@ import math
 import os
 from collections.abc import Iterable
 
+from nbgpu._loops.files.claims import name_of
 from nbgpu._loops.replay.appended_rows import AppendedRows
 from nbgpu._loops.replay.held_output import HeldOutput
 from nbgpu._loops.replay.left_files import Copies, LeftFiles
 from nbgpu._loops.replay.notes import add_note, read_notes
 
-_ROWS, _WRITERS, _CONFIRMED = "appended.jsonl", "written.jsonl", "confirmed.jsonl"  # in a checkpoint
+_ROWS, _WRITERS, _READS = "appended.jsonl", "written.jsonl", "read.jsonl"  # in a checkpoint
 
 
 class Leftovers:
@@ -22,6 +23,7 @@ class Leftovers:
         self.rows = AppendedRows()
         self.files = LeftFiles(self.rows)
         self.confirmed: set[str] = set()  # the names of reports that had read earlier passes' files in time
+        self.unrepeatable = ""  # a file that has changed since the bookkeeping of a pass has read it
         self.first_new = math.inf  # the first pass that this run has not taken over from an earlier one
         self._store: str | None = None
 
@@ -30,8 +32,12 @@ class Leftovers:
         folder = folder and os.path.abspath(os.path.expanduser(folder))
         self.rows.begin_run(folder and os.path.join(folder, _ROWS))
         self.files.begin_run(folder and os.path.join(folder, _WRITERS))
-        self._store, self.first_new = folder and os.path.join(folder, _CONFIRMED), math.inf
-        self.confirmed.update(name for (name,) in read_notes(self._store))
+        self._store, self.first_new = folder and os.path.join(folder, _READS), math.inf
+        for kind, text in read_notes(self._store):
+            if kind == "confirmed":
+                self.confirmed.add(text)
+            else:
+                self.unrepeatable = text
 
     def note_running(self, index: int) -> None:
         self.first_new = min(self.first_new, index)
@@ -41,7 +47,12 @@ class Leftovers:
     def confirm(self, name: str) -> None:
         if name not in self.confirmed:
             self.confirmed.add(name)
-            add_note(self._store, name)
+            add_note(self._store, "confirmed", name)
+
+    def note_unrepeatable(self, key: str) -> None:
+        if not self.unrepeatable:
+            self.unrepeatable = name_of(key)
+            add_note(self._store, "changed", self.unrepeatable)
 
 
 def copy_files(earlier: Iterable[Leftovers], checkpoint: str | os.PathLike[str] | None) -> Copies:

@@ -10,7 +10,7 @@ import os
 import pickle
 import shutil
 import weakref
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
 from nbgpu._calls.pool_options import say
@@ -69,6 +69,7 @@ class LoopFiles:
         self.plan = FilePlan(self._folder.path, checkpoint and os.path.join(checkpoint, _SHELVES), may_break)
         self._changed: dict[int, _Changed] = {}  # by the digest of the key
         self.meetings = collections.defaultdict[str, set[int]](set)  # by file, the rounds that it has ended
+        self._needed: dict[str, int] = {}  # the keys that steps have needed, each with the first such pass
         self._is_intact = True  # all that was to be undone has been
 
     def close(self) -> None:
@@ -116,6 +117,17 @@ class LoopFiles:
         if not self._is_of_this_run(report):
             for key in (key for key, _, _, written_at in touches_in(report) if written_at != NEVER):
                 self._changed.setdefault(key, _Changed(0, _UNNAMED, is_new=False))
+
+    def is_repeat(self, index: int) -> bool:
+        """Whether this pass, and each before it, has been taken over from an earlier run."""
+        return index < self._leftovers.first_new
+
+    def note_needed(self, index: int, keys: Iterable[str], changed: str | None) -> None:
+        """Note what a pass's steps have found in files. Once that has changed, they cannot be repeated."""
+        for key in keys:
+            self._needed.setdefault(key, index)
+        if changed is not None:
+            self._leftovers.note_unrepeatable(changed)
 
     def has_lost_files(self, report: FileReport) -> bool:
         """Whether the pass's files were taken back, and cannot be had again."""
@@ -179,7 +191,9 @@ class LoopFiles:
         claims = self.claims
         claims.catch_up()
         for key, position in claims.positions.pop(index, {}).items():
-            self._changed[digest(key)] = _Changed(position, key, index >= self._leftovers.first_new)
+            self._changed[digest(key)] = _Changed(position, key, not self.is_repeat(index))
+            if self._needed.get(key, index) < index:
+                self._leftovers.note_unrepeatable(key)
         for change in claims.changes.pop(index, ()):
             if isinstance(change.before, str):
                 undo.remove(change.before)

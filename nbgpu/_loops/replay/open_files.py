@@ -5,7 +5,7 @@ import io
 import logging
 import os
 from collections.abc import Iterable
-from types import FunctionType, ModuleType
+from types import BuiltinMethodType, FunctionType, ModuleType
 from typing import Any
 
 from nbgpu._util import own_attributes
@@ -20,6 +20,17 @@ def open_for_writing(namespace: dict[str, Any], names: Iterable[str]) -> dict[st
     """By real path, the files that are variables, or lie within those that have these names."""
     walk = Walk(map(namespace.get, names), _parts, most=_MOST_SEARCHED, widest=_MOST_PARTS, deepest=4)
     return _by_path([*namespace.values(), *walk])
+
+
+def is_plain_appending(file: Any) -> bool:
+    """Whether it adds its very bytes to a file, as one that compresses them does not."""
+    return "a" in str(getattr(file, "mode", ""))
+
+
+def is_appending(value: object) -> bool:
+    """Whether it only adds to a file, through whatever layers."""
+    walk = Walk([value], _layers, most=_MOST_SEARCHED, widest=_MOST_PARTS, deepest=8)
+    return any(type(each) is io.FileIO and "a" in each.mode for each in walk)
 
 
 def of_log_handlers() -> dict[str, Any]:
@@ -38,6 +49,12 @@ def _by_path(values: Iterable[Any]) -> dict[str, Any]:
         except (OSError, ValueError, AttributeError):  # It is closed, or no file of its own.
             continue
     return files
+
+
+def _layers(value: object) -> Iterable[object]:
+    """What a file or a writer of CSV holds, itself or in its attributes."""
+    is_layer = isinstance(value, io.IOBase | dict | BuiltinMethodType) or "csv" in type(value).__module__
+    return gc.get_referents(value) if is_layer else ()
 
 
 def _parts(value: object) -> Iterable[object]:

@@ -1,6 +1,5 @@
 """Tells a resumed run whether an outlet, such as a file or a figure, still has the earlier passes' part."""
 
-import io
 from collections.abc import Mapping
 from typing import Any
 
@@ -57,9 +56,8 @@ class Outlets:
         """
         value = self._namespace.get(name)
         files = open_files.open_for_writing({name: value}, [name]).values()
-        if not self.keeps_output(name) or (files and all("a" in each.mode for each in files)):
+        if not self.keeps_output(name) or (files and all(map(open_files.is_plain_appending, files))):
             return None
         if name in self._drawing and at_end == Same(None):  # Its figures have all been shown.
             return None
-        is_appended = isinstance(value, io.IOBase) and "a" in str(getattr(value, "mode", ""))
-        return is_appended or self.mark(name) == at_end
+        return open_files.is_appending(value) or self.mark(name) == at_end

@@ -63,6 +63,7 @@ class LoopProgress:
         self._earlier: tuple[Tracker, list[object]] | None = None
         self.changed: dict[Facet, int] = {}  # with the last pass that has changed it
         self.traced: set[Path] = set()  # the objects that passes have assigned to
+        self.takes_stored = True  # records from its checkpoint
         self.is_plain = False  # the loop runs in the notebook now
         self._changes: list[int] = []  # the passes after which the work's variables were not as before
         self._lists: dict[str, Path] = {}  # that the work itself appends to, by label
@@ -281,6 +282,17 @@ class LoopProgress:
             )
         self._at_start |= {name: mark for name, mark in earlier._at_start.items() if name in left}
 
+    def check_repeat(self) -> None:
+        """Take over no record if the bookkeeping would not find its files as it has before."""
+        if not (self.redoes and (name := self.leftovers.unrepeatable)):
+            return
+        cause = f"its bookkeeping has read `{name}`, which the loop has changed since"
+        if self.done_steps and self._anew:
+            raise Error(f"The loop cannot be resumed: {cause}. Set no variable anew, {_START_OVER}.")
+        if not self.done_steps:
+            say(f"the loop's finished passes run again, as {cause}. Give each pass files of its own.")
+            self.records, self._finished, self.takes_stored = {}, set(), False
+
     def is_done(self, current: Pass) -> bool:
         """Whether an earlier run has left nothing of this pass to do."""
         if (keys := self.applied.get(current.index)) is None:
@@ -364,7 +376,10 @@ class LoopProgress:
         Those must be what the earlier loop left, and be all that its passes have done.
         """
         is_same = earlier.shape == self.shape
-        if not is_same or (earlier._has_records() and not self.tape.has_dropped()):
+        can_replay = earlier._has_records() and not (
+            self.tape.has_dropped() or earlier.leftovers.unrepeatable
+        )
+        if not is_same or can_replay:
             return False
         has_other_effects = (
             earlier._changes or earlier._lists or self._outlets.draw or anew & self._outlets.names

@@ -102,12 +102,13 @@ class Resumption:
         self, key: LoopKey, progress: LoopProgress, earlier: LoopProgress | None, again: frozenset[int]
     ) -> None:
         """Note a loop that is mapped now, and have it go on from `earlier`, as in `LoopProgress`."""
-        if earlier is not None:
-            try:
+        try:
+            if earlier is not None:
                 progress.go_on_from(earlier, again, self._before[key])
-            except Error as error:
-                raise self.refusal(error) from None
-        progress.leftovers.begin_run(progress.folder)
+            progress.leftovers.begin_run(progress.folder)
+            progress.check_repeat()
+        except Error as error:
+            raise self.refusal(error) from None
         if self._copies is not None:
             progress.leftovers.files.find_wiped(self._copies)
         self._earlier.pop(key, None)

@@ -49,7 +49,7 @@ class RoundFiles:
         logs = [os.path.realpath(path) for paths in files_by_logger().values() for path in paths]
         self._outlets = {digest(path): path for path in [*outlets, *([] if loop.needs_workers else logs)]}
         self._files.contend(outlets)
-        appending = {path: file for path, file in outlets.items() if "a" in file.mode}
+        appending = {path: file for path, file in outlets.items() if open_files.is_plain_appending(file)}
         self._appending = (appending if any(each.may_print for each in program.steps) else {}) | self._logs
         self._log_sizes = sizes_of(self._logs)  # after the last turn
         self._failure: tuple[int, FileReport | None] = -1, None

@@ -1,15 +1,21 @@
 """The claimant for the bookkeeping of one pass, and for what the notebook does on behalf of its work."""
 
 import array
+import contextlib
+import os
 from collections.abc import Callable, Container, Iterator
 from typing import Any
 
+from nbgpu._files import library_files
 from nbgpu._files.accesses import StandIn
+from nbgpu._files.uses import Access
 from nbgpu._loops.conflicts import Conflict, Remedy
-from nbgpu._loops.files.claimant import Claimant, Touch
-from nbgpu._loops.files.claims import SHARED, Claims, digest, name_of
+from nbgpu._loops.files.claimant import NEVER, Claimant, Touch
+from nbgpu._loops.files.claims import LISTING, SHARED, Claims, digest, name_of
 from nbgpu._loops.files.stand_ins import stand_ins
 from nbgpu._loops.records import FileReport
+
+_USING = (Access.READ, Access.LIST, Access.UPDATE, Access.MOVE)
 
 
 def notebooks_stand_ins(namespace: dict[str, Any], bound: Container[str]) -> list[StandIn]:
@@ -54,6 +60,40 @@ class StepFiles(Claimant):
         self.is_for_work = False  # it is repeating what the work has done
         self._clear, self._report = clear, report
         self._later: dict[int, Touch] | None = None
+        self._temporary = (
+            tuple(os.path.join(each, "") for each in report.get("temporary", ())) if report else ()
+        )
+        self.needed: set[str] = set()  # the keys whose content the steps have used, and not made
+        self.is_repeat = False  # of steps whose changes to files have stayed
+
+    def real_path(self, file: object, *, follows_link: bool = False) -> str | None:
+        path = super().real_path(file, follows_link=follows_link)
+        if path is not None and self._temporary and os.path.join(path, "").startswith(self._temporary):
+            reason = "a line of the bookkeeping uses a temporary file, which its pass has removed by then"
+            raise Conflict(reason, (), Remedy.PLAIN_PASS, advice="Give that file a place that stays.")
+        return path
+
+    def access(self, kind: Access, path: str) -> None:
+        if kind is Access.REMOVE and self.is_repeat and os.path.isdir(os.path.dirname(path)):
+            with contextlib.suppress(FileExistsError):  # Their first run has removed it.
+                os.close(os.open(path, os.O_CREAT | os.O_EXCL))
+        if kind is Access.REMOVE_FOLDER:
+            self.needed.discard(LISTING + path)
+        elif kind in _USING and not self.is_for_work and not library_files.is_theirs(path):
+            self._note_needed(LISTING + path if kind is Access.LIST else path)
+        super().access(kind, path)
+
+    def changed_after_use(self) -> str | None:
+        """A key that the steps have needed, and changed too."""
+        return next((key for key in self.needed if self.touched.get(key, Touch()).written_at != NEVER), None)
+
+    def may_match(self, folder: str) -> bool:
+        self._note_needed(LISTING + folder)
+        return True
+
+    def _note_needed(self, key: str) -> None:
+        if key.startswith(LISTING) or self.touched.get(key, Touch()).written_at == NEVER:
+            self.needed.add(key)
 
     def wait_for_turn(self, key: str) -> None:
         self._clear(key)

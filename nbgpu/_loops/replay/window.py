@@ -212,11 +212,11 @@ class Window:
         """
         call, item = self._call, None
         current.is_skipped = self._progress.is_done(current)
-        is_asked_for = current.index in self._progress.again
+        may_load = self._progress.takes_stored and current.index not in self._progress.again
         if not current.is_skipped:
             self._reader.count_ahead(current)
             item, current.record = self._reader.item_of(current), self._progress.record_for(current)
-            if current.record is None and self._feed.folder is not None and not is_asked_for:
+            if current.record is None and self._feed.folder is not None and may_load:
                 saved = self._feed.folder.load(current, call.placement.chosen_device)
                 current.record = saved if saved and self._progress.fits(saved, current) else None
             if not (current.record and current.record["is_full"]):
