@@ -45,30 +45,38 @@ class Holds:
 
     def may_be_written(self, path: str) -> bool:
         """False if no worker of the group has ever held it."""
-        return bool(self._marks[self._digest(path) % _MARKS])
+        return bool(self.mark_of(path))
+
+    def mark_of(self, path: str) -> int:
+        """A number that changes whenever a hold on it ends, as a file's own time may not within a tick."""
+        return self._marks[self._digest(path) % _MARKS]
 
     def take(self, path: str) -> bool:
         """Hold a path, once it is free. Says whether another may have held it before."""
         link, mark = self._link_of(path), self._digest(path) % _MARKS
-        was_marked, self._marks[mark] = self._marks[mark], 1
-        if self._try_link(path, link):
-            return bool(was_marked)
-        self._wait(path, lambda: self._try_link(path, link))
-        return True
+        if not self._try_link(path, link):
+            self._wait(path, lambda: self._try_link(path, link))
+        before = self._marks[mark]  # Only now can no other worker come between.
+        self._marks[mark] = before or 1
+        return bool(before)
+
+    def is_held(self, path: str) -> bool:
+        return os.access(self._link_of(path), os.F_OK)
 
     def wait_until_free(self, path: str) -> None:
         if self.may_be_written(path):
-            link = self._link_of(path)
-            self._wait(path, lambda: not os.access(link, os.F_OK))
+            self._wait(path, lambda: not self.is_held(path))
 
     def release(self) -> None:
         while self._links:
+            path, link = self._links.popitem()
+            self._marks[self._digest(path) % _MARKS] = self.mark_of(path) % 255 + 1
             with contextlib.suppress(OSError):
-                os.remove(self._links.popitem()[1])
+                os.remove(link)
 
     def note_removal(self, folder: str) -> None:
         with contextlib.suppress(OSError), open(f"{self._link_of(folder)}-removed", "w"):
-            self._marks[self._digest(folder) % _MARKS] = 1
+            self._marks[self._digest(folder) % _MARKS] = self.mark_of(folder) or 1
 
     def was_removed(self, folder: str) -> bool:
         return self.may_be_written(folder) and os.access(f"{self._link_of(folder)}-removed", os.F_OK)

@@ -92,7 +92,7 @@ class Turns(Observer):
         elif path not in self._read and not self.read_at_once(path):
             if len(self._read) > _MOST_READS:
                 self._read.clear()
-            self._read[path] = _version(path)
+            self._read[path] = self._version(path)
 
     def _hold(self, kind: Access, path: str) -> None:
         if library_files.is_theirs(path):
@@ -105,15 +105,24 @@ class Turns(Observer):
             raise RunAgain
 
     def _has_changed(self, path: str) -> bool:
-        seen, now = self._read[path], _version(path)
+        seen, now = self._read[path], self._version(path)
         if isinstance(seen, float):
             return now is None or now[-1] / 1e9 > seen - _CLOCKS_DIFFER
         return seen != now
 
+    def _version(self, path: str) -> tuple[int, ...] | None:
+        mark = self._holds.mark_of(path)
+        try:
+            info = os.stat(path)
+        except OSError:
+            return None
+        return mark, info.st_ino, info.st_size, max(info.st_mtime_ns, info.st_ctime_ns)
+
     def _blame_others(self) -> None:
         """Have an item that has failed run again, if another has changed a file or a folder that it used."""
         written = filter(self._holds.may_be_written, self._read)
-        blamed = {*filter(self._has_changed, written), *filter(self._holds.was_removed, self._made)}
+        blamed = {path for path in written if self._holds.is_held(path) or self._has_changed(path)}
+        blamed.update(filter(self._holds.was_removed, self._made))
         new = {path for path in blamed if path not in self._holds} - self._contended
         self._contended |= new
         self.must_run_again |= bool(new)
@@ -153,11 +162,3 @@ def _noting_absence(stat: Any, _: None) -> Callable[..., Any]:
         return stat(path, *args, **keywords)  # It may have waited for the item that makes it.
 
     return call
-
-
-def _version(path: str) -> tuple[int, ...] | None:
-    try:
-        info = os.stat(path)
-    except OSError:
-        return None
-    return info.st_ino, info.st_size, max(info.st_mtime_ns, info.st_ctime_ns)
