@@ -27,6 +27,7 @@ class StepPlan(NamedTuple):
     is_marked: bool = False  # it may print, use a file or end the pass, before work that may do so too
     may_end: bool = False  # it has a `break` or a `raise`
     may_print: bool = False  # or log
+    tells_of_error: bool = False  # it stands in an `except` that raises, so a pass that fails may end with it
     has_surroundings: bool = False  # it may depend on what else that `with` has changed
 
 

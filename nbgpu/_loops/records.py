@@ -11,6 +11,7 @@ from nbgpu._transfer.pickling.exceptions import PackedError
 
 FORMAT = 1
 END = -1  # in place of a step's number, for the event that ends a pass
+CUT_SHORT = "<cut short>"  # among an event's settings: an operand has raised, so only the lookup is done
 
 Event = tuple[int, dict[str, object] | None, Any]
 """A step's number, the settings that hold for it, and its content.
@@ -112,3 +113,4 @@ class Record(TypedDict):
     log_handlers: NotRequired[list[HandlerChange]]
     has_drawn: NotRequired[bool]  # from a stream that it has not seeded
     error: NotRequired[PackedError]  # with which it has ended. Such a record is never stored.
+    is_only_told: NotRequired[bool]  # of that error: no step is to be done but those of an `except`

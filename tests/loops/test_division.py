@@ -25,6 +25,7 @@ KINDS = {
     "OUTLET": "bar",
     "ITERATOR": "stream",
     "PYPLOT": "plt",
+    "LOGGER": "log",
 }
 VARIABLES = {name: Variable(VariableKind[kind]) for kind, names in KINDS.items() for name in names.split()}
 VARIABLES["report"] = Variable(VariableKind.FUNCTION, reads=frozenset(["out"]))
@@ -181,6 +182,16 @@ LOOPS = {
         "total",
         ["work(x)"],
         "b0d40d1a8a49404d",
+    ),
+    "a logger": Loop(
+        """
+        log.info("fold %s", x)  # work
+        total += work(x)  # step
+        log.info(total)  # step
+        """,
+        "total log",
+        ["work(x)"],
+        "07738640f9223087",
     ),
     "the current figure": Loop("plt.plot(work(x))  # step", "<figure> plt", ["work(x)"], "eb922d5e4b84d2a7"),
     "a figure of its own": Loop(

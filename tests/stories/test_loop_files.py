@@ -259,6 +259,16 @@ def test_a_log_handler_that_a_pass_adds_gets_what_it_would_in_the_plain_loop(not
     notebook.run(LOGGER)
 
 
+def test_a_pass_that_fails_leaves_what_it_has_logged_and_written(notebook, marks):
+    body = "log.info('fold %s', k)\ntry: y = f(1 // (2 - k))\nexcept Exception as error:\n"
+    body += "  log.exception('lost')\n  with open('d/errors', 'a') as file: file.write(str(error))\n  raise\n"
+    body += "out.append(y); log.info(out)"
+    check = "[each for each in get('log').splitlines() if each[0] != ' '], get('errors')"
+    cell = ends_alike(notebook, f"{LOGGER}\nadd('log'); log = logger()", loop_of(body), check=check)
+    assert cell.error == "ZeroDivisionError" and "in the notebook" not in cell.text
+    notebook.run(LOGGER)
+
+
 def test_so_it_does_from_the_bookkeeping(notebook, marks):
     before = f"""{LOGGER}
 log = logger()

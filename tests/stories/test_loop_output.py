@@ -211,6 +211,27 @@ def test_a_handler_finds_the_names_and_the_bookkeeping_of_the_failing_pass(noteb
     ends_as_plainly(notebook, TOOLS, f"{tried(name)}\n{handler}")
 
 
+@pytest.mark.parametrize(
+    "line",
+    [
+        "lists[k].append(f(1 // k))",
+        "lists[f'fold {k + 1}'] += [f(1 // k)]",
+        "lists[1 // k].append(f(k))",
+        "plain.setdefault(k, []).append(f(1 // k))",
+    ],
+)
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "for k in (1, 0, 2):\n  try: {}\n  except ArithmeticError: pass",
+        "try:\n  for k in (1, 0, 2): {}\nexcept ArithmeticError: pass",
+    ],
+)
+def test_a_key_that_is_looked_up_before_the_work_raises_is_there(notebook, cell, line):
+    before = "lists, plain = collections.defaultdict(list), {}"
+    assert "nbgpu: the loop runs" not in ends_as_plainly(notebook, before, cell.format(line)).text
+
+
 def test_a_handler_finds_the_rest_of_an_iterator(notebook, marks):
     loop = "try:\n  for k in rest:\n    out.append(1 // f(k - 2) // (k - 2))\nexcept ZeroDivisionError: pass"
     ends_as_plainly(notebook, f"{TOOLS}rest = iter(range(9))", loop, "list(rest)")

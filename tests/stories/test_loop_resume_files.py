@@ -64,6 +64,8 @@ def test_resume_ends_with_the_files_of_the_plain_cell(notebook, marks, name, opt
 COPYING = {
     "the best": f"total = 0\n{LOOP}y = work(k) % 2; put('last', k)\n"
     "  if y > total: total = y; shutil.copy('d/last', 'd/best')",
+    "the best, and a header": f"total = 0\n{LOOP}y = work(k) % 2; put('last', k)\n"
+    "  put('rows', k, 'a' if k else 'w')\n  if y > total: total = y; shutil.copy('d/last', 'd/best')",
     "a backup of the rows": f"out = []\n{LOOP}out.append(work(k))\n"
     "  with open('d/rows', 'a') as file: file.write(f'{sum(out)} ')\n  shutil.copy('d/rows', 'd/backup')",
 }
@@ -86,9 +88,25 @@ def test_bookkeeping_is_not_repeated_on_a_file_that_has_changed_since(notebook, 
 def test_nor_is_it_by_a_checkpoint_alone(notebook, marks):
     begin(notebook)
     marks.set("mended")
-    cells = [notebook.run(f"%%gpu_map --checkpoint saved\n{COPYING['the best']}") for _ in range(2)]
+    cells = [
+        notebook.run(f"%%gpu_map --checkpoint saved\n{COPYING['the best, and a header']}") for _ in range(2)
+    ]
     assert "finished passes run again, as its bookkeeping has read `last`" in cells[1].stdout
-    assert notebook.value("get('best'), get('last')") == ("0", "3")
+    assert notebook.value("get('best'), get('last'), get('rows')") == ("0", "3", "0123")
+
+
+@pytest.mark.parametrize("opening", ["pass", "out = []"])
+def test_a_handler_that_raises_has_its_effect_and_the_loop_can_go_on(notebook, marks, opening):
+    begin(notebook)
+    notebook.run("failed = []")
+    cell = f"{opening}\n{LOOP}out.append(-k)\n  try: out.append(work(k))\n  except AssertionError:\n"
+    cell += "    with open('d/errors', 'a') as file: file.write(str(k))\n    failed.append(k); raise"
+    assert notebook.fail(f"%%gpu_map\n{cell}").error == "AssertionError"
+    assert notebook.value("out, failed, get('errors')") == ([0, 1, -1, 2], [2], "2")
+    marks.set("mended")
+    notebook.run(f"%%gpu_map --resume\n{cell}")
+    assert notebook.value("out, failed, get('errors')") == ([0, 1, -1, 2, -2, 5, -3, 10], [2], "2")
+    assert marks.count("ran 0") == 1
 
 
 def test_a_checkpoint_brings_files_back_in_another_kernel(notebook, light_notebook, tmp_path):

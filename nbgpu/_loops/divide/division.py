@@ -72,8 +72,9 @@ class Division:
             basic = choose(set(), draws_at_home=True)
         if written := self._files_of_steps():
             basic = choose(written, draws_at_home=self.survey.draws_at_home)
-        has_headings = not is_basic and any(each not in basic.steps for each in basic.headings())
-        self.is_basic = self.roles is basic and not has_headings and (is_basic or not basic.last_file_calls())
+        shown = {*basic.headings(), *basic.survey.log_calls()}
+        is_as_released = shown <= basic.steps.keys() and not basic.last_file_calls()
+        self.is_basic = self.roles is basic and (is_basic or is_as_released)
         if self._chain is not None:
             name, numbers = self._chain
             raise Conflict(
@@ -138,7 +139,7 @@ class Division:
         survey, is_basic = self.survey, self._tries_only_basic
 
         def roles(peeks: bool, scratch: Set[str] = frozenset(), eager: bool = False) -> Roles:
-            ways = {"may_peek": peeks, "is_eager": eager, "keeps_headings": is_basic}
+            ways = {"may_peek": peeks, "is_eager": eager, "is_basic": is_basic}
             return Roles(survey, self._copied, at_home, scratch | self.shared, **ways)
 
         # Each later way speculates more, so it must gain something.

@@ -33,6 +33,26 @@ class Operands:
             else statement
         )
 
+    def lookup(self) -> tuple[ast.stmt | None, int]:
+        """What the template looks up before later parts are computed, and how many parts that takes.
+
+        `scores[name].append(work())` adds a key to a `defaultdict` even if the work raises.
+        """
+        match self.template:
+            case ast.Expr(ast.Call(ast.Attribute(ast.Subscript() | ast.Call() as place))):
+                pass
+            case ast.AugAssign(ast.Subscript() as place):
+                place = ast.Subscript(place.value, place.slice, ast.Load())
+            case _:
+                return None, 0
+        nodes = list(ast.walk(place))
+        count = sum(isinstance(each, ast.Name) and each.id == OPERANDS for each in nodes)
+        calls = {callee_word(each) for each in nodes if isinstance(each, ast.Call)}
+        survey = self._roles.survey
+        if calls - {"setdefault"} or survey.calls(*self.parts[:count]) or count == len(self.parts):
+            return None, 0
+        return ast.copy_location(ast.Expr(ast.copy_location(place, self.template)), self.template), count
+
     def _within(self, node: Any, fields: list[str]) -> Any:
         node = copy.copy(node)
         for field in fields:

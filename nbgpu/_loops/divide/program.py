@@ -46,6 +46,7 @@ class Step:
     may_use_files: bool = False
     has_effects: bool = True  # on variables or on anything else but the screen
     place: CodeType | None = None  # of an assignment on both sides: gives the object that it writes to
+    lookup: CodeType | None = None  # as of `scores[name]`, which may add a key before an operand raises
 
 
 class Program:
@@ -60,7 +61,7 @@ class Program:
         self._survey, self._roles = survey, roles = division.survey, division.roles
         self._filename, self._plans, self._texts = filename, list[StepPlan](), list[str]()
         self._read_by_work = survey.reads(*division.work_in(survey.body), *roles.echoes)
-        self._origins = origins_of(roles)
+        self._origins, self._telling = origins_of(roles), roles.telling_of_errors()
         start = survey.body[0]
         code = self._compiled(syntax.at(start, _PASS, block=self._block(survey.body, [], [])))
         counting = roles.runs_ahead()
@@ -154,10 +155,16 @@ class Program:
             only_binds=statement in roles.echoes,
         )
         managers = [item.context_expr for each in around if isinstance(each, ast.With) for item in each.items]
+        lookup, count = operands.lookup()
+        if lookup is not None:
+            step = dataclasses.replace(step, lookup=compile_step([lookup], self._filename))
         number = self._add(step, operands.template, later, managers)
-        return syntax.at(
-            statement, f"PASS.record({number}, parts)", parts=ast.copy_location(parts, statement)
-        )
+        self._plans[number] = self._plans[number]._replace(tells_of_error=statement in self._telling)
+        call = f"PASS.record({number}, parts)"
+        if lookup is not None:
+            call = f"try: {call}\nexcept: PASS.cut_short({number}, lambda: first); raise"
+        first = ast.List(parts.elts[:count], ast.Load())
+        return syntax.at(statement, call, parts=ast.copy_location(parts, statement), first=first)
 
     def _mirror(self, statement: Any, later: list[ast.stmt]) -> list[ast.stmt]:
         (target,) = statement.targets

@@ -18,8 +18,8 @@ class Roles:
 
     `copied` names start each pass from the notebook's value. `at_home` ones are outlets that the pass itself
     opens. With `may_peek` there may be `peeks` and `echoes`, as `Peeks` describes them. Writes to `scratch`
-    are work. `is_eager` is as in `Counters`. With `keeps_headings`, the `headings` are steps, and
-    otherwise the `last_file_calls`.
+    are work. `is_eager` is as in `Counters`. With `is_basic`, the `headings` and all calls of loggers are
+    steps, and otherwise the `last_file_calls`.
     """
 
     def __init__(
@@ -31,7 +31,7 @@ class Roles:
         *,
         may_peek: bool,
         is_eager: bool,
-        keeps_headings: bool,
+        is_basic: bool,
     ) -> None:
         self.survey, self.copied, self.scratch = survey, copied, scratch - survey.collecting
         self.outlets = (survey.outlets | at_home) - copied
@@ -52,11 +52,12 @@ class Roles:
         self.kept |= syntax.names_bound(*self.echoes)
         self.steps: dict[ast.stmt, bool] = {}  # and whether any part of it can be computed beforehand
         self._whole: set[ast.stmt] = set()
+        self._log_calls = {} if is_basic else survey.log_calls()  # steps only for what they tell of
         size = -1
         while size != (size := len(self.kept) + len(self._whole)):
             self.steps, self._is_guarded = {}, False
             self._divide(survey.body, [])
-            self._whole.update(self.headings() if keeps_headings else self.last_file_calls())
+            self._whole.update(self.headings() if is_basic else self.last_file_calls())
         self.sources |= (self.mirrored | self.counters) & self.kept
         self.mirrored -= self.kept
         self.counters -= self.kept
@@ -90,7 +91,8 @@ class Roles:
     def _divide(self, block: list[ast.stmt], around: list[ast.stmt]) -> None:
         for statement in block:
             inner = syntax.blocks(statement)
-            if self._is_guarded or statement in self._whole or self.needs(*syntax.heading(statement)):
+            needed = self.needs(*syntax.heading(statement)) - {self._log_calls.get(statement)}
+            if self._is_guarded or statement in self._whole or needed:
                 self._add_step(statement, around)
                 continue
             count = len(self.steps)
@@ -159,6 +161,16 @@ class Roles:
                 found, later = [*found, *later], []
             elif each not in self.steps and self.survey.has_work(*syntax.heading(each)):
                 break
+        return found
+
+    def telling_of_errors(self) -> set[ast.stmt]:
+        """The lines of each `except` that raises, and needs no name that other steps of its pass bind."""
+        survey, found = self.survey, set[ast.stmt]()
+        for statement in syntax.statements(survey.body):
+            for handler in getattr(statement, "handlers", ()):
+                lines, own = set(syntax.statements(handler.body)), syntax.names_bound(*handler.body)
+                lacks = self.needs(*handler.body) & survey.rebound - survey.carried - own
+                found |= lines if any(isinstance(each, ast.Raise) for each in lines) and not lacks else set()
         return found
 
     def _written_variables(self) -> dict[str, list[ast.stmt]]:

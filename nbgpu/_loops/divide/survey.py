@@ -13,6 +13,7 @@ from nbgpu._loops.divide.variables import Describe, Variable, VariableKind
 _BUILTIN_METHODS = {name for kind in (str, list, dict, set, int, float) for name in dir(kind)} | OF_CONTAINERS
 OPENING, CLOSING = frozenset({"figure", "subplots", "subplot_mosaic"}), frozenset({"show", "close"})
 _OWN_RUN = {"init", "start_run"}
+_LOGGING = {"debug", "info", "warning", "error", "exception", "critical", "log"}
 _DRAWING = {"plot", "hist", "boxplot"}  # pandas's methods
 _DISPLAYING = {"from_estimator", "from_predictions"}  # scikit-learn's
 _ALWAYS_HOME = (VariableKind.OUTLET, VariableKind.ITERATOR, VariableKind.LOGGER)
@@ -89,6 +90,16 @@ class LoopSurvey:
         self.words = self.words_of(*body)
         self._fed = {write.name for write in self.writes(*body) if write.kind is WriteKind.METHOD}
         self.outlets = {name for name in self.reads(*body) if self._is_outlet(name)}
+
+    def log_calls(self) -> dict[ast.stmt, str]:
+        """The statements such as `log.info(...)`, with their loggers. The loop does nothing else to any."""
+        calls: dict[ast.stmt, str] = {}
+        for each in syntax.statements(self.body):
+            match each:
+                case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), method))) if method in _LOGGING:
+                    calls |= {each: name} if self.kind(name) is VariableKind.LOGGER else {}
+        names = (node.id for node in syntax.walk(*self.body) if isinstance(node, ast.Name))
+        return calls if sum(self.kind(name) is VariableKind.LOGGER for name in names) == len(calls) else {}
 
     def variable(self, name: str) -> Variable | None:
         """What the name holds as a pass begins. Nothing is known of one that each pass makes anew."""

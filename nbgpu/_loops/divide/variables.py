@@ -17,7 +17,7 @@ class VariableKind(enum.Enum):
     LASTING = "a name that the workers have of their own"
     OUTLET = "what lives in the notebook and takes output: a file, a bar, axes, a tracker's run"
     ITERATOR = "what is used up by reading it"
-    LOGGER = "an outlet where the loop itself names it; a function can use the worker's"
+    LOGGER = "an outlet, but a function or a line that only logs can use the worker's"
     PYPLOT = "a module that draws on the current figure"
     TRACKER = "a module that logs to the current run"
 

@@ -171,6 +171,7 @@ def _record_pass(
         record["file_report"] = report
     if failure is not None and refusal is None:
         record["error"] = pack_error(outcomes.raisable(failure))
+        record["is_only_told"] = not (plan.is_caught or files.stage)
     if set(audit.drawn_from) - audit.reseeded.keys() or has_drawn(current.seeding):
         record["has_drawn"] = True
     if plan.since:
@@ -192,7 +193,7 @@ def _run_body(
 ) -> tuple[FileReport | None, Exception | None]:
     """Run the body. Gives its use of files, and its error where the notebook needs a record in spite of that.
 
-    It does if the cell may catch the error, or if a step may have ended the pass before it.
+    It does if the cell may catch the error, if a step may have ended the pass before it, or one tells of it.
     """
     files = current.files
     try:
@@ -200,7 +201,8 @@ def _run_body(
         eval(code, names)
     except BaseException as error:
         is_the_codes = isinstance(error, Exception) and not isinstance(error, Error)
-        if not (plan.records_failures and (plan.is_caught or files.stage) and is_the_codes):
+        is_needed = plan.is_caught or files.stage or current.has_told_of_error
+        if not (plan.records_failures and is_needed and is_the_codes):
             files.finish(error)
             raise
         report = files.finish(None)

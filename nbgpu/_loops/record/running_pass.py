@@ -17,6 +17,7 @@ from nbgpu._loops.record.log_handlers import LogHandlers
 from nbgpu._loops.record.pass_files import PassFiles, UnsharedFiles
 from nbgpu._loops.record.recorder import Recorder, Unsendable
 from nbgpu._loops.record.seeding import Seeding
+from nbgpu._loops.records import CUT_SHORT
 from nbgpu._loops.streams import STREAMS
 from nbgpu._loops.surroundings import LOGGERS, Surroundings
 from nbgpu._objects import traits
@@ -42,6 +43,7 @@ class RunningPass:
     ) -> None:
         self.audit, self.recorder, self.files = audit, recorder, files
         self.has_broken = True
+        self.has_told_of_error = False  # by a step
         self.seeding = Seeding()
         self._functions_read: set[str] = set()  # the globals of the functions that steps have been given
         self._plan, self._names, self._handlers = plan, names, handlers
@@ -91,10 +93,16 @@ class RunningPass:
             self._repeat_mirrors()
         self._add_event(number, operands)
 
-    def _add_event(self, number: int, operands: list[Any]) -> None:
+    def cut_short(self, number: int, first: Callable[[], list[Any]]) -> None:
+        """Add the event for a step whose operands have raised, unless the `first` of them have."""
+        if isinstance(sys.exc_info()[1], Exception):
+            with contextlib.suppress(Exception):
+                self._add_event(number, first(), {CUT_SHORT: True})
+
+    def _add_event(self, number: int, operands: list[Any], settings: dict[str, object] | None = None) -> None:
         step = self._plan.steps[number]
-        settings: dict[str, object] | None = None
-        if step.has_settings:
+        self.has_told_of_error |= step.tells_of_error
+        if step.has_settings and settings is None:
             settings = self._surroundings.changes(only_torch=not step.has_surroundings)
         if step.may_print and (loggers := self._handlers.own_loggers()):
             settings = {**(settings or {}), LOGGERS: loggers}

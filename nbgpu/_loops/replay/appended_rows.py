@@ -21,6 +21,7 @@ class Row(NamedTuple):
     end: int
     digest: str  # of the bytes between these
     version: int  # how often the work had overwritten the file before
+    position: int  # of its pass
 
     def is_in(self, path: str) -> bool:
         return _digest(path, self.start, self.end) == self.digest
@@ -33,6 +34,7 @@ class AppendedRows:
         self._rows: dict[str, dict[str, Row]] = {}  # by pass and by path
         self._ends: dict[str, int] = {}  # by path, where the last whole row has ended
         self._versions: dict[str, int] = {}
+        self._furthest: dict[str, int] = {}  # by path, the last pass that has a row in it
         self._unfinished: dict[str, int] = {}  # the ends of an earlier run, beyond which half a row may stand
         self._store: str | None = None
 
@@ -46,12 +48,12 @@ class AppendedRows:
     def note_size(self, path: str, size: int) -> None:
         """Note where a pass is about to append, in case it is cut short."""
         if self._ends.get(path, size + 1) > size:
-            self._note("", path, size, size, "")
+            self._note("", path, size, size, "", 0)
 
-    def note_overwritten(self, path: str) -> None:
-        """Note that the work has replaced a file. Its rows are not missing, then."""
+    def note_overwritten(self, index: int, path: str) -> None:
+        """Note that a pass's work has replaced a file. Only later passes are to append to it again."""
         if path in self._ends:
-            self._note("", path, None, 0, "")
+            self._note("", path, None, 0, "", index)
 
     def missing_from(self, name: str) -> str | None:
         """A file that no longer has what this pass has appended to it, if there is one."""
@@ -77,9 +79,9 @@ class AppendedRows:
                 start = file.tell()
                 file.write(source.read(row.end - row.start))
             self._unfinished.pop(path, None)
-            self._note(name, path, start, start + row.end - row.start, row.digest)
+            self._note(name, path, start, start + row.end - row.start, row.digest, row.position)
 
-    def settle(self, name: str, path: str, start: int) -> None:
+    def settle(self, index: int, name: str, path: str, start: int) -> None:
         """Take note of all that a pass has just appended from `start` on, or cut off what is a repetition."""
         end = os.path.getsize(path) if os.path.isfile(path) else 0
         if end <= start:
@@ -98,20 +100,30 @@ class AppendedRows:
                 file.write(rest)
                 file.truncate()
             start, end = start - half, end - half
-        return self._note(name, path, start, end, _digest(path, start, end))
+        return self._note(name, path, start, end, _digest(path, start, end), index)
 
     def _is_there(self, path: str, row: Row, before: float = float("inf")) -> bool:
         if row.version < self._versions.get(path, 0):
             return True
         return row.end <= before and row.is_in(path)
 
-    def _note(self, name: str, path: str, start: int | None, end: int, digest: str) -> None:
+    def _note(self, name: str, path: str, start: int | None, end: int, digest: str, index: int) -> None:
         if start is None:
             self._versions[path] = self._versions.get(path, 0) + 1
+            self._forget_after(index, path)
         elif name:
-            self._rows.setdefault(name, {})[path] = Row(start, end, digest, self._versions.get(path, 0))
+            row = Row(start, end, digest, self._versions.get(path, 0), index)
+            self._rows.setdefault(name, {})[path] = row
+            self._furthest[path] = max(index, self._furthest.get(path, 0))
         self._ends[path] = end
-        add_note(self._store, name, path, start, end, digest)
+        add_note(self._store, name, path, start, end, digest, index)
+
+    def _forget_after(self, index: int, path: str) -> None:
+        if self._furthest.get(path, 0) > index:
+            self._furthest[path] = index
+            for rows in self._rows.values():
+                if path in rows and rows[path].position > index:
+                    del rows[path]
 
 
 def _digest(path: str, start: int, end: int) -> str:

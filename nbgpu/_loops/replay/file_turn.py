@@ -76,12 +76,12 @@ class FileTurn:
         if name is not None:
             for path, start in (appended | self._starts).items():
                 if path not in rewritten:
-                    files.rows.settle(log_name(name) if path in logs else name, path, start)
+                    files.rows.settle(self._index, log_name(name) if path in logs else name, path, start)
             made = {each.path for each in changes if each.kind == undo.MADE and appended.get(each.path) != 0}
             for path in filter(os.path.isfile, made | rewritten):
                 files.left.note_written(name, path)
         for path in {each.path for each in self._of_work if each.kind in _REWRITING}:
-            files.rows.note_overwritten(path)
+            files.rows.note_overwritten(self._index, path)
         if self._report is not None and self._is_whole:
             files.drop_shelf(self._report)
 

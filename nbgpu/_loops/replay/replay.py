@@ -8,6 +8,7 @@ be, it takes a snapshot first, and undoes the pass.
 
 import collections
 import contextlib
+import dataclasses
 from collections.abc import Callable, Container, Mapping
 from time import perf_counter
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from nbgpu._loops.divide.operands import OPERANDS
 from nbgpu._loops.divide.program import JUMP, STEP_NAMES, Program, Step
 from nbgpu._loops.divide.variables import VariableKind
 from nbgpu._loops.record.seeding import Seeding
-from nbgpu._loops.records import END, Record
+from nbgpu._loops.records import CUT_SHORT, END, Record
 from nbgpu._loops.replay.exposure import Exposure
 from nbgpu._loops.replay.grid import Targets
 from nbgpu._loops.replay.opening import OpenedEvent, OpenedRecord
@@ -91,6 +92,9 @@ class Replayer:
         self.has_begun = self.has_patched = self._has_effects = self._has_output = False
         self.suspects, namespace = set(), self._namespace
         opened = OpenedRecord(record, targets, self._program, self.patcher, self._gpu)
+        if record.get("is_only_told"):
+            done = {number for number, step in enumerate(self._program.plan.steps) if not step.tells_of_error}
+            opened.events[:] = [event._replace(patches=()) for event in opened.events]
         self._variables.hand_over(opened.given)
         bindings = {name: namespace[name] for name in (*self._bound, *self._temporary) if name in namespace}
         exposed = self._last_exposed(opened)
@@ -106,6 +110,7 @@ class Replayer:
             self.has_begun = False
             raise
         finally:
+            self.has_begun &= not record.get("is_only_told")  # The pass's next run will not do that again.
             self.streams = streams.end()
             for name in rebound:
                 if name in bindings:
@@ -189,6 +194,8 @@ class Replayer:
             self._receive(event, opened, watching, step)
             if event.number != END and jump is None and event.number not in done:
                 step = self._program.steps[event.number]
+                if settings.pop(CUT_SHORT, False) and step.lookup:
+                    step = dataclasses.replace(step, code=step.lookup, has_effects=False)
                 with surroundings.entered(settings, step.line):
                     if step.is_peek:
                         self._peek(step, event, watching)
@@ -282,7 +289,7 @@ class Replayer:
         if seeding and seeding.generators():
             reason = f"a line that needs `{step.source}` seeds a generator, from which later work may draw"
             raise Conflict(reason, [step.source], lines=[step.line])
-        self.seconds[step] += perf_counter() - start
+        self.seconds[self._program.steps[event.number]] += perf_counter() - start
         self.has_begun |= step.place is None and step.has_effects
         self._has_output = self._has_output or self._keeps_output(step)
         jump: str | None = namespace[JUMP]

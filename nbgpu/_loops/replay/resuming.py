@@ -95,7 +95,9 @@ class Resumption:
         if not self._options["resume"]:
             return earlier if earlier is not None and earlier.folder == folder else None
         if earlier is None and self._earlier:
-            self._tell(f"--resume finds no earlier run of the loop in line {loop.lineno}, so all of it runs.")
+            self._tell(
+                f"--resume runs all of the loop in line {loop.lineno}, which has no passes to go on from."
+            )
         return earlier
 
     def add(
