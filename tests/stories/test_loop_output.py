@@ -285,3 +285,12 @@ def test_a_with_block_holds_for_the_bookkeeping_in_it_and_no_longer(notebook, ma
     start(notebook, TOOLS + MANAGERS)
     lines = notebook.run(f"%%gpu_map\n{loop}").text.splitlines()
     assert lines[1:] == expected and "redirected" in lines[0] if "redirect" in manager else lines == expected
+
+
+def test_a_log_that_is_set_up_later_keeps_records_off_the_screen(light_notebook):
+    notebook = light_notebook()
+    notebook.run("import logging, time")
+    cell = "%%gpu_map\nfor k in range(2):\n  time.sleep(0); logging.warning('fold %s', k)"
+    assert notebook.run(cell).stderr == "WARNING:root:fold 0\nWARNING:root:fold 1\n"
+    notebook.run("logging.basicConfig(filename='log', force=True)")
+    assert not notebook.run(cell).stderr and notebook.value("open('log').read().count('fold')") == 2

@@ -121,6 +121,21 @@ def test_a_checkpoint_brings_files_back_in_another_kernel(notebook, light_notebo
     assert found[0] == found[1] and len(found[0]) == 4
 
 
+def test_a_checkpoint_keeps_the_output_of_passes_that_had_finished_ahead(light_notebook, tmp_path):
+    cell = f"%%gpu_map --checkpoint saved\n{LOOP}if k == 1 and not count('mended'): until(3); 1 / 0\n"
+    cell += "  logging.warning('%s', k, exc_info=ValueError(k), extra={'at': object()}); print(k); mark(k)"
+    shown = []
+    for is_mended in (False, True, True):
+        notebook = light_notebook()
+        notebook.run(f"import logging, os; os.chdir({str(tmp_path)!r})\n%gpu_pool start -n 2")
+        Marks(notebook)
+        notebook.run("logging.basicConfig(filename='log', format='%(message)s')")
+        notebook.run("mark('mended')" if is_mended else "")
+        shown.append([each for each in notebook.attempt(cell).stdout.splitlines() if each.isdigit()])
+    assert shown == [["0"], ["1", "2", "3"], []]
+    assert (tmp_path / "log").read_text() == "".join(f"{k}\nValueError: {k}\n" for k in range(4))
+
+
 # The last pass reads a file before the first writes it, and finishes before the loop ends.
 EARLY = f"""out = []
 {LOOP}if k == 0 and not count('mended'): until('ran 3'); time.sleep(0.1)

@@ -26,6 +26,7 @@ class WorkerLogging:
         self._notebooks = Loggers()
         self._levels: dict[str, int] = {}  # those of the notebook's that have been set
         self._own_levels: set[str] = set()  # the loggers whose level a setup cell has changed
+        self._own_handlers: list[logging.Handler] = []  # those that setup cells have left on the root
         self._made_by: weakref.WeakKeyDictionary[logging.Handler, str] = weakref.WeakKeyDictionary()
         self._pid = os.getpid()
         self._call_handlers = logging.Logger.callHandlers
@@ -38,9 +39,12 @@ class WorkerLogging:
             if self._notebooks.disabled_up_to != before.disabled_up_to:
                 logging.disable(self._notebooks.disabled_up_to)
             self._set_levels()
+            if self._notebooks.states.get("") != before.states.get(""):
+                self._drop_default_handler()
             self._set_last_resort()
 
     def keep_changes(self) -> None:
+        self._own_handlers = list(logging.root.handlers)
         self._own_levels |= {
             name for name, level in self._levels.items() if logging.getLogger(name).level != level
         }
@@ -75,6 +79,12 @@ class WorkerLogging:
             if self._levels.get(name) != wanted[name]:
                 self._levels[name] = wanted[name]
                 _set_level(name, wanted[name])
+
+    def _drop_default_handler(self) -> None:
+        """Remove what an item's `logging.info` has added to the root, once the notebook sets that up."""
+        for handler in set(logging.root.handlers) - {*self._own_handlers, *self._made_by}:
+            if type(handler) is logging.StreamHandler and is_console(handler):
+                logging.root.removeHandler(handler)
 
     def _set_last_resort(self) -> None:
         """Have `logging.lastResort` print the records that reach no handler, here or in the notebook."""

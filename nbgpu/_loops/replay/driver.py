@@ -136,7 +136,8 @@ class Round:
         assert call.plan is not None
         if loop.folder is None:
             items = self._reader.read_all()  # A record's name depends on the items before it.
-            loop.folder = RecordFolder(path, work, self._feed.uses, items, loop.progress.seed, loop.options)
+            seed, held = loop.progress.seed, loop.progress.leftovers.output
+            loop.folder = RecordFolder(path, work, self._feed.uses, items, seed, loop.options, held)
             loop.progress.seed, loop.length = loop.folder.seed, len(items)
             count = loop.folder.count if loop.progress.takes_stored else 0
             call.reporter.notice(f"reusing {count:,} of {len(items):,} passes from {loop.folder.path}")
@@ -192,6 +193,8 @@ class Round:
             self._handlers.apply(record)
         loop.files.pass_turn(index)
         self._output.forget(index)
+        if loop.folder is not None:
+            loop.folder.forget_output(index)
         self._output.repeats.next_pass()
         self._checks.follows_gap = record is None
         self._window.drop_due()

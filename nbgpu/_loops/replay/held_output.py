@@ -5,6 +5,7 @@ import re
 import tempfile
 import threading
 from collections import deque
+from collections.abc import Iterable
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -35,7 +36,7 @@ class HeldOutput:
     with a line in its place. Log records are never dropped.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, pieces: Iterable[Piece] = ()) -> None:
         self.began = monotonic()
         self.size = 0  # roughly the bytes that wait
         self._stamp = 0
@@ -48,6 +49,8 @@ class HeldOutput:
         self._open: dict[str, bool] = {}  # whether a stream's text ends in the middle of a line
         self._latest = ""
         self._lock = threading.RLock()
+        for piece in pieces:
+            self._put(piece)
 
     def __del__(self) -> None:
         self._file.close()
@@ -107,6 +110,14 @@ class HeldOutput:
             if not self._sizes:
                 self._file.truncate(0)
             return piece
+
+    def waiting(self) -> list[Piece]:
+        """The pieces of a pass that has ended. They go on waiting."""
+        with self._lock:
+            self.end()
+            self._end_gap()
+            self._file.seek(self._read_at)
+            return [Piece(*pickle.loads(self._file.read(size))) for _, size in self._sizes]
 
     def latest_lines(self, *, is_live: bool) -> list[str]:
         """The lines that are being drawn, or else the last one that the cell does not show yet."""

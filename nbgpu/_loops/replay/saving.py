@@ -10,14 +10,17 @@ from nbgpu._calls.resume import open_checkpoint
 from nbgpu._capture.work import Work
 from nbgpu._environment.seeds import Seed
 from nbgpu._loops.records import FORMAT, Record
+from nbgpu._loops.replay.held_output import HeldOutput
 from nbgpu._loops.replay.reading import Pass
+from nbgpu._loops.replay.stored_output import StoredOutput
 from nbgpu._tracking.tracker import Tracker
 
 
 class RecordFolder:
     """One loop's folder in a checkpoint.
 
-    Records are read one by one, so that a resumed loop needs no more memory than the first run did.
+    Records are read one by one, so that a resumed loop needs no more memory than the first run did. `held`
+    is as in `LoopOutput`.
     """
 
     def __init__(
@@ -28,6 +31,7 @@ class RecordFolder:
         items: Sequence[object],
         seed: Seed | None,
         options: Options,
+        held: dict[int, HeldOutput],
     ) -> None:
         self._folder = open_checkpoint(path, work, uses, seed, options)
         self._keys = self._folder.keys(items)
@@ -36,6 +40,7 @@ class RecordFolder:
         self._item_files = self._folder.item_files(self._keys)
         self._saved: list[int] = []
         self.path, self.seed = self._folder.path, self._folder.seed
+        self._held, self._output = held, StoredOutput(self.path / "output")
         self.count = sum(f"{key}.pkl" in self._files for key in self._keys)
 
     def key_of(self, index: int) -> str:
@@ -45,6 +50,8 @@ class RecordFolder:
         """The pass's record, if there is one of this format."""
         saved = self._folder.load([self._keys[current.index]], device=device, files=self._files)
         record = cast(Record | None, saved.get(0))
+        if current.index not in self._held and (held := self._output.load(self._keys[current.index])):
+            self._held[current.index] = held
         return record if record and record["format"] == FORMAT else None
 
     def track(self, current: Pass, tracker: Tracker) -> None:
@@ -58,8 +65,12 @@ class RecordFolder:
 
     def save(self, index: int, record: Record) -> None:
         if record["refusal"] is None and "error" not in record:
+            self._output.save(self._keys[index], self._held.get(index))
             self._folder.save(self._keys[index], record)
             self._saved.append(index)
+
+    def forget_output(self, index: int) -> None:
+        self._output.remove(self._keys[index])
 
     def discard(self, is_discarded: Callable[[int], bool]) -> None:
         """Remove those records that this run has saved, and that it has then found no use for."""
@@ -68,4 +79,5 @@ class RecordFolder:
 
     def remove(self, index: int) -> None:
         self._folder.remove(self._keys[index])
+        self.forget_output(index)
         self._files.pop(f"{self._keys[index]}.pkl", None)
