@@ -310,6 +310,12 @@ OUTLETS = {
         "for i in range(3):\n  canvas.paste(Image.new('L', (1, 1), f(i)), (i, 0))",
         "list(canvas.tobytes())",
     ),
+    "loggers as items": (
+        "import io, logging\nlogs, text = [logging.getLogger(f'item {i}') for i in range(3)], io.StringIO()\n"
+        "for log in logs: log.handlers, log.propagate = [logging.StreamHandler(text)], False",
+        "for i, log in enumerate(logs):\n  log.warning('y=%s', f(i))",
+        "text.getvalue()",
+    ),
     "a logger": (
         "import io, logging\nlog, text = logging.Logger('mine'), io.StringIO()\n"
         "log.addHandler(logging.StreamHandler(text))",

@@ -97,7 +97,9 @@ class LoopSurvey:
         for each in syntax.statements(self.body):
             match each:
                 case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), method))) if method in _LOGGING:
-                    calls |= {each: name} if self.kind(name) is VariableKind.LOGGER else {}
+                    variable = None if name in self.bound else self.variable(name)
+                    if variable and variable.kind is VariableKind.LOGGER and not variable.is_own_logger:
+                        calls[each] = name
         names = (node.id for node in syntax.walk(*self.body) if isinstance(node, ast.Name))
         return calls if sum(self.kind(name) is VariableKind.LOGGER for name in names) == len(calls) else {}
 

@@ -31,6 +31,7 @@ class Variable(NamedTuple):
     is_table: bool = False
     has_weights: bool = False  # a torch module with parameters
     has_figure: bool = False  # a module that draws, while a figure is open
+    is_own_logger: bool = False  # made by hand or changed, so that a worker's would not do the same
 
 
 Describe = Callable[[str], Variable | None]

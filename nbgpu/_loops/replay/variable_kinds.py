@@ -60,7 +60,8 @@ class Variables:
         is_data = kind is VariableKind.OBJECT and hasattr(type(value), "shape")
         has_weights = kind is VariableKind.NETWORK and any(True for _ in value.parameters())
         has_figure = kind is VariableKind.PYPLOT and current_figure() is not None
-        return Variable(kind, reads, words, stores, is_data, is_frame(value), has_weights, has_figure)
+        is_own = kind is VariableKind.LOGGER and not _is_usual_logger(value)
+        return Variable(kind, reads, words, stores, is_data, is_frame(value), has_weights, has_figure, is_own)
 
     @functools.cached_property
     def _objects(self) -> ModuleObjects:
@@ -110,6 +111,12 @@ def kind_of_value(value: Any) -> VariableKind:
         if any(hasattr(cls, name) for name in ("predict", "generate"))
         else VariableKind.OBJECT
     )
+
+
+def _is_usual_logger(value: Any) -> bool:
+    known = type(value) is logging.Logger and logging.root.manager.loggerDict.get(value.name) is value
+    is_usual = value is logging or value is logging.root or known
+    return is_usual and logging.getLogRecordFactory() is logging.LogRecord
 
 
 def _kind_of_module(name: str) -> VariableKind:
