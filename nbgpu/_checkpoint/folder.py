@@ -121,7 +121,7 @@ class Checkpoint:
         identity = json.dumps(parts, sort_keys=True)
         results = f"results-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
         wanted = Manifest(seed, recipe, Recipe({}, {}), [results], details)
-        with self._explaining("cannot be written"):
+        with self.explaining("cannot be written"):
             stored = self._read(wanted)
             if stored is None:
                 make_folder(self.path)
@@ -145,7 +145,7 @@ class Checkpoint:
         old, new = self._manifest.item_classes, recipe_of_classes(classes)
         self._refuse(changes(old, new, only_shared=True))
         merged = Recipe({**old.code, **new.code}, {**old.values, **new.values})
-        with self._explaining("cannot be written"):
+        with self.explaining("cannot be written"):
             self._update(dataclasses.replace(self._manifest, item_classes=merged))
         return keys
 
@@ -167,7 +167,7 @@ class Checkpoint:
             if not has_room(size):
                 raise _NoRoom
 
-        with self._explaining("cannot be read"):
+        with self.explaining("cannot be read"):
             files = self.files() if files is None else files
         with contextlib.suppress(_NoRoom):
             return self._load(keys, files, Target(device, claim))
@@ -188,13 +188,13 @@ class Checkpoint:
 
     def mark_on_host(self) -> None:
         mark = self.path / self._manifest.results[-1] / _ON_HOST
-        with self._explaining("cannot be written"), writing(mark):
+        with self.explaining("cannot be written"), writing(mark):
             pass
 
     def save(self, key: str, value: object) -> None:
         """When this returns, the result is on the disk. Any thread may call it."""
         path = self.path / self._manifest.results[-1] / f"{key}.pkl"
-        with self._explaining("did not take a result"):
+        with self.explaining("did not take a result"):
             try:
                 write_result(path, value, self._definitions)
             except PermissionError:
@@ -313,7 +313,8 @@ class Checkpoint:
         return files
 
     @contextlib.contextmanager
-    def _explaining(self, problem: str) -> Iterator[None]:
+    def explaining(self, problem: str) -> Iterator[None]:
+        """A block in which an `OSError` becomes an error that names the folder, the cause and the fix."""
         try:
             yield
         except OSError as error:

@@ -136,6 +136,15 @@ def test_a_checkpoint_keeps_the_output_of_passes_that_had_finished_ahead(light_n
     assert (tmp_path / "log").read_text() == "".join(f"{k}\nValueError: {k}\n" for k in range(4))
 
 
+def test_a_checkpoint_that_cannot_take_a_passs_output_says_why(notebook, marks):
+    begin(notebook)
+    cell = "%%gpu_map --checkpoint saved\nfor k in items:\n  if f(k) > 2: print(k)"
+    notebook.run("items = range(2)")
+    notebook.run(cell)
+    notebook.run("items = range(6); open('saved/loop-1/output', 'w').close()")
+    assert "did not take a result: a file is in its place" in notebook.fail(cell).message
+
+
 # The last pass reads a file before the first writes it, and finishes before the loop ends.
 EARLY = f"""out = []
 {LOOP}if k == 0 and not count('mended'): until('ran 3'); time.sleep(0.1)

@@ -65,7 +65,8 @@ class RecordFolder:
 
     def save(self, index: int, record: Record) -> None:
         if record["refusal"] is None and "error" not in record:
-            self._output.save(self._keys[index], self._held.get(index))
+            with self._folder.explaining("did not take a result"):
+                self._output.save(self._keys[index], self._held.get(index))
             self._folder.save(self._keys[index], record)
             self._saved.append(index)
 

@@ -2,11 +2,11 @@
 
 import contextlib
 import logging
-import os
 import pickle
 from pathlib import Path
 from typing import Any
 
+from nbgpu._checkpoint.files import writing
 from nbgpu._loops.replay.held_output import LOG, HeldOutput, Piece
 from nbgpu._protocol.logged import Logged
 from nbgpu._transfer.pickling.pickler import is_plain
@@ -25,8 +25,8 @@ class StoredOutput:
             return self.remove(key)
         plain = [(*each[:3], _plain(each.content) if each.kind == LOG else each.content) for each in pieces]
         self._folder.mkdir(exist_ok=True)
-        (self._folder / f"{key}.new").write_bytes(pickle.dumps(plain, 5))
-        os.replace(self._folder / f"{key}.new", self._folder / f"{key}.pkl")
+        with writing(self._folder / f"{key}.pkl") as file:
+            pickle.dump(plain, file, 5)
         return self._keys.add(key)
 
     def load(self, key: str) -> HeldOutput | None:
