@@ -24,6 +24,7 @@ from nbgpu._util import libraries
 
 # Keys among an event's settings. Those without brackets are torch's.
 REDIRECTED, LOGGERS = "<redirected>", "<loggers>"
+NOT_CARRIED = frozenset({REDIRECTED, LOGGERS})
 _FOLDER, _FILTERS, _LIBRARIES = "<folder>", "<filters>", "<libraries>"
 
 

@@ -16,3 +16,8 @@ def console_stream(handler: logging.Handler) -> str | None:
 
 def is_console(handler: logging.Handler) -> bool:
     return console_stream(handler) is not None
+
+
+def logger_name(logger: logging.Logger) -> str:
+    """The name for which `logging.getLogger` gives it. The root's is empty."""
+    return "" if logger is logging.root else logger.name

@@ -269,7 +269,7 @@ def test_a_pass_that_fails_leaves_what_it_has_logged_and_written(notebook, marks
     notebook.run(LOGGER)
 
 
-def test_so_it_does_from_the_bookkeeping(notebook, marks):
+def test_the_bookkeeping_logs_to_a_handler_that_its_pass_has_added(notebook, marks):
     before = f"""{LOGGER}
 log = logger()
 @contextlib.contextmanager

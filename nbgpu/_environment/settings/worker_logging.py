@@ -11,7 +11,7 @@ from typing import Any
 
 from nbgpu._environment import to_notebook
 from nbgpu._environment.settings.notebook_logging import Loggers, LoggerState
-from nbgpu._util.log_handlers import is_console
+from nbgpu._util.log_handlers import is_console, logger_name
 
 placeholders: dict[str, list[logging.Handler]] = {}
 """By logger, what stands for the notebook's handlers. If the item removes them, those get no more records."""
@@ -113,7 +113,7 @@ class WorkerLogging:
     def _way_in_notebook(self, logger: logging.Logger) -> dict[str, LoggerState]:
         """The notebook's loggers with handlers that a record of this logger reaches."""
         existing, found = logging.root.manager.loggerDict, {}
-        name = "" if logger is logging.root else logger.name
+        name = logger_name(logger)
         if name and existing.get(name) is not logger:  # It was made by hand, and has no parents.
             return {}
         while True:

@@ -72,7 +72,7 @@ class Division:
             basic = choose(set(), draws_at_home=True)
         if written := self._files_of_steps():
             basic = choose(written, draws_at_home=self.survey.draws_at_home)
-        shown = {*basic.headings(), *basic.survey.log_calls()}
+        shown = {*basic.headings(), *basic.survey.log_calls}
         is_as_released = shown <= basic.steps.keys() and not basic.last_file_calls()
         self.is_basic = self.roles is basic and (is_basic or is_as_released)
         if self._chain is not None:

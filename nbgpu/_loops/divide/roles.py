@@ -52,7 +52,7 @@ class Roles:
         self.kept |= syntax.names_bound(*self.echoes)
         self.steps: dict[ast.stmt, bool] = {}  # and whether any part of it can be computed beforehand
         self._whole: set[ast.stmt] = set()
-        self._log_calls = {} if is_basic else survey.log_calls()  # steps only for what they tell of
+        self._log_calls = {} if is_basic else survey.log_calls  # steps only for what they tell of
         size = -1
         while size != (size := len(self.kept) + len(self._whole)):
             self.steps, self._is_guarded = {}, False
@@ -99,15 +99,16 @@ class Roles:
             for each in inner:
                 is_repeated = isinstance(statement, syntax.LOOPS) and each is statement.body
                 self._divide(each, [*around, statement] if is_repeated or _is_try(statement) else around)
-            if len(self.steps) > count and _is_try(statement) and not self.survey.has_work(statement):
-                self._whole.add(statement)  # Its handlers are meant for the bookkeeping.
-            elif (
-                len(self.steps) > count and isinstance(statement, ast.With) and self._serves_steps(statement)
-            ):
+            if len(self.steps) > count and self._serves_steps(statement):
                 self._whole.add(statement)
 
-    def _serves_steps(self, block: ast.With) -> bool:
-        """Whether it has no work, and opens something for steps, as `with PdfPages(path) as pdf` does."""
+    def _serves_steps(self, block: ast.stmt) -> bool:
+        """Whether it has no work, and handles the errors of its steps, or opens something for them.
+
+        `with PdfPages(path) as pdf` does the latter.
+        """
+        if not isinstance(block, ast.With):
+            return _is_try(block) and not self.survey.has_work(block)
         opened = syntax.names_bound(*block.items)
         steps = [each for each in syntax.statements(block.body) if each in self.steps]
         return not opened.isdisjoint(syntax.names_read(*steps)) and all(

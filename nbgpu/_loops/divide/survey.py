@@ -2,6 +2,7 @@
 
 import ast
 import builtins
+import functools
 from collections.abc import Iterator, Set
 
 from nbgpu._code.flow import Assigned, Flow
@@ -91,6 +92,7 @@ class LoopSurvey:
         self._fed = {write.name for write in self.writes(*body) if write.kind is WriteKind.METHOD}
         self.outlets = {name for name in self.reads(*body) if self._is_outlet(name)}
 
+    @functools.cached_property
     def log_calls(self) -> dict[ast.stmt, str]:
         """The statements such as `log.info(...)`, with their loggers. The loop does nothing else to any."""
         calls: dict[ast.stmt, str] = {}
@@ -232,11 +234,9 @@ class LoopSurvey:
 
 def may_draw(node: ast.AST) -> bool:
     """Whether it is a call that may give axes, as `frame.plot()` does. It may as well give an array."""
-    words = (
-        [each.attr for each in ast.walk(node.func) if isinstance(each, ast.Attribute)]
-        if isinstance(node, ast.Call)
-        else []
-    )
+    if not isinstance(node, ast.Call):
+        return False
+    words = (each.attr for each in ast.walk(node.func) if isinstance(each, ast.Attribute))
     return any(word in _DRAWING | _DISPLAYING or word.startswith("plot_") for word in words)
 
 

@@ -13,7 +13,7 @@ from nbgpu._environment.settings import worker_logging
 from nbgpu._files import library_files
 from nbgpu._files.accesses import StandIn
 from nbgpu._loops.records import HandlerChange, NewHandler
-from nbgpu._util.log_handlers import console_stream
+from nbgpu._util.log_handlers import console_stream, logger_name
 
 _add_handler = logging.Logger.addHandler
 
@@ -46,7 +46,7 @@ class LogHandlers:
     def own_loggers(self) -> list[str]:
         """The loggers on which the pass has a handler of its own now, for more than the screen."""
         return [
-            "" if logger is logging.root else logger.name
+            logger_name(logger)
             for logger, handler in self._added
             if handler in logger.handlers and not console_stream(handler)
         ]
@@ -68,7 +68,7 @@ class LogHandlers:
             logger.handlers = [each for each in logger.handlers if each not in placeholders]
         changes = []
         for logger in {*left, *cleared}:
-            handlers, name = left.get(logger, []), "" if logger is logging.root else logger.name
+            handlers, name = left.get(logger, []), logger_name(logger)
             if logger in cleared or not all(map(console_stream, handlers)):
                 new = list(map(_described, handlers))
                 changes.append((name, logger in cleared, logger.level, logger.propagate, new))

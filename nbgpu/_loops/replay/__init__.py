@@ -27,8 +27,8 @@ own verdict in the record, these are checked:
 What a pass has done beside changing variables takes effect in its turn too:
 
     output.py           its prints, displays and log records, which `held_output.py` keeps until then.
-                        `repeats.py` hides what a discarded run of it has shown, and `stored_output.py` keeps
-                        it in a checkpoint.
+                        `stored_output.py` saves those in a checkpoint. `repeats.py` hides what a discarded
+                        run of it has shown.
     loop_files.py       its files, as `_loops.files` tells. `file_turn.py` is one pass's turn, with
                         `step_files.py` and `open_files.py` for the files of its bookkeeping.
     log_handlers.py     the handlers that it has left on loggers

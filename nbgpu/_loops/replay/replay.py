@@ -142,9 +142,7 @@ class Replayer:
         for position, event in enumerate(opened.events):
             step = None if event.number == END else steps[event.number]
             is_seeded = bool(event.settings and STREAMS in event.settings)
-            if (step and step.is_tried) or {surroundings.REDIRECTED, surroundings.LOGGERS} & set(
-                event.settings or ()
-            ):
+            if (step and step.is_tried) or not surroundings.NOT_CARRIED.isdisjoint(event.settings or ()):
                 last = max(last, position)
             elif (step and step.is_peek) or (is_seeded and has_streams):
                 last = max(last, position - 1)

@@ -85,15 +85,18 @@ class StepFiles(Claimant):
 
     def changed_after_use(self) -> str | None:
         """A key that the steps have needed, and changed too."""
-        return next((key for key in self.needed if self.touched.get(key, Touch()).written_at != NEVER), None)
+        return next(filter(self._has_written, self.needed), None)
 
     def may_match(self, folder: str) -> bool:
         self._note_needed(LISTING + folder)
         return True
 
     def _note_needed(self, key: str) -> None:
-        if key.startswith(LISTING) or self.touched.get(key, Touch()).written_at == NEVER:
+        if key.startswith(LISTING) or not self._has_written(key):
             self.needed.add(key)
+
+    def _has_written(self, key: str) -> bool:
+        return key in self.touched and self.touched[key].written_at != NEVER
 
     def wait_for_turn(self, key: str) -> None:
         self._clear(key)
