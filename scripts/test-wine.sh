@@ -11,7 +11,7 @@ home=${NBGPU_WINE_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/nbgpu-wine}
 version=3.11
 # NumPy 2 calls functions that Wine 8's C library lacks. pip reads markers for the machine that it runs on,
 # so what only Windows needs (colorama) is named here.
-packages=(cloudpickle colorama ipykernel "numpy<2" nvidia-ml-py psutil pytest pytest-timeout xxhash)
+packages=(cloudpickle colorama ipykernel "numpy<2" nvidia-ml-py psutil pytest pytest-timeout threadpoolctl xxhash)
 
 debian_program wine wine wine64
 

@@ -34,7 +34,7 @@ class JoblibBackend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[mis
             raise ValueError("n_jobs == 0 in Parallel has no meaning")
         if identity.own is not None:
             return 1
-        workers = default_pool()._workers.engine().workers.size
+        workers = default_pool()._workers.engine().workers.most
         n_jobs = -1 if n_jobs is None else n_jobs
         if n_jobs > 0:
             return n_jobs

@@ -59,7 +59,8 @@ class Backend(Protocol):
     """Where a pool's workers live: on this machine, or on a Ray cluster."""
 
     assignments: Sequence[GpuAssignment]
-    """The GPUs of each worker that the pool starts with. Further workers take them in turn."""
+    """The GPUs of each worker that the pool starts with."""
+    added: dict[int, GpuAssignment]  # by slot, those of the further workers of a pool that grows
     notebook_gpus: Sequence[Gpu]  # those that the notebook itself sees
     is_local: bool  # the workers are on the notebook's machine
 
@@ -67,8 +68,14 @@ class Backend(Protocol):
     def is_intact(self) -> bool:
         """Whether it can still run every worker. A cluster that has lost a node may not."""
 
-    def start(self, index: int, listener: Listener) -> Worker:
-        """Start a worker in that slot, and return at once. A failure to start comes as its exit."""
+    def start(self, index: int, listener: Listener, *, with_imports: bool) -> Worker:
+        """Start a worker in that slot, and return at once. A failure to start comes as its exit.
+
+        With `with_imports` it may have the notebook's libraries imported before it runs any code.
+        """
+
+    def thread_variables(self, workers: int) -> dict[str, str]:
+        """The variables that give a worker its share of the cores, among so many."""
 
     def hello(self, index: int, workers: int) -> Hello:
         """The first message for the worker in that slot, in a pool of so many workers."""
@@ -87,3 +94,8 @@ class Backend(Protocol):
 
     def close(self) -> None:
         """End all workers, and release what they held."""
+
+
+def gpus_of(backend: Backend, slot: int) -> GpuAssignment:
+    """The GPUs of the worker in a slot."""
+    return backend.added.get(slot) or backend.assignments[slot % len(backend.assignments)]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from types import FunctionType, MethodType
 from typing import Any
 
+from nbgpu._backends.interface import gpus_of
 from nbgpu._calls.call import CallHandle, Request
 from nbgpu._calls.options import DEFAULTS, Options, with_defaults
 from nbgpu._calls.prepare import Uses, prepare
@@ -96,7 +97,8 @@ def setup(
     engine: Engine, work: Work, identity: object, cell_id: str | None = None, *, returns_names: bool = False
 ) -> None:
     """Run a setup step in every worker, and record it. `identity` is equal for the same step run again."""
-    lasting, stores, workers = engine.lasting, work.stores(), range(engine.workers.size)
+    lasting, stores, workers = engine.lasting, work.stores(), range(engine.lasting_workers)
+    engine.settle()
     replaces = lasting.same_step(identity, cell_id, stores, work.body.reads.keys() if work.body else set())
     request = for_each(work, workers, stores=stores, returns_names=returns_names, returns_value=False)
     request = dataclasses.replace(request, outlives_wait=True, lasting=lasting.names(before=replaces))
@@ -119,6 +121,7 @@ def all_call(
 ) -> CallHandle:
     """Prepare a %%gpu_all cell. The items of `results` are the workers that run it."""
     lasting, workers = engine.lasting, results._items or []
+    engine.settle()
     if distributed:
         _form_group(engine, workers)
 
@@ -137,12 +140,12 @@ def all_call(
 
 def wait_ready(engine: Engine) -> None:
     """Wait until every worker has answered a call."""
-    _run_internal(engine, process_group.name, range(engine.workers.size))
+    _run_internal(engine, process_group.name, range(engine.lasting_workers))
 
 
 def chosen_workers(engine: Engine, on: Sequence[int] | None) -> list[int]:
     """The workers that `--on` names, or all."""
-    count = engine.workers.size
+    count = engine.lasting_workers
     if on is None:
         return list(range(count))
     if not on or len(set(on)) < len(on) or not all(is_whole(each) and 0 <= each < count for each in on):
@@ -169,7 +172,7 @@ def _form_group(engine: Engine, workers: Sequence[int]) -> None:
     may_exist = lasting.group is not None and lasting.group.endswith(members)
     if may_exist and set(_run_internal(engine, process_group.name, workers)) == {lasting.group}:
         return
-    assignments = [backend.assignments[worker % len(backend.assignments)] for worker in workers]
+    assignments = [gpus_of(backend, worker) for worker in workers]
     library = process_group.library_for([assignment[0] if assignment else None for assignment in assignments])
     lasting.group, name = None, uuid.uuid4().hex + members
     engine.end_groups(workers)

@@ -7,7 +7,6 @@ from time import monotonic
 from typing import Any, NamedTuple
 
 from nbgpu._calls import rows
-from nbgpu._calls.idle_gpu import IdleWatch
 from nbgpu._calls.options import Options
 from nbgpu._calls.results import ResultList
 from nbgpu._capture.work import Work
@@ -111,7 +110,6 @@ class CallHandle(Call):
         self._closed_at: float | None = None
         self._is_growing = items is None
         self._positions = snapshot.positions
-        self._idle_watch = IdleWatch(engine)
 
     def submit(self) -> None:
         self.sink.begin(self)
@@ -249,11 +247,7 @@ class CallHandle(Call):
                 list(states).count("cancelled"),
             )
             progress = replace(progress, result_rows=result_rows, cancelled=cancelled)
-        if not self.has_ended:
-            self._idle_watch.sample(progress)
-            return progress
-        advice = self._idle_watch.advice(progress) if self.outcome == "done" else None
-        return replace(progress, advice=" ".join(filter(None, [self.remark, advice])) or None)
+        return replace(progress, advice=self.remark or None) if self.has_ended else progress
 
     def _held_lines(self) -> list[str]:
         return self.holder.latest_lines(self._running()) if self.holder else []

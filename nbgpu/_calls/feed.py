@@ -90,7 +90,8 @@ class Feed(ResultSink):
         if not self.has_more or self.call.has_ended:
             return 0
         held = self.added - self.ended + waiting
-        return room_ahead(self.call.engine.workers.size, held, self.most_light if self.is_light else 0)
+        workers = self.call.engine.workers
+        return room_ahead(max(workers.size, workers.wanted), held, self.most_light if self.is_light else 0)
 
     def add(self, index: int, payload: object) -> None:
         """Add an item, which can start after the next `send` or `close`."""

@@ -10,7 +10,7 @@ from nbgpu._backends.interface import Backend
 from nbgpu._backends.local.backend import LocalBackend
 from nbgpu._devices import MASK, Gpu, mistaken_mask, placement, visible_gpus
 from nbgpu._display.screens import current_screen
-from nbgpu._engine.autoscaler import most_per_gpu
+from nbgpu._engine.autoscaler import Growth
 from nbgpu._util.errors import OptionError
 
 
@@ -59,26 +59,27 @@ class PoolOptions:
         else:
             _ray_backend().check(self.ray, self.processes, self.gpus, self.per_gpu)
 
-    def open_backend(self) -> Backend:
+    def open_backend(self, *, is_default: bool) -> tuple[Backend, Growth]:
+        """The backend, and when the pool is to grow on it."""
         if self.ray is not None:
             backend: Backend = _ray_backend().RayBackend(
                 self.ray, self.processes, self.gpus, self.per_gpu, self.env
             )
             if not backend.assignments[0] and self.gpus is None:
                 _say_on_cpu("the cluster has no GPU", len(backend.assignments))
-            return backend
+            return backend, Growth.NEVER
         available = visible_gpus()
         assignments = self._assignments(available)
         if not available and self.gpus is None:
             _say_on_cpu("no GPU found", len(assignments))
             if cause := mistaken_mask():
                 say(cause)
-        most = (
-            len(assignments) * most_per_gpu(len(assignments))
-            if self.per_gpu == "auto" and assignments[0]
-            else None
-        )
-        return LocalBackend(assignments, available, self.env, sharing_cores=most)
+        growth = Growth.NEVER
+        if assignments[0] and self.per_gpu == "auto":
+            growth = Growth.ALWAYS
+        elif assignments[0] and is_default and self.processes is None and self.per_gpu is None:
+            growth = Growth.WITHOUT_STATE
+        return LocalBackend(assignments, available, self.env, grows=growth is not Growth.NEVER), growth
 
     def _assignments(self, available: list[Gpu]) -> list[placement.GpuAssignment]:
         fixed = None if self.per_gpu == "auto" else self.per_gpu

@@ -137,6 +137,8 @@ def _prepare(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHa
     sink.tracker.code = CodeVersion(body, [*graph.definitions, *graph.modules.code()])
     call = CallHandle(engine, request, snapshot, placement, sink, sink.results)
     call.supply = unnamed.pack
+    size = sum(block.size for block in shared.blocks)
+    call.likeness = hash(getattr(body, "__code__", body if work.body else type(body))), size.bit_length()
     if request.stores is not None:
         lasting.code = lasting.code | {id(each): each for each in graph.modules.code()}
     stale = []

@@ -2,7 +2,9 @@
 
 import threading
 import weakref
+from typing import Any
 
+from nbgpu._backends.local.launcher import standby
 from nbgpu._calls import background, broadcast
 from nbgpu._calls.pool_options import PoolOptions, say
 from nbgpu._calls.streaming import Stream
@@ -18,10 +20,11 @@ from nbgpu._util.errors import OptionError, warn
 class WorkerPool:
     """What stands behind an `nbgpu.Pool`, whose methods of the same names have the help."""
 
-    def __init__(self, options: PoolOptions) -> None:
+    def __init__(self, options: PoolOptions, *, is_default: bool = False) -> None:
         if identity.own is not None:
             raise OptionError("A worker cannot start a pool. Use nbgpu.map, which runs in place there.")
         self.options = options
+        self._is_default = is_default
         self._lasting = Lasting()
         self._lock = threading.RLock()
         self.streams: weakref.WeakSet[Stream] = weakref.WeakSet()
@@ -32,7 +35,7 @@ class WorkerPool:
 
     @property
     def size(self) -> int:
-        return self._engines[-1].workers.size
+        return self._engines[-1].workers.kept
 
     def status(self) -> Status:
         lasting = ", ".join(sorted(self._lasting.names() - self._lasting.lost_names()))
@@ -126,13 +129,15 @@ class WorkerPool:
             engine.join(10)
 
     def _start(self) -> None:
-        variables, backend = start_up_variables(), self.options.open_backend()
+        variables, (backend, growth) = (
+            start_up_variables(),
+            self.options.open_backend(is_default=self._is_default),
+        )
         _close_all(self._engines)
-        auto = self.options.per_gpu == "auto" and bool(backend.assignments[0])
         self._lasting.note_new_workers()
         self._engines[:] = [
             *(each for each in self._engines if not each.join(0)),
-            Engine(backend, self._lasting, auto=auto),
+            Engine(backend, self._lasting, growth=growth),
         ]
         self._variables = variables
 
@@ -154,10 +159,22 @@ def default(options: PoolOptions | None = None) -> WorkerPool:
     """The default pool, started if need be. Other `options` than it has restart it, with its setup steps."""
     global _default
     with _lock:
-        _default = running_default() or WorkerPool(options or PoolOptions.of())
+        _default = running_default() or WorkerPool(options or PoolOptions.of(), is_default=True)
         if options is not None:
             _default.rearrange(options)
         return _default
+
+
+def prepare_for_first(events: Any) -> None:
+    """Have the imports of the first pool's workers made meanwhile. `events` are those of the shell."""
+    if identity.own is None and _after_cell not in events.callbacks["post_run_cell"]:
+        events.register("post_run_cell", _after_cell)
+        if running_default() is None:
+            standby.prepare()
+
+
+def _after_cell(result: object) -> None:
+    standby.refresh()
 
 
 def stop_default() -> None:
@@ -166,4 +183,5 @@ def stop_default() -> None:
         pool, _default = _default, None
     if pool is not None:
         pool.terminate()
+    standby.discard()
     segments.forget_all()

@@ -31,10 +31,12 @@ from nbgpu._devices.cuda.inventory import (
     Gpu,
     holders,
     is_exclusive,
+    is_used_by_others,
     mistaken_mask,
     pinning,
     usage,
     visible_gpus,
+    without_starting,
 )
 from nbgpu._devices.cuda.ipc_trust import can_share
 from nbgpu._devices.cuda.libraries import (
@@ -45,6 +47,7 @@ from nbgpu._devices.cuda.libraries import (
     explain,
     free_memory,
     generators,
+    has_started,
     is_available,
     is_out_of_memory,
     keeping_current_gpu,

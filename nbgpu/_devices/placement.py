@@ -15,7 +15,7 @@ GpuAssignment = tuple[Gpu, ...]
 
 MOST_CPU_WORKERS = 8
 
-_THREAD_VARIABLES = (
+THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
     "OPENBLAS_NUM_THREADS",
@@ -150,7 +150,7 @@ def thread_variables(workers: int, environ: Mapping[str, str]) -> dict[str, str]
     # MKL and OpenBLAS fall back on OMP_NUM_THREADS, so a share of our own would overrule the user's.
     chosen = environ.get("OMP_NUM_THREADS", "")
     threads = chosen if chosen.isdecimal() else str(max(1, usable_cores() // workers))
-    return {name: threads for name in _THREAD_VARIABLES if name not in environ}
+    return {name: threads for name in THREAD_VARIABLES if name not in environ}
 
 
 def usable_cores() -> int:

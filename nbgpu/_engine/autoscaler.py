@@ -1,87 +1,167 @@
-"""Changes the number of a pool's workers, for `per_gpu="auto"`.
+"""Changes the number of a pool's workers while it has work, and ends the added ones when it has none.
 
-It gives the `Tuner` the workers' reports and NVML's figures, and sets `WorkerSet.size` from the tuner's
-level. The dispatcher then starts or ends workers.
+Ten times a second it has `room.py` read the hardware, gives the `Tuner` that and the workers' reports, and
+sets `WorkerSet.size` and `kept` from its answer. The dispatcher then starts or ends workers. One that the
+tuner no longer wants only *rests*, so that the next trial or call finds it warm, unless its memory is needed.
 
-It does not tune while it matters which workers there are: while they hold names from %%gpu_all or a process
-group, and while a call is pinned to certain slots.
+It does not tune while it matters which workers there are: while they hold what a new one would lack, and
+while a call is pinned to certain slots.
 """
 
+import enum
+import functools
+import math
+import os
+import threading
 import weakref
-from collections.abc import Callable
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable
+from time import monotonic
 
-from nbgpu import _devices as devices
-from nbgpu._backends.interface import Backend
-from nbgpu._devices import Gpu, host_memory, placement
-from nbgpu._engine.call import Call
+from nbgpu._backends.interface import Backend, gpus_of
+from nbgpu._devices import placement
+from nbgpu._engine import crowding, room
+from nbgpu._engine.call import Call, Failure
 from nbgpu._engine.lasting import Lasting
-from nbgpu._engine.tuner import Tuner
-from nbgpu._engine.worker_handle import WorkerHandle
+from nbgpu._engine.scheduler import Scheduler
+from nbgpu._engine.timers import Timers
+from nbgpu._engine.tuner import Situation, Tuner
+from nbgpu._engine.worker_handle import Supervisor, WorkerHandle
 from nbgpu._engine.worker_set import WorkerSet
 from nbgpu._protocol import messages as m
 
 _MOST_PER_GPU = 16
-_LONG_ITEM = 20  # seconds; beside an item this long, a worker's start does not matter
+_FIRST_LOOK, _LOOK, _IDLE_LOOK = 0.03, 0.1, 0.25  # seconds until the next reading
+_IDLE = 60.0  # seconds without work, after which the added workers end
+_AHEAD = 4  # times the workers, for which a growing call's items are read while the pool may grow
+_MOST_REMEMBERED = 32
+_WORTH_WAITING_FOR = 1 / 4  # of a GPU's free memory; less may be given back after the call has ended
 
 
-def most_per_gpu(count: int) -> int:
-    """The most workers that each of `count` GPUs may get: one for each core, up to a limit."""
-    return max(1, min(placement.usable_cores() // count, _MOST_PER_GPU))
+class Growth(enum.Enum):
+    """When a pool adds workers by itself."""
+
+    NEVER = enum.auto()
+    WITHOUT_STATE = enum.auto()  # the default pool: until it has lasting names, or has run %%gpu_all
+    ALWAYS = enum.auto()  # `per_gpu="auto"`: also with setup steps, which each new worker replays
 
 
-def free_memory(gpu: Gpu) -> int:
-    """The bytes that further workers may take. NVML has no figures where the GPU's memory is the host's."""
-    now = devices.usage(gpu, None)
-    if now.total and now.free is not None:
-        return now.free
-    on_host = host_memory.available()
-    return min(on_host, gpu.memory or on_host)
+class _Knowledge:
+    """What has been learnt of one kind of work."""
+
+    def __init__(self, base: int) -> None:
+        self.tuner, self.on_gpu, self.on_host = Tuner(base), room.Need(), room.Need()
+        self.uses_gpu = False
+
+
+class _Spell:
+    """A stretch of time in which the pool has calls."""
+
+    def __init__(self, known: _Knowledge) -> None:
+        self.known = known
+        self.first: room.Reading | None = None
+        self.warm: weakref.WeakSet[WorkerHandle] = weakref.WeakSet()  # those that have finished an item
+        self.steady_workers, self.steady_since = 0, math.inf  # so many are at work since then, and all warm
+        self.item_seconds = 0.0  # of the latest report
+        self.imports: tuple[str, ...] = ()
+        self.suspects: dict[tuple[int, int], type] = {}  # by call and item, a failure that is tried alone
+        self.cleared: set[type] = set()  # the kinds of failure that have come alone too
 
 
 class Autoscaler:
-    """Sizes one pool. `backlog` gives the number of items that any free worker could take."""
+    """Sizes one pool. Only the engine's thread calls it."""
 
     def __init__(
-        self, backend: Backend, workers: WorkerSet, lasting: Lasting, backlog: Callable[[], int]
+        self,
+        growth: Growth,
+        supervisor: Supervisor,
+        backend: Backend,
+        workers: WorkerSet,
+        lasting: Lasting,
+        scheduler: Scheduler,
+        timers: Timers,
     ) -> None:
-        self._gpus = [
-            assignment for assignment in backend.assignments if assignment
-        ]  # several GPUs of one worker count as one
-        self._workers = workers
-        self._lasting = lasting
-        self._backlog = backlog
+        self._growth, self._supervisor, self._backend, self._workers = growth, supervisor, backend, workers
+        self._lasting, self._scheduler, self._timers = lasting, scheduler, timers
+        self._base = base = len(backend.assignments)
+        self._per_gpu = max(1, min(placement.usable_cores() // base, _MOST_PER_GPU))
+        self.most = workers.most = base * self._per_gpu
+        self._threads_among: Callable[[int], dict[str, str]] = functools.cache(backend.thread_variables)
+        self._known: OrderedDict[Hashable, _Knowledge] = OrderedDict()
+        self._spell: _Spell | None = None
+        self._latest: room.Reading | None = None
+        self._idle_since = 0.0
+        self._is_reading = False
         self._with_pins: list[Call] = []
-        self._warm: weakref.WeakSet[WorkerHandle] = weakref.WeakSet()
-        self._tuner = Tuner(len(self._gpus), most_per_gpu(len(self._gpus)))
 
-    @property
-    def is_shared(self) -> bool:
-        """Whether any GPU has more than one worker."""
-        return len(self._workers.residents) > len(self._gpus)
+    # What the dispatcher tells it.
+
+    def admit(self, call: Call) -> None:
+        """Take note of a new call. Work that it knows begins with the workers that it ended with."""
+        assert call.plan is not None
+        if call.policy.pins:
+            self._with_pins.append(call)
+            if call.plan.stores is not None:
+                self.settle()
+            return self._cover_pinned_slots()
+        is_first = self._spell is None
+        self._spell = self._spell or _Spell(self._knowledge_of(call.likeness))
+        known, latest = self._spell.known, self._latest
+        known.on_gpu.at_least(_copied_to_gpu(call.plan, self._base))
+        known.uses_gpu |= bool(call.plan.gpu_use.holding or call.plan.gpu_use.named)
+        if is_first:
+            self._timers.set(self, _FIRST_LOOK, self._look)
+            most = self._most_on_each(known, latest, latest, [0] * self._base) if latest else []
+            known.tuner.begin(min(self._workers.kept, sum(most)))
+            if self._may_tune:
+                self._resize(known.tuner.count, most)
+
+    def _knowledge_of(self, likeness: Hashable) -> _Knowledge:
+        known = self._known.setdefault(likeness, _Knowledge(self._base))
+        self._known.move_to_end(likeness)
+        if len(self._known) > _MOST_REMEMBERED:
+            self._known.popitem(last=False)
+        return known
+
+    def before_batch(self, process: WorkerHandle) -> None:
+        """Give a worker its share of the cores."""
+        process.shares_gpu = len(self._workers.residents) > self._base
+        threads = self._threads_among(max(self._ready_count(), self._base))
+        if threads != (process.threads or self._threads_among(self._base)):
+            process.threads = threads
+            process.send(m.Threads(threads))
 
     def observe(self, process: WorkerHandle, items: int, report: m.Report) -> None:
-        """Take a report of so many finished items, and resize the pool once the tuner has seen enough."""
-        if self._workers.is_shrinking or self._holds_state or self._pinned_calls():
+        """Take a report of so many finished items."""
+        if (spell := self._spell) is None:
             return
-        seconds, peak = report.seconds, report.peak
-        # A worker's first item pays for its imports and its context, and so tells little unless it is long.
-        were_warm = all(each in self._warm for each in self._workers.residents.values())
-        self._warm.add(process)
-        if not were_warm and (seconds < _LONG_ITEM or self._tuner.level > 1):
-            return self._tuner.observe(0, 0, peak)
-        self._tuner.observe(items, seconds, peak)
-        if self._tuner.has_sample:
-            self._decide()
-            if process.call and (plan := process.call.plan):
-                self._workers.warm_up = m.WarmUp(plan.context, report.imports, self._tuner.uses_gpu)
+        spell.known.on_gpu.at_least(report.peak)
+        spell.known.uses_gpu |= report.peak > 0
+        spell.item_seconds, spell.imports = report.seconds / items, report.imports
+        spell.warm.add(process)
+        if self._note_steadiness(spell) and monotonic() - report.seconds >= spell.steady_since:
+            spell.known.tuner.observe(spell.steady_workers, items, report.seconds)
 
-    def make_room(self) -> bool:
-        """Shrink the pool, as an item has run out of memory on a shared GPU. False if it may not shrink."""
-        if self._holds_state or any(call.has_started for call in self._pinned_calls()):
+    def excuses(self, process: WorkerHandle, call: Call, failure: Failure) -> bool:
+        """Say whether a failed item is to run again, with fewer neighbours. If so, see to that."""
+        spell, error, item = self._spell, failure.error, (call.number, failure.position)
+        if spell is None or call.policy.pins or call.stopped_as:
             return False
-        if not self._workers.is_shrinking:  # otherwise this is old news
-            self._tuner.ran_out_of_memory()
-            self._resize()
+        if not process.shares_gpu:
+            if spell.suspects.pop(item, None) is type(error):
+                spell.cleared.add(type(error))
+                spell.known.tuner.limit(math.inf)
+            return False
+        if self._holds_state or any(each.has_started for each in self._pinned_calls()):
+            return False
+        if crowding.lacks_room(error):
+            if not self._workers.is_making_room:  # otherwise this is old news
+                self._make_room(self._workers.size // 2)
+            return True
+        if type(error) in spell.cleared or not crowding.may_be_of_neighbours(error):
+            return False
+        spell.suspects[item] = type(error)
+        self._make_room(self._base)
         return True
 
     def give_up_slot(self, slot: int) -> bool:
@@ -89,54 +169,231 @@ class Autoscaler:
 
         A worker that was only added for speed must not cost the user the call.
         """
-        if slot < len(self._gpus) or self._holds_state or self._pinned_calls():
+        if slot < self._base or self._holds_state or self._pinned_calls():
             return False
-        self._tuner.cannot_start(slot)
-        self._resize()
+        self._shrink(slot)
         return True
 
-    def admit(self, call: Call) -> None:
-        """Take note of a new call. If it is pinned to slots, see that the pool has them."""
-        if call.policy.pins:
-            self._with_pins.append(call)
-            self._cover_pinned_slots()
-
     def restore_pins(self) -> None:
-        """Give a pinned call back the slots that `make_room` took while it waited, once its turn has come."""
-        if pinned := self._pinned_calls():
-            is_quiet = not any(process.call for process in self._workers.processes) and not self._backlog()
+        """Give a pinned call back the slots that were taken while it waited, once its turn has come."""
+        if self._with_pins and (pinned := self._pinned_calls()):
+            is_quiet = not self._workers.busy and not self._scheduler.backlog()
             if is_quiet or any(call.has_started for call in pinned):
                 self._cover_pinned_slots()
 
-    def reset(self) -> None:
-        """Forget the measurements, as the last call has ended. The workers stay."""
-        self._tuner.reset()
-        self._warm.clear()
-        self._workers.warm_up = None
+    def settle(self) -> None:
+        """End the workers that are not to take part in a call whose names last."""
+        self._shrink(self._base if self._growth is Growth.WITHOUT_STATE else self._workers.size)
+
+    def start_over(self) -> None:
+        """For a restart: the default pool begins with its first workers again."""
+        if self._growth is Growth.WITHOUT_STATE:
+            self._shrink(self._base)
+
+    def holding_much(self, call: Call) -> list[WorkerHandle]:
+        """The idle workers that must give back their GPU memory before a call ends, for the next cell."""
+        spell = self._spell
+        idle = [each for each in self._workers.processes if call.number in each.opened and not each.call]
+        if spell is None or spell.first is None or len(idle) <= self._base or call.policy.pins:
+            return []
+        held = spell.known.on_gpu.size * (len(idle) / self._base - 1)
+        return idle if held > _WORTH_WAITING_FOR * min(gpu.memory.free for gpu in spell.first.gpus) else []
+
+    def rest(self) -> None:
+        """Note that the last call has ended."""
+        workers, spell = self._workers, self._spell
+        if spell is not None:
+            self._latest = spell.first or self._latest
+        self._spell, self._idle_since = None, monotonic()
+        workers.warm_up, workers.wanted = None, 0
+        if self._growth is Growth.WITHOUT_STATE:
+            workers.size = self._base
+        if workers.kept > self._base and self._latest is not None:
+            self._trim_idle(self._latest)
+            self._timers.set(self, _IDLE_LOOK, self._look)
+
+    # Its own looks.
+
+    def _look(self) -> None:
+        """Have the hardware read, if that may lead to anything."""
+        spell, workers = self._spell, self._workers
+        if self._is_reading or self.most == self._base or (spell is None and workers.kept == self._base):
+            return
+        own = {os.getpid(), *filter(None, (each.worker.pid for each in workers.processes))}
+
+        def read() -> None:
+            reading = None
+            try:
+                reading = room.read(self._backend.assignments, own, spell.first if spell else None)
+            finally:
+                self._supervisor.post(self._on_reading, spell, reading)
+
+        self._is_reading = True
+        threading.Thread(target=read, name="nbgpu-gauge", daemon=True).start()
+
+    def _on_reading(self, spell: _Spell | None, reading: room.Reading | None) -> None:
+        self._is_reading = False
+        self._timers.set(self, _LOOK if self._spell else _IDLE_LOOK, self._look)
+        if reading is None or spell is not self._spell:
+            return
+        if spell is None:
+            self._latest = reading
+            return self._trim_idle(reading)
+        spell.first = spell.first or reading
+        if not (self._holds_state or self._pinned_calls() or self._relieve(reading)):
+            self._tune(spell, spell.first, reading)
+
+    def _trim_idle(self, reading: room.Reading) -> None:
+        """End the idle workers that have waited long enough, or whose memory the notebook may soon need."""
+        if (
+            self._holds_state
+            or self._pinned_calls()
+            or (self._growth is Growth.ALWAYS and self._lasting.steps)
+        ):
+            return
+        if monotonic() > self._idle_since + _IDLE:
+            return self._shrink(self._base)
+        places = self._places(self._workers.kept)
+        most = [1 + room.idle_workers(gpu.memory) for gpu in reading.gpus]
+        if room.is_short(reading.host):
+            return self._shrink(self._base)
+        seen = Counter[int]()
+        for slot, place in enumerate(places):
+            seen[place] += 1
+            if seen[place] > most[place]:
+                return self._shrink(slot)
+
+    def _relieve(self, reading: room.Reading) -> bool:
+        """End an added worker if memory is running out. Say whether any is on its way out."""
+        workers, last = self._workers, self._workers.kept - 1
+        if room.is_short(reading.host):  # The system would kill a process next, and not wait for its item.
+            staying = (each for each in workers.residents.values() if not each.is_terminated)
+            if (
+                process := max(staying, key=lambda each: each.slot, default=None)
+            ) and process.slot >= self._base:
+                self._shrink(process.slot)
+                process.terminate()
+        elif last >= self._base and not workers.has_leavers:
+            places = self._places(workers.kept)
+            slots = range(self._base, workers.kept)
+            if short := [slot for slot in slots if room.is_short(reading.gpus[places[slot]].memory)]:
+                self._shrink(short[-1])
+        return workers.is_making_room
+
+    def _tune(self, spell: _Spell, first: room.Reading, reading: room.Reading) -> None:
+        workers, known = self._workers, spell.known
+        if not self._may_tune:
+            return
+        working = Counter(self._places(workers.size))
+        most = self._most_on_each(known, first, reading, [working[at] for at in range(self._base)])
+        is_steady = self._note_steadiness(spell) and monotonic() > spell.steady_since + _LOOK
+        loads = [gpu.load for gpu in reading.gpus if gpu.load is not None and not gpu.is_taken]
+        running = [monotonic() - each.busy_since for each in workers.processes if each.call]
+        at_hand = len(running) + self._scheduler.backlog()
+        calls = list(self._supervisor.calls.values())
+        situation = Situation(
+            left=max(at_hand, sum(call.items_left(at_hand // len(calls)) for call in calls)),
+            at_hand=at_hand,
+            item_seconds=max([spell.item_seconds, *running]),
+            load=min(loads) if loads and is_steady else None,
+            alive=workers.kept,
+            most=sum(most),
+        )
+        known.tuner.decide(situation)
+        if plan := next((call.plan for call in calls if call.plan), None):
+            workers.warm_up = m.WarmUp(plan.context, spell.imports, known.uses_gpu)
+        self._resize(known.tuner.count, most)
+        workers.wanted = min(sum(most), _AHEAD * workers.size)
+
+    def _most_on_each(
+        self, known: _Knowledge, first: room.Reading, now: room.Reading, working: list[int]
+    ) -> list[int]:
+        """How many workers each assignment has room for, where so many are at work."""
+        kept, most = Counter(self._places(self._workers.kept)), []
+        for at, (before, gpu) in enumerate(zip(first.gpus, now.gpus, strict=True)):
+            fitting = known.on_gpu.workers(before.memory, gpu.memory, working[at], kept[at] - working[at])
+            most.append(1 if gpu.is_taken else max(1, min(fitting, self._per_gpu)))
+        on_host = known.on_host.workers(first.host, now.host, sum(working), kept.total() - sum(working))
+        counts = Counter(room.places(max(on_host, self._base), most))
+        return [counts[at] for at in range(self._base)]
+
+    def _note_steadiness(self, spell: _Spell) -> bool:
+        """Say whether the workers that take items are all warm, and have enough of them."""
+        workers = self._workers
+        ready = [each for slot, each in workers.residents.items() if slot < workers.size and each.is_ready]
+        is_steady = (
+            all(each in spell.warm for each in ready)
+            and not any(each.call for slot, each in workers.residents.items() if slot >= workers.size)
+            and workers.busy + self._scheduler.backlog() >= len(ready)
+        )
+        if not is_steady:
+            spell.steady_workers, spell.steady_since = 0, math.inf
+        elif spell.steady_workers != len(ready):
+            spell.steady_workers, spell.steady_since = len(ready), monotonic()
+        return is_steady
+
+    # Changes of the size.
+
+    def _resize(self, count: int, most: list[int]) -> None:
+        """Have so many workers take items, and no assignment more than its `most`."""
+        workers, backend = self._workers, self._backend
+        wanted = room.places(count, most) if count > self._base else list(range(self._base))
+        for slot, place in list(enumerate(wanted))[self._base :]:
+            if slot not in workers.residents:
+                backend.added[slot] = backend.assignments[place]
+            elif gpus_of(backend, slot) != backend.assignments[place]:  # It must make way for another's.
+                workers.size = workers.kept = slot
+                return
+        if len(wanted) > workers.size:
+            for process in workers.processes:
+                process.shares_gpu = True
+        workers.size, workers.kept = len(wanted), max(workers.kept, len(wanted))
+
+    def _shrink(self, count: int) -> None:
+        """End the workers beyond so many, each after its batch, and have no more for the present calls."""
+        workers = self._workers
+        workers.kept = min(workers.kept, max(count, self._base))
+        workers.size = min(workers.size, workers.kept)
+        if self._spell is not None:
+            self._spell.known.tuner.limit(workers.kept)
+
+    def _make_room(self, count: int) -> None:
+        """Shrink, and start no item until the memory of those that leave is free."""
+        self._shrink(count)
+        self._workers.make_room()
+
+    def _cover_pinned_slots(self) -> None:
+        last = max(slot for call in self._pinned_calls() for slot in (call.policy.pins or {}).values())
+        self._workers.size = max(self._workers.size, last + 1)
+        self._workers.kept = max(self._workers.kept, last + 1)
+
+    # What there is.
 
     @property
     def _holds_state(self) -> bool:
         """Whether the workers have what a new one would lack: names from %%gpu_all, or a process group."""
         return bool(self._lasting.unreplayed or self._lasting.group)
 
-    def _decide(self) -> None:
-        gpus = [gpu for assignment in self._gpus for gpu in assignment]
-        loads = [devices.usage(gpu, None).load for gpu in gpus]
-        self._tuner.decide(
-            self._backlog(),
-            min(map(free_memory, gpus)),
-            None if None in loads else max(each or 0 for each in loads),
-        )
-        self._resize()
+    @property
+    def _may_tune(self) -> bool:
+        lasting = self._lasting
+        is_fixed = self._growth is Growth.WITHOUT_STATE and (lasting.has_unreplayed_work or lasting.names())
+        return not (is_fixed or self._holds_state or self._pinned_calls())
 
     def _pinned_calls(self) -> list[Call]:
         self._with_pins = [call for call in self._with_pins if not call.has_ended]
         return self._with_pins
 
-    def _cover_pinned_slots(self) -> None:
-        last = max(slot for call in self._pinned_calls() for slot in (call.policy.pins or {}).values())
-        self._tuner.level = max(self._tuner.level, last // len(self._gpus) + 1)
-        self._resize()
+    def _places(self, count: int) -> list[int]:
+        """For each of the first slots, the position of its assignment."""
+        return [self._backend.assignments.index(gpus_of(self._backend, slot)) for slot in range(count)]
 
-    def _resize(self) -> None:
-        self._workers.size = self._tuner.level * len(self._gpus)
+    def _ready_count(self) -> int:
+        workers = self._workers
+        return sum(each.is_ready for slot, each in workers.residents.items() if slot < workers.size)
+
+
+def _copied_to_gpu(plan: m.Plan, assignments: int) -> int:
+    """The bytes of a worker's copy. What `share` names needs none on the notebook's own GPU."""
+    blocks = (block for block in plan.graph.blocks if block.on_gpu)
+    return sum(each.size for each in blocks if not (each.is_read_only and each.export and assignments == 1))

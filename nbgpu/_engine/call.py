@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from time import monotonic
 from typing import Any, NamedTuple, Protocol
 
@@ -117,7 +117,9 @@ class Call:
         self.remarks: set[str] = set()  # the lines and warnings that have been shown
         self.prompts: deque[tuple[str, Callable[[str], None]]] = deque()
         self.holder: OutputHolder | None = None
-        self.done = 0
+        self.done = self.reused = 0
+        self.total: int | None = None  # of its items, where that is known
+        self.likeness: Hashable = None  # equal for calls that are apt to gain alike from more workers
         self.spans: list[Span] = []
         self.began = monotonic()
         self.at_end: Callable[[], None] | None = None
@@ -132,6 +134,12 @@ class Call:
         if self.stopped_as or self.error or self.failures:
             return self.stopped_as or "failed"
         return "drained" if self.is_drained else "done"
+
+    def items_left(self, at_hand: int) -> int:
+        """How many items are yet to end. An input of unknown length is taken to be half read."""
+        if self.total is None:
+            return at_hand + self.done
+        return self.total - self.done - self.reused - len(self.failures)
 
     def wait(self, seconds: float) -> bool:
         """Wait that long for its end, and say whether it has ended."""

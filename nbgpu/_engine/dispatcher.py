@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 from time import monotonic
 
 from nbgpu._backends.interface import Backend, Exit
-from nbgpu._engine.autoscaler import Autoscaler
+from nbgpu._engine.autoscaler import Autoscaler, Growth
 from nbgpu._engine.call import Call
 from nbgpu._engine.lasting import Lasting
 from nbgpu._engine.outcomes import OutcomeHandler
@@ -36,11 +36,12 @@ _BOOT_TIMEOUT = 300
 class Dispatcher:
     """The state of a pool: its open calls, its workers, and the scheduler that matches them.
 
-    `post(handler, *args)` has the engine's thread call a handler. With `auto`, the number of workers is
-    tuned.
+    `post(handler, *args)` has the engine's thread call a handler. `growth` says when workers are added.
     """
 
-    def __init__(self, backend: Backend, lasting: Lasting, post: Callable[..., None], *, auto: bool) -> None:
+    def __init__(
+        self, backend: Backend, lasting: Lasting, post: Callable[..., None], *, growth: Growth
+    ) -> None:
         self.post = post
         self.calls: dict[int, Call] = {}
         self.workers = WorkerSet(self, backend, lasting)
@@ -48,11 +49,14 @@ class Dispatcher:
         self._notices: dict[str, None] = {}  # an ordered set of lines, for the next call to show
         self._lasting = lasting
         self._scheduler = Scheduler()
-        backlog = self._scheduler.backlog
-        self._autoscaler = Autoscaler(backend, self.workers, lasting, backlog) if auto else None
+        self._autoscaler = None
+        if growth is not Growth.NEVER:
+            self._autoscaler = Autoscaler(
+                growth, self, backend, self.workers, lasting, self._scheduler, self.timers
+            )
         self._outcomes = OutcomeHandler(self._scheduler, backend, self.workers, self._autoscaler)
         self._verification = Verification(self._end)
-        self._arranged_for = self.workers.size
+        self._arranged_for = self._arrangement
         self._stopper = Stopper(self.timers, self._tell, is_local=backend.is_local)
         self._next_serial = itertools.count()
 
@@ -118,6 +122,13 @@ class Dispatcher:
             if process.call is call and index in self._scheduler.held(process.slot):
                 self._stopper.watch_cancelled(process, (call.number, index))
 
+    def settle(self) -> None:
+        """Replace the workers that began with the notebook's imports, as a setup cell must precede those."""
+        self.workers.are_bare = True
+        if self._autoscaler:
+            self._autoscaler.settle()
+        self._arrange()
+
     def restart(self, error: BaseException) -> None:
         """End every call with `error`, and replace every worker."""
         for call in list(self.calls.values()):
@@ -129,7 +140,9 @@ class Dispatcher:
             else:
                 process.terminate()
         self._lasting.start_over()
-        self.workers.warm_up = None
+        self.workers.warm_up, self.workers.are_bare = None, False
+        if self._autoscaler:
+            self._autoscaler.start_over()
         self.workers.try_again()
         self.start_workers()
 
@@ -145,7 +158,8 @@ class Dispatcher:
         match message:
             case m.Booted() if process.call is None:
                 self.timers.clear(process)
-            case m.Ready():
+            case m.Ready(has_imports):
+                process.has_imports = has_imports
                 self.workers.mark_ready(process)
                 self._offer(process.slot)
             case m.Verified(number):
@@ -214,18 +228,23 @@ class Dispatcher:
         resident = self.workers.residents.get(slot)
         if resident is None or resident.call or slot in self.workers.isolated:
             return
-        if resident.is_ready and not self.workers.is_shrinking:  # wait for the memory of those that leave
+        workers, is_unwanted = self.workers, self.workers.is_unwanted(resident)
+        if resident.is_ready and slot < workers.size and not (is_unwanted or workers.is_making_room):
             self._scheduler.ready(slot)
             return
         self._scheduler.withdraw(slot)
-        if slot >= self.workers.size and resident.is_ready:
+        if is_unwanted and resident.is_ready:
             self._stopper.dismiss(resident)
-        elif slot >= self.workers.size and not resident.is_terminated:
+        elif is_unwanted and not resident.is_terminated:
             resident.terminate()
+
+    @property
+    def _arrangement(self) -> object:
+        return self.workers.size, self.workers.kept, self.workers.is_making_room
 
     def _arrange(self) -> None:
         """Start, offer or end workers, after a change of the workers or of their number."""
-        self._arranged_for = self.workers.size
+        self._arranged_for = self._arrangement
         self.start_workers()
         for slot in list(self.workers.residents):
             self._offer(slot)
@@ -271,12 +290,12 @@ class Dispatcher:
                     case Drop(number, index):
                         self.calls[number].sink.dropped(index)
                     case End(number):
-                        self._verification.finish(self.calls[number])
+                        self._finish(self.calls[number])
 
     def _instructions(self) -> list[Instruction]:
         if self._autoscaler:
             self._autoscaler.restore_pins()
-            if self.workers.size != self._arranged_for:
+            if self._arrangement != self._arranged_for:
                 self._arrange()
         return self._scheduler.instructions()
 
@@ -287,7 +306,8 @@ class Dispatcher:
         process.has_run_items |= call.policy.pins is None
         process.busy_since = monotonic()
         process.is_interrupted = process.has_timed_out = False
-        process.shares_gpu = bool(self._autoscaler and self._autoscaler.is_shared)
+        if self._autoscaler:
+            self._autoscaler.before_batch(process)
         self._verification.before_batch(process, call)
         serial = process.serial = next(self._next_serial)
         items = [call.payloads[index] for index in indices]
@@ -310,6 +330,11 @@ class Dispatcher:
         if call.policy.fail_fast and len(call.failures) == 1:
             self.timers.set(call, _RANKS_GRACE, functools.partial(self.stop, call, None))
 
+    def _finish(self, call: Call) -> None:
+        """Have a call that has no more items end, once its workers have answered what they must."""
+        holding = self._autoscaler.holding_much(call) if self._autoscaler and len(self.calls) == 1 else ()
+        self._verification.finish(call, holding)
+
     def _end(self, call: Call) -> None:
         """Close a call in the workers, and wake its caller. Any that missed a setup step replay it."""
         self.timers.clear(call)
@@ -326,7 +351,7 @@ class Dispatcher:
                 self._scheduler.withdraw(process.slot)
                 self._stopper.dismiss(process)
         if self._autoscaler and not self.calls:
-            self._autoscaler.reset()
+            self._autoscaler.rest()
 
 
 def _pass_on(call: Call | None, question: m.Question, reply: Callable[[object], None]) -> None:

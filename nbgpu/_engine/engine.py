@@ -9,6 +9,7 @@ from time import monotonic
 from typing import Any
 
 from nbgpu._backends.interface import Backend
+from nbgpu._engine.autoscaler import Growth
 from nbgpu._engine.call import Call
 from nbgpu._engine.dispatcher import Dispatcher
 from nbgpu._engine.lasting import Lasting
@@ -19,14 +20,14 @@ from nbgpu._util.errors import Error
 class Engine:
     """A pool's thread, and the methods that post to it. None of them waits, but for `join`."""
 
-    def __init__(self, backend: Backend, lasting: Lasting, *, auto: bool = False) -> None:
+    def __init__(self, backend: Backend, lasting: Lasting, *, growth: Growth = Growth.NEVER) -> None:
         self.backend = backend
         self.lasting = lasting
-        self.is_auto = auto
+        self._growth = growth
         self.unsettled: Call | None = None  # a stopped call that may yet change the lasting names
         self._pid = os.getpid()
         self._events: SimpleQueue[tuple[Callable[..., None], tuple[Any, ...]]] = SimpleQueue()
-        self._dispatcher = Dispatcher(backend, lasting, self._post, auto=auto)
+        self._dispatcher = Dispatcher(backend, lasting, self._post, growth=growth)
         self.workers = self._dispatcher.workers
         self._is_closing = False
         self._refusal: BaseException | None = None  # set when it takes no more calls
@@ -92,6 +93,15 @@ class Engine:
     def end_groups(self, slots: Iterable[int]) -> None:
         """Have all ranks leave the process groups that any of these workers is in."""
         self._post(self.workers.end_groups, frozenset(slots))
+
+    @property
+    def lasting_workers(self) -> int:
+        """How many workers run a call whose names last."""
+        return len(self.backend.assignments) if self._growth is Growth.WITHOUT_STATE else self.workers.size
+
+    def settle(self) -> None:
+        """Prepare the workers for calls that leave something in them: those are to stay as they then are."""
+        self._post(self._dispatcher.settle)
 
     def restart(self) -> None:
         self._post(self._dispatcher.restart, Error("The pool was restarted before this call had finished."))

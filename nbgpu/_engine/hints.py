@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Iterable
 
 from nbgpu import _devices as devices
-from nbgpu._backends.interface import Backend
+from nbgpu._backends.interface import Backend, gpus_of
 from nbgpu._engine.worker_handle import WorkerHandle
 from nbgpu._environment.patches import lacking
 from nbgpu._util.errors import type_and_text
@@ -47,7 +47,7 @@ _COLAB_SECRETS = (
 
 def hint(error: BaseException, backend: Backend, slot: int, processes: Iterable[WorkerHandle]) -> str | None:
     """The note for an error of the worker in this slot, if it deserves one."""
-    assignment = backend.assignments[slot % len(backend.assignments)]
+    assignment = gpus_of(backend, slot)
     if devices.is_out_of_memory(error) and assignment and backend.is_local:
         known = {each.worker.pid or 0: f"worker {each.slot}" for each in processes}
         return "\n".join(devices.holders(gpu, {**known, os.getpid(): "this notebook"}) for gpu in assignment)

@@ -3,7 +3,6 @@
 import sys
 from time import monotonic
 
-from nbgpu import _devices as devices
 from nbgpu._backends.interface import Backend, Exit
 from nbgpu._engine.autoscaler import Autoscaler
 from nbgpu._engine.call import Call, Failure
@@ -81,14 +80,12 @@ class OutcomeHandler:
     def _record_failure(self, process: WorkerHandle, call: Call, failure: Failure) -> None:
         """Record a failed attempt, which the scheduler may retry.
 
-        An item that only lacked GPU memory because the autoscaler had added workers goes back without a
-        failure.
+        An item that may have failed only because the pool had added workers goes back without a failure.
         """
         if failure.position in call.cancelled:  # Its worker holds it until the batch has ended.
             return _record_stopped(call, failure)
         call.sink.tracker.count_attempt(failure.position)
-        lacked_room = devices.is_out_of_memory(failure.error) or devices.is_gpu_taken(failure.error)
-        if lacked_room and process.shares_gpu and self._autoscaler and self._autoscaler.make_room():
+        if self._autoscaler and self._autoscaler.excuses(process, call, failure):
             call.note_span(process.slot, failure.position, 0, failure.seconds, failed=True)
             return self._scheduler.handed_back(process.slot, [failure.position])
         if note := hint(failure.error, self._backend, process.slot, self._workers.processes):

@@ -2,10 +2,11 @@
 
 `share` is the user's promise that items only read some variables, so those are not checked after each item.
 Instead each worker checks them when it turns to another call, or when the call has no more items. The call
-waits for the answers, so that a warning about a broken promise appears under its own cell.
+waits for the answers, so that a warning about a broken promise appears under its own cell. It waits likewise
+for the workers of a grown pool that hold much GPU memory, which the next cell may need.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from nbgpu._engine.call import Call
 from nbgpu._engine.worker_handle import WorkerHandle
@@ -32,10 +33,16 @@ class Verification:
         if call.plan and not call.plan.isolate and call.plan.entries and call.plan.entries[0].is_read_only:
             self._working[worker] = call
 
-    def finish(self, call: Call) -> None:
-        """End a call that has no more items, now or with the last answer."""
+    def finish(self, call: Call, holding: Iterable[WorkerHandle]) -> None:
+        """End a call that has no more items, now or with the last answer.
+
+        The workers in `holding` are first to give back their GPU memory.
+        """
         for worker in [worker for worker, its in self._working.items() if its is call]:
             self._ask(worker)
+        for worker in holding:
+            self._asked.append((worker, call))
+            worker.send(m.Release(call.number))
         self._ending.add(call)
         self._end_those_answered()
 

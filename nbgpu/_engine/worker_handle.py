@@ -56,7 +56,7 @@ class WorkerHandle:
     """
 
     def __init__(
-        self, supervisor: Supervisor, backend: Backend, slot: int, *, is_isolated: bool = False
+        self, supervisor: Supervisor, backend: Backend, slot: int, *, is_isolated: bool, with_imports: bool
     ) -> None:
         self.slot = slot
         self.is_isolated = is_isolated
@@ -70,11 +70,13 @@ class WorkerHandle:
         self.serial = -1  # of that batch
         self.reports_read = self.reports_handled = 0  # by the thread that reads it, and by the engine's
         self.is_interrupted = self.has_timed_out = False
-        self.shares_gpu = False  # it shared its GPU when it was given its batch
+        self.shares_gpu = False  # the pool has had added workers during its batch
+        self.has_imports = False  # it has begun with the notebook's libraries
+        self.threads: dict[str, str] | None = None  # the latest `Threads` that it was sent
         self._printed: tuple[ItemId | None, int] = None, 0  # the last item that printed, and its characters
         self._entries_read = 0  # of `nbgpu.log`
         self._supervisor = supervisor
-        self.worker = backend.start(slot, self)
+        self.worker = backend.start(slot, self, with_imports=with_imports)
 
     def send(self, *messages: object) -> None:
         self.worker.send(messages)

@@ -18,17 +18,23 @@ _CRASH_NOISE = re.compile(r'^(Extension modules: .*|  File ".*[/\\]nbgpu[/\\]_.*
 
 
 class WorkerSet:
-    """A pool's workers by slot. Slots below `size` are kept filled; a worker in any other is leaving.
+    """A pool's workers by slot.
+
+    Slots below `size` are kept filled, and take items. A worker in a further slot rests if that is below
+    `kept`, and is leaving otherwise.
 
     `residents` are the slots' own workers. `isolated` are the processes that each run one item of `isolate`,
     while the resident of their slot waits.
     """
 
     def __init__(self, supervisor: Supervisor, backend: Backend, lasting: Lasting) -> None:
-        self.size = len(backend.assignments)
+        self.size = self.kept = self.most = len(backend.assignments)
+        self.wanted = 0  # workers that the pool may soon have, if there are items for them
+        self.are_bare = False  # they must begin without the notebook's imports, as code may precede those
         self.residents: dict[int, WorkerHandle] = {}
         self.isolated: dict[int, WorkerHandle] = {}
         self.warm_up: m.WarmUp | None = None  # for workers that join the running calls
+        self._is_making_room = False
         self._failed_starts: dict[int, int] = {}
         self._idle_deaths: dict[int, int] = {}
         self._given_up: set[int] = set()
@@ -48,9 +54,27 @@ class WorkerSet:
         return all(slot in residents and residents[slot].is_ready for slot in range(self.size))
 
     @property
-    def is_shrinking(self) -> bool:
-        """Whether a worker beyond `size` is still alive."""
-        return max(self.residents, default=-1) >= self.size
+    def busy(self) -> int:
+        """How many have a batch. Any thread may ask."""
+        return sum(process.call is not None for process in self.processes)
+
+    @property
+    def has_leavers(self) -> bool:
+        """Whether a worker beyond `kept` is still alive."""
+        return max(self.residents, default=-1) >= self.kept
+
+    @property
+    def is_making_room(self) -> bool:
+        """Whether items must wait for the memory of the workers that leave."""
+        self._is_making_room &= self.has_leavers
+        return self._is_making_room
+
+    def make_room(self) -> None:
+        self._is_making_room = True
+
+    def is_unwanted(self, process: WorkerHandle) -> bool:
+        """Whether a worker is to end as soon as it is idle."""
+        return process.slot >= self.kept or (process.has_imports and self.are_bare)
 
     def try_again(self) -> None:
         """Let `fill` start workers in the slots where they have kept dying."""
@@ -144,13 +168,16 @@ class WorkerSet:
 
     def _start(self, slot: int, *, is_isolated: bool) -> WorkerHandle:
         """Start a worker, and queue what it needs before its first batch."""
-        process = WorkerHandle(self._supervisor, self._backend, slot, is_isolated=is_isolated)
+        with_imports = not (self.are_bare or self._lasting.steps)
+        process = WorkerHandle(
+            self._supervisor, self._backend, slot, is_isolated=is_isolated, with_imports=with_imports
+        )
         process.send(self._backend.hello(slot, self.size))
         if self._older_calls:
             process.send(m.KeepNames(frozenset(self._older_calls)))
         self.catch_up(process)
         if not is_isolated:
-            if self.warm_up:
+            if self.warm_up and slot >= len(self._backend.assignments):
                 process.send(self.warm_up)
             process.send(m.Ping())
         return process

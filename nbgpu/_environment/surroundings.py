@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from nbgpu import _devices as devices
@@ -80,6 +80,13 @@ class Surroundings:
             self._own_folder = current_folder()
         self._settings.keep_changes()
         self._logging.keep_changes()
+
+    def replace_own(self, variables: dict[str, str], follow: Callable[[], None]) -> None:
+        """Give some of the worker's own variables other values. `follow` has the libraries take them."""
+        self._own_variables |= variables
+        self._environ = self._environ | variables
+        self._apply()
+        self._settings.change_defaults(follow)
 
     def _restore_process(self) -> None:
         if (current_folder(), sys.path, self._raw_environ) != self._as_entered:

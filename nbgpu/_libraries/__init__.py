@@ -28,6 +28,7 @@ file adds its library's rows as it is loaded. That happens only in a process tha
     code that uses a cache on disk          OWNERS                    _files/library_files.py       numba
     settings that workers must share        @register on an Adapter   _environment/settings         sklearn
     a change to the library in a worker     @in_worker                _util/libraries.py            tqdm
+    a pool of threads of its own            THREAD_POOLS              _util/libraries.py            numexpr
     its look in a table of results          traits.DESCRIPTIONS       _objects/traits.py            PIL
 
 `_objects/traits.py` has further tables. A reducer also changes the keys of stored checkpoints, unless it

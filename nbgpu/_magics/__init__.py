@@ -18,10 +18,16 @@ if TYPE_CHECKING:
 
 
 def load_ipython_extension(shell: "InteractiveShell") -> None:
-    """Add the magics and their Tab completion to `shell`. It starts nothing."""
+    """Add the magics and their Tab completion to `shell`, and prepare for the first call.
+
+    That starts a process in the background, which imports the libraries that the notebook does. It uses no
+    GPU. With NBGPU_START=spawn, nothing starts.
+    """
     # Imported here, so that a script's `import nbgpu` does not pay for IPython.
+    from nbgpu._calls import worker_pool
     from nbgpu._magics.completion import register_completion
     from nbgpu._magics.magics import GpuMagics
 
     GpuMagics(shell).register()
     register_completion(shell)
+    worker_pool.prepare_for_first(shell.events)

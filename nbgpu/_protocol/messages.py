@@ -111,6 +111,12 @@ class WarmUp(NamedTuple):
     uses_gpu: bool
 
 
+class Threads(NamedTuple):
+    """Take these variables for the numbers of threads, since the pool has another size."""
+
+    variables: dict[str, str]
+
+
 class Ping(NamedTuple):
     """Ask for `Ready`. A worker takes messages in order, so that answer means all earlier ones are done."""
 
@@ -148,6 +154,12 @@ class Close(NamedTuple):
     undo: bool  # forget the names that it has bound
 
 
+class Release(NamedTuple):
+    """Close this call, and give back all GPU memory that can be. Answered by `Verified`."""
+
+    call: int
+
+
 class Finish(NamedTuple):
     """Run the exit handlers, and end."""
 
@@ -179,9 +191,11 @@ class Booted(NamedTuple):
 class Ready(NamedTuple):
     """The worker has replayed the setup steps, and takes batches."""
 
+    has_imports: bool = False  # It has begun with the notebook's libraries imported.
+
 
 class Verified(NamedTuple):
-    """The answer to `Verify`. Any warnings have come before it, each as a `Notice`."""
+    """The answer to `Verify` or `Release`. Any warnings have come before it, each as a `Notice`."""
 
     call: int
 

@@ -36,7 +36,7 @@ from nbgpu._util.signals import interrupt_deferred, interrupts_ignored
 
 
 class _TrialFeed(Feed):
-    """Keeps many indices queued, from which `--per-gpu auto` sees that there is work. They cost nothing."""
+    """Keeps many indices queued, from which a pool that grows sees that there is work. They cost nothing."""
 
     most_light, is_light = 256, True
 

@@ -27,6 +27,9 @@ Hook = Callable[[ModuleType], None]
 AT_END_OF_ITEM: list[Callable[[], None]] = []
 """What a worker calls after each item, to show what a library would show at the end of a cell."""
 
+THREAD_POOLS: dict[str, tuple[str, Callable[[ModuleType, int], None]]] = {}
+"""By package: the variable from which it takes its number of threads, and what sets that number later."""
+
 _files: dict[str, str] = {}
 _unloaded: set[str] = set()
 _worker_hooks: list[tuple[str, Hook]] = []
@@ -78,6 +81,7 @@ def in_worker(module: str) -> Callable[[Hook], Hook]:
     return register
 
 
+@functools.cache
 def adapt_to_worker() -> None:
     """Have this process run the functions that are marked `in_worker`."""
 

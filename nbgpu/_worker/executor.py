@@ -25,7 +25,7 @@ from nbgpu._tracking import current
 from nbgpu._transfer.pickling.definitions import import_path
 from nbgpu._transfer.pickling.exceptions import pack_error
 from nbgpu._util.frames import trimmed
-from nbgpu._worker import debugger, exiting, outcomes, warming
+from nbgpu._worker import debugger, exiting, outcomes, threads, warming
 from nbgpu._worker.cached_calls import CachedCalls
 from nbgpu._worker.interrupts import Interrupts
 from nbgpu._worker.metrics import MetricsRecorder
@@ -144,6 +144,10 @@ class Executor:
         finally:
             self.close(plan.call, undo=has_failed)
         return None
+
+    def share_cores(self, variables: dict[str, str]) -> None:
+        """Take other numbers of threads, as the pool has another size."""
+        self._surroundings.replace_own(variables, threads.follow_variables)
 
     def warm_up(self, request: m.WarmUp) -> None:
         """Get ready for a running call, so that none of its items waits for this worker's start."""

@@ -17,6 +17,10 @@ def forget(key: bytes) -> None:
     _kept.pop(key, None)
 
 
+def forget_all() -> None:
+    _kept.clear()
+
+
 class GpuBlocks:
     """Some blocks of a graph on the worker's GPUs, with a checksum of each as it was opened.
 

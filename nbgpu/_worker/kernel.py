@@ -8,6 +8,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from nbgpu._util.libraries import require
@@ -29,11 +30,16 @@ def _without_debugpy() -> Iterator[None]:
 with _without_debugpy():
     import ipykernel.debugger  # noqa: F401
     import zmq
+    from ipykernel.comm import CommManager
+    from ipykernel.compiler import XCachingCompiler
     from ipykernel.iostream import IOPubThread
     from ipykernel.kernelapp import IPKernelApp
+    from ipykernel.zmqshell import ZMQInteractiveShell
     from IPython.core.history import HistoryManager
     from IPython.core.interactiveshell import InteractiveShell
     from traitlets.config import Config
+
+_HISTORY = {"enabled": False, "hist_file": ":memory:"}
 
 
 def _skip(*args: Any, **kwargs: Any) -> None:
@@ -64,14 +70,33 @@ class _WorkerApp(IPKernelApp):
         self.iopub_socket = self.iopub_thread.background_socket
 
 
-def start_kernel(folder: str) -> InteractiveShell:
-    """Make this process a kernel with its files in `folder`. The caller's loop stands in for its own."""
+def start_shell(folder: str) -> None:
+    """Give this process the shell that its forks' kernels will have. It starts no thread.
+
+    Many libraries decide how to display things as they are imported, by the shell that they find.
+    """
+    comms = CommManager()  # type: ignore[no-untyped-call]  # Widgets register with it.
+    home, path = _own_folder(folder), list(sys.path)
+    with _environment(IPYTHONDIR=home, VIRTUAL_ENV=None):
+        ZMQInteractiveShell.instance(
+            config=Config(HistoryManager=_HISTORY, IPKernelApp={}),
+            kernel=SimpleNamespace(comm_manager=comms),
+            compiler_class=XCachingCompiler,
+        )
+    sys.path[:] = path
+
+
+def _own_folder(folder: str) -> str:
     home = os.path.join(folder, str(os.getpid()))
     os.makedirs(home, mode=0o700, exist_ok=True)
-    on_windows = sys.platform == "win32"
-    history = {"enabled": False, "hist_file": ":memory:"}
+    return home
+
+
+def start_kernel(folder: str) -> InteractiveShell:
+    """Make this process a kernel with its files in `folder`. The caller's loop stands in for its own."""
+    home, on_windows = _own_folder(folder), sys.platform == "win32"
     options: dict[str, Any] = {
-        "config": Config(HistoryManager=history),
+        "config": Config(HistoryManager=_HISTORY),
         "transport": "tcp" if on_windows else "ipc",
         "ip": "127.0.0.1" if on_windows else os.path.join(home, "ipc"),
         "connection_dir": home,
@@ -82,13 +107,14 @@ def start_kernel(folder: str) -> InteractiveShell:
     # An override or an option that the library has renamed would be ignored without a word.
     overrides = [name for name in vars(_WorkerApp) if not name.startswith("__")]
     require(IPKernelApp, *overrides, *options, "iopub_port", "iopub_thread", "iopub_socket")
-    require(HistoryManager, *history)
+    require(HistoryManager, *_HISTORY)
     path = list(sys.path)
     with _environment(IPYTHONDIR=home, VIRTUAL_ENV=None):
         app = _WorkerApp.instance(**options)
         app.initialize([])  # type: ignore[no-untyped-call]
     sys.path[:] = path
     assert isinstance(app.shell, InteractiveShell)
+    app.shell.parent = app.shell.kernel = app.kernel  # type: ignore[attr-defined]  # It may be `start_shell`'s.
     return app.shell
 
 

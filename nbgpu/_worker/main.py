@@ -17,10 +17,10 @@ from nbgpu._transfer.memory import mapping_cache
 from nbgpu._transfer.pickling import child_processes
 from nbgpu._util import libraries
 from nbgpu._util.import_hooks import when_imported
-from nbgpu._worker import debugger, gpu_blocks
+from nbgpu._worker import debugger, gpu_blocks, threads
 from nbgpu._worker.executor import Executor
 from nbgpu._worker.interrupts import Interrupts
-from nbgpu._worker.kernel import start_kernel
+from nbgpu._worker.kernel import start_kernel, start_shell
 from nbgpu._worker.log_records import send_record
 from nbgpu._worker.output import RichOutput
 from nbgpu._worker.questions import Questions
@@ -28,6 +28,17 @@ from nbgpu._worker.questions import Questions
 _TIDY_AFTER = 0.02  # seconds without work; futures and loops of calls come quicker, and reuse the memory
 
 _Handlers = dict[type, Callable[[Any], None]]  # for the messages that cannot wait until the item has ended
+
+
+_has_imports = False  # This process has the notebook's libraries, from before it was a worker.
+
+
+def before_imports(folder: str) -> None:
+    """Prepare an importer, so that the notebook's libraries find there what they would in a worker."""
+    global _has_imports
+    _has_imports = True
+    start_shell(folder)
+    libraries.adapt_to_worker()
 
 
 def serve(link: Link) -> None:
@@ -39,6 +50,7 @@ def serve(link: Link) -> None:
     debugger.refuse_prompts()
     child_processes.carry_definitions()
     libraries.adapt_to_worker()
+    threads.follow_variables()
     at_once: _Handlers = {
         m.Halt: lambda halt: interrupts.halt(*halt),
         m.Answer: questions.answer,
@@ -90,13 +102,20 @@ def _handle(message: object, link: Link, executor: Executor) -> bool:
         case m.Verify(call):
             executor.verify(call)
             link.send(m.Verified(call))
+        case m.Release(call):
+            executor.close(call, undo=False)
+            gpu_blocks.forget_all()
+            executor.tidy()
+            link.send(m.Verified(call))
+        case m.Threads(variables):
+            executor.share_cores(variables)
         case m.WarmUp():
             executor.warm_up(message)
         case m.Finish():
             executor.finish()
             return False
         case m.Ping():
-            link.send(m.Ready())
+            link.send(m.Ready(_has_imports))
         case m.KeepNames(steps):
             executor.keep_names(steps)
         case m.LeaveGroup(workers):

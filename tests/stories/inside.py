@@ -54,21 +54,14 @@ __import__("nbgpu").default_pool()._workers._lasting.__init__()
 
 # The template of later pools does not import torch, which takes most of a start. A worker still can.
 POOLS_WITHOUT_TORCH = """
-from nbgpu._backends.local import backend as _backend
+from nbgpu._backends.local import launcher as _backend
 _backend.template_modules = lambda usual=_backend.template_modules: usual()[-1:]
 del _backend
 """
 
 
-# A panel is drawn at each refresh, and each drawing samples the GPUs' load.
-REDRAW_AT_ONCE = "\n".join(
-    _set("nbgpu._display.live_panel", name, value)
-    for name, value in {"QUICK_SECONDS": 0, "_SHORTEST_PAUSE": 0, "_BYTES_PER_SECOND": 10**9}.items()
-)
-
-
-def idle_gpu_advice_after(seconds):
-    return _set("nbgpu._calls.idle_gpu", "_LONG", seconds)
+def end_added_workers_after(seconds):
+    return _set("nbgpu._engine.autoscaler", "_IDLE", seconds)
 
 
 def kill_stopping_items_after(seconds):

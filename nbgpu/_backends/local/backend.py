@@ -1,10 +1,6 @@
 """The backend that starts a pool's workers on this machine."""
 
-import atexit
-import contextlib
-import importlib.util
 import os
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -12,74 +8,23 @@ from typing import Any
 import psutil
 
 from nbgpu import _devices as devices
-from nbgpu._backends.interface import Exit, Listener, Worker
-from nbgpu._backends.local.folder import make_folder, remove_folder
-from nbgpu._backends.local.relay import FailedWorker, could_not_start
+from nbgpu._backends.interface import Listener, Worker, gpus_of
+from nbgpu._backends.local import launcher
+from nbgpu._backends.local.launcher import Launcher
 from nbgpu._devices import Gpu, placement
 from nbgpu._devices.placement import GpuAssignment
-from nbgpu._environment import context, seeds
+from nbgpu._environment import context
 from nbgpu._protocol.messages import Hello
 from nbgpu._transfer.memory.gpu_map import usual_places
 from nbgpu._transfer.memory.payload import Route, best_route
-from nbgpu._util.errors import OptionError, warn
-
-if sys.platform == "win32":
-    from nbgpu._backends.local.windows.spawner import Spawner
-else:
-    from nbgpu._backends.local.posix.spawner import Spawner
-
-ENTRY = "nbgpu._worker.main:serve"
-
-
-class Launcher:
-    """Starts workers that share one environment, and sees to it that none outlives this process.
-
-    Each worker calls `entry`, given as "module:function", with its `Link`. On Linux the modules in
-    `preload` are imported once, and workers are forked from the process that holds them.
-    """
-
-    def __init__(self, env: Mapping[str, str], *, entry: str, preload: Sequence[str] = ()) -> None:
-        self.is_closed = False
-        self._owner = os.getpid()
-        self.folder: str | None = None
-        self._spawner: Spawner | None = None
-        self._failure = Exit("could not start: its launcher was closed")
-        try:
-            with contextlib.ExitStack() as cleanup:
-                cleanup.callback(remove_folder, folder := make_folder())
-                self._spawner, self.folder = Spawner(env, entry, preload, folder), folder
-                cleanup.pop_all()
-        except (OSError, ValueError) as error:
-            self._failure = Exit(could_not_start(error))
-        else:
-            atexit.register(self.close)
-
-    @property
-    def alive(self) -> bool:
-        spawner = self._spawner
-        return spawner is not None and os.getpid() == self._owner and spawner.alive
-
-    def start(self, listener: Listener, *, env: Mapping[str, str] = {}) -> Worker:
-        """Return at once. A failure to start reaches the listener as the worker's exit."""
-        spawner = self._spawner
-        if spawner is None:
-            return FailedWorker(listener, self._failure)
-        try:
-            return spawner.start(listener, env)
-        except (OSError, ValueError) as error:
-            return FailedWorker(listener, Exit(could_not_start(error)))
-
-    def close(self) -> None:
-        """Kill all workers and what they started, and remove their folder."""
-        self.is_closed = True
-        spawner, self._spawner = self._spawner, None
-        if spawner is not None and os.getpid() == self._owner:
-            atexit.unregister(self.close)
-            spawner.close()
+from nbgpu._util.errors import warn
 
 
 class LocalBackend:
-    """Workers on this machine, with the user's `variables`. If `unpinned`, they see every GPU."""
+    """Workers on this machine, with the user's `variables`.
+
+    If `unpinned`, they see every GPU. If the pool `grows`, the notebook's imports are made for further ones.
+    """
 
     is_local = is_intact = True
 
@@ -92,18 +37,22 @@ class LocalBackend:
         sharing_cores: int | None = None,
         unpinned: bool = False,  # each one's own GPU is then its current one
         torch_first: bool = False,
+        grows: bool = False,
     ) -> None:
         self.assignments = assignments
         self.notebook_gpus = notebook_gpus
         self._variables = variables
         self._unpinned = unpinned
-        self._threads = placement.thread_variables(
-            sharing_cores or len(assignments), {**os.environ, **variables}
-        )
-        self._environ = {**os.environ, **self._threads, "PYTHONHASHSEED": seeds.hash_seed()}
+        self.added: dict[int, GpuAssignment] = {}
+        self._threads = self.thread_variables(sharing_cores or len(assignments))
         # The user's variables must be set before anything is imported, which rules out a template.
-        self._preload = template_modules() if torch_first or not variables else ()
-        self._launcher: Launcher | None = None
+        self._preload = launcher.template_modules() if torch_first or not variables else ()
+        forks = launcher.can_fork(self._preload)
+        self._environ = launcher.forking_environment() if forks else launcher.environment(self._threads)
+        # A library may note what GPUs there are as it is imported, and an importer sees one if there is any.
+        self._takes_imports = not variables and len(assignments[0]) == min(len(notebook_gpus), 1)
+        self._follows_imports = grows
+        self._launcher = launcher.standby.take() if self._takes_imports and forks else None
         self._processes: dict[int, psutil.Process] = {}
         for name, value in devices.pinning(self._visible(0)).items() if variables else ():
             if variables.get(name, value) != value:
@@ -112,12 +61,19 @@ class LocalBackend:
                     "each worker its GPUs. Leave it out, and choose GPUs with gpus (--gpus)."
                 )
 
-    def start(self, index: int, listener: Listener) -> Worker:
+    def start(self, index: int, listener: Listener, *, with_imports: bool) -> Worker:
         # One that was closed as the interpreter exits must not be replaced.
         if self._launcher is None or not (self._launcher.alive or self._launcher.is_closed):
             self.close()
-            self._launcher = Launcher(self._environ, entry=ENTRY, preload=self._preload)
-        return self._launcher.start(listener, env=self._own_variables(index))
+            self._launcher = Launcher(self._environ, entry=launcher.ENTRY, preload=self._preload)
+        with_imports &= self._takes_imports
+        worker = self._launcher.start(listener, env=self._own_variables(index), with_imports=with_imports)
+        if with_imports and self._follows_imports and index >= len(self.assignments) - 1:
+            self._launcher.follow_imports()  # Only now, so that the first workers need not wait for them.
+        return worker
+
+    def thread_variables(self, workers: int) -> dict[str, str]:
+        return placement.thread_variables(workers, {**os.environ, **self._variables})
 
     @property
     def folder(self) -> str | None:
@@ -125,7 +81,7 @@ class LocalBackend:
         return self._launcher.folder if self._launcher else None
 
     def hello(self, index: int, workers: int) -> Hello:
-        assignment = self._assignment(index)
+        assignment = gpus_of(self, index)
         own = tuple(map(self._visible(index).index, assignment))
         usual = usual_places([_indices(each) for each in self.assignments], _indices(self.notebook_gpus))
         return Hello(index, workers, _indices(assignment), own, usual, self._own_variables(index))
@@ -141,7 +97,7 @@ class LocalBackend:
         return _tried(best_route(frozenset([gpu.uuid if gpu else None])), self.assignments)
 
     def describe(self, index: int, worker: Worker) -> dict[str, Any]:
-        if assignment := self._assignment(index):
+        if assignment := gpus_of(self, index):
             now = [devices.usage(gpu, worker.pid) for gpu in assignment]
             return {
                 "gpu": assignment[0].index,
@@ -165,11 +121,8 @@ class LocalBackend:
         if self._launcher is not None:
             self._launcher.close()
 
-    def _assignment(self, index: int) -> GpuAssignment:
-        return self.assignments[index % len(self.assignments)]
-
     def _visible(self, index: int) -> GpuAssignment:
-        return tuple(self.notebook_gpus) if self._unpinned else self._assignment(index)
+        return tuple(self.notebook_gpus) if self._unpinned else gpus_of(self, index)
 
     def _own_variables(self, index: int) -> dict[str, str]:
         visible = self._visible(index)
@@ -194,13 +147,3 @@ def _indices(gpus: Iterable[Gpu]) -> tuple[int, ...]:
 
 def _if_known(combine: Callable[[list[Any]], float], values: list[Any]) -> float | None:
     return None if None in values else combine(values)
-
-
-def template_modules() -> tuple[str, ...]:
-    """What a template imports before it forks workers. With none, each worker is spawned."""
-    start = os.environ.get("NBGPU_START", "")
-    if start not in ("", "spawn"):
-        raise OptionError(f"NBGPU_START is {start!r}. Set it to 'spawn', or unset it.")
-    has_torch = "torch" in sys.modules or importlib.util.find_spec("torch") is not None
-    libraries = ("torch", "numpy.random") if has_torch else ()
-    return () if start else (*libraries, ENTRY.partition(":")[0])

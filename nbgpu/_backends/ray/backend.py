@@ -47,6 +47,7 @@ class RayBackend:
     ) -> None:
         reservation.check_options(processes, gpus, per_gpu)
         self.notebook_gpus: Sequence[Gpu] = visible_gpus()
+        self.added: dict[int, GpuAssignment] = {}
         self._variables = dict(variables)
         self._hash_seed = seeds.hash_seed()
         self._hosts: dict[int, HostProxy] = {}
@@ -72,7 +73,7 @@ class RayBackend:
     def is_intact(self) -> bool:
         return self._shared.is_open and all(self._shared.reservation.placed())
 
-    def start(self, index: int, listener: Listener) -> Worker:
+    def start(self, index: int, listener: Listener, *, with_imports: bool) -> Worker:
         """Start a worker in the slot's actor, or in a new actor if the slot has none or has lost it."""
         worker = self._hosts[index].start(listener) if index in self._hosts else None
         if worker is None:
@@ -83,6 +84,9 @@ class RayBackend:
             worker = self._hosts[index].start(listener)
         assert worker is not None
         return worker
+
+    def thread_variables(self, workers: int) -> dict[str, str]:
+        return {}  # Each actor knows its own node's cores.
 
     def hello(self, index: int, workers: int) -> Hello:
         gpus = tuple(gpu.index for gpu in self.assignments[index])

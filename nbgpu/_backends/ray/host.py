@@ -95,7 +95,7 @@ class Host:
     def _start(self, number: int, slot: int) -> None:
         with self._changed:  # so that its exit cannot come first
             self._slot = slot
-            self._workers[number] = self._backend.start(slot, _Listener(self, number))
+            self._workers[number] = self._backend.start(slot, _Listener(self, number), with_imports=False)
         if self._backend.folder:  # It is removed even if Ray kills this process.
             self._mirror.move_to(Path(self._backend.folder, "modules"))
 

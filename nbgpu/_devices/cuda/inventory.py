@@ -10,8 +10,9 @@ import itertools
 import os
 import re
 import sys
+import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -32,6 +33,7 @@ READ_ANEW = "PYTORCH_NVML_BASED_CUDA_CHECK"  # torch reads it at each use; impor
 _ORDER = "CUDA_DEVICE_ORDER"
 _HOST_PID_NAMESPACE = 0xEFFFFFFC  # Linux gives the first namespace this fixed inode.
 _HOLDERS_SHOWN = 6
+_LATELY, _COMPUTING = 1.0, 5  # seconds, and the percent of them
 
 
 @dataclass(frozen=True)
@@ -109,6 +111,11 @@ def pinning(gpus: Sequence[Gpu]) -> dict[str, str]:
     # Windows has no empty variables.
     mask = ",".join(gpu.uuid for gpu in gpus) or ("-1" if sys.platform == "win32" else "")
     return {MASK: mask, through_torch.HIP_MASK: mask or "-1"} if through_torch.is_rocm() else {MASK: mask}
+
+
+def without_starting(environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables with which torch finds one GPU, as in a worker, and does not start CUDA to look."""
+    return {MASK: environ.get(MASK, "0").partition(",")[0], READ_ANEW: "1"}
 
 
 def _numbers(inventory: _Inventory | None, mask: str | None) -> dict[str, int]:
@@ -222,6 +229,26 @@ def is_exclusive(gpu: Gpu) -> bool:
     """Whether NVML says that only one process at a time can use it."""
     mode = _ask(lambda: pynvml.nvmlDeviceGetComputeMode(_handle_of(gpu)))
     return bool(mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
+
+
+def is_used_by_others(gpu: Gpu, own: Set[int], load_before: float | None) -> bool:
+    """Whether a process is computing on the GPU that is not among `own`, the ids of those that may be.
+
+    Where NVML does not tell who computes, it is taken to be so if another process holds memory there, and
+    the GPU had a load before our work began.
+    """
+    handle = _ask(_handle_of, gpu)
+    holding = _ask(_memory_by_pid, handle) or {} if handle else {}
+    pids_are_ours = _in_host_namespace() or not own.isdisjoint(holding)
+    if not (holding.keys() - own if pids_are_ours else len(holding) > len(own)):
+        return False
+    try:
+        samples = pynvml.nvmlDeviceGetProcessUtilization(handle, int((time.time() - _LATELY) * 1e6))
+    except pynvml.NVMLError as error:
+        has_no_samples = error.value == pynvml.NVML_ERROR_NOT_FOUND
+        return not has_no_samples and (load_before or 0) > 0
+    computing = {sample.pid for sample in samples if sample.smUtil >= _COMPUTING} & holding.keys()
+    return bool(computing - own) if pids_are_ours else bool(computing) and (load_before or 0) > 0
 
 
 def holders(gpu: Gpu, known: Mapping[int, str]) -> str:

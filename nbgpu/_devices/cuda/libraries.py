@@ -29,6 +29,11 @@ def current_gpu() -> int:
     return int(cuda.current_device()) if (cuda := started()) else 0
 
 
+def has_started() -> bool:
+    """Whether anything has started CUDA in this process, so that a fork of it could not use a GPU."""
+    return bool(started()) or driver.devices_in_use() is not None
+
+
 def has_context(index: int) -> bool:
     """Whether this process has started CUDA on that GPU. Asking starts nothing."""
     if (library := driver.library()) is None:

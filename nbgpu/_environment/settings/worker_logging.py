@@ -28,6 +28,7 @@ class WorkerLogging:
         self._own_levels: set[str] = set()  # the loggers whose level a setup cell has changed
         self._own_handlers: list[logging.Handler] = []  # those that setup cells have left on the root
         self._made_by: weakref.WeakKeyDictionary[logging.Handler, str] = weakref.WeakKeyDictionary()
+        self._made_by.update(dict.fromkeys(_handlers(), "nbgpu"))  # by the imports before its start
         self._pid = os.getpid()
         self._call_handlers = logging.Logger.callHandlers
         # A handler would miss the records of the loggers that do not propagate.

@@ -49,6 +49,12 @@ class WorkerSettings:
         for library in self._libraries:
             library.keep_changes()
 
+    def change_defaults(self, change: Callable[[], None]) -> None:
+        """Call a function between two items. What it sets counts as the libraries' defaults from now on."""
+        change()
+        for library in self._libraries:
+            library.take_as_defaults()
+
     @contextlib.contextmanager
     def importing(self, module: str) -> Iterator[None]:
         """A block around an import, after which the settings that it made are not taken for the item's.
@@ -137,6 +143,11 @@ class _Library:
 
     def keep_changes(self) -> None:
         self._own |= self.changes()
+
+    def take_as_defaults(self) -> None:
+        if changes := self.changes():
+            self._defaults |= changes
+            self.apply()
 
     def after_import(self, module: str, before: Settings, is_repeat: bool) -> None:
         """Sort out what an import has set.

@@ -69,7 +69,7 @@ class RoundFiles:
                 self._clear(key)
             elif is_for_turn:
                 self._note_wait(index, key)
-        is_stuck = len(waiting) >= self._call.engine.workers.size and min(waiting, default=turn) > turn
+        is_stuck = len(waiting) >= self._call.engine.workers.busy and min(waiting, default=turn) > turn
         self._stuck_since = (self._stuck_since or monotonic()) if is_stuck and not self._window.due else None
         if self._stuck_since and monotonic() > self._stuck_since + _STUCK:
             self._evict([max(waiting)], waiting[max(waiting)].key)

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from nbgpu._backends.local.backend import Launcher
+from nbgpu._backends.local.launcher import Launcher
 from tests.backends.local.puppet import ENTRY, MODULE, Puppet
 
 WAYS = {"spawned": ()} | ({"forked": (MODULE,)} if sys.platform == "linux" else {})

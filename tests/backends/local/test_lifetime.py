@@ -13,7 +13,7 @@ from tests.kernel import is_running, wait_until
 
 OWNER = '''
 import os, signal, sys
-from nbgpu._backends.local.backend import Launcher
+from nbgpu._backends.local.launcher import Launcher
 from tests.backends.local.puppet import ENTRY, Puppet
 
 signal.signal(signal.SIGINT, lambda *_: None)

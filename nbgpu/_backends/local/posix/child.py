@@ -11,6 +11,7 @@ import socket
 import sys
 import termios
 import threading
+import traceback
 from collections.abc import Mapping
 from typing import NamedTuple, NoReturn
 
@@ -18,6 +19,8 @@ from nbgpu import _devices as devices
 from nbgpu._backends.local import boot, shared_status
 from nbgpu._backends.local.channel import Channel
 from nbgpu._backends.local.link import Link, run_entry
+from nbgpu._backends.local.posix import processes
+from nbgpu._devices import placement
 from nbgpu._util.process import Descriptor
 
 _ZERO = bytes(4)
@@ -37,22 +40,48 @@ class StartRequest(NamedTuple):
     shared_status: Descriptor
     outputs: tuple[Descriptor, ...]  # the write ends of the pipes for stdout and stderr
     read_ends: tuple[Descriptor, ...]  # their read ends, only to ask how much is unread
+    with_imports: bool  # it may begin with the notebook's libraries
 
 
-def run(request: StartRequest, folder: str, entry: str, *, forked: bool) -> NoReturn:
-    """Become the worker: if `forked` with the modules that the template has, else as a new interpreter."""
-    for spare in (request.status, *request.outputs):
-        os.close(spare.number)  # once only: this process never leaves the frame that owns the request
+class Home(NamedTuple):
+    """What all of a template's descendants have in common."""
+
+    template: int  # its process id
+    folder: str
+    entry: str
+
+
+def run(request: StartRequest, home: Home, *, forked: bool) -> NoReturn:
+    """Become the worker: if `forked` with the modules that this process has, else as a new interpreter.
+
+    It must be a child of the template, and hold nothing of another worker's.
+    """
+    try:
+        os.setsid()
+        processes.die_with(home.template)
+        processes.adopt_orphans()  # so the template inherits them only when this worker ends
+        for target, pipe in enumerate(request.outputs, start=1):
+            os.dup2(pipe.number, target)
+            os.close(pipe.number)  # once only: this process never leaves the frame that owns the request
+        with socket.socket(fileno=request.status.number) as status:
+            Channel(status).send(os.getpid())  # fails if the notebook has given this worker up
+        _start(request, home, forked=forked)
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _start(request: StartRequest, home: Home, *, forked: bool) -> NoReturn:
     numbers = [
         descriptor.number for descriptor in (request.channel, request.shared_status, *request.read_ends)
     ]
     if forked:
         os.environ.update(request.env)
         _reseed()
-        main(folder, entry, *numbers)
+        main(home.folder, home.entry, *numbers)
     for number in numbers:
         os.set_inheritable(number, True)
-    command = boot.command(f"{__name__}:main", folder, entry, *numbers)
+    command = boot.command(f"{__name__}:main", home.folder, home.entry, *numbers)
     os.execve(command[0], command, {**os.environ, **request.env})
 
 
@@ -92,12 +121,16 @@ def preload(modules: list[str]) -> bool:
             importlib.import_module(name)
     gc.freeze()  # or each worker's collector would touch, and so copy, every page
     gc.enable()
-    return threading.active_count() == 1 and not devices.started()
+    return threading.active_count() == 1 and not devices.has_started()
 
 
 def can_still_set(env: Mapping[str, str]) -> bool:
-    """Whether these variables would take effect in this process, so that no new interpreter is needed."""
-    return not any(name.startswith(_READ_EARLY) and os.environ.get(name) != env[name] for name in env)
+    """Whether these variables would take effect in this process, so that no new interpreter is needed.
+
+    A worker sees to the numbers of threads itself.
+    """
+    early = [name for name in env if name.startswith(_READ_EARLY) and name not in placement.THREAD_VARIABLES]
+    return all(os.environ.get(name) == env[name] for name in early)
 
 
 def _reseed() -> None:

@@ -15,14 +15,18 @@ _PR_SET_CHILD_SUBREAPER = 36
 _SYS_PIDFD_OPEN = 434
 
 
-def _prctl(option: int, value: int) -> None:
-    if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(option, *map(ctypes.c_ulong, (value, 0, 0, 0)))
+def _prctl(option: int, value: int) -> bool:
+    """Set an option of this process. Say whether the system has it."""
+    arguments = map(ctypes.c_ulong, (value, 0, 0, 0))
+    return sys.platform == "linux" and bool(ctypes.CDLL(None).prctl(option, *arguments) == 0)
 
 
-def adopt_orphans() -> None:
-    """Become the parent of any descendant whose own parent ends, so that none slips out of the tree."""
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+def adopt_orphans() -> bool:
+    """Become the parent of any descendant whose own parent ends, so that none slips out of the tree.
+
+    Say whether the system allows that.
+    """
+    return _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def die_with(parent: int, number: int = signal.SIGKILL) -> None:

@@ -17,6 +17,7 @@ from nbgpu._backends.interface import Exit, Listener, Worker
 from nbgpu._backends.local import boot, shared_status
 from nbgpu._backends.local.channel import Channel, Sender
 from nbgpu._backends.local.folder import remove_folder
+from nbgpu._backends.local.import_log import Imports
 from nbgpu._backends.local.posix.child import StartRequest
 from nbgpu._backends.local.posix.processes import signal_group
 from nbgpu._backends.local.relay import (
@@ -72,8 +73,12 @@ class Spawner:
     def alive(self) -> bool:
         return self._cause is None
 
-    def start(self, listener: Listener, env: Mapping[str, str]) -> Worker:
-        return LocalWorker(listener, env, self._folder, self._submit, self._explain_loss)
+    def start(self, listener: Listener, env: Mapping[str, str], *, with_imports: bool) -> Worker:
+        return LocalWorker(listener, env, with_imports, self._folder, self._submit, self._explain_loss)
+
+    def send_imports(self, imports: Imports | None) -> None:
+        """Tell the template of the notebook's imports, as a `Follower` is told."""
+        self._sender.send(imports)
 
     def close(self) -> None:
         self._stop("was stopped")
@@ -124,6 +129,7 @@ class LocalWorker(RelayedWorker):
         self,
         listener: Listener,
         env: Mapping[str, str],
+        with_imports: bool,
         folder: str,
         submit: Callable[[StartRequest], Callable[[], object]],
         explain_loss: Callable[[], Exit],
@@ -147,7 +153,9 @@ class LocalWorker(RelayedWorker):
             self._channel = Channel(connection)
             self._relay = Relay(listener, self._shared_status, self.kill)
             self._sender = Sender(connection, self._on_send_error)
-            request = StartRequest(dict(env), their_status, their_connection, memory, outputs, read_ends)
+            request = StartRequest(
+                dict(env), their_status, their_connection, memory, outputs, read_ends, with_imports
+            )
             self._release_request = submit(request)
             threading.Thread(target=self._watch, name="nbgpu-worker", daemon=True).start()
             cleanup.pop_all()

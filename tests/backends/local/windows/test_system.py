@@ -7,7 +7,7 @@ import venv
 
 import pytest
 
-from nbgpu._backends.local.backend import Launcher
+from nbgpu._backends.local.launcher import Launcher
 from nbgpu._backends.local.windows import system
 from tests.backends.local.puppet import ENTRY, PATIENCE, ROOT, Puppet
 
@@ -48,7 +48,7 @@ def test_workers_of_a_virtual_environment_run_in_it(tmp_path):
     venv.create(tmp_path, system_site_packages=True)
     script = """
 import os
-from nbgpu._backends.local.backend import Launcher
+from nbgpu._backends.local.launcher import Launcher
 from tests.backends.local.puppet import ENTRY, Puppet
 puppet = Puppet(Launcher(os.environ, entry=ENTRY))
 print(puppet.ask("send(sys.prefix)"), puppet.ask("send(os.getpid())") == puppet.worker.pid)
