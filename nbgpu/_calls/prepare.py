@@ -178,7 +178,10 @@ def _copy_data(
     add_module_state(graph, lasting.code.values())
     add_patches(graph, is_lasting=request.stores is not None)
     all_drafts = [graph.draft(), *drafts.values()]
-    (shared, *packed), lent = make_payloads(all_drafts, graph.route, again=True)
+    of_items = (("items", view) for draft in drafts.values() for view in draft.views)
+    (shared, *packed), lent = make_payloads(
+        all_drafts, graph.route, again=True, labels=lambda: [*graph.labelled_views(), *of_items]
+    )
     payloads = list(items)
     for position, payload in zip(drafts, packed, strict=True):
         payloads[position] = payload

@@ -30,6 +30,7 @@ from nbgpu._objects.blame import blame
 from nbgpu._objects.kinds import is_inert
 from nbgpu._protocol.messages import Entry
 from nbgpu._transfer.memory.payload import Route
+from nbgpu._transfer.memory.regions import View
 from nbgpu._transfer.memory.routing import Draft
 from nbgpu._transfer.pickling.pickler import is_bulky, is_plain
 from nbgpu._transfer.pickling.serializer import Serializer
@@ -177,6 +178,11 @@ class Graph(Serializer):
 
     def entry_of_view(self, number: int) -> int:
         return bisect.bisect_right(self.starts, number, key=lambda start: start[0]) - 1
+
+    def labelled_views(self) -> Iterator[tuple[str, View]]:
+        """Each view, after what messages call its entry."""
+        entries = self.entries()
+        return ((entries[self.entry_of_view(at)].label, view) for at, view in enumerate(self._views))
 
     def add_cell(self, reads: Mapping[str, frozenset[str]], facts: Facts) -> None:
         """Add what a cell reads. Functions do not need the names that it has assigned before calling them."""

@@ -17,7 +17,7 @@ from nbgpu._devices import host
 from nbgpu._protocol.messages import ITEM, SHARED
 from nbgpu._transfer.memory.payload import Payload, ViewLocation
 from nbgpu._transfer.memory.regions import View
-from nbgpu._transfer.memory.routing import Draft, make_payloads
+from nbgpu._transfer.memory.routing import make_payloads
 from nbgpu._transfer.pickling.definitions import is_import
 from nbgpu._transfer.pickling.pickler import is_plain
 from nbgpu._transfer.pickling.preamble import Preamble
@@ -110,7 +110,7 @@ class LatePacker:
         self._generators.note(graph, label)
         for name, description in graph.shared_state.items():
             self.shared_state.setdefault(description, name)
-        return self._ship(graph.draft())
+        return self._ship(graph)
 
     def _variables_to_resend(self) -> list[str]:
         guard = self._guard
@@ -125,14 +125,16 @@ class LatePacker:
     def _is_view_as_sent(self, number: int) -> bool:
         return self._guard.is_unchanged(self.graph.entry_of_view(number))
 
-    def _ship(self, draft: Draft) -> Payload:
+    def _ship(self, graph: Graph) -> Payload:
         """Copy the item's own memory. Its views of the graph's unchanged memory only point there."""
+        draft = graph.draft()
         in_graph = self._memory.locate(draft.views) if self._memory else {}
         views = [view for position, view in enumerate(draft.views) if position not in in_graph]
         earlier, self._addresses = self._addresses, {view.address for view in views}
         # Memory that only one item has would push the captured arrays out of what is kept between calls.
         again, route = bool(earlier & self._addresses), self.graph.route.by_host()
-        payload = make_payloads([draft._replace(views=views)], route, again=again).payloads[0]
+        own_draft = draft._replace(views=views)
+        payload = make_payloads([own_draft], route, again=again, labels=graph.labelled_views).payloads[0]
         own = iter(payload.locations)
         return payload._replace(locations=[in_graph.get(at) or next(own) for at in range(len(draft.views))])
 

@@ -33,6 +33,8 @@ class Unnamed:
             graph.captured[name] = self.definitions[name]
             graph.add(name, self.definitions[name], name)
             graph.add(SHARED, Preamble(graph.sources, graph.submodules()), name)
-            return make_payloads([graph.draft()], graph.route, again=False).payloads[0]
+            return make_payloads(
+                [graph.draft()], graph.route, again=False, labels=graph.labelled_views
+            ).payloads[0]
         except Exception as error:  # The worker is waiting for an answer.
             return str(error) if isinstance(error, TransferError) else type_and_text(error)

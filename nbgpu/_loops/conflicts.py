@@ -82,7 +82,7 @@ def transfer_conflict(error: BaseException, remedy: Remedy) -> Conflict:
     sentence = str(error).partition("\n")[0].rstrip(".")
     reason = sentence[0].lower() + sentence[1:] if sentence[1].islower() else sentence
     names = [error.variable] if error.variable.isidentifier() else []
-    advice = "Make it inside the loop, or use only the parts of it that you need."
+    advice = error._advice or "Make it inside the loop, or use only the parts of it that you need."
     return Conflict(reason, names, remedy, advice=advice, error=TransferError)
 
 

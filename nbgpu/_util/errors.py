@@ -36,6 +36,8 @@ class TransferError(Error, pickle.PicklingError):
     variable: str = ""
     """The notebook's variable that cannot be sent, if it is one."""
 
+    _advice: str = ""  # what a whole loop is to suggest, if not the usual
+
 
 class OptionError(Error, ValueError):
     """An option has a value that cannot work. The magics show it as a `UsageError`."""

@@ -44,6 +44,25 @@ sys.chosen = 0
 """
 
 
+def host_memory_for_copies(size):
+    """The process has `size` bytes of host memory free, less its segments, until `REAL_HOST_MEMORY`."""
+    return f"""
+from nbgpu._devices import host_memory as _memory
+from nbgpu._transfer.memory import payload as _payload, room as _room, segments as _segments
+_segments.forget_all()
+vars(_memory).setdefault("real", (_memory.available, _room._PATIENCE))
+_memory.available = lambda held=_payload.open_segments: {size} - sum(each.size for each in list(held))
+_room._PATIENCE = 0.2
+"""
+
+
+REAL_HOST_MEMORY = """
+from nbgpu._devices import host_memory as _memory
+from nbgpu._transfer.memory import room as _room
+_memory.available, _room._PATIENCE = vars(_memory).pop("real", (_memory.available, _room._PATIENCE))
+"""
+
+
 # Shorter waits
 
 # Acts as `%gpu_pool stop` and a new start do, but forks the new workers from the template that is there.

@@ -149,6 +149,26 @@ def test_expandable_segments_cannot_be_shared_in_place_and_still_travel(new_note
     assert notebook.value("torch.equal(nbgpu.map(lambda j: X * j, [2])[0], X * 2)")
 
 
+@pytest.mark.parametrize("setting", ["expandable_segments:True", "backend:cudaMallocAsync"])
+def test_shared_data_that_must_be_copied_is_refused_only_where_the_copy_has_no_room(new_notebook, setting):
+    notebook = new_notebook(PYTORCH_CUDA_ALLOC_CONF=setting)
+    notebook.run("""
+%gpu_pool -n 1
+import nbgpu, torch
+X = torch.ones(1 << 30, dtype=torch.uint8, device="cuda")
+nbgpu.map(lambda _: torch.ones(1, device="cuda").sum().item(), [0])  # The worker's context needs room too.
+def all_but(mib):
+    return torch.empty(torch.cuda.mem_get_info()[0] - (mib << 20), dtype=torch.uint8, device="cuda")
+filler = all_but(600)""")
+    call = "%%gpu_map j in range(2) -o r --share X\nint(X[j])"
+    cell = notebook.fail(call)
+    assert cell.error == "TransferError" and "`X` (1.0 GiB)" in cell.message and setting in cell.message
+    notebook.run("del filler; torch.cuda.synchronize(); torch.cuda.empty_cache(); filler = all_but(1700)")
+    for _ in range(2):  # The second time, the worker's copy has taken most of that room.
+        notebook.run(call)
+        assert notebook.value("list(r)") == [1, 1]
+
+
 def test_cpu_workers_get_cuda_data_on_the_host(notebook):
     notebook.run("import torch; X = torch.ones(1_000_000, device='cuda'); where = X.device")
     notebook.run(

@@ -3,14 +3,17 @@
 import contextlib
 import ctypes
 import sys
+import weakref
 import zlib
 
 import pytest
 import torch
 
+from nbgpu import TransferError
 from nbgpu import _devices as devices
 from nbgpu._backends.local.backend import LocalBackend
-from nbgpu._devices import host
+from nbgpu._devices import host, host_memory
+from nbgpu._transfer.memory import room, segments
 from nbgpu._transfer.memory.buffers import BufferCache
 from nbgpu._transfer.memory.gpu_map import GpuMap
 from nbgpu._transfer.memory.payload import Route
@@ -101,6 +104,8 @@ class Sums:
 @pytest.fixture
 def gpus(monkeypatch):
     monkeypatch.setattr(gpu_blocks, "_kept", {})
+    monkeypatch.setattr(room, "_gpu_copies", {})
+    segments.forget_all()
     return Gpus(monkeypatch.setattr)
 
 
@@ -155,3 +160,61 @@ def test_shared_data_stays_for_the_next_call_only_on_the_gpu_where_that_wants_it
     first, second = opened(blocks, SPLIT)[0], opened(blocks, GATHERED)[0]
     assert gpus.seen(second) == [(0, 1), (0, 2)]
     assert [second[number] is first[number] for number in blocks] == [True, False]
+
+
+def send_one(gpus, storage, route, *, shared=True):
+    """The block of a variable `model`. It is on the host unless `gpus` has allocated it."""
+    view = View(
+        storage.data_ptr(), (len(storage),), (1,), 1, gpus.homes.get(storage.data_ptr()), storage, None
+    )
+    draft = Draft(b"", [view], True, read_only=int(shared))
+    return make_payloads([draft], route, again=True, labels=lambda: [("model", view)]).payloads[0].blocks[0]
+
+
+def host_with(monkeypatch, *, total, available):
+    monkeypatch.setattr(host_memory, "total", lambda: total)
+    monkeypatch.setattr(host_memory, "available", lambda: available)
+    monkeypatch.setattr(room, "_PATIENCE", 0)
+
+
+@pytest.mark.parametrize(
+    ("shared", "total", "available", "is_kept"),
+    [(True, 12, 6, True), (False, 12, 6, False), (True, 12, 2, False), (True, 7, 6, False)],
+    ids=["shared", "not shared", "little is left", "over half"],
+)
+def test_a_large_segment_evicts_no_other_and_stays_if_it_spares_an_upload(
+    gpus, monkeypatch, shared, total, available, is_kept
+):
+    unit = 1 << 20
+    host_with(monkeypatch, total=total * unit, available=available * unit)
+    table, model = torch.ones(unit, dtype=torch.uint8).untyped_storage(), gpus.allocate(0, 4 * unit)
+    sent = [weakref.ref(send_one(gpus, each, BY_HOST, shared=shared).segment) for each in (table, model)]
+    assert [segment() is not None for segment in sent] == [True, is_kept]
+
+
+def test_gpu_data_needs_room_on_the_host_only_if_it_goes_that_way(gpus, monkeypatch):
+    host_with(monkeypatch, total=100 * SIZE, available=SIZE)
+    model = gpus.allocate(0, SIZE)
+    assert send_one(gpus, model, ONE_WORKER).export
+    with pytest.raises(TransferError, match=r"`model` \(16 MiB\).*host memory"):
+        send_one(gpus, model, BY_HOST)
+
+
+@pytest.mark.parametrize("first_route", [Route(True, frozenset(["GPU-0"])), BY_HOST], ids=["call", "job"])
+def test_shared_data_that_cannot_be_exported_needs_room_for_one_copy(gpus, monkeypatch, first_route):
+    def refuse(*arguments):
+        raise devices.DriverError
+
+    route, model, free = Route(True, frozenset(["GPU-0"])), gpus.allocate(0, SIZE), SIZE - 1
+    monkeypatch.setattr(devices.memory, "export", refuse)
+    monkeypatch.setattr(devices.memory, "free", lambda: free)
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", "max_split_size_mb:64,expandable_segments:True")
+    with monkeypatch.context() as patch:
+        patch.delattr(devices.memory, "to_host")
+        with pytest.raises(TransferError, match=r"(?s)`model`.*PYTORCH_ALLOC_CONF=expandable_segments:True"):
+            send_one(gpus, model, route)
+    free = SIZE
+    assert send_one(gpus, model, first_route).segment
+    free = 0  # The worker keeps its copy.
+    assert send_one(gpus, model, route).segment
+    assert send_one(gpus, model.fill_(3), route).segment

@@ -13,5 +13,6 @@ that they still overlap on arrival. A `Block` is a region on its way, in one of 
     an export   a CUDA IPC handle, by which a process on the same GPU reads the sender's memory in place
 
 A `Route` says which of these the receivers can take, and a `GpuMap` (gpu_map.py) on which of the receiver's
-GPUs a block lands. `chunks.py` saves memory while payloads wait in the notebook.
+GPUs a block lands. `chunks.py` saves memory while payloads wait in the notebook, and `room.py` refuses a copy
+that would not fit.
 """
