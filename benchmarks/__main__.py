@@ -6,8 +6,9 @@
     python -m benchmarks --report a/results.json b/results.json --out docs
 
 Each run is added to results.json in the folder given by --out, figure by figure. The report there covers all
-of that file, and a later figure replaces an earlier one. What an earlier report has below its marker line
-is kept. The exit status is 1 if a step of nbgpu failed.
+of that file, and a later figure replaces an earlier one. Of an earlier report, the section that
+`python -m benchmarks.speedups` writes and all below the last marker line are kept.
+The exit status is 1 if a step of nbgpu failed.
 """
 
 import argparse
@@ -119,8 +120,10 @@ def write_report(runs, folder):
         has_chart = draw(runs, folder / "benchmarks.png")
     text = report.markdown(runs, "benchmarks.png" if has_chart else None)
     page = folder / "benchmarks.md"
-    kept = report.hand_written(page.read_text(encoding="utf-8")) if page.exists() else ""
-    page.write_text(f"{text}\n{kept}" if kept else text, encoding="utf-8")
+    earlier = page.read_text(encoding="utf-8") if page.exists() else ""
+    kept = report.hand_written(earlier)
+    text = report.with_speed_ups(f"{text}\n{kept}" if kept else text, report.speed_ups(earlier))
+    page.write_text(text, encoding="utf-8")
     for table in report.tables(report.Figures(runs)):
         print(f"\n{table}")
     print(f"\nThe whole report is in {page}")

@@ -1,4 +1,4 @@
-"""The steps that measure what nbgpu says of itself: memory, growth, idling and `per_gpu="auto"`."""
+"""The steps that measure what nbgpu says of itself: memory, growth and idling."""
 
 import contextlib
 import functools
@@ -17,7 +17,6 @@ import psutil
 import torch
 
 from benchmarks.bench import MIB, check
-from benchmarks.contestants import Nbgpu
 from benchmarks.loops import check_values
 from benchmarks.steps import PLAIN
 from benchmarks.table import time_global
@@ -115,32 +114,6 @@ def isolate(bench):
         return seconds
 
     bench.record("isolate", bench.repeat(sample, seconds=4))
-
-
-def whole_loop(bench):
-    """Each pass sleeps, and runs a small model that is a global."""
-    count, run = bench.scaled(200, 6), _magic_of(bench)
-    names = {
-        "net": torch.nn.Linear(64, 8).to(bench.device),
-        "rows": torch.rand(count, 32, 64, device=bench.device),
-    }
-    work = "time.sleep(0.02)\nwith torch.no_grad():\n    logits = net(rows[i])\n"
-    loop = textwrap.indent(f"{work}outputs.append(logits.cpu())", "    ")
-    cells = {
-        bench.who: ("", f"outputs = []\nfor i in range({count}):\n{loop}"),
-        "heading": (f"i in range({count}) -o outputs", f"{work}logits.cpu()"),
-    }
-    with mock.patch.dict(vars(bench.cell), names, time=time):
-        expected, samples = (
-            [names["net"](row).detach().cpu() for row in names["rows"]],
-            {who: [] for who in cells},
-        )
-        for _ in range(1 + bench.scaled(5, 1)):
-            for who, cell in cells.items():
-                samples[who].append(bench.timed(functools.partial(run, *cell))[0])
-                check_values(bench.cell.outputs, expected, 1e-3)
-    for who, seconds in samples.items():
-        bench.record("whole-loop", seconds[1:], who=who)
 
 
 def independent_loop(bench):
@@ -263,48 +236,3 @@ def loader(bench):
     epochs = bench.repeat(lambda: [epoch_ms(each, device) / 1000 for each in loaders], seconds=3)
     for who, samples in zip(("torch", "nbgpu"), zip(*epochs, strict=True), strict=True):
         bench.record("loader", samples, who=who)
-
-
-def auto(bench):
-    """A fixed setting's throughput is steady, so a few seconds on warm workers tell it."""
-    most = max(1, min(16, bench.cores, gpu_bytes() >> 32))  # All of these crews are on the GPU at once.
-    bench.stop_crews()
-    with contextlib.closing(Auto()) as growing:
-        crews = bench.crews(*sorted({max(1, most * quarters // 4) for quarters in (2, 3, 4)}))
-        bench.warm_for_training([growing, *crews])
-        rates = {}
-        for crew in crews:
-            count = crew.workers * bench.scaled(10, 2)
-            rates[crew.workers] = count / bench.time_trainings(crew, count)[0]
-            bench.record("auto-fixed", [rates[crew.workers]], who=f"{crew.workers} workers")
-        bench.stop_crews()
-        count = max(1, round(max(rates.values()) * bench.scaled(60, 1)))
-        seconds, _ = bench.time_trainings(growing, count)
-        bench.record("auto", [max(rates.values())], who="best fixed")
-        bench.record("auto", [count / seconds])
-        bench.record("auto-workers", [len(growing.pool.status())])
-
-
-def fill(bench):
-    bench.stop_crews()
-    torch.cuda.empty_cache()
-    side = bench.scaled(8192, 256)
-
-    def workers_of_items(crew, count, ballast):
-        results = crew.map(bench.cell.multiply, [(i, side, ballast) for i in range(count)])
-        check([value for _, value in results], [side + i for i in range(count)])
-        crew.close()
-        return [pid for pid, _ in results]
-
-    with contextlib.closing(Auto()) as first, contextlib.closing(Auto()) as second:
-        bench.record("fill-memory", [len(set(workers_of_items(first, 20, int(0.6 * gpu_bytes()))))])
-        pids = workers_of_items(second, 56, 0)
-        bench.record("fill-cores", [len(set(pids[-8:]))])
-        bench.record("fill-cores-tried", [len(set(pids))])
-
-
-class Auto(Nbgpu):
-    def __init__(self):
-        super().__init__(1, per_gpu="auto")
-
-    close = Nbgpu.stop

@@ -73,16 +73,6 @@ def row_sums(bench, trial):
     return Loop(bench.cell.sum_row, range(rows), {"matrix": matrix}, ("matrix",), tolerance=1e-5)
 
 
-def trainings(bench, trial):
-    """A training is bound by the host's speed, so its steps are counted to take 0.7 s here."""
-    train, steps = bench.cell.final_loss, 5
-    if not (trial or bench.small):
-        train((0, 20))
-        steps = round(300 * 0.7 / bench.timed(lambda: train((0, 300)))[0])
-    count = 1 if trial else bench.scaled(48, 4)
-    return Loop(train, [(seed, steps) for seed in range(count)], {}, tolerance=0.01)
-
-
 def strings(bench, trial):
     count = 3 if trial else bench.scaled(200, 5)
     size, edition = bench.scaled(5_000, 100), bench.fresh_start()

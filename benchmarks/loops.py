@@ -24,7 +24,7 @@ class Loops:
 
     def __init__(self, bench):
         self._bench, self._step = bench, None
-        self._pool, self._layout = None, None
+        self._pool = None
 
     def run(self, step):
         bench, self._step = self._bench, step
@@ -48,7 +48,7 @@ class Loops:
             self._replace_workers()
         with self._loop() as loop:
             expected = self._time_plain(loop) if bench.who != BY_HOST else _plain(loop, loop.items)
-            pool = self._start({"per_gpu": "auto"} if step == "trainings" else {"processes": 1})
+            pool = self._pool = self._pool or Nbgpu(1).pool
 
             def run(loop):
                 return pool.map(loop.body, loop.items, **({"share": list(loop.share)} if loop.share else {}))
@@ -60,8 +60,6 @@ class Loops:
 
             with self._loop(trial=True) as trial:
                 run(trial)
-            if bench.device == "cuda":  # On the CPU, "auto" is a worker for each core.
-                check(len(pool.status()), 1)
             with self._peak_memory(bench.who):
                 bench.record(step, [sample()])
                 bench.record(f"{step}-again", bench.repeat(sample, least=1, most=5, seconds=2.5))
@@ -109,21 +107,11 @@ class Loops:
             notebook.update(before)
             _free_memory()
 
-    def _start(self, layout):
-        if layout != self._layout:
-            self.stop()
-            self._pool, self._layout = Nbgpu(1, **layout).pool, layout
-        return self._pool
-
     def _replace_workers(self):
         """A new worker has no CUDA context yet, which would count in the plain loop's peak."""
         if self._pool:
             used = [psutil.Process(worker.pid) for worker in self._pool.status() if worker.pid]
-            if "per_gpu" in self._layout:
-                self.stop()
-                self._pool = self._layout = None
-            else:
-                self._pool.restart()
+            self._pool.restart()
             psutil.wait_procs(used, timeout=5)
 
     @contextlib.contextmanager

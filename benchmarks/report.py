@@ -5,7 +5,9 @@ import statistics
 from benchmarks.rows import CLAIMS, LEFT_OUT, LOOPS, SWEEPS, TABLE, Figures
 from benchmarks.steps import BY_HOST, PEERS, PLAIN, TUNED
 
-BY_HAND = "<!-- `python -m benchmarks` writes all above this line, and keeps all below it. -->"
+TITLE = "# Benchmarks\n\n"
+AFTER_SPEED_UPS = "<!-- `python -m benchmarks.speedups` writes all above this line. -->"
+BY_HAND = "<!-- `python -m benchmarks` writes the other measurements, and keeps all below this line. -->"
 
 NOTES = """\
 Each figure is a median, with the least and the greatest sample and their number in brackets. A figure
@@ -17,9 +19,7 @@ One worker runs each loop, beside the plain `for` loop in the calling process; "
 times. The model and the data are globals, and every value is checked against the plain loop's. A time is that
 of the whole call, sending included. The worker is warm: it has run a short loop of the same kind on another
 model and other data, which loads its libraries and kernels, and compiles. The first call is on a model and
-data that it has not seen, and "again" is the same call once more. With `per_gpu="auto"`, the first call
-begins with one worker, and the next with those that the first has added. The items of 20 ms sleep for that
-time.
+data that it has not seen, and "again" is the same call once more. The items of 20 ms sleep for that time.
 
 joblib has one warm worker process, and is given a closure. After a few seconds it gets no more items."""
 
@@ -87,7 +87,7 @@ def loops_table(figures):
         if calls[0] or joblib:
             joblib = joblib or LEFT_OUT.get((step, "joblib"), "")
             lines.append([title, amount(plain) if plain else "", *calls, joblib])
-    return _table(["Loop", "Plain loop", "nbgpu, first call", "nbgpu, again", "joblib"], lines)
+    return table(["Loop", "Plain loop", "nbgpu, first call", "nbgpu, again", "joblib"], lines)
 
 
 def host_table(figures):
@@ -96,7 +96,7 @@ def host_table(figures):
         first, again = _calls(figures, step, BY_HOST)
         if first := first or (figures.samples(step, PLAIN) and LEFT_OUT.get((step, BY_HOST))):
             lines.append([title, first, again])
-    return _table(["Loop", "nbgpu, first call", "nbgpu, again"], lines)
+    return table(["Loop", "nbgpu, first call", "nbgpu, again"], lines)
 
 
 def memory_table(figures):
@@ -105,7 +105,7 @@ def memory_table(figures):
         peaks = [figures.samples(f"{step}-memory", who) for who in (PLAIN, "nbgpu", BY_HOST)]
         if any(peaks):
             lines.append([title, *(amount(peak, "GiB") if peak else "" for peak in peaks)])
-    return _table(["Loop", "Plain loop", "nbgpu", "nbgpu, by the host"], lines)
+    return table(["Loop", "Plain loop", "nbgpu", "nbgpu, by the host"], lines)
 
 
 def peers_table(figures):
@@ -120,7 +120,7 @@ def peers_table(figures):
             lines.append([row.title, own, *others])
         if any(tuned):
             lines.append(["… the peers tuned", "", *tuned, ""])
-    return _table(["Work", "nbgpu", *PEERS, "script"], lines)
+    return table(["Work", "nbgpu", *PEERS, "script"], lines)
 
 
 def sweeps_table(figures):
@@ -134,17 +134,28 @@ def claims_table(figures, rows=CLAIMS):
             samples = row.beside and figures.samples(row.beside.key or row.key, row.beside.who)
             beside = f"{row.beside.label}: {amount(samples, row.unit)}" if samples else ""
             lines.append([row.title, own, beside])
-    return _table(["Work", "nbgpu", "For comparison"], lines)
+    return table(["Work", "nbgpu", "For comparison"], lines)
 
 
 def tables(figures):
     makers = loops_table, host_table, memory_table, sweeps_table, peers_table, claims_table
-    return [table for make in makers if (table := make(figures))]
+    return [text for make in makers if (text := make(figures))]
 
 
 def hand_written(page):
     """The part of an earlier report that is kept, from its marker on."""
     return "".join(page.partition(BY_HAND)[1:])
+
+
+def speed_ups(page):
+    """The first section of a page, which `benchmarks.speedups` has written, or an empty text."""
+    return page.rpartition(AFTER_SPEED_UPS)[0].removeprefix(TITLE).strip()
+
+
+def with_speed_ups(page, section):
+    """The page with this first section in place of its own."""
+    rest = page.rpartition(AFTER_SPEED_UPS)[2].removeprefix(TITLE).strip()
+    return f"{TITLE}{section}\n\n{AFTER_SPEED_UPS}\n\n{rest}".rstrip() + "\n" if section else page
 
 
 def markdown(runs, chart=None):
@@ -155,7 +166,7 @@ def markdown(runs, chart=None):
     ]
     commands = "\n".join(dict.fromkeys(run["command"] for run in runs))
     parts = [
-        "# Benchmarks",
+        f"{TITLE}## Other measurements",
         *(f"**{caveat}**" for caveat in caveats(runs)),
         f"{'; '.join(dict.fromkeys(map(hardware, runs)))}. "
         f"{', '.join(f'{name} {version}' for name, version in versions.items())}."
@@ -164,7 +175,7 @@ def markdown(runs, chart=None):
         NOTES,
     ]
     picture = f"![The time of nbgpu and of its peers on each kind of work]({chart})" if chart else ""
-    failures = [f"- {who}, `{step}`: `{_one_line(text)}`" for (step, who), text in figures.errors.items()]
+    failures = [f"- {who}, `{step}`: `{one_line(text)}`" for (step, who), text in figures.errors.items()]
     for title, introduction, text in [
         ("Loops beside the plain loop", [LOOPS_NOTES], loops_table(figures)),
         ("The loops by the host route", [HOST_NOTES], host_table(figures)),
@@ -178,7 +189,7 @@ def markdown(runs, chart=None):
     return "\n\n".join(filter(None, parts)) + "\n"
 
 
-def _one_line(text):
+def one_line(text):
     return text.replace("`", "'").strip().partition("\n")[0][:160]
 
 
@@ -201,6 +212,6 @@ def _time_of_loop(figures, step, key, who):
     return ratio + amount(samples)
 
 
-def _table(head, lines):
+def table(head, lines):
     rows = [head, ["---"] * len(head), *lines] if lines else []
     return "\n".join(f"| {' | '.join(cells)} |" for cells in rows)

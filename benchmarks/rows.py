@@ -29,7 +29,6 @@ LOOPS = {
     "compiled": "The ResNet-50 loop with `torch.compile`",
     "large-model": "A model that takes 60% of the GPU, 36 batches of 1,024 tokens, with `share=`",
     "row-sums": "1,000 items that each sum a row of a 512 MiB CUDA tensor, with `share=`",
-    "trainings": '48 trainings of 0.7 s, with `per_gpu="auto"`',
     "strings": "200 items of 20 ms that slice a list of a million strings",
     "frame": "200 items of 20 ms that slice a DataFrame of a million strings",
     "layers": "A module of 450 small layers on the CPU, 300 items",
@@ -41,7 +40,6 @@ LEFT_OUT = {
     ("compiled", "joblib"): "not run: it would pickle the images for each item",
     ("large-model", "joblib"): "not run: one GPU cannot hold the model twice",
     ("large-model", BY_HOST): "not run: one GPU cannot hold the model twice",
-    ("trainings", BY_HOST): "not run: no CUDA data travels",
 }
 
 TABLE = [
@@ -74,12 +72,6 @@ CLAIMS = [
     Row("Memory added when 4 workers read an array", "memory", "copies", "copies"),
     Row("Memory kept after the notebook drops it", "memory", "kept", "copies"),
     Row("Memory growth while `imap` yields 600 x 8 MiB", "imap", "imap", "MiB"),
-    Row(
-        "A whole loop of 200 passes of 20 ms",
-        "whole-loop",
-        "whole-loop",
-        beside=Reference("with its heading on the magic's line", "heading"),
-    ),
     *(
         Row(f"A whole loop of 100 {passes}", step, step, beside=_PLAIN_CELL)
         for step, passes in {
@@ -96,17 +88,6 @@ CLAIMS = [
     Row("4 items read a 5 GiB global", "large", "large", beside=Reference("a tenth", "nbgpu", "large-tenth")),
     Row("CPU use of an idle pool", "idle", "idle", "% of a core"),
     Row("`DataLoader` epoch, 60,000 x 784", "loader", "loader", beside=Reference("torch's", "torch")),
-    Row(
-        '`per_gpu="auto"`, a minute of trainings',
-        "auto",
-        "auto",
-        "items/s",
-        Reference("the best fixed setting", "best fixed"),
-    ),
-    Row('`per_gpu="auto"` then has', "auto", "auto-workers", "workers"),
-    Row('`per_gpu="auto"`, items that fill the GPU\'s memory', "fill", "fill-memory", "workers"),
-    Row('`per_gpu="auto"`, items that fill its cores: settles on', "fill", "fill-cores", "workers"),
-    Row('`per_gpu="auto"`, items that fill its cores: tries', "fill", "fill-cores-tried", "workers"),
 ]
 
 _OPTUNAS = Reference("`study.optimize`", "study.optimize")
@@ -117,10 +98,7 @@ SWEEPS = [
     Row("`nbgpu.log` of a CUDA tensor", "log", "log-tensor"),
 ]
 
-UNITS = {row.key: row.unit for row in TABLE + CLAIMS + SWEEPS} | {
-    "threads": "threads",
-    "auto-fixed": "items/s",
-}
+UNITS = {row.key: row.unit for row in TABLE + CLAIMS + SWEEPS} | {"threads": "threads"}
 UNITS |= {f"{step}-memory": "GiB" for step in LOOPS}
 
 

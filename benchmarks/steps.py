@@ -29,7 +29,6 @@ STEPS = {
     "compiled": Step("loops", _WITH_HOST, needs_gpu=True, limit=180, libraries=("torchvision",)),
     "row-sums": Step("loops", (*_WITH_HOST, "joblib"), needs_gpu=True, limit=45),
     "large-model": Step("loops", needs_gpu=True),
-    "trainings": Step("loops", _WITH_JOBLIB, needs_gpu=True, limit=120),
     "strings": Step("loops", _WITH_JOBLIB, limit=75),
     "frame": Step("loops", _WITH_JOBLIB, limit=75, libraries=("pandas",)),
     "layers": Step("loops", _WITH_JOBLIB),
@@ -51,7 +50,6 @@ STEPS = {
     "idle": Step("claims"),
     "isolate": Step("claims"),
     "imap": Step("claims"),
-    "whole-loop": Step("claims", limit=120),
     "independent-loop": Step("claims", limit=120),
     "epoch-loop": Step("claims", limit=120),
     "stateful-loop": Step("claims", limit=120),
@@ -65,8 +63,6 @@ STEPS = {
     "log": Step("sweeps", libraries=("pandas",)),
     "forty": Step("claims", needs_gpu=True),
     "search": Step("sweeps", limit=240, libraries=("optuna",)),
-    "auto": Step("auto", needs_gpu=True, limit=200),
-    "fill": Step("auto", needs_gpu=True, limit=90),
 }
 SECTIONS = tuple(dict.fromkeys(step.section for step in STEPS.values()))
 

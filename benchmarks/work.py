@@ -164,16 +164,6 @@ def large_result(item):
     return np.full(count, i, np.int64)
 
 
-def multiply(item):
-    """Keeps all of the GPU's cores busy, and holds `ballast` bytes of its memory meanwhile."""
-    i, side, ballast = item
-    held = torch.zeros(ballast + 1, dtype=torch.uint8, device=DEVICE)
-    ones = torch.ones(side, side, device=DEVICE)
-    for _ in range(8):
-        product = ones @ ones
-    return os.getpid(), int(product[0, 0]) + int(held[-1]) + i
-
-
 # The section `loops`. loop_cases.py makes these globals.
 model = images = prompts = batches = matrix = texts = frame = batch_size = None
 
@@ -205,10 +195,6 @@ def embed(i):
 
 def sum_row(i):
     return matrix[i].sum().item()
-
-
-def final_loss(item):
-    return train(item)[1]
 
 
 def read_texts(start):

@@ -47,14 +47,6 @@ def test_every_installed_contestant_is_measured_and_reported(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_whole_loop_is_timed_beside_the_heading_form(tmp_path):
-    supervisor = Supervisor(tmp_path / "log.txt", small=True, effort=1)
-    records = list(supervisor.run("nbgpu", [("whole-loop", "nbgpu")], repeat_cold=False))
-    assert [record for record in records if "error" in record] == []
-    assert {record["who"] for record in records if record["key"] == "whole-loop"} == {"nbgpu", "heading"}
-
-
-@pytest.mark.slow
 def test_independent_and_dependent_loops_are_timed_beside_their_plain_cells(tmp_path):
     names = ["independent-loop", "epoch-loop", "stateful-loop", "saving-loop", "reading-loop"]
     supervisor = Supervisor(tmp_path / "log.txt", small=True, effort=1)
