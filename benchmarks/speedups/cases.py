@@ -154,7 +154,7 @@ logits.softmax(dim=-1).cpu()
 
 _EMBEDDINGS = Case(
     title="A fast tokenizer and DistilBERT over batches of 32 texts",
-    length=600,
+    length=550,
     imports="""
 from tokenizers import Tokenizer, models, normalizers, pre_tokenizers
 from transformers import DistilBertConfig, DistilBertModel, PreTrainedTokenizerFast
