@@ -60,6 +60,7 @@ class Copies:
         self.groups: list[Group] = []
         self.gpu_cost = self.item_cost = 0.0  # seconds, on the GPU's memory and on the items' own data
         self.gpu_bytes = 0  # without those that are read-only
+        self.until_closed = contextlib.ExitStack()  # undoes what was set up for the life of this copy
         self._plan, self._buffers, self.namespace, self._blank = plan, buffers, namespace, blank
         self._item_buffers = BufferCache(buffers.gpus)
         self._item_buffers.reusable, self._item_buffers.keep_calls = buffers.reusable, buffers.keep_calls
@@ -69,11 +70,11 @@ class Copies:
         self._memories: dict[int, Memory] = {}
         self._on_gpu: GpuBlocks | None = None
         self._read_only_on_gpu: GpuBlocks | None = None
+        self._is_gpu_unwritten = False  # found so at the end of the last item
         self._loading: OpenEntry | None = None
         self._items_refer = False  # An item's own pickle may refer to objects of the copy.
         self._has_item_views = False  # An item's own data views the call's memory.
         self._garbage = Garbage()
-        self._unhook = contextlib.ExitStack()
         self._faults: object = None  # `page_faults()` when the private mappings were last known unwritten
         self._since = 0.0  # when that was
 
@@ -93,13 +94,14 @@ class Copies:
             self.groups = grouped([e for e in self._entries if not (e.is_read_only or e.has_failed)])
             self._note_opened(self.all_groups)
         for package in {entry.package for entry in self._plan.entries[len(self._entries) :]}:
-            self._unhook.callback(
+            self.until_closed.callback(
                 when_imported(str(package), lambda _: self._catch_up(_count_to_open(self._plan.entries)))
             )
 
     def renew(self) -> None:
         """Open again the groups that the last item has changed or stored. The globals must equal `names`."""
-        written = self._on_gpu.start_check() if self._on_gpu else set  # The GPU works on that meanwhile.
+        written = set if self._is_gpu_unwritten else self._start_gpu_check()
+        self._is_gpu_unwritten = False
         for group in self.groups:
             group.reset_scratch()
         stale = [group for group in self.groups if not group.can_serve_again()]
@@ -142,7 +144,7 @@ class Copies:
     def close(self) -> None:
         """Drop all objects, and free the memory of those in reference cycles."""
         self.names, self.function = {}, None
-        self._unhook.close()
+        self.until_closed.close()
         for group in self.all_groups:
             self._garbage.add(pickled=group.size)
             group.close()
@@ -173,13 +175,22 @@ class Copies:
         return bool(self._on_gpu and self._on_gpu.written())
 
     def suspects(self) -> list[Group]:
-        """The groups that the item, which has ended, may have changed."""
-        written = self._on_gpu.written() if self._on_gpu else set()
+        """The groups that the item, which has ended, may have changed.
+
+        What is found unchanged here is not checked again by the next `renew`.
+        """
+        wait_for_gpu = self._start_gpu_check()
         has_faults = page_faults() != self._faults if any(group.mappings for group in self.groups) else False
         for group in self.groups:
             group.reset_scratch()
             is_written = has_faults and any(mapping.is_written() is not False for mapping in group.mappings)
-            group.is_known_unchanged = not (is_written or group.blocks & written or group.has_changed())
+            group.is_known_unchanged = not (is_written or group.has_changed())
+        start = perf_counter()
+        written = wait_for_gpu()
+        self.gpu_cost += perf_counter() - start
+        self._is_gpu_unwritten = not written
+        for group in self.groups if written else ():
+            group.is_known_unchanged &= group.blocks.isdisjoint(written)
         return [group for group in self.groups if not group.is_known_unchanged]
 
     @property
@@ -365,6 +376,10 @@ class Copies:
     def _note_page_faults(self) -> None:
         if any(group.mappings for group in self.groups):
             self._faults, self._since = page_faults(), perf_counter()
+
+    def _start_gpu_check(self) -> Callable[[], set[int]]:
+        """Have the GPU look for written blocks while the caller goes on. Gives what waits for them."""
+        return self._on_gpu.start_check() if self._on_gpu else set
 
     def _renew_memory(self, stale: list[Group], written_on_gpu: Callable[[], set[int]]) -> None:
         """Add the groups whose memory was written to `stale`, close those, and make their memory ready."""

@@ -1,5 +1,6 @@
 """The GPU memory of a worker's copy. One launch per GPU checks it, and only what was written is restored."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping
 
 from nbgpu import _devices as devices
@@ -57,8 +58,7 @@ class GpuBlocks:
         is_resized = self._addresses != [self._memories[number].address for number in self.blocks]
         if is_resized or not self._is_checked:
             return lambda: set(self.blocks)
-        read = self._start_reading()
-        return lambda: {number for number, _ in read().items() - self._sums.items()}
+        return functools.partial(self._differing, self._start_reading())
 
     def renew(self, numbers: Collection[int], written: Collection[int]) -> None:
         """Give these blocks their first content again. One that something still views is replaced."""
@@ -100,10 +100,21 @@ class GpuBlocks:
             (list(windows), devices.Checksums(gpu, list(windows.values()))) for gpu, windows in by_gpu.items()
         ]
 
+    def _differing(self, read: Callable[[], dict[int, int]]) -> set[int]:
+        sums = read()
+        return set() if sums == self._sums else {number for number, _ in sums.items() - self._sums.items()}
+
     def _read(self) -> dict[int, int]:
         """The checksum of each block that is checked."""
         return self._start_reading()()
 
     def _start_reading(self) -> Callable[[], dict[int, int]]:
         begun = [(numbers, checksums.start()) for numbers, checksums in self._checksums]
-        return lambda: dict(pair for numbers, read in begun for pair in zip(numbers, read(), strict=True))
+
+        def wait() -> dict[int, int]:
+            sums: dict[int, int] = {}
+            for numbers, read in begun:
+                sums.update(zip(numbers, read(), strict=True))
+            return sums
+
+        return wait
