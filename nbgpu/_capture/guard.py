@@ -16,7 +16,7 @@ from nbgpu._objects.watch import Watch
 Key = TypeVar("Key", bound=Hashable)
 
 UNBOUND = object()  # the value of a name that has none
-_SHARE_OF_TIME = 0.05  # for the objects that are too large to check every time
+_SHARE_OF_TIME = 0.02  # for the objects that are too large to check every time
 
 
 class Guard(Generic[Key]):

@@ -9,11 +9,10 @@ from nbgpu._util.libraries import package_of
 
 def _library(cls: type) -> str | None:
     for base in cls.__mro__:
-        package = package_of(base)
         if base is random.Random:
             return None if issubclass(cls, random.SystemRandom) else "random"
-        if base.__name__ in ("Generator", "RandomState") and package in ("numpy", "torch"):
-            return package
+        if base.__name__ in ("Generator", "RandomState") and package_of(base) in ("numpy", "torch"):
+            return package_of(base)
     return None
 
 

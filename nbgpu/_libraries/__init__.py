@@ -20,6 +20,8 @@ file adds its library's rows as it is loaded. That happens only in a process tha
     the same, and no reason for a worker    KINDS, with a reader      _objects/kinds.py             pandas
       to unpickle the object again            that leaves it out
     an attribute that every use overwrites  traits.SCRATCH            _objects/traits.py            accelerate
+    a quicker way than by its pickle to     traits.OPAQUE_STATE       _objects/traits.py            tokenizers
+      tell that an object has changed
     an estimator whose `fit` starts anew    traits.REFITS             _objects/traits.py            xgboost
     objects that never change               KINDS, with Kind.INERT    _objects/kinds.py             pyarrow
     a writer, which stays in the notebook   traits.WRITERS            _objects/traits.py            h5py

@@ -4,6 +4,7 @@ Those name GPUs by number, and so are renumbered on arrival. A model keeps its m
 not imported, so torch's reducer of modules asks this file about each.
 """
 
+import functools
 import sys
 from collections.abc import Callable, Mapping
 from types import FunctionType
@@ -74,8 +75,11 @@ def _is_noted_at_each_call(hook: object, name: str) -> bool:
 
 
 @traits.SCRATCH.register("accelerate", "AlignDevicesHook")
-def _scratch(hook: object) -> tuple[str, ...]:
-    return ("input_device",) if vars(hook).get("io_same_device") else ()
+def _scratch(hook: object) -> Callable[[], None] | None:
+    own = vars(hook)
+    if not own.get("io_same_device"):
+        return None
+    return functools.partial(own.update, input_device=own.get("input_device"))
 
 
 def _swap_state(states: dict[str, Any] | None) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from nbgpu._objects.parts import (
     Selector,
     Shallow,
     is_dense,
+    is_empty,
     is_opaque,
     is_tensor,
     parts,
@@ -40,6 +41,8 @@ Path = tuple[Any, ...]
 ELEMENTS, CONTENT = "<elements>", "<content>"
 Change = tuple["Node", set[str]]
 """An object, and what differs in it: attributes by their names, `ELEMENTS` or `CONTENT`."""
+
+_NOTHING = Shallow([], {})
 
 
 class Node:
@@ -115,7 +118,12 @@ class Ledger:
         shallows: dict[int, Shallow] = {}
 
         def parts_of(value: object) -> Iterable[tuple[Selector, Any]]:
-            if id(value) in self.nodes or _is_constant(value):
+            if id(value) in self.nodes:
+                return ()
+            if is_empty(value):
+                shallows[id(value)] = _NOTHING
+                return ()
+            if _is_constant(value):
                 return ()
             shallow = shallows[id(value)] = read_shallow(value)
             return _changeable_parts(value, shallow)
@@ -138,6 +146,7 @@ class Ledger:
         self._note_contents(nodes)
 
     def _note_contents(self, nodes: Sequence[Node]) -> None:
+        nodes = [node for node in nodes if type(node.value) not in CONTAINERS]  # Those have only elements.
         for node, content in zip(nodes, self._contents(nodes), strict=True):
             node.content = content
             if not isinstance(kind_of(type(node.value)), Kind):
@@ -184,7 +193,7 @@ def reachable(values: Iterable[object], stop: Container[int] = ()) -> dict[int, 
         if _is_constant(value):
             return ()
         found[id(value)] = value
-        if id(value) in stop:
+        if id(value) in stop or is_empty(value):
             return ()
         return [part for _, part in _changeable_parts(value, read_shallow(value))]
 

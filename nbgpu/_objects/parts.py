@@ -11,6 +11,7 @@ Containers and attributes are read past the methods of the object's own class, w
 import collections
 import contextlib
 import functools
+import gc
 import itertools
 import sys
 from collections.abc import Iterator
@@ -90,11 +91,21 @@ def is_drawing(value: object) -> bool:
     return type(value) in traits.DRAWINGS
 
 
+def is_empty(value: object) -> bool:
+    """Whether it is a plain container that holds nothing, as most objects of a model are.
+
+    This does not ask for the attributes of an `OrderedDict`, which would give it a `__dict__` to be watched.
+    """
+    return type(value) in CONTAINERS and not gc.get_referents(value)
+
+
 def read_shallow(value: Any) -> Shallow:
     """What an object holds directly. An opaque one holds nothing that can be read in this way."""
     cls: Any = type(value)
     if cls in _BARE:
         return Shallow(list(itertools.chain.from_iterable(value.items()) if cls is dict else value), {})
+    if is_empty(value):
+        return Shallow([], {})
     kind = kind_of(cls)
     if kind is Kind.CLASS:
         own, caches = vars(value).items(), caches_of(value)

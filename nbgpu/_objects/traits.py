@@ -13,11 +13,13 @@ item still gets a new copy; a reader in `kinds.KINDS` spares that too."""
 REFITS = ClassTable[Callable[[Any], bool]]()
 """Says whether an estimator's `fit` starts anew, whatever it was fitted to before."""
 
-SCRATCH = ClassTable[Callable[[Any], tuple[str, ...]]]()
-"""Gives the attributes that every use overwrites. A worker puts them back, and needs no new copy."""
+SCRATCH = ClassTable[Callable[[Any], Callable[[], None] | None]]()
+"""For an object of which every use overwrites some part: gives a function that puts that part back as it is
+now, or None if there is no such part. A worker calls it after each item, and needs no new copy."""
 
-UNPICKLED_STATE = ClassTable[Callable[[Any], object]]()
-"""Reads the state that an opaque object leaves out of its pickle."""
+OPAQUE_STATE = ClassTable[Callable[[Any], object]]()
+"""Reads all the state of an opaque object but its `__dict__`, in place of a pickle that is slow to make or
+leaves something out. The value must stay equal for as long as that state does."""
 
 LASTING_STATE = ClassTable[Callable[[Any, object], object]]()
 """Given an opaque object and its owner: the state that lasts from one use to the next, since the owner sets

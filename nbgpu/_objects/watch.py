@@ -323,11 +323,12 @@ class _Survey:
 
     def _opaque(self, value: Any) -> Sequence[object]:
         owners, self.weight = self._owners, math.inf
+        if read := traits.OPAQUE_STATE.get(type(value)):
+            self._single.append(_same_facts(read, [value]))
+            return [vars(value)] if type(value).__dictoffset__ else []
         before = fingerprint(value, owners)
         if before is not None or self._is_strict:
             self._single.append(lambda: before is not None and fingerprint(value, owners) == before)
-        if read := traits.UNPICKLED_STATE.get(type(value)):
-            self._single.append(_same_facts(read, [value]))
         return gc.get_referents(value)
 
     def _read(self, value: object, read: Reader) -> Sequence[object]:

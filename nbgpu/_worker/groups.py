@@ -1,7 +1,7 @@
 """Sorts a graph's entries into groups, and tells whether a group's objects can serve another item."""
 
 import itertools
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any
@@ -16,9 +16,6 @@ from nbgpu._transfer.pickling.deserializer import Deserializer
 
 _MOST_UNWATCHED = 16  # items in a row, for a group that keeps changing
 _QUICK = 0.002  # seconds; a check this short is always worth it
-
-Scratch = tuple[dict[str, object], str, object]
-"""An object's attributes, the name of one, and its first value."""
 
 
 @dataclass(eq=False)
@@ -59,7 +56,7 @@ class Group:
         self.cost = 0.0  # seconds spent on checks and further copies
         self._lenient_watch: Watch | None = None  # of a read-only group
         self._contents: Contents | None = None
-        self._scratch: list[Scratch] = []
+        self._scratch: list[Callable[[], None]] = []  # each puts some back
         self._misses = 0  # checks in a row that found it changed or held
         self._slow_checks = 0  # checks in a row that took far longer than opening
         self._unwatched = 0  # openings that are still to go unwatched
@@ -102,9 +99,9 @@ class Group:
         self._contents = Contents(spans) if spans else None
 
     def reset_scratch(self) -> None:
-        """Put back the attributes that a library overwrites at every use, which are not worth a new copy."""
-        for attributes, name, value in self._scratch:
-            attributes[name] = value
+        """Put back what a library overwrites at every use, which is not worth a new copy."""
+        for put_back in self._scratch:
+            put_back()
 
     def has_changed(self) -> bool:
         """Whether its objects may have changed, or its memory on the host outside the private mappings."""
@@ -159,7 +156,7 @@ def watched_ids(groups: Iterable[Group]) -> set[int]:
     return set(itertools.chain.from_iterable(group.watch.ids for group in groups if group.watch))
 
 
-def _scratch_in(objects: list[object]) -> list[Scratch]:
+def _scratch_in(objects: list[object]) -> list[Callable[[], None]]:
     finders = {cls: finder for cls in set(map(type, objects)) if (finder := traits.SCRATCH.get(cls))}
     owners = [each for each in objects if type(each) in finders] if finders else []
-    return [(vars(each), name, vars(each).get(name)) for each in owners for name in finders[type(each)](each)]
+    return list(filter(None, (finders[type(each)](each) for each in owners)))

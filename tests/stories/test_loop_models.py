@@ -269,6 +269,26 @@ net = Counted(3, 1)
     assert len((notebook.folder / "opened").read_text()) <= 2 and notebook.value("net.training") is False
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        "net.train()",
+        "net.load_state_dict(states[1])",
+        "net.double().float()",
+        "net.zero_grad(); loss_of(net).backward()",
+    ],
+)
+def test_a_change_after_many_passes_that_only_run_the_model_reaches_the_next(notebook, change):
+    before = f"{NET}\nnet.eval()\ndef run(j):\n  if j == 9: {change}\n  return loss_of(net).item()"
+    ends_as_plainly(notebook, before, "for j in range(14):\n  out.append(run(j))")
+
+
+def test_a_loop_leaves_torch_in_the_workers_as_it_was(notebook):
+    like_the_plain_loop(notebook, f"{NET}\nnet.eval()", "for row in X:\n  net(row[None])", "out")
+    notebook.run("%%gpu_map j in range(4) -o r\nhasattr(nn.Module.zero_grad, '__wrapped__')")
+    assert not notebook.value("any(r)")
+
+
 @pytest.mark.slow
 @needs("jax")
 def test_the_first_call_of_a_jitted_function_is_no_change(new_notebook):

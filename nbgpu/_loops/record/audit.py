@@ -12,12 +12,14 @@ from nbgpu._loops.plan import LoopPlan
 from nbgpu._loops.record import first_use, verdicts
 from nbgpu._loops.record.estimators import EstimatorContracts, estimators_of
 from nbgpu._loops.record.generators import own_streams
-from nbgpu._loops.record.networks import NetworkContracts, members_of
+from nbgpu._loops.record.networks import NetworkContracts, NetworkHooks, Networks, networks_among
 from nbgpu._loops.record.overwrites import Overwrites
 from nbgpu._loops.records import Refusal
 from nbgpu._loops.views import Layout, Memory
+from nbgpu._objects import traits
 from nbgpu._objects.kinds import Kind, kind_of
 from nbgpu._objects.ledger import CONTENT, ELEMENTS, Change, Ledger, Node, Path, label, reachable
+from nbgpu._objects.parts import CONTAINERS
 from nbgpu._objects.patches import patch_of
 from nbgpu._transfer.memory.mapping_cache import PrivateMapping
 from nbgpu._util import own_attributes
@@ -45,9 +47,11 @@ class Originals:
         unwritten = [mapping for mapping in mappings if mapping.is_written() is False]
         self.ledger = Ledger(skip, lambda address: next((x for x in unwritten if x.covers(address)), None))
         self.ledger.add(variables.items(), is_tracked=is_tracked)
-        nodes = list(self.ledger.nodes.values()) if is_tracked else []
-        self.networks, self.estimators = members_of(nodes), estimators_of(nodes)
-        self.generators = [node for node in nodes if is_generator_class(type(node.value))]
+        tracked = self.ledger.nodes.values() if is_tracked else ()
+        nodes = [node for node in tracked if node.cls not in CONTAINERS]
+        self.networks, self.estimators = networks_among(nodes), estimators_of(nodes)
+        self.generators = [node for node in nodes if is_generator_class(node.cls)]
+        self.with_scratch = [node for node in nodes if node.is_opaque and traits.SCRATCH.get(node.cls)]
 
     @functools.cached_property
     def memory(self) -> Memory:
@@ -71,7 +75,12 @@ class Audit:
     """
 
     def __init__(
-        self, plan: LoopPlan, names: dict[str, Any], originals: list[Originals], unpatched: Originals
+        self,
+        plan: LoopPlan,
+        names: dict[str, Any],
+        originals: list[Originals],
+        unpatched: Originals,
+        hooks: NetworkHooks,
     ) -> None:
         self.facets = first_use.Facets()
         self.refused: dict[str, str] = {}
@@ -81,10 +90,12 @@ class Audit:
         self.overwrites = Overwrites(plan, names, self.node_of, self._is_accounted_for, self._is_traceable)
         self._originals, self._unpatched = [*originals, unpatched], unpatched
         self._is_training: dict[str, bool] = {}  # by variable: whether only that has changed it
-        networks = {key: each for part in self._originals for key, each in part.networks.items()}
+        networks = Networks.joined([part.networks for part in self._originals])
         estimators = {key: each for part in self._originals for key, each in part.estimators.items()}
-        self._has_models = bool(networks or estimators)
-        self._networks = NetworkContracts(networks, self.facets, self._changes_in, self._refuse_training)
+        self._has_models = bool(networks.members or estimators)
+        self._networks = NetworkContracts(
+            networks, hooks, self.facets, self._changes_in, self._refuse_training
+        )
         self._estimators = EstimatorContracts(estimators, self.facets)
 
     def __contains__(self, key: object) -> bool:
@@ -147,8 +158,14 @@ class Audit:
         self._judge(change for change in changes if id(change[0].value) not in self.assigned)
 
     def finish_contracts(self) -> None:
-        """Note what the pass leaves changed, and put the modes back. Call it after the last `patches`."""
+        """Note what the pass leaves changed, and put the modes back. Call it after the last `patches`.
+
+        It also judges the objects of which the worker is about to put a part back, which would hide a change.
+        """
         self._networks.conclude()
+        for part in self._originals:
+            if part.with_scratch:
+                self._judge(part.ledger.changes(part.with_scratch))
 
     def conclude(self, suspects: Iterable[Originals]) -> None:
         """Judge all changes, once the pass has ended. `suspects` are the originals that may have any."""

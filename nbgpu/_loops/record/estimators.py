@@ -40,7 +40,7 @@ class EstimatorContracts:
     def following(self) -> Iterator[None]:
         """A block in which the estimators are listened to. One that cannot be counts as used."""
         for estimator, path in self._estimators.values():
-            if not first_use.listen(estimator, self._attribute):
+            if first_use.listen([estimator], self._attribute):
                 self._facets.use([path], "fit", "parameter")
         try:
             yield

@@ -38,7 +38,7 @@ def _get_attribute(value: object, name: str) -> object:
     return object.__getattribute__(value, name) if entry is None else entry[0](value, name)
 
 
-def _hook(cls: Any) -> bool:
+def _hook(cls: Any, users: int = 1) -> bool:
     if (
         cls.__getattribute__ not in (object.__getattribute__, _get_attribute)
         or not cls.__flags__ & _HEAP_TYPE
@@ -46,36 +46,45 @@ def _hook(cls: Any) -> bool:
         return False
     if not _hooked[cls]:
         type.__setattr__(cls, "__getattribute__", _get_attribute)
-    _hooked[cls] += 1
+    _hooked[cls] += users
     return True
 
 
-def _unhook(cls: type) -> None:
-    _hooked[cls] -= 1
+def _unhook(cls: type, users: int = 1) -> None:
+    _hooked[cls] -= users
     if not _hooked[cls]:
         del _hooked[cls]
         type.__delattr__(cls, "__getattribute__")
 
 
-def listen(value: object, listener: Listener) -> bool:
-    """Have `listener` answer for the object's attributes. False if its class already does that itself.
+def listen(values: Iterable[Any], listener: Listener) -> list[Any]:
+    """Have `listener` answer for the objects' attributes. Gives those whose class does that itself.
 
-    Every instance of the class is slower meanwhile, so stop as soon as the answer is known.
+    Every instance of their classes is slower meanwhile, so stop as soon as the answer is known.
     """
-    if id(value) not in _listeners and _hook(type(value)):
-        _listeners[id(value)] = listener, type(value)
-    return id(value) in _listeners
+    by_class: dict[type, list[Any]] = collections.defaultdict(list)
+    for value in values:
+        if id(value) not in _listeners:
+            by_class[type(value)].append(value)
+    unheard = []
+    for cls, instances in by_class.items():
+        if _hook(cls, len(instances)):
+            _listeners.update(dict.fromkeys(map(id, instances), (listener, cls)))
+        else:
+            unheard += instances
+    return unheard
 
 
 def stop_listening(ids: Iterable[int]) -> None:
     """Remove the listeners of the objects with these ids. A class is restored with its last one."""
-    for key in list(ids):
-        if key in _listeners:
-            _unhook(_listeners.pop(key)[1])
+    if _listeners:
+        classes = [_listeners.pop(key)[1] for key in ids if key in _listeners]
+        for cls, count in collections.Counter(classes).items():
+            _unhook(cls, count)
 
 
 def observe(value: object, note_read: Observer, note_write: Observer) -> bool:
-    """Tell of each attribute that is read or assigned, even in a pause. False as in `listen`."""
+    """Tell of each attribute that is read or assigned, even in a pause. False if its class forbids that."""
     cls = type(value)
     if not _hook(cls):
         return False

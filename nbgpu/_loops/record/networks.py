@@ -7,9 +7,10 @@ change them as it likes. The notebook's module follows by patches.
 
 import contextlib
 import functools
+import operator
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Set
+from typing import Any, NamedTuple
 
 from nbgpu._loops.record import first_use
 from nbgpu._loops.record.first_use import Facets
@@ -21,22 +22,92 @@ from nbgpu._util.torch_internals import BUFFERS, PARAMETERS, SUBMODULES
 _MOVES = {"to", "cuda", "cpu", "half", "float", "double", "bfloat16"}
 _RUNNING = {"forward", *torch_internals.MODULE_CALLS, "__getstate__"}
 _WEIGHTS = {PARAMETERS, BUFFERS, "__dict__"}
+_FACETS = ("weights", "mode", "place")  # the kinds that running a module uses
+_WRAPPED = (
+    ("nn.Module", torch_internals.MODULE_APPLY),
+    ("nn.Module", "zero_grad"),
+    ("optim.Optimizer", "zero_grad"),
+)
 
-Members = dict[int, tuple[Any, dict[Path, str]]]
-"""By its id: a module, and its name in each of the outermost modules that it is part of."""
+
+class Networks(NamedTuple):
+    """The torch modules among some variables. A *model* is one that is part of no other."""
+
+    models: set[Path]
+    members: dict[int, tuple[Any, dict[Path, str]]]  # by its id: a module, and its name in each of its models
+
+    @staticmethod
+    def joined(parts: Iterable["Networks"]) -> "Networks":
+        whole = Networks(set(), {})
+        for models, members in parts:
+            whole.models.update(models)
+            whole.members.update(members)
+        return whole
 
 
-def members_of(nodes: Iterable[Node]) -> Members:
-    """All modules in the outermost modules among the nodes."""
-    members: Members = {}
+def networks_among(nodes: Iterable[Node]) -> Networks:
+    """The models among the nodes, with all their modules."""
+    found = Networks(set(), {})
     for node in nodes:
-        is_outermost = is_network_class(type(node.value)) and (
-            sum(is_network_class(type(each.value)) for each in node.lineage()) == 1
+        is_outermost = is_network_class(node.cls) and not (
+            node.parent and any(is_network_class(each.cls) for each in node.parent.lineage())
         )
         if is_outermost and (path := node.path) is not None:
+            found.models.add(path)
             for name, module in node.value.named_modules():
-                members.setdefault(id(module), (module, {}))[1][path] = name
-    return members
+                found.members.setdefault(id(module), (module, {}))[1][path] = name
+    return found
+
+
+class NetworkHooks:
+    """What lasts from pass to pass in a worker: the wrappers in torch, and how the passes use the models.
+
+    Assigning to a class empties Python's caches for it and for its subclasses, and from 3.13 on a thousand
+    assignments switch those off for good. So the wrappers stay for all passes. And once a pass has
+    run a model without overwriting any, later passes are not listened to: they count as using it from their
+    start, which is never wrong.
+    """
+
+    def __init__(self) -> None:
+        self.only_used: set[Path] = set()  # the models that a pass has run, without overwriting any
+        self.contracts: NetworkContracts | None = None  # of the pass that is running
+        self._wrappers: dict[tuple[str, str], object] = {}
+
+    def install(self, undo: contextlib.ExitStack) -> None:
+        """Put in the wrappers that are not in place, until `undo` is closed."""
+        if not self._wrappers:
+            from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+            torch_internals.check_names()
+            undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
+            undo.callback(self._wrappers.clear)
+        for place, name in _WRAPPED:
+            cls = operator.attrgetter(place)(sys.modules["torch"])
+            if vars(cls)[name] is not self._wrappers.get((place, name)):
+                self._wrappers[place, name] = self._wrap(cls, name, undo)
+
+    def _wrap(self, cls: type, name: str, undo: contextlib.ExitStack) -> object:
+        """Have calls of a class's method go to the contracts of the running pass."""
+        original = vars(cls)[name]
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **keywords: Any) -> Any:
+            if self.contracts is None:
+                return original(*args, **keywords)
+            follow = self.contracts.zero_grad if name == "zero_grad" else self.contracts.apply
+            return follow(original, *args, **keywords)
+
+        def unwrap() -> None:
+            if vars(cls).get(name) is wrapper:
+                setattr(cls, name, original)
+
+        setattr(cls, name, wrapper)
+        undo.callback(unwrap)
+        return wrapper
+
+    def _before_step(self, optimizer: Any, *_: object) -> None:
+        if self.contracts is not None:
+            self.contracts.before_step(optimizer)
 
 
 class NetworkContracts:
@@ -47,14 +118,16 @@ class NetworkContracts:
 
     def __init__(
         self,
-        members: Members,
+        networks: Networks,
+        hooks: NetworkHooks,
         facets: Facets,
         changes_in: Callable[[Iterable[object]], list[Change]],
         on_training: Callable[[object], None],
     ) -> None:
         self._on_training = on_training
         self.violations: list[Change] = []  # changes that were not allowed, and that a move would hide
-        self._members, self._facets, self._changes_in = members, facets, changes_in
+        self._models, self._members = networks
+        self._hooks, self._facets, self._changes_in = hooks, facets, changes_in
         self._modes: dict[int, tuple[Any, list[tuple[Any, bool]]]] = {}  # with each part's first flag
         self._loaded: dict[int, tuple[Any, set[str]]] = {}  # with the keys that were missing
         self._overwritten: set[int] = set()  # the ids of the tensors that were loaded
@@ -69,21 +142,23 @@ class NetworkContracts:
     @contextlib.contextmanager
     def following(self) -> Iterator[None]:
         """A block in which the modules are listened to, and moves and `zero_grad` are intercepted."""
-        with contextlib.ExitStack() as undo:
-            if self._members:
-                from torch.optim.optimizer import register_optimizer_step_pre_hook
-
-                torch = sys.modules["torch"]
-                torch_internals.check_names()
-                undo.enter_context(_wrapped(torch.nn.Module, torch_internals.MODULE_APPLY, self._apply))
-                undo.enter_context(_wrapped(torch.nn.Module, "zero_grad", self._zero_grad))
-                undo.enter_context(_wrapped(torch.optim.Optimizer, "zero_grad", self._zero_grad))
-                undo.enter_context(register_optimizer_step_pre_hook(self._before_step))
-            undo.callback(first_use.stop_listening, self._members)
-            for module, models in self._members.values():
-                if not first_use.listen(module, self._attribute):
-                    self._facets.use(models, "weights", "mode", "place")
+        hooks, facets = self._hooks, self._facets
+        is_listening = not self._models <= hooks.only_used
+        try:
+            hooks.contracts = self
+            if is_listening:
+                modules = [module for module, _ in self._members.values()]
+                for module in first_use.listen(modules, self._attribute):
+                    facets.use(self._members[id(module)][1], *_FACETS)
+            else:
+                facets.use(self._models, *_FACETS)
             yield
+        finally:
+            hooks.contracts = None
+            if is_listening:
+                first_use.stop_listening(self._members)
+        if is_listening and self._models.isdisjoint(model for model, _ in facets.overwritten):
+            hooks.only_used = {model for model in self._models if (model, "place") in facets.used}
 
     def allows(self, node: Node, aspect: str) -> bool:
         """Whether one of the allowed overwrites accounts for this change."""
@@ -143,9 +218,8 @@ class NetworkContracts:
         if name in own[SUBMODULES] and not hasattr(type(module), name):
             return own[SUBMODULES][name]
         if name in _RUNNING:
-            self._facets.use(models, "weights", "mode", "place")
-            ended = [key for key, (_, others) in self._members.items() if others.keys() <= models.keys()]
-            first_use.stop_listening(ended)
+            self._facets.use(models, *_FACETS)
+            first_use.stop_listening(self._members_only_of(models.keys()))
         elif name in _WEIGHTS or name == "training":
             self._facets.use(models, "mode" if name == "training" else "weights")
         value = object.__getattribute__(module, name)
@@ -156,6 +230,12 @@ class NetworkContracts:
         if name == "load_state_dict":
             return first_use.followed_by(value, lambda result, *_: self._weights_loaded(module, result))
         return first_use.followed_by(value, lambda *_: None) if name in _MOVES else value
+
+    def _members_only_of(self, models: Set[Path]) -> Iterable[int]:
+        """The ids of the modules that are part of no other models than these."""
+        if models >= self._models:
+            return self._members
+        return [key for key, (_, others) in self._members.items() if others.keys() <= models]
 
     def _mode_set(self, module: Any, flags: list[tuple[Any, bool]]) -> None:
         if self._facets.overwrite(self._named(module, "mode"), changes=False):
@@ -168,7 +248,7 @@ class NetworkContracts:
             state = module.state_dict(keep_vars=True)
             self._overwritten.update(id(value) for key, value in state.items() if key not in missing)
 
-    def _zero_grad(self, method: Callable[..., Any], owner: Any, *args: Any, **keywords: Any) -> Any:
+    def zero_grad(self, method: Callable[..., Any], owner: Any, *args: Any, **keywords: Any) -> Any:
         """Wraps `zero_grad` of a module or an optimizer, and notes which gradients it clears in time."""
         with first_use.paused():
             if is_network_class(type(owner)):
@@ -187,7 +267,7 @@ class NetworkContracts:
                     self._zeroed.update({id(each): each for each in new})
             return method(owner, *args, **keywords)
 
-    def _before_step(self, optimizer: Any, *_: object) -> None:
+    def before_step(self, optimizer: Any) -> None:
         first = next((each for group in optimizer.param_groups for each in group["params"]), None)
         if id(first) in self._parameters and not self._loaded:
             self._on_training(optimizer)
@@ -201,7 +281,7 @@ class NetworkContracts:
     def _models_with(self, parameters: list[Any]) -> set[Path]:
         return {model for each in parameters for model in self._parameters[id(each)]}
 
-    def _apply(
+    def apply(
         self, method: Callable[..., Any], module: Any, convert: Any, *args: Any, **keywords: Any
     ) -> Any:
         """Wraps the method behind every move. That recurses, and only the outermost call counts."""
@@ -253,19 +333,6 @@ class NetworkContracts:
         for node, aspects in changes:
             if "grad" in aspects and node.value.grad is not None and id(node.value) not in self._zeroed:
                 self.violations.append((node, {"grad"}))
-
-
-@contextlib.contextmanager
-def _wrapped(cls: type, name: str, wrapper: Callable[..., Any]) -> Iterator[None]:
-    """A block in which calls of a class's method go to `wrapper`, with the original as first argument."""
-    original = vars(cls)[name]
-    setattr(
-        cls, name, functools.wraps(original)(lambda *args, **keywords: wrapper(original, *args, **keywords))
-    )
-    try:
-        yield
-    finally:
-        setattr(cls, name, original)
 
 
 def _state(module: Any) -> list[Any]:

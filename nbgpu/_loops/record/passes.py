@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Container, Iterator
 from time import perf_counter
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any, cast
@@ -15,6 +15,7 @@ from nbgpu._loops.files.stand_ins import stand_ins
 from nbgpu._loops.plan import LoopPlan
 from nbgpu._loops.record.audit import Audit, Originals, Refused
 from nbgpu._loops.record.log_handlers import LogHandlers
+from nbgpu._loops.record.networks import NetworkHooks
 from nbgpu._loops.record.pass_files import PassFiles, UnsharedFiles
 from nbgpu._loops.record.recorder import Recorder, Unsendable
 from nbgpu._loops.record.running_pass import RunningPass
@@ -60,6 +61,7 @@ class PassRecorder:
         self._plan, self._code = plan, code
         self._claims: Claims | None = None
         self._handlers = LogHandlers(plan.log_files)
+        self._hooks = NetworkHooks()
         self._stand_ins, self._look_for_draws_at = [*stand_ins(), self._handlers.stand_in], 0.0
         with contextlib.suppress(OSError):  # The journal is on another machine, or its loop is over.
             if plan.files is not None:
@@ -75,9 +77,7 @@ class PassRecorder:
             files = UnsharedFiles()
         try:
             self._handlers.begin()
-            record = _record_pass(
-                plan, self._code, copies, index, item, files, self._handlers, self._has_drawn, is_last=is_last
-            )
+            record = self._record(copies, index, item, files, is_last=is_last)
         finally:
             changes = self._handlers.end()
         if changes:
@@ -93,99 +93,91 @@ class PassRecorder:
         self._look_for_draws_at = start + (perf_counter() - start) / _SHARE_FOR_DRAWS
         return has_drawn
 
-
-def _record_pass(
-    plan: LoopPlan,
-    code: CodeType,
-    copies: Copies,
-    index: int,
-    item: Any,
-    files: PassFiles | UnsharedFiles,
-    handlers: LogHandlers,
-    has_drawn: Callable[[Seeding], bool],
-    *,
-    is_last: bool,
-) -> Record:
-    """Run the work of one pass on the worker's copy, and check what it has done to that."""
-    names = copies.globals
-    given = [*plan.inputs, *plan.counters]
-    values = dict(zip(given, [item] if len(given) == 1 else item, strict=True))
-    known: list[Originals] = [group.notes for group in copies.all_groups]
-    modules = {name: SimpleNamespace(**state) for name, state in _module_state(plan, copies)}
-    extra = Originals(
-        _with_item(plan, copies) | modules,
-        skip=_Either(*(part.ledger.nodes for part in known), in_place.own_parts),
-    )
-    audit = Audit(plan, names, known, extra)
-    names.update(values)
-    before = dict(names)
-    current = RunningPass(plan, names, audit, Recorder(audit, values), files, handlers)
-    refusal = report = failure = None
-    try:
+    def _record(
+        self, copies: Copies, index: int, item: Any, files: PassFiles | UnsharedFiles, *, is_last: bool
+    ) -> Record:
+        """Run the work of one pass on the worker's copy, and check what it has done to that."""
+        plan, names = self._plan, copies.globals
+        given = [*plan.inputs, *plan.counters]
+        values = dict(zip(given, [item] if len(given) == 1 else item, strict=True))
+        known: list[Originals] = [group.notes for group in copies.all_groups]
+        modules = {name: SimpleNamespace(**state) for name, state in _module_state(plan, copies)}
+        extra = Originals(
+            _with_item(plan, copies) | modules,
+            skip=_Either(*(part.ledger.nodes for part in known), in_place.own_parts),
+        )
+        if any(part.networks.members for part in (*known, extra)):
+            self._hooks.install(copies.until_closed)
+        audit = Audit(plan, names, known, extra, self._hooks)
+        names.update(values)
+        before = dict(names)
+        current = RunningPass(plan, names, audit, Recorder(audit, values), files, self._handlers)
+        refusal = report = failure = None
         try:
-            with current.running(), audit.following(index):
-                report, failure = _run_body(plan, code, names, current)
-                unbound = current.end(is_last)
-        except (Exception, Unsendable) as error:
-            audit.check_lists(error)
-            raise
-        audit.check_lists(failure)
-        audit.finish_contracts()
-        for name, state in _module_state(plan, copies):
-            if name in modules:
-                vars(modules[name]).clear()
-                vars(modules[name]).update(state)
-        audit.conclude([*(group.notes for group in copies.suspects()), extra])
+            try:
+                with current.running(), audit.following(index):
+                    report, failure = _run_body(plan, self._code, names, current)
+                    unbound = current.end(is_last)
+            except (Exception, Unsendable) as error:
+                audit.check_lists(error)
+                raise
+            audit.check_lists(failure)
+            audit.finish_contracts()
+            for name, state in _module_state(plan, copies):
+                if name in modules:
+                    vars(modules[name]).clear()
+                    vars(modules[name]).update(state)
+            audit.conclude([*(group.notes for group in copies.suspects()), extra])
+            if audit.overwrites:
+                _add_late_patches(current)
+            _check(plan, copies.namespace, current, before)
+        except Refused as refused:
+            refusal, unbound = Refusal(*refused.args), {}
+        except Unsendable as error:
+            raise TransferError(
+                f"The loop's bookkeeping needs a value that cannot be sent to the notebook: {error.reason}.\n"
+                "Keep only the parts that you need."
+            ).with_traceback(error.__traceback__) from None
+        recorder = Recorder(audit, {}) if refusal else current.recorder
+        record: Record = {
+            "format": FORMAT,
+            "shape": plan.shape,
+            "counters": tuple(values[name] for name in plan.counters),
+            "events": recorder.events,
+            "places": recorder.places,
+            "leaves": recorder.leaves,
+            "with_history": recorder.with_history,
+            "size": recorder.size
+            + (len(report["touched"]) + sum(len(each[2]) for each in report["appended"]) if report else 0),
+            "has_broken": current.has_broken and not (refusal or failure),
+            "is_full": is_last or current.has_broken or not plan.always_bound & plan.results,
+            "unbound": unbound,
+            "overwritten": list(audit.facets.overwritten),
+            "used": list(audit.facets.used),
+            "changed": list(audit.facets.changed),
+            "generators": audit.drawn_from,
+            "files": files.uses,
+            "refusal": refusal,
+        }
+        if report is not None:
+            record["file_report"] = report
+        if failure is not None and refusal is None:
+            record["error"] = pack_error(outcomes.raisable(failure))
+            record["is_only_told"] = not (plan.is_caught or files.stage)
+        if set(audit.drawn_from) - audit.reseeded.keys() or self._has_drawn(current.seeding):
+            record["has_drawn"] = True
+        if plan.since:
+            record["since"] = plan.since
+        if audit.reseeded:
+            record["reseeded"] = audit.reseeded
+        if recorder.views:
+            record["views"] = recorder.views
         if audit.overwrites:
-            _add_late_patches(current)
-        _check(plan, copies.namespace, current, before)
-    except Refused as refused:
-        refusal, unbound = Refusal(*refused.args), {}
-    except Unsendable as error:
-        raise TransferError(
-            f"The loop's bookkeeping needs a value that cannot be sent to the notebook: {error.reason}.\n"
-            "Keep only the parts that you need."
-        ).with_traceback(error.__traceback__) from None
-    recorder = Recorder(audit, {}) if refusal else current.recorder
-    record: Record = {
-        "format": FORMAT,
-        "shape": plan.shape,
-        "counters": tuple(values[name] for name in plan.counters),
-        "events": recorder.events,
-        "places": recorder.places,
-        "leaves": recorder.leaves,
-        "with_history": recorder.with_history,
-        "size": recorder.size
-        + (len(report["touched"]) + sum(len(each[2]) for each in report["appended"]) if report else 0),
-        "has_broken": current.has_broken and not (refusal or failure),
-        "is_full": is_last or current.has_broken or not plan.always_bound & plan.results,
-        "unbound": unbound,
-        "overwritten": list(audit.facets.overwritten),
-        "used": list(audit.facets.used),
-        "changed": list(audit.facets.changed),
-        "generators": audit.drawn_from,
-        "files": files.uses,
-        "refusal": refusal,
-    }
-    if report is not None:
-        record["file_report"] = report
-    if failure is not None and refusal is None:
-        record["error"] = pack_error(outcomes.raisable(failure))
-        record["is_only_told"] = not (plan.is_caught or files.stage)
-    if set(audit.drawn_from) - audit.reseeded.keys() or has_drawn(current.seeding):
-        record["has_drawn"] = True
-    if plan.since:
-        record["since"] = plan.since
-    if audit.reseeded:
-        record["reseeded"] = audit.reseeded
-    if recorder.views:
-        record["views"] = recorder.views
-    if audit.overwrites:
-        record["assigned"], record["reads"] = audit.overwrites.changed(), audit.overwrites.reads()
-        if audit.overwrites.builds_on_state():
-            record["is_by_chance"] = bool(audit.drawn_from) or current.seeding.has_drawn_unseeded()
-        audit.overwrites.restore()
-    return record
+            record["assigned"], record["reads"] = audit.overwrites.changed(), audit.overwrites.reads()
+            if audit.overwrites.builds_on_state():
+                record["is_by_chance"] = bool(audit.drawn_from) or current.seeding.has_drawn_unseeded()
+            audit.overwrites.restore()
+        return record
 
 
 def _run_body(
