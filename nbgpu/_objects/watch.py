@@ -37,10 +37,10 @@ from nbgpu._objects.kinds import (
 )
 from nbgpu._objects.leniency import Leniency
 from nbgpu._objects.parts import is_dense
+from nbgpu._objects.references import reference_counter
 from nbgpu._transfer.pickling.definitions import compiler_of, is_dispatcher
 from nbgpu._transfer.pickling.weak import REFERENCES, referent
 from nbgpu._util import ATOMS, torch_internals
-from nbgpu._util.torch_internals import storage_holders
 from nbgpu._util.walk import Walk
 
 _LONG = 64  # elements; from here on it pays to compare a list's memory
@@ -92,7 +92,7 @@ class Watch:
         self._has_tensors = bool(survey.tensors)
         self.objects, self._kept_alive = survey.mutable, survey.kept_alive
         self._storages = [torch_internals.storage_address(storage) for storage in survey.storages.values()]
-        self._holders: list[int] = []
+        self._holders: object = None
         self._is_countable = False
 
     @functools.cached_property
@@ -111,7 +111,7 @@ class Watch:
     def count_holders(self) -> None:
         """Note how many references each object has, for `is_held`. No local variable may be among them."""
         self._holders = self._count()
-        self._is_countable = max(self._holders, default=0) < _UNCOUNTED
+        self._is_countable = max(map(sys.getrefcount, self.objects), default=0) < _UNCOUNTED
 
     def is_held(self, *, thorough: bool) -> bool:
         """Whether something has stored one of the objects, or a view of their memory, since the count.
@@ -131,11 +131,14 @@ class Watch:
             gc.collect(generation)
         return self._count() != self._holders
 
-    def _count(self) -> list[int]:
-        counts = list(map(sys.getrefcount, self.objects))
-        if self._storages:
-            counts += map(storage_holders, self._storages)
-        return counts
+    @functools.cached_property
+    def _count_references(self) -> Callable[[], object]:
+        return reference_counter(self.objects)
+
+    def _count(self) -> object:
+        return self._count_references(), self._storages and torch_internals.holders_of_storages(
+            self._storages
+        )
 
 
 _call: Callable[[Check], bool] = getattr(operator, "call", lambda check: check())

@@ -68,6 +68,11 @@ def storage_holders(address: int) -> int:
     return int(_use_count()(address))
 
 
+def holders_of_storages(addresses: list[int]) -> list[int]:
+    """`storage_holders` for many."""
+    return list(map(_use_count(), addresses))
+
+
 def is_parametrized(cls: type) -> bool:
     """Whether it is the class that torch makes for one module, to compute that module's weights."""
     return getattr(vars(cls).get("__getstate__"), "__module__", None) == PARAMETRIZE
