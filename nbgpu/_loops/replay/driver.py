@@ -162,7 +162,7 @@ class Round:
                 value for each in window.waiting()[:2] for value in each.targets.values()
             )
         self._loop.remarks.note_times(call, self._replayer.seconds, window.reading_seconds)
-        window.collect(0 if had_ended or window.due or window.has_room() else seconds)
+        self._collect(0 if had_ended or window.due or window.has_room() else seconds)
         self._files.make_way()
         while current := window.due:
             if current.conflict is None:
@@ -175,6 +175,17 @@ class Round:
                 return self.has_broken
         self._output.show_live(window.turn)
         return had_ended
+
+    def _collect(self, seconds: float) -> None:
+        """Take in what has finished. Meanwhile the checkpoint need not store the oldest pass's output."""
+        folder = self._loop.folder
+        if folder is None:
+            return self._window.collect(seconds)
+        try:
+            folder.awaited = self._window.turn
+            self._window.collect(seconds)
+        finally:
+            folder.awaited = None
 
     def _take_turn(self, current: Pass) -> bool:
         """Give the pass that is due its effects. False if the loop ends with its failure."""

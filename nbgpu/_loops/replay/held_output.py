@@ -55,6 +55,11 @@ class HeldOutput:
     def __del__(self) -> None:
         self._file.close()
 
+    @property
+    def has_marks(self) -> bool:
+        """Whether some of the output may have to wait for one of the pass's steps."""
+        return self._stamp > 0
+
     def write(self, stream: str, text: str) -> None:
         with self._lock:
             self._finish_rows(but=stream)

@@ -39,6 +39,7 @@ class RecordFolder:
         self._older = self._folder.from_earlier_recipes()
         self._item_files = self._folder.item_files(self._keys)
         self._saved: list[int] = []
+        self.awaited: int | None = None  # the pass that is to be replayed as soon as its record has come
         self.path, self.seed = self._folder.path, self._folder.seed
         self._held, self._output = held, StoredOutput(self.path / "output")
         self.count = sum(f"{key}.pkl" in self._files for key in self._keys)
@@ -65,8 +66,10 @@ class RecordFolder:
 
     def save(self, index: int, record: Record) -> None:
         if record["refusal"] is None and "error" not in record:
+            held = self._held.get(index)
+            is_shown_at_once = index == self.awaited and held is not None and not held.has_marks
             with self._folder.explaining("did not take a result"):
-                self._output.save(self._keys[index], self._held.get(index))
+                self._output.save(self._keys[index], None if is_shown_at_once else held)
             self._folder.save(self._keys[index], record)
             self._saved.append(index)
 
