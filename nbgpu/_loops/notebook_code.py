@@ -8,7 +8,7 @@ from typing import Any
 
 from nbgpu._code.names import closure_of
 from nbgpu._objects import traits
-from nbgpu._objects.parts import read_shallow
+from nbgpu._objects.parts import is_empty, read_shallow
 from nbgpu._util import ATOMS, own_attributes
 from nbgpu._util.process import current_shell
 from nbgpu._util.walk import Walk
@@ -44,6 +44,8 @@ def is_outlet_class(cls: type) -> bool:
 
 def _holders_of_code(value: Any) -> Iterable[object]:
     cls = type(value)
+    if is_empty(value):
+        return ()
     if cls is FunctionType:
         return [*(part for _, part in closure_of(value)), value.__defaults__, *vars(value).values()]
     if issubclass(cls, type):

@@ -28,6 +28,7 @@ class Leniency:
 
     def __init__(self) -> None:
         self._private: dict[int, list[object]] = {}
+        self._guesses: dict[tuple[int, str], bool] = {}  # by the id of a class, and an attribute's name
 
     def kind_of(self, cls: type) -> Kind | Reader:
         """Takes the place of `kinds.kind_of`."""
@@ -42,17 +43,27 @@ class Leniency:
 
     def _read(self, value: Any) -> tuple[object, list[object]]:
         own = object.__getattribute__(value, "__dict__")
-        own = {name: part for name, part in own.items() if not _may_be_cache(value, name)}
-        public = {name: part for name, part in own.items() if name[:1] != "_"}
+        public = {
+            name: part
+            for name, part in own.items()
+            if name[:1] != "_" and not self._may_be_cache(value, name)
+        }
         if id(value) not in self._private:
             self._private[id(value)] = [
                 part
                 for name, part in own.items()
-                if name not in public and not (isinstance(part, _CONTAINERS) and not part)
+                if name[:1] == "_" and _holds_something(part) and not self._may_be_cache(value, name)
             ]
         facts = {name: repr(part) if type(part) in ATOMS else None for name, part in public.items()}
         parts = [part for part in public.values() if type(part) not in ATOMS]
         return facts, parts + self._private[id(value)]
+
+    def _may_be_cache(self, value: object, name: str) -> bool:
+        """Whether merely using a library's object may change this attribute. A guess, fit for warnings."""
+        key = id(type(value)), name
+        if key not in self._guesses:
+            self._guesses[key] = _looks_like_a_cache(type(value), name)
+        return self._guesses[key] or is_vouched_cache(value, str(name))
 
 
 def read_class(cls: type) -> tuple[object, list[object]]:
@@ -78,7 +89,10 @@ def is_vouched_cache(value: object, name: str) -> bool:
     return any(is_cached(value, name) for is_cached in traits.CACHES.all(type(value)))
 
 
-def _may_be_cache(value: object, name: str) -> bool:
-    """Whether merely using a library's object may change this attribute. It is a guess, fit for warnings."""
-    is_lazy = any(hasattr(type(vars(base).get(name)), "__get__") for base in type(value).__mro__)
-    return is_lazy or is_vouched_cache(value, str(name)) or any(word in str(name) for word in _CACHE_WORDS)
+def _holds_something(part: object) -> bool:
+    return type(part) not in ATOMS and not (isinstance(part, _CONTAINERS) and not part)
+
+
+def _looks_like_a_cache(cls: type, name: str) -> bool:
+    is_lazy = any(hasattr(type(vars(base).get(name)), "__get__") for base in cls.__mro__)
+    return is_lazy or any(word in str(name) for word in _CACHE_WORDS)

@@ -68,7 +68,7 @@ def test_large_variables_are_checked_on_demand_and_when_their_time_has_come(monk
     table[0] = 1
     assert not guard.is_small("table")
     assert (guard.changed(), guard.changed(thorough=True)) == ([], ["table"])
-    assert [guard.changed() for _ in range(30)].count(["table"]) == 1
+    assert [guard.changed() for _ in range(60)].count(["table"]) == 1
 
 
 @pytest.mark.parametrize(("with_parts", "names"), [(False, ["state"]), (True, [])])

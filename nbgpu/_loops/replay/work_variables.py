@@ -91,7 +91,10 @@ class WorkVariables:
         division, steps = self._program.division, self._program.steps
         if not steps:
             return
-        work = {name: _Extent([value, *self._guard.objects(name)]) for name, value in self._values.items()}
+        work = {
+            name: _Extent([*_changeable([value]), *self._guard.objects(name)])
+            for name, value in self._values.items()
+        }
         of_items = _Extent(_held_by(items))
         for statement in division.roles.steps:
             for write in division.survey.writes(statement):
@@ -198,10 +201,10 @@ class WorkVariables:
 
 
 class _Extent:
-    """Some objects, and the memory of the arrays among them."""
+    """Some changeable objects, and the memory of the arrays among them."""
 
     def __init__(self, objects: Sequence[object]) -> None:
-        self._objects, self._ids = objects, {id(each) for each in objects if not is_inert(each)}
+        self._objects, self._ids = objects, set(map(id, objects))
         self._memory: Memory | None = None
 
     def meets(self, others: Sequence[object]) -> bool:
@@ -237,7 +240,11 @@ def _parts(value: object) -> list[object]:
 
 
 def _held_by(values: Iterable[object]) -> list[object]:
-    return [each for each in Walk(values, _parts) if not is_inert(each)]
+    return _changeable(Walk(values, _parts))
+
+
+def _changeable(values: Iterable[object]) -> list[object]:
+    return [each for each in values if not is_inert(each)]
 
 
 def owners_of(variable: object, write: Write) -> list[object]:
@@ -251,7 +258,7 @@ def owners_of(variable: object, write: Write) -> list[object]:
             if not in_place:
                 level = []
         level = [part for value in level for part in _follow(value, access)]
-    return [each for each in (*owners, *level) if not is_inert(each)]
+    return _changeable([*owners, *level])
 
 
 def _follow(value: object, access: Access) -> list[object]:

@@ -111,6 +111,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         super().dump(obj)
 
     def reducer_override(self, obj: object) -> Any:
+        if type(obj) is collections.OrderedDict and not gc.get_referents(obj):
+            return collections.OrderedDict, ()  # A torch module has a dozen, and their own way is slow.
         self.latest = obj
         reducer = reducer_for(type(obj), self.purpose)
         return NotImplemented if reducer is None else reducer(self, obj)
