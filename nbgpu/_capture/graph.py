@@ -368,7 +368,8 @@ class Graph(Serializer):
         try:
             self.end_entry()
             self._is_in_entry, self._is_optional = not self._has_one_memo, is_optional
-            self.dump((name, value))
+            with collector_paused():
+                self.dump((name, value))
             reason = self._obstacle(self._wanted) if is_optional and self._wanted else None
         except Exception as error:
             shown = next(iter(value.values.values()), None) if isinstance(value, Binding) else value

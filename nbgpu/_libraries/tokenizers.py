@@ -75,9 +75,10 @@ def _lasting_parts(tokenizer: Any) -> list[object]:
     """The stages, the model's options, and what tells of a change to the vocabulary."""
     stages = [getattr(tokenizer, name) for name in _STAGES]
     model = tokenizer.model
+    model_class: Any = type(model)
     return [
         [None if stage is None else stage.__getstate__() for stage in stages],
-        {name: getattr(model, name) for name in _options_of(type(model))},
+        {name: getattr(model, name) for name in _options_of(model_class)},
         tokenizer.get_vocab_size(),
         _edits[id(tokenizer)],
     ]

@@ -115,6 +115,9 @@ class Ledger:
         Each root is a name or a number, and an object. Unless `is_tracked`, the nodes have paths and no
         changes.
         """
+        roots = [root for root in roots if type(root[1]) not in ATOMS]
+        if not roots:
+            return []
         shallows: dict[int, Shallow] = {}
 
         def parts_of(value: object) -> Iterable[tuple[Selector, Any]]:

@@ -96,7 +96,7 @@ def is_empty(value: object) -> bool:
 
     This does not ask for the attributes of an `OrderedDict`, which would give it a `__dict__` to be watched.
     """
-    return type(value) in CONTAINERS and not gc.get_referents(value)
+    return type(value) in CONTAINERS and not value and not gc.get_referents(value)
 
 
 def read_shallow(value: Any) -> Shallow:

@@ -139,9 +139,10 @@ def test_a_checkpoint_keeps_the_output_of_passes_that_had_finished_ahead(light_n
 def test_a_checkpoint_that_cannot_take_a_passs_output_says_why(notebook, marks):
     begin(notebook)
     cell = "%%gpu_map --checkpoint saved\nfor k in items:\n  if f(k) > 2: print(k)"
-    notebook.run("items = range(2)")
+    cell += "\n  total += k; print(total)"  # Output around a step is stored, whichever pass is the oldest.
+    notebook.run("items, total = range(2), 0")
     notebook.run(cell)
-    notebook.run("items = range(6); open('saved/loop-1/output', 'w').close()")
+    notebook.run("items, total = range(6), 0; open('saved/loop-1/output', 'w').close()")
     assert "did not take a result: a file is in its place" in notebook.fail(cell).message
 
 
