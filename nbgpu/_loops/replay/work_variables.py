@@ -28,7 +28,7 @@ from nbgpu._loops.views import Memory
 from nbgpu._objects import traits
 from nbgpu._objects.kinds import Kind, Reader, State, is_inert, kind_of
 from nbgpu._objects.ledger import differences
-from nbgpu._objects.leniency import Leniency, is_vouched_cache, read_class
+from nbgpu._objects.leniency import Leniency, read_class
 from nbgpu._objects.parts import CONTAINERS, Shallow, is_frame, is_network_class, parts, read_shallow
 from nbgpu._util import ATOMS, own_attributes
 from nbgpu._util.walk import Walk
@@ -57,7 +57,9 @@ class _VouchedLeniency(Leniency):
 
 
 def _read_without_caches(value: object) -> State:
-    own = {name: part for name, part in own_attributes(value).items() if not is_vouched_cache(value, name)}
+    own = dict(own_attributes(value))
+    for is_cache in traits.CACHES.all(type(value)):
+        own = {name: part for name, part in own.items() if not is_cache(value, name)}
     facts = {name: repr(part) if type(part) in ATOMS else None for name, part in own.items()}
     return facts, [part for part in own.values() if type(part) not in ATOMS]
 
@@ -89,7 +91,10 @@ class WorkVariables:
         division, steps = self._program.division, self._program.steps
         if not steps:
             return
-        work = {name: _Extent([value, *self._guard.objects(name)]) for name, value in self._values.items()}
+        work = {
+            name: _Extent([*_changeable([value]), *self._guard.objects(name)])
+            for name, value in self._values.items()
+        }
         of_items = _Extent(_held_by(items))
         for statement in division.roles.steps:
             for write in division.survey.writes(statement):
@@ -196,10 +201,10 @@ class WorkVariables:
 
 
 class _Extent:
-    """Some objects, and the memory of the arrays among them."""
+    """Some changeable objects, and the memory of the arrays among them."""
 
     def __init__(self, objects: Sequence[object]) -> None:
-        self._objects, self._ids = objects, {id(each) for each in objects if not is_inert(each)}
+        self._objects, self._ids = objects, set(map(id, objects))
         self._memory: Memory | None = None
 
     def meets(self, others: Sequence[object]) -> bool:
@@ -235,7 +240,11 @@ def _parts(value: object) -> list[object]:
 
 
 def _held_by(values: Iterable[object]) -> list[object]:
-    return [each for each in Walk(values, _parts) if not is_inert(each)]
+    return _changeable(Walk(values, _parts))
+
+
+def _changeable(values: Iterable[object]) -> list[object]:
+    return [each for each in values if not is_inert(each)]
 
 
 def owners_of(variable: object, write: Write) -> list[object]:
@@ -249,7 +258,7 @@ def owners_of(variable: object, write: Write) -> list[object]:
             if not in_place:
                 level = []
         level = [part for value in level for part in _follow(value, access)]
-    return [each for each in (*owners, *level) if not is_inert(each)]
+    return _changeable([*owners, *level])
 
 
 def _follow(value: object, access: Access) -> list[object]:
