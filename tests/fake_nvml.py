@@ -27,6 +27,7 @@ class Device:
     instances: list = field(default_factory=list)
     processes: dict = field(default_factory=dict)  # bytes by process id
     load: int = 0
+    computing: dict = field(default_factory=dict)  # the percent of the time, by process id
     compute_mode: int = pynvml.NVML_COMPUTEMODE_DEFAULT
 
 
@@ -55,6 +56,9 @@ def install(count=4, mig=None, patch=setattr):
         "nvmlDeviceGetMemoryInfo": _memory,
         "nvmlDeviceGetUtilizationRates": lambda d: refuse() if d.instance_id else SimpleNamespace(gpu=d.load),
         "nvmlDeviceGetComputeRunningProcesses": _processes,
+        "nvmlDeviceGetProcessUtilization": lambda device, since: [
+            SimpleNamespace(pid=pid, smUtil=share) for pid, share in device.computing.items()
+        ],
         "nvmlDeviceGetMaxMigDeviceCount": lambda card: 7,
         "nvmlDeviceGetMigDeviceHandleByIndex": lambda card, slot: (card.instances[slot:] or refuse())[0],
         "nvmlDeviceGetGpuInstanceId": lambda device: device.instance_id,

@@ -83,6 +83,9 @@ class Backend(Protocol):
     def context(self, imports: Iterable[str]) -> context.Context:
         """What the workers are to have of the notebook's surroundings now, for code with these imports."""
 
+    def begin_routes(self) -> Route:
+        """Begin to try the routes that need it, and give at once the best one through the host."""
+
     def route_out(self) -> Route:
         """The route by which the notebook's data reaches the workers."""
 

@@ -77,9 +77,7 @@ def _prepare(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHa
     if unsettled is not None:
         unsettled.wait_for_end()
         engine.unsettled = None
-    # Only while the caller waits does its GPU memory stay as it is, so that workers may read it in place.
-    waits = not (options["background"] or request.yields or request.outlives_wait)
-    route = backend.route_out() if waits else backend.route_out().by_host()
+    route = backend.begin_routes()
     imports = lasting.shared_imports(work.namespace)
     workers_own = lasting.names() if request.lasting is None else request.lasting
     hiding = (workers_own - imports) | lasting.attributes()
@@ -93,6 +91,9 @@ def _prepare(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHa
         return _uses(graph, lasting)
 
     positions, seed = sink.select(request, placement, uses)
+    # Only while the caller waits does its GPU memory stay as it is, so that workers may read it in place.
+    if not (options["background"] or request.yields or request.outlives_wait):
+        graph.route = backend.route_out()
     shared, payloads, lent, use = _copy_data(packer, graph, request, positions, lasting)
     if work.runner.lands_with_variables:  # Only now are all the variables known.
         gpu = gpu_of_variables(backend.notebook_gpus, use.named, use.holding) or gpu

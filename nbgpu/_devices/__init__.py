@@ -38,7 +38,7 @@ from nbgpu._devices.cuda.inventory import (
     visible_gpus,
     without_starting,
 )
-from nbgpu._devices.cuda.ipc_trust import can_share
+from nbgpu._devices.cuda.ipc_trust import begin_trial, can_share
 from nbgpu._devices.cuda.libraries import (
     GPU_TYPE,
     allocate,

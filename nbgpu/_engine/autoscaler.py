@@ -32,6 +32,7 @@ from nbgpu._protocol import messages as m
 
 _MOST_PER_GPU = 16
 _FIRST_LOOK, _LOOK, _IDLE_LOOK = 0.03, 0.1, 0.25  # seconds until the next reading
+_LOAD_LAG = 0.4  # seconds; NVML gives the mean of a period that has ended
 _IDLE = 60.0  # seconds without work, after which the added workers end
 _AHEAD = 4  # times the workers, for which a growing call's items are read while the pool may grow
 _MOST_REMEMBERED = 32
@@ -286,7 +287,7 @@ class Autoscaler:
             return
         working = Counter(self._places(workers.size))
         most = self._most_on_each(known, first, reading, [working[at] for at in range(self._base)])
-        is_steady = self._note_steadiness(spell) and monotonic() > spell.steady_since + _LOOK
+        is_steady = self._note_steadiness(spell) and monotonic() > spell.steady_since + _LOAD_LAG
         loads = [gpu.load for gpu in reading.gpus if gpu.load is not None and not gpu.is_taken]
         running = [monotonic() - each.busy_since for each in workers.processes if each.call]
         at_hand = len(running) + self._scheduler.backlog()
@@ -295,6 +296,7 @@ class Autoscaler:
             left=max(at_hand, sum(call.items_left(at_hand // len(calls)) for call in calls)),
             at_hand=at_hand,
             item_seconds=max([spell.item_seconds, *running]),
+            is_steady=is_steady,
             load=min(loads) if loads and is_steady else None,
             alive=workers.kept,
             most=sum(most),

@@ -1,13 +1,15 @@
 """Chooses how many workers run a kind of work, in a pool that grows. Like the scheduler, it is pure.
 
 It begins with one worker for each GPU, the *base*, and measures the items per second at each number that it
-tries. Of those that come close to the best, it takes the smallest. A worker needs a second or two to start,
-so it does not wait for a measurement where the first item shows that there is much work:
+tries. Of those that come close to the best, it takes the smallest:
 
-    0.3 s   the first of 1,000 items is still running          1 -> 6
-    1.2 s   one worker does 10 a second, at a load of 15%      6 -> 14
-    4.0 s   14 workers do 30 a second                          14 -> 6, as that many may do as much
-    4.5 s   6 workers do 31 a second                           it stays
+    0.9 s   one worker does 10 items a second, at a load of 12%     1 -> 13
+    4.0 s   13 workers do 30 a second                               13 -> 6, as that many may do as much
+    4.5 s   6 workers do 31 a second                                it stays
+
+A new worker takes a second to be of use, and meanwhile holds up the others, since the driver serves one
+process at a time. So it adds only as many as the work left is worth, and all at once. It waits for no
+measurement where the first item is slow to end, or five long folds would never gain.
 
 The load only suggests what to try: sixteen small trainings read as 100%, and do not slow each other.
 """
@@ -21,14 +23,16 @@ _NEARLY_LINEAR = 0.7  # of the ideal gain; with less, still more workers are not
 _FULL_LOAD = 0.9
 _SHORTEST_SAMPLE = 0.15  # seconds of work for each worker
 _OUTDATED = 30.0  # seconds of work, after which more workers are tried again
-_FIRST_WAVE = 6  # workers on each GPU, while nothing has been measured
-_WORTH_A_LOOK = 0.25  # seconds that an item has run, from which on it tells of the others
-_LONG_ITEM = 2.0  # seconds; no start of a worker explains that much
+_OVERLAP = 1.5  # times the workers whose loads add up to a full GPU, since they meet by chance
+_GROWTH = 4  # times the workers, where the load tells nothing
+_FIRST_WAVE = 8  # workers on each GPU, while nothing has been measured
+_WORTH_WAKING, _WORTH_STARTING = 0.25, 0.6  # seconds of a first item, for resting workers and for new ones
+_LONG_ITEM = 6.0  # seconds; no start of workers explains that much
 _STARTING = 1.0  # seconds until a new worker is of use
-_WAKING = 0.4  # likewise for one that exists, and only needs its copy of the variables
-_EACH_START = 0.08  # seconds by which each new worker holds up all others, as they share the driver
+_WAKING = 0.4  # likewise for one that rests, and only needs its copy of the variables
+_EACH_START = 0.09  # seconds by which each new worker holds up the others
 _WORTH_A_TRIAL = 8.0  # seconds of work left, for more workers on a GPU that seems full
-_TRIAL_SHARE = 0.15  # of the work left, that a trial of fewer workers may take
+_TRIAL_SHARE = 0.2  # of the work left, that a trial of fewer workers may take
 
 
 class Situation(NamedTuple):
@@ -37,7 +41,8 @@ class Situation(NamedTuple):
     left: int  # items, or a guess at them
     at_hand: int  # those that are running, or that a free worker could take now
     item_seconds: float  # the least that an item is known to take, with its worker's start
-    load: float | None  # the least of any GPU, once all running items are past their workers' start
+    is_steady: bool  # the same workers have been at work, and past their start, for as long as a load takes
+    load: float | None  # the least of any GPU, if it is steady and NVML tells
     alive: int  # workers that exist
     most: int  # that the cores and the memory allow
 
@@ -78,7 +83,8 @@ class Tuner:
 
     def decide(self, now: Situation) -> None:
         most = int(max(min(now.most, self._ceiling), self._base))
-        if self._sampled == self._base and now.load is not None:
+        is_telling = self.count == self._base or (now.load or 0) >= _FULL_LOAD  # A start lowers the load.
+        if self._sampled == self._base and now.load is not None and is_telling:
             self._base_load = now.load
         if self.count > most:
             self.count = most
@@ -86,8 +92,9 @@ class Tuner:
             self.count = other
         elif (self._base_load or 0) >= _FULL_LOAD and self._rates.keys() == {self._base}:
             self.count = self._on_full_gpus(now, most)
-        else:
-            self.count = max(self.count, int(min(self._promising(now), self._useful(now), now.at_hand, most)))
+        elif (count := min(self._promising(now), self._useful(now), now.at_hand, most)) > self.count:
+            turns = math.ceil(now.left / int(count))  # Of 12 items, 8 workers need two turns, and so do 6.
+            self.count = max(self.count, math.ceil(now.left / turns))
 
     @property
     def _has_sample(self) -> bool:
@@ -119,24 +126,30 @@ class Tuner:
     def _promising(self, now: Situation) -> float:
         """The most workers that what has been seen so far speaks for."""
         base, count, rates = self._base, self.count, self._rates
-        if rates.keys() <= {base}:
-            if rates and self._base_load is not None:
-                return base * math.ceil(2 / self._base_load) if self._base_load else math.inf
-            if (now.load or 0) >= _FULL_LOAD or not (rates or now.item_seconds >= _WORTH_A_LOOK):
+        if not rates:
+            if (now.load or 0) >= _FULL_LOAD or now.item_seconds < _WORTH_WAKING:
                 return count
-            return math.inf if now.item_seconds >= _LONG_ITEM else base * _FIRST_WAVE
+            if now.item_seconds < _WORTH_STARTING:
+                return now.alive
+            return base * _FIRST_WAVE if now.item_seconds < _LONG_ITEM else math.inf
         if count != max(rates) or self._sampled != count or not self._has_sample:
             return count
+        if not now.is_steady:
+            return now.alive if count == base else count
         fewer = max((each for each in rates if each < count), default=None)
-        if fewer is None:
-            return 4 * count if (now.load or 0) < _FULL_LOAD else count
-        return 4 * count if rates[count] / rates[fewer] >= _NEARLY_LINEAR * count / fewer else count
+        if fewer is not None and rates[count] / rates[fewer] < _NEARLY_LINEAR * count / fewer:
+            return count
+        if now.load is None or (now.load >= _FULL_LOAD and fewer is not None):
+            return _GROWTH * count
+        if now.load >= _FULL_LOAD:
+            return count
+        return base * math.ceil(count / base * _OVERLAP / now.load) if now.load else math.inf
 
     def _useful(self, now: Situation) -> int:
         """The number of workers with which the rest ends soonest, counting the time for their start."""
-        workers, seconds = self._best_known, self._seconds_left(now)
-        new = int(math.sqrt(max(seconds - _STARTING, 0) * workers / _EACH_START) * math.sqrt(self._base))
-        return max(new, now.alive if seconds > _WAKING else 0)
+        seconds = self._seconds_left(now)
+        work = max(seconds - _STARTING, 0) * self._best_known
+        return max(round(math.sqrt(work * self._base / _EACH_START)), now.alive if seconds > _WAKING else 0)
 
     @property
     def _best_known(self) -> int:

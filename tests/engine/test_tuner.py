@@ -1,129 +1,133 @@
-import heapq
+"""The tuner, on a made-up machine with a clock of its own."""
 
 import pytest
 
-from nbgpu._engine.tuner import Tuner
+from nbgpu._engine.tuner import Situation, Tuner
 
-GIB = 2**30
-
-
-def levels(tuner, seconds_at, *, peak=0, total=80 * GIB, backlog=10_000, load=None, rounds=5):
-    """The level after each decision, where an item takes `seconds_at(level)`."""
-    seen = []
-    for _ in range(rounds):
-        while not tuner.has_sample:
-            tuner.observe(1, seconds_at(tuner.level), peak)
-        tuner.decide(backlog, None if total is None else total - tuner.level * peak, load)
-        seen.append(tuner.level)
-    return seen
+TICK = 0.01
 
 
-def simulate(count, seconds_at, load, start=3.0):
-    """The seconds that a call takes from one warm worker on a GPU with 16 cores, and the levels on the way.
+class Machine:
+    """Runs calls as a pool does. Alone, an item takes `seconds`, of which the share `load` is the GPU's.
 
-    An item takes `seconds_at(workers at work)`, and a new worker takes none for `start` seconds.
+    Each further worker on a full GPU loses a little. A new one needs `start` seconds.
     """
-    tuner, seen, warm, now = Tuner(1, 16), [1], set(), 0.0
-    events = [(0.0, 0, 0.0)]  # when a worker is free, and how long its item took
-    while count or any(seconds for *_, seconds in events):
-        now, worker, seconds = heapq.heappop(events)
-        if seconds and warm.issuperset(range(tuner.level)) and len(events) < tuner.level:
-            tuner.observe(1, seconds, 0)
-        if seconds:
-            warm.add(worker)
-        if tuner.has_sample:
-            tuner.decide(count, 80 * GIB, load)
-            for new in range(seen[-1], tuner.level):
-                heapq.heappush(events, (now + start, new, 0.0))
-            seen += [tuner.level] * (tuner.level != seen[-1])
-        if count and worker < tuner.level:
-            count -= 1
-            seconds = seconds_at(1 + sum(1 for *_, other in events if other))
-            heapq.heappush(events, (now + seconds, worker, seconds))
-    return now, seen
+
+    def __init__(self, seconds, load, *, gpus=1, most=16, start=1.0, shown=lambda load: load):
+        self.seconds, self.load, self.gpus, self.most = seconds, load, gpus, most
+        self.start, self.shown = start, shown
+        self.tuner, self.ready_at, self.now = Tuner(gpus), [0.0] * gpus, 0.0
+
+    def call(self, items):
+        """Gives the speed-up over one worker, and the numbers of workers on the way."""
+        tuner, began, pending, running, warm = self.tuner, self.now, items, {}, set()
+        tuner.begin(len(self.ready_at))
+        counts, steady, latest, plain = [tuner.count], (0, 0.0), 0.0, 0.0
+        while pending or running:
+            self.ready_at += [self.now + self.start] * (tuner.count - len(self.ready_at))
+            ready = {worker for worker in range(tuner.count) if self.ready_at[worker] <= self.now}
+            for worker in sorted(ready - running.keys())[:pending]:
+                running[worker] = self.now, self.seconds_of(items - pending)
+                plain, pending = plain + running[worker][1], pending - 1
+            if not (ready <= warm and running.keys() == ready):
+                steady = 0, 0.0
+            elif steady[0] != len(ready):
+                steady = len(ready), self.now
+            demand = len(running) * self.load / self.gpus
+            speed = 1 / max(demand * (1.08 if len(running) > self.gpus else 1), 1)
+            self.now += TICK
+            for worker, (since, left) in list(running.items()):
+                running[worker] = since, left - TICK * speed
+                if running[worker][1] < 1e-9:
+                    del running[worker]
+                    warm.add(worker)
+                    latest = self.now - since
+                    if steady[0] and since >= steady[1]:
+                        tuner.observe(steady[0], 1, latest)
+            if round(self.now / TICK) % 10 == 0 and pending + len(running):
+                is_steady = bool(steady[0]) and self.now > steady[1] + 0.4
+                longest = max([latest, *(self.now - since for since, _ in running.values())])
+                load = self.shown(min(demand, 1)) if is_steady else None
+                left = pending + len(running)
+                tuner.decide(Situation(left, left, longest, is_steady, load, len(self.ready_at), self.most))
+                counts += [tuner.count] * (tuner.count != counts[-1])
+        return plain / (self.now - began), counts
+
+    def seconds_of(self, index):
+        return self.seconds(index) if callable(self.seconds) else self.seconds
 
 
-def test_a_sweep_of_small_trainings_waits_for_one_start_of_workers():
-    seconds, seen = simulate(48, lambda workers: 0.7, load=0.05)
-    assert seen == [1, 16] and seconds < 0.2 * 48 * 0.7
+def test_five_long_folds_run_side_by_side():
+    gain, counts = Machine(30, 0.1).call(5)
+    assert counts[-1] == 5 and gain > 4.5
 
 
-@pytest.mark.parametrize(("load", "tried"), [(1.0, 4), (None, 4), (0.0, 16)])
-def test_items_that_fill_the_gpu_end_with_one_worker_whatever_the_load_says(load, tried):
-    seconds, seen = simulate(200, lambda workers: 0.2 * workers, load)
-    assert seen == [1, tried, 1] and seconds < 1.15 * 200 * 0.2
+def test_a_short_call_starts_no_worker():
+    assert Machine(0.1, 0.1).call(12)[1] == [1]
 
 
-def test_a_high_load_does_not_keep_it_from_growing():
-    assert simulate(500, lambda workers: 0.7, load=1.0)[1] == [1, 4, 16]
+def test_a_loop_of_seconds_waits_for_one_start_and_the_next_call_for_none():
+    machine = Machine(0.12, 0.07)
+    first, counts = machine.call(64)
+    assert len(counts) == 2 and first > 2.5
+    again, later = machine.call(64)
+    assert later == counts[-1:] and again > 6
 
 
-def test_it_gives_up_the_workers_that_a_low_load_promised_too_much_of():
-    assert simulate(500, lambda workers: max(1.0, workers / 2), load=0.1)[1] == [1, 16, 4]
+@pytest.mark.parametrize(("load", "most"), [(0.3, 6), (0.5, 4), (0.8, 2)])
+def test_it_adds_about_as_many_as_fill_the_gpu(load, most):
+    gain, counts = Machine(0.05, load).call(1000)
+    assert max(counts) <= most and gain > 0.85 / load / 1.08
 
 
-@pytest.mark.parametrize(("count", "expected"), [(8, [1]), (20, [1, 5])])
-def test_an_idle_gpu_gets_few_workers_for_a_short_call(count, expected):
-    assert simulate(count, lambda workers: 0.3, load=0.05)[1] == expected
+def test_a_short_loop_that_fills_the_gpu_keeps_its_one_worker():
+    machine = Machine(0.04, 0.97)
+    assert [machine.call(120)[1] for _ in range(2)] == [[1], [1]]
 
 
-@pytest.mark.parametrize(("peak", "expected"), [(1, 7), (7, 1)])
-def test_an_idle_gpu_gets_only_the_workers_that_fit_in_memory(peak, expected):
-    seen = levels(Tuner(1, 16), lambda level: 1.0, peak=peak * GIB, total=16 * GIB, load=0.05, rounds=1)
-    assert seen == [expected]
+@pytest.mark.parametrize("shown", [1.0, None, 0.0])
+@pytest.mark.parametrize("seconds", [0.2, 0.8])
+def test_items_that_fill_the_gpu_end_with_one_worker_whatever_the_load_says(seconds, shown):
+    machine = Machine(seconds, 1, shown=lambda load: shown)
+    gain, counts = machine.call(int(28 / seconds))
+    assert counts[-1] == 1 < max(counts) and gain > 0.93
 
 
-def test_it_grows_to_its_limit_while_workers_do_not_slow_each_other():
-    assert levels(Tuner(1, 12), lambda level: 1.0) == [4, 12, 12, 12, 12]
+@pytest.mark.parametrize("shown", [1.0, None])
+def test_a_load_that_misleads_or_is_missing_does_not_keep_it_from_growing(shown):
+    gain, counts = Machine(0.2, 0.05, shown=lambda load: shown).call(3000)
+    assert counts[-1] == 16 and gain > 10
 
 
-def test_it_goes_back_and_stays_when_one_worker_fills_the_gpu():
-    assert levels(Tuner(1, 16), lambda level: float(level)) == [4, 1, 1, 1, 1]
+def test_it_gives_back_the_workers_that_a_few_can_replace():
+    counts = Machine(0.1, 0.5, shown=lambda load: 0.0).call(600)[1]
+    assert max(counts) == 16 and counts[-1] <= 4
 
 
-def test_it_takes_smaller_steps_when_the_gain_falls_off():
-    assert levels(Tuner(2, 16), lambda level: max(1.0, level / 2)) == [4, 8, 4, 4, 4]
+def test_items_that_grow_longer_do_not_pass_for_workers_that_slow_each_other():
+    gain, counts = Machine(lambda index: 0.02 if index < 60 else 0.4, 0.1).call(1000)
+    assert counts[-1] >= 8 and gain > 5
 
 
-@pytest.mark.parametrize(("peak", "expected"), [(1, 4), (4, 2), (7, 1)])
-def test_it_adds_only_workers_that_fit_in_memory(peak, expected):
-    assert levels(Tuner(1, 16), lambda level: 1.0, peak=peak * GIB, total=16 * GIB, rounds=1) == [expected]
+def test_it_tries_again_in_a_long_call():
+    machine = Machine(0.1, 1, shown=lambda load: None)
+    assert machine.call(200)[1][-1] == 1
+    machine.load = 0.1
+    assert machine.call(2000)[1][-1] > 4
 
 
-def test_it_adds_none_where_the_free_memory_is_unknown():
-    assert levels(Tuner(1, 16), lambda level: 1.0, total=None, rounds=2) == [1, 1]
+@pytest.mark.parametrize("gpus", [2, 8])
+def test_each_further_gpu_gains_again(gpus):
+    one = Machine(0.2, 0.25, most=4).call(3000)[0]
+    several, counts = Machine(0.2, 0.25, gpus=gpus, most=4 * gpus).call(3000)
+    assert counts[0] == gpus and counts[-1] == 4 * gpus and several > 0.85 * gpus * one
 
 
-@pytest.mark.parametrize(("seconds", "backlog", "expected"), [(0.01, 100, 1), (60, 6, 3), (60, 0, 1)])
-def test_it_adds_no_more_than_the_work_left_is_worth(seconds, backlog, expected):
-    assert levels(Tuner(2, 16), lambda level: seconds, backlog=backlog, rounds=1) == [expected]
-
-
-def test_a_sample_needs_an_item_and_some_time_for_each_worker():
-    few, brief = Tuner(2, 16), Tuner(2, 16)
-    few.observe(1, 100.0, 0)
-    brief.observe(100, 0.4, 0)
-    assert (few.has_sample, brief.has_sample) == (False, False)
-    few.observe(1, 100.0, 0)
-    brief.observe(100, 0.4, 0)
-    assert (few.has_sample, brief.has_sample) == (True, True)
-
-
-def test_it_stays_below_a_worker_that_cannot_start():
-    tuner = Tuner(2, 4)
-    levels(tuner, lambda level: 1.0)
-    tuner.cannot_start(5)
-    tuner.cannot_start(7)
-    assert levels(tuner, lambda level: 1.0, rounds=2) == [2, 2]
-
-
-def test_running_out_of_memory_halves_it_until_the_pool_has_rested():
-    tuner = Tuner(1, 4)
-    levels(tuner, lambda level: 1.0)
-    tuner.ran_out_of_memory()
-    assert levels(tuner, lambda level: 1.0, rounds=2) == [2, 2]
-    tuner.ran_out_of_memory()
-    tuner.ran_out_of_memory()
-    assert tuner.level == 1
-    tuner.reset()
-    assert levels(tuner, lambda level: 1.0, rounds=1) == [4]
+def test_a_limit_holds_until_the_next_call():
+    tuner, situation = Tuner(1), Situation(100, 100, 10.0, False, None, 1, 16)
+    tuner.limit(3)
+    tuner.decide(situation)
+    assert tuner.count == 3
+    tuner.begin(3)
+    tuner.decide(situation)
+    assert tuner.count > 8

@@ -89,6 +89,13 @@ class LocalBackend:
     def context(self, imports: Iterable[str]) -> context.Context:
         return context.snapshot()
 
+    def begin_routes(self) -> Route:
+        gpus = {gpu.uuid: gpu for assignment in self.assignments for gpu in assignment}
+        route = best_route(frozenset(gpus))
+        for uuid in gpus.keys() & route.gpus:
+            devices.begin_trial(gpus[uuid])
+        return route.by_host()
+
     def route_out(self) -> Route:
         route = best_route(frozenset(gpu.uuid for assignment in self.assignments for gpu in assignment))
         return _tried(replace(route, same_gpus=len(set(self.assignments)) == 1), self.assignments)

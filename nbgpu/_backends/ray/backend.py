@@ -99,6 +99,9 @@ class RayBackend:
             self._shared.sources.update([*here.modules, *imports])
         return dataclasses.replace(here, path=None, environ=None, versions={})
 
+    def begin_routes(self) -> Route:
+        return self.route_out().by_host()
+
     def route_out(self) -> Route:
         """The route through the host, even for a worker that happens to be on the notebook's GPU."""
         return best_route(frozenset([None]), same_files=False)

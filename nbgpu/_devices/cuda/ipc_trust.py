@@ -1,5 +1,7 @@
 """Decides on which of the notebook's GPUs CUDA IPC may be used: only where it was seen to work."""
 
+import contextlib
+import ctypes
 import threading
 import warnings
 
@@ -10,6 +12,18 @@ from nbgpu._util import errors
 
 _verdicts: dict[Gpu, bool] = {}
 _probing = threading.Lock()
+
+
+def begin_trial(gpu: Gpu) -> None:
+    """Try it in the background, if `can_share` would have to. What fails there is left for that to meet."""
+
+    def try_quietly(library: ctypes.CDLL) -> None:
+        with _probing, contextlib.suppress(Exception):
+            if gpu not in _verdicts and memory.uuid(gpu.index) == gpu.uuid:
+                _exchange(library, gpu)
+
+    if gpu not in _verdicts and (library := driver.library()) is not None and has_context(gpu.index):
+        threading.Thread(target=try_quietly, args=[library], name="nbgpu-ipc-trial", daemon=True).start()
 
 
 def can_share(gpu: Gpu) -> bool:
@@ -23,8 +37,7 @@ def can_share(gpu: Gpu) -> bool:
         if memory.uuid(gpu.index) != gpu.uuid:  # NVML and CUDA disagree about this card.
             return False
         try:
-            with memory.on(gpu.index):
-                ipc_probe.exchange(library, pinning([gpu]))
+            _exchange(library, gpu)
         except (ipc_probe.NoRoom, memory.DriverError):
             return False
         except (ipc_probe.ProbeFailed, OSError) as failure:
@@ -38,5 +51,10 @@ def can_share(gpu: Gpu) -> bool:
                 stacklevel=2,
             )
             return False
-        _verdicts[gpu] = True
         return True
+
+
+def _exchange(library: ctypes.CDLL, gpu: Gpu) -> None:
+    with memory.on(gpu.index):
+        ipc_probe.exchange(library, pinning([gpu]))
+    _verdicts[gpu] = True

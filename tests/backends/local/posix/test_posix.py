@@ -44,7 +44,7 @@ def descriptor_limit(limit):
         resource.setrlimit(resource.RLIMIT_NOFILE, before)
 
 
-def test_forks_have_their_own_random_numbers_and_the_templates_thread_count(new_launcher):
+def test_forks_have_their_own_random_numbers_and_numbers_of_threads(new_launcher):
     launcher = new_launcher(MODULE, "numpy.random", "torch", OMP_NUM_THREADS="2", MKL_NUM_THREADS="2")
     puppets = [Puppet(launcher, OMP_NUM_THREADS="2") for _ in range(2)]
     assert [puppet.ask(WAS_FORKED) for puppet in puppets] == [True, True]
@@ -55,8 +55,9 @@ from threadpoolctl import threadpool_info
 send({torch.get_num_threads(), *(library["num_threads"] for library in threadpool_info())})
 """
     assert [puppet.ask(code) for puppet in puppets] == [{2}, {2}]
-    other = Puppet(launcher, OMP_NUM_THREADS="1", MKL_NUM_THREADS="1")
-    assert not other.ask(WAS_FORKED) and other.ask("import numpy, torch" + code) == {1}
+    other = Puppet(launcher, OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
+    follow = "import nbgpu._libraries.torch, nbgpu._worker.threads as threads; threads.follow_variables()"
+    assert other.ask(WAS_FORKED) and other.ask(f"import torch; {follow}{code}") == {1}
 
 
 def test_a_variable_that_a_fork_cannot_heed_gets_a_new_interpreter(new_launcher):
