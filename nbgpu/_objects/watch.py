@@ -229,7 +229,9 @@ class _Survey:
             return value
         parts = gc.get_referents(value)
         (self._visible if parts else self._empty).append(value)
-        if parts and isinstance(value, dict):
+        if value and isinstance(
+            value, dict
+        ):  # Python 3.13.0 lists an instance's values only for the instance.
             self._dicts.append(value)
         return parts
 
