@@ -24,6 +24,7 @@ There are two ways to compare, because there are two questions:
 
 `kinds` sorts classes by how their state can be read, and `_libraries` fills its table and those of `traits`.
 `parts` reads what one object holds, and `patches` gives that to its twin in another process. `contents`
-compares memory and pickles, `leniency` has a watch overlook the caches of libraries, and `blame` finds the
-part that cannot be pickled. All go through a graph of objects with the one `Walk` of `_util`.
+compares memory and pickles, `references` counts who holds each object, `leniency` has a watch overlook the
+caches of libraries, and `blame` finds the part that cannot be pickled. All go through a graph of objects with
+the one `Walk` of `_util`.
 """
