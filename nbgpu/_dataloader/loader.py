@@ -67,6 +67,11 @@ class DataLoader(data.DataLoader[_Sample]):
         if self.num_workers and self._table() is None and not holds_gpu_tensors(self.dataset):
             super().check_worker_number_rationality()
 
+    def _is_read_by_torch(self) -> bool:
+        """Whether `__iter__` leaves the next epoch to torch. A whole loop asks that."""
+        is_forbidden = bool(self.num_workers or self.pin_memory) and holds_gpu_tensors(self.dataset)
+        return self._table() is None and not is_forbidden
+
     def _table(self) -> Table | None:
         is_stacked = self.batch_sampler is not None and self.collate_fn is data.default_collate
         return Table.of(self.dataset) if is_stacked else None
