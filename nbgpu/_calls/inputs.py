@@ -42,7 +42,7 @@ class Input(Iterator[Any]):
     def __init__(self, *iterables: Iterable[Any], star: bool = False) -> None:
         iterators = [iter(each) for each in iterables]
         self.iterator = iterators[0] if len(iterators) == 1 else zip(*iterators, strict=False)
-        self.is_live = not all(map(_runs_no_user_code, iterators))  # whether the user's code makes the items
+        self.is_live = not all(map(runs_no_user_code, iterators))  # whether the user's code makes the items
         self.asked = 0  # how often an item has been asked for
         self._sources, self._star = list(zip(iterables, iterators, strict=True)), star
         self._read_by_last: dict[int, object] = {}
@@ -86,7 +86,7 @@ class Input(Iterator[Any]):
         return int(length)
 
 
-def _inner(iterator: Any) -> list[Any] | None:
+def passed_on(iterator: Any) -> list[Any] | None:
     """The iterators that this one only passes on."""
     kind = type(iterator)
     if kind is zip or kind is enumerate:
@@ -94,7 +94,7 @@ def _inner(iterator: Any) -> list[Any] | None:
     return None
 
 
-def _runs_no_user_code(iterator: Any) -> bool:
+def runs_no_user_code(iterator: Any) -> bool:
     """Whether it is one of Python's own iterators over data, which can all be read at once unnoticed."""
     kind = type(iterator)
     if kind in _OVER_CONTAINERS or kind in _COMBINING or kind in (itertools.count, itertools.repeat):
@@ -103,14 +103,14 @@ def _runs_no_user_code(iterator: Any) -> bool:
         source = type(iterator.__reduce__()[1][0])
         return source in (tuple, str) or bool(traits.ARRAYS.own(source))  # A subclass may run any code.
     if kind is itertools.islice:
-        return all(_runs_no_user_code(each) for each in gc.get_referents(iterator) if each is not kind)
-    inner = _inner(iterator)
-    return inner is not None and all(map(_runs_no_user_code, inner))
+        return all(runs_no_user_code(each) for each in gc.get_referents(iterator) if each is not kind)
+    inner = passed_on(iterator)
+    return inner is not None and all(map(runs_no_user_code, inner))
 
 
 def _length(iterable: Any, iterator: Any) -> float | None:
     kind = type(iterator)
-    if (inner := _inner(iterator)) is not None:
+    if (inner := passed_on(iterator)) is not None:
         return _shortest([_length(each, each) for each in inner])
     if kind is itertools.count or (kind is itertools.repeat and operator.length_hint(iterator, -1) < 0):
         return math.inf

@@ -114,11 +114,28 @@ def _total_of(bar: Any) -> int | None:
 def _read_past(bar: Any, through: Callable[[Iterable[Any]], Iterator[Any]]) -> Callable[[], None] | None:
     """An iteration looks at `iterable` and `disable` once, as it begins. If disabled, it only yields."""
     items = own_attributes(bar).get("iterable")
-    if items is None or bar.disable or type(bar).__iter__.__module__.partition(".")[0] != "tqdm":
+    if items is None or bar.disable or not _iterates_as_usual(bar):
         return None
     stand_in = _StandIn(bar, through)
     bar.iterable, bar.disable = stand_in, True
     return stand_in.put_back
+
+
+def _iterates_as_usual(bar: Any) -> bool:
+    return str(type(bar).__iter__.__module__).partition(".")[0] == "tqdm"
+
+
+@contextlib.contextmanager
+def _with_items(bar: Any, items: object) -> Iterator[bool]:
+    own = _items_of(bar)
+    if items is own or not _iterates_as_usual(bar):
+        yield _iterates_as_usual(bar)
+        return
+    bar.iterable = items
+    try:
+        yield True
+    finally:
+        bar.iterable = own
 
 
 class _StandIn:
@@ -179,7 +196,7 @@ def _use_text_bars(notebook: ModuleType) -> None:
 
 reduces("tqdm", "tqdm", RECORD)(as_usual)
 traits.HOLDS_THREADS.add("tqdm", "tqdm", lambda bar: not _is_picklable(bar))
-traits.BARS.add("tqdm", "tqdm", traits.Bar(_items_of, _total_of, _read_past, _iterate))
+traits.BARS.add("tqdm", "tqdm", traits.Bar(_items_of, _total_of, _read_past, _iterate, _with_items))
 for _name in ("tqdm", "tqdm_notebook", "tqdm_asyncio", "tqdm_rich"):
     traits.BAR_MAKERS["tqdm", _name] = _given_items
 for _name in ("trange", "tnrange", "tarange", "trrange"):

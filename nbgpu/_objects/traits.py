@@ -1,6 +1,7 @@
 """What the libraries' files tell about their classes, beside how to read and to pickle them."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from nbgpu._util.libraries import ClassSet, ClassTable
@@ -71,12 +72,15 @@ class Bar(NamedTuple):
             makes of its items, and neither count nor close. Gives what calls that off; or None, where the bar
             is to be left as it is.
         iterate: Iterates over a bar, with these items in place of its own.
+        with_items: A block in which an iteration that begins has these items in place of the bar's own. It
+            gives False, and changes nothing, for a bar that may do more than to pass its items on.
     """
 
     items_of: Callable[[Any], object]
     total_of: Callable[[Any], int | None]
     read_past: Callable[[Any, Callable[[Iterable[Any]], Iterator[Any]]], Callable[[], None] | None]
     iterate: Callable[[Any, Iterable[Any]], Generator[Any, None, None]]
+    with_items: Callable[[Any, object], AbstractContextManager[bool]]
 
 
 class _BarTable(ClassTable[Bar]):

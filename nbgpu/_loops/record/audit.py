@@ -102,10 +102,15 @@ class Audit:
         """The notebook's array of which this one is a view, if there is one."""
         return next(filter(None, (part.memory.base_of(array) for part in self._originals)), None)
 
+    @property
+    def generators(self) -> list[Node]:
+        """The random generators that the notebook's variables hold."""
+        return [node for part in self._originals for node in part.generators]
+
     @contextlib.contextmanager
     def following(self, index: int) -> Iterator[None]:
         """A block in which the pass with this index runs under the contracts."""
-        generators = [node for part in self._originals for node in part.generators]
+        generators = self.generators
         with contextlib.ExitStack() as contracts:
             if generators:
                 contracts.enter_context(own_streams(generators, index, self.drawn_from, self.reseeded))

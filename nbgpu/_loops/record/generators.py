@@ -21,7 +21,7 @@ def own_streams(
     states = [generator_objects.state_of(node.value) for node in generators]
     for node in generators:
         generator_objects.branch(node.value, index)
-    marks = [(_last_seed(node.value), _comparable_state(node.value)) for node in generators]
+    marks = [(_last_seed(node.value), comparable_state(node.value)) for node in generators]
     try:
         yield
     finally:
@@ -29,7 +29,7 @@ def own_streams(
             path = node.path
             if path and _last_seed(node.value) != seed:
                 reseeded[path] = generator_objects.state_of(node.value)
-            elif path and _comparable_state(node.value) != first:
+            elif path and comparable_state(node.value) != first:
                 drawn_from.append(path)
             generator_objects.put_state(node.value, state)
 
@@ -38,6 +38,6 @@ def _last_seed(generator: Any) -> int | None:
     return generator.initial_seed() if hasattr(generator, "initial_seed") else None
 
 
-def _comparable_state(generator: object) -> object:
+def comparable_state(generator: object) -> object:
     state = generator_objects.state_of(generator)
     return state.tolist() if hasattr(state, "tolist") else pickle.dumps(state)

@@ -11,7 +11,7 @@ from nbgpu._code.names import code_facts
 from nbgpu._environment import to_notebook
 from nbgpu._loops.notebook_code import NotebookCode
 from nbgpu._loops.plan import PASS, LoopPlan, Reach
-from nbgpu._loops.record import first_use, tracing
+from nbgpu._loops.record import batches, first_use, tracing
 from nbgpu._loops.record.audit import Audit, Refused
 from nbgpu._loops.record.log_handlers import LogHandlers
 from nbgpu._loops.record.pass_files import PassFiles, UnsharedFiles
@@ -86,6 +86,10 @@ class RunningPass:
     def listed(self, values: Any) -> object:
         """Turn an iterator into a list, so that it can be sent as an operand."""
         return list(values) if isinstance(values, Iterator) else values
+
+    def batch(self, item: object, readers: Any) -> object:
+        """Read the batches that the placeholders in an item stand for."""
+        return batches.read_batches(item, readers, self.audit)
 
     def record(self, number: int, operands: list[Any]) -> None:
         """Add the event for a step that the pass has reached."""

@@ -16,6 +16,7 @@ from nbgpu._loops.divide.variables import Variable, VariableKind
 from nbgpu._loops.notebook_code import is_outlet_class
 from nbgpu._loops.replay.grid import changed_below
 from nbgpu._loops.replay.variable_kinds import Variables, kind_of_value
+from nbgpu._objects.loaders import loading_of
 
 _MAKE_OUTLETS = {
     "open",
@@ -140,6 +141,8 @@ def _explain_loop(
 ) -> str:
     line, targets = loop.lineno, syntax.names_bound(loop.target)
     guesses.bind_targets(loop)
+    loaders = " and ".join(f"`{name}`" for name in _loaders_in(loop.iter, namespace))
+    reading = f" The workers read the batches of {loaders}, if that gives the same." if loaders else ""
     while (
         (inner := nested_loop(loop))
         and _is_immutable(loop.iter, namespace)
@@ -175,7 +178,14 @@ def _explain_loop(
         return f"Line {line}: the loop stays in the notebook, as {division.why_at_home()}."
     kept = ", ".join(f"`{name}`" for name in sorted(roles.kept) if name.isidentifier())
     keeps = f" The notebook keeps {kept}." if kept else ""
-    return f"Line {line}: the loop is mapped over {', '.join(sorted(targets))}.{keeps}"
+    return f"Line {line}: the loop is mapped over {', '.join(sorted(targets))}.{keeps}{reading}"
+
+
+def _loaders_in(items: ast.expr, namespace: dict[str, Any]) -> list[str]:
+    """The variables whose batches a heading only passes on, and whose data sets the workers can read."""
+    if isinstance(items, ast.Call) and callee_word(items) in ("tqdm", "enumerate", "zip"):
+        return [name for each in items.args for name in _loaders_in(each, namespace)]
+    return [items.id] if isinstance(items, ast.Name) and loading_of(namespace.get(items.id)) else []
 
 
 def _mark(marks: dict[int, str], statement: ast.stmt, mark: str) -> None:

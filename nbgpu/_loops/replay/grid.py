@@ -25,6 +25,7 @@ class Grid:
     """The passes of a loop, and of the nested loops that are mapped with it, which are its `levels`.
 
     `first` has the targets of the first pass, which is read ahead so that their values can be described.
+    `target` takes the place of the loop's own.
     """
 
     def __init__(
@@ -37,13 +38,14 @@ class Grid:
         bars: Bars,
         *,
         is_live: bool,
+        target: ast.expr | None = None,
     ) -> None:
         self.levels = [loop]
         self.is_live = is_live  # whether the user's code makes the items of any level
         self.latest: Targets = {}  # the targets' values so far, even where an inner loop was empty
         self._cell, self._namespace, self._sources, self._bars = cell, namespace, sources, bars
         self._tape: Tape | None = None
-        self._rest = self._unpacked(loop, items, {})
+        self._rest = self._unpacked(target or loop.target, items, {})
         self.first = next(self._rest, None)
 
     def play(self, tape: Tape) -> None:
@@ -83,7 +85,7 @@ class Grid:
 
     def again(self, items: Iterable[Any]) -> Iterator[Targets]:
         """The passes for a second reading of the outermost loop's items."""
-        passes = self._unpacked(self.levels[0], items, {})
+        passes = self._unpacked(self.levels[0].target, items, {})
         for inner in self.levels[1:]:
             passes = self._expanded(inner, passes, None)
         return passes
@@ -94,12 +96,12 @@ class Grid:
             items = Input(eval(code, {**self._namespace, **outer, CALLEE: callee}))
             self.is_live |= items.is_live
             note_end = None if bars is None else bars.take_inner()
-            yield from self._unpacked(inner, items, outer)
+            yield from self._unpacked(inner.target, items, outer)
             if note_end is not None:
                 note_end()
 
-    def _unpacked(self, loop: ast.For, items: Iterable[Any], outer: Targets) -> Iterator[Targets]:
-        code = self._cell.unpacker(loop.target)
+    def _unpacked(self, target: ast.expr, items: Iterable[Any], outer: Targets) -> Iterator[Targets]:
+        code = self._cell.unpacker(target)
         for item in items:
             values = {**outer, ITEM: item}
             exec(code, self._namespace, values)

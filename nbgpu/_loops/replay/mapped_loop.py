@@ -6,9 +6,13 @@ replayed is right, and only what ran ahead is discarded. Then, in this order:
 1. If the conflict has shown that a variable only collects, or is scratch space, the loop is divided anew.
 2. If the same has just come before, all the rest runs plainly.
 3. Otherwise its own remedy applies, and a new round begins.
+
+Where the workers read the batches of a loader, a conflict may be due to that alone. The notebook then takes
+the reading back, as `batches.py` tells, and the workers are tried again.
 """
 
 import contextlib
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Collection, Iterable, Mapping, Set
@@ -25,6 +29,8 @@ from nbgpu._loops.divide.cell import LoopCell
 from nbgpu._loops.divide.division import Division
 from nbgpu._loops.divide.program import JUMP, STEP_NAMES, Program, compile_step
 from nbgpu._loops.divide.variables import VariableKind
+from nbgpu._loops.records import Record
+from nbgpu._loops.replay.batches import DeferredBatches, HandBack
 from nbgpu._loops.replay.driver import Round
 from nbgpu._loops.replay.grid import Grid, Targets
 from nbgpu._loops.replay.loop_files import LoopFiles
@@ -89,6 +95,7 @@ class MappedLoop:
         program: Its code, as it is divided at first.
         divide: Divides it anew, with these collecting and shared variables. It may raise a `Conflict`.
         why_strict: What rules out a plain run, if anything.
+        batches: Those that the workers read, if `program` is of a loop that has been rewritten for that.
     """
 
     def __init__(
@@ -99,7 +106,10 @@ class MappedLoop:
         program: Program,
         divide: Callable[[Set[str], Set[str]], Division],
         why_strict: str,
+        batches: DeferredBatches | None = None,
     ) -> None:
+        self._batches = batches  # until the notebook takes the reading back
+        self._first_read_here: tuple[object, Record] | None = None  # an earlier run's, of the pass then
         self._cell, self._grid, self._shadow = cell, grid, shadow
         self._program, self._divide, self._why_strict = program, divide, why_strict
         self._recent: list[tuple[int, Conflict]] = []  # the latest conflicts, each with its pass
@@ -139,6 +149,9 @@ class MappedLoop:
             catching.read_after_error(self._cell.tree, grid.levels[0], division.survey),
         )
         state.first_pass_alone = self._shares_objects_with_input() and progress.folder is None
+        batches = self._batches
+        if batches is not None:
+            self._begin_deferring(batches)
         try:
             outcome = self._resolve(conflict) if conflict else None
             while outcome is None:
@@ -146,12 +159,69 @@ class MappedLoop:
             return outcome
         except LateConflict as conflict:
             raise self._located(conflict).too_late(self._cell.lines) from None
+        except BaseException:
+            if batches is not None:
+                self._bind_latest(batches)
+            raise
         finally:
             _finish([*state.unfinished, state.files.close])
             if not progress.is_plain:
                 if options["seed"] is None:
                     seeds.draw()  # the draw that `peek` has left out
                 set_states(state.streams)
+
+    def _begin_deferring(self, batches: DeferredBatches) -> None:
+        """What --strict would raise may be due to the data set, and so must come as a conflict for now."""
+        state, workers = self._state, self._state.pool.engine().workers
+
+        def conflict_at(index: int) -> Conflict | None:
+            has_finished_one = len(state.progress.applied) > applied
+            return batches.conflict_at(index, has_finished_one=has_finished_one, workers=workers.size)
+
+        applied, state.why_strict = len(state.progress.applied), ""
+        state.reader.is_live, state.reader.conflict_at = batches.is_live, conflict_at
+        state.progress.deferred_until = batches.until
+        state.progress.tape.loss = "the workers were reading its data set"
+        if batches.until is not None:
+            self._first_read_here = state.progress.records.get(batches.until)
+
+    def _needs_reading_back(self, batches: DeferredBatches, conflict: Conflict) -> bool:
+        """Whether a conflict may not have come if the notebook read the batches."""
+        if isinstance(conflict, HandBack) or batches.may_concern(conflict.names, {}):
+            return True
+        is_the_loops = conflict.remedy is Remedy.PLAIN_LOOP and conflict.names and not self._why_strict
+        return conflict.remedy > Remedy.RETRY and not is_the_loops
+
+    def _take_reading_back(self, batches: DeferredBatches) -> None:
+        """Have the notebook read the batches from the next pass on, and divide the loop as it was written."""
+        state, progress, first = self._state, self._state.progress, len(self._state.results)
+        if first != batches.until:
+            progress.discard_from(first, keeps_later=False, is_conflict=True)
+        elif self._first_read_here is not None:  # An earlier run's record, which the conflict has dropped.
+            progress.records[first] = self._first_read_here
+        division, self._divide = batches.written, batches.divide_written
+        if progress.collecting or progress.shared:
+            with contextlib.suppress(Conflict):
+                division = self._divide(progress.collecting, progress.shared)
+        self._program = Program(division, self._program.body.source, self._cell.filename)
+        self._batches, self._recent, state.why_strict = None, [], self._why_strict
+        progress.divide_anew(self._program)
+        progress.deferred_until = first
+        state.reader.read_anew(functools.partial(batches.hand_back, first))
+        state.reader.begin_round(self._program, lambda _: False)
+
+    def _bind_latest(self, batches: DeferredBatches) -> None:
+        """After an error or a stop, bind the batches of the latest pass, unless that has sent them."""
+        state, survey = self._state, batches.written.survey
+        last = max(state.progress.applied, default=-1)
+        if self._batches is not None:
+            has_them = state.reader.error is not None and last == state.reader.count - 1
+        else:
+            has_begun = state.progress.is_plain or state.progress.half_done is not None
+            has_them = has_begun or last >= (batches.until or 0)
+        if not has_them:
+            in_steps = survey.reads(*(each.template for each in batches.written.operands.values()))
+            batches.bind_latest({*(state.read_after_error or ()), *in_steps & survey.rebound})
 
     def _begin_shadow(self, reader: PassReader, name: str) -> Conflict | None:
         """Give the reader a second reading of the input. A shuffled one has none, which is a conflict."""
@@ -181,9 +251,14 @@ class MappedLoop:
         """Apply a conflict's remedy. Gives the same as `_run_round`."""
         if isinstance(conflict, LateConflict):
             raise conflict
+        if self._batches is not None and self._needs_reading_back(self._batches, conflict):
+            self._take_reading_back(self._batches)
+            return None
         remedy = self._remedy_for(conflict)
         if remedy <= Remedy.RETRY:
             return None
+        if self._batches is not None:
+            self._take_reading_back(self._batches)
         self._located(conflict)
         if self._why_strict:
             raise conflict.refusal(self._cell.lines, self._why_strict)
@@ -220,6 +295,8 @@ class MappedLoop:
         `objects` has, for the variables in which that is known, the very objects that it changes.
         """
         survey, reader, reach = self._program.division.survey, self._state.reader, self._shadow.reach
+        if self._batches is not None and self._batches.may_concern(names, objects):
+            raise HandBack(names)
         if all(collectors.only_collects(survey, name) for name in names) and self._try_collectors(names):
             raise Conflict("calls change a variable that only collects", names, Remedy.ADAPT)
         if reader.shadow is not None:
@@ -301,7 +378,8 @@ class MappedLoop:
 
     def _shares_objects_with_input(self) -> bool:
         """Whether the notebook's code makes the items from something that a pass is apt to change."""
-        survey, reach = self._program.division.survey, self._shadow.reach
+        division = self._program.division if self._batches is None else self._batches.written
+        survey, reach = division.survey, self._shadow.reach
         shared = map(survey.variable, reach.among(survey.reads(*survey.body) - survey.bound))
         return reach.runs_code and any(
             each and each.kind not in _DATA and not each.is_data for each in shared

@@ -65,6 +65,10 @@ class LoopProgress:
         self.traced: set[Path] = set()  # the objects that passes have assigned to
         self.takes_stored = True  # records from its checkpoint
         self.is_plain = False  # the loop runs in the notebook now
+        self.deferred_until: int | None = (
+            0  # the passes before this one, or all, have placeholders for batches
+        )
+        self._left: set[str] = set()  # the variables that still have an earlier run's part
         self._changes: list[int] = []  # the passes after which the work's variables were not as before
         self._lists: dict[str, Path] = {}  # that the work itself appends to, by label
         self._since = 0  # as in `LoopPlan`, of the present round
@@ -90,6 +94,7 @@ class LoopProgress:
     def divide_anew(self, program: Program) -> None:
         """Take the loop's code, which may have more bookkeeping than before."""
         self.shape, self._steps = program.plan.shape, program.steps
+        self.done_steps = {n for n, step in enumerate(self._steps) if step.names & self._left}
         roles = program.division.roles
         self._outlets.divide_anew(program.division)
         self._counters = frozenset(roles.counters)
@@ -260,7 +265,7 @@ class LoopProgress:
             )
         self.leftovers = earlier.leftovers
         self.again, self._earlier = again, (earlier.tracker, earlier._keys)
-        self.done_steps = {n for n, step in enumerate(self._steps) if step.names & left}
+        self._left, self.done_steps = left, {n for n, step in enumerate(self._steps) if step.names & left}
         are_values_lost = not (self._has_still(earlier._last_values) and self._has_still(earlier._objects))
         # Otherwise the names would end with the values of a pass that is not the last.
         are_values_lost |= has_fewer or (earlier._lacks_passes() and earlier._has_records())
@@ -295,7 +300,7 @@ class LoopProgress:
 
     def is_done(self, current: Pass) -> bool:
         """Whether an earlier run has left nothing of this pass to do."""
-        if (keys := self.applied.get(current.index)) is None:
+        if (keys := self.applied.get(current.index)) is None or current.conflict is not None:
             return False
         if current.key not in keys and self.done_steps:
             raise _other_item(current.index)

@@ -59,7 +59,10 @@ class PassReader:
         self.count = 0  # of the passes that the input has given
         self.is_exhausted = False
         self.error: Exception | None = None  # with which the input has ended
+        self.conflict_at: Callable[[int], Conflict | None] | None = None  # of a pass, by its index alone
         self._passes, self._namespace = passes, namespace
+        self._unread: Iterator[Targets] = passes
+        self._first = 0  # the index of the first pass that `_unread` has given
         self._previous: Pass | None = None
         self._waiting: collections.deque[Pass] = collections.deque()  # read, and not part of a round
         self._reuses_buffer = False
@@ -85,12 +88,27 @@ class PassReader:
 
     def read(self) -> Pass | None:
         """The next pass, if there is one."""
-        if not self._waiting:
-            return self._read_input()
-        current = self._waiting.popleft()
-        self._restore_item(current)
-        current.key = self.key_of(current.targets)
+        current: Pass | None
+        if self._waiting:
+            current = self._waiting.popleft()
+            self._restore_item(current)
+            current.key = self.key_of(current.targets)
+        else:
+            current = self._read_input()
+        if current is not None and self.conflict_at is not None:
+            current.conflict = self.conflict_at(current.index)
         return current
+
+    def read_anew(self, convert: Callable[[list[Targets], Iterator[Targets]], Iterator[Targets]]) -> None:
+        """Between rounds: go on with what a function makes of the waiting passes and of all later ones."""
+        if not self.count:  # The first pass has been taken from the input before the reader began.
+            self._waiting.extend(filter(None, [self._read_input()]))
+        waiting = [each.targets for each in self._waiting]
+        self._unread = convert(waiting, self._passes if self.error is None else _raising(self.error))
+        self._first = self.count = self.count - len(waiting)
+        self._waiting.clear()
+        self._previous = self.error = self.conflict_at = None
+        self.is_live, self.is_exhausted = True, False
 
     def give_back(self, passes: Iterable[Pass]) -> None:
         """Have `read` give these passes again, before any other."""
@@ -123,7 +141,7 @@ class PassReader:
             raise self.error
         if self._is_uncounted:
             self._passes.bars.count_one()
-        for targets in self._passes if self.shadow is None else self.shadow:
+        for targets in self._unread if self.shadow is None else self.shadow:
             yield targets
             if self.shadow is None:
                 self.note_finished()
@@ -137,7 +155,9 @@ class PassReader:
         return targets is not None and self._are_equal(targets, current)
 
     def count_ahead(self, current: Pass) -> None:
-        """Give a pass its counters, and advance them."""
+        """Give a pass its counters, and advance them. Raises the conflict of one that cannot run."""
+        if current.conflict is not None:
+            raise current.conflict
         ahead = self._program.ahead
         if ahead is None:
             return
@@ -229,7 +249,7 @@ class PassReader:
         if previous is not None and is_intact and self.has_replayed:  # The input is not to blame for that.
             is_intact = self.key_of(previous.targets) == previous.key
         try:
-            targets, self.has_replayed = next(self._passes, None), False
+            targets, self.has_replayed = next(self._unread, None), False
         except Exception as error:
             self.error = error
             raise
@@ -241,7 +261,11 @@ class PassReader:
             self._previous, self.is_exhausted = None, True
             return None
         self._previous = current = Pass(self.count, targets, self.key_of(targets))
-        if self.is_live and (self.count == 0 or self._reuses_buffer) and isinstance(current.key, list):
+        if (
+            self.is_live
+            and (self.count == self._first or self._reuses_buffer)
+            and isinstance(current.key, list)
+        ):
             current.saved = Snapshot(each for each in self._values(targets) if not self._is_captured(each))
         self.count += 1
         return current
@@ -288,6 +312,11 @@ class PassReader:
 
     def _chain(self, name: str) -> Conflict:
         return Conflict(f"each pass changes `{name}`, and the next one's work needs it", [name])
+
+
+def _raising(error: Exception) -> Iterator[Targets]:
+    yield from ()
+    raise error
 
 
 def counter_key(counters: Iterable[object]) -> object:

@@ -135,6 +135,17 @@ class Resumption:
             raise self.refusal(error) from None
         return None if tape.loss else tape
 
+    def deferral_of(self, loop: ast.For) -> tuple[bool, int | None]:
+        """Whether the run that is resumed has passes of a loop, and the first whose batch the notebook read.
+
+        A pass is known by its item, so this run must have placeholders for the same passes as that had.
+        """
+        earlier = self._mapped_earlier(loop) if self._options["resume"] else None
+        if earlier is None or (last := max((*earlier.applied, *earlier.records), default=None)) is None:
+            return False, None
+        until = earlier.deferred_until
+        return True, until if until is not None and until <= last else None
+
     def note_empty(self, loop: ast.For) -> None:
         """Note that a loop has no items. Raise if it had some, which it may have used up."""
         if self._options["resume"] and self._mapped_earlier(loop) is not None:

@@ -22,10 +22,12 @@ from nbgpu._loops.divide.cell import LOOPS, LoopCell, nested_loop
 from nbgpu._loops.divide.division import Division
 from nbgpu._loops.divide.program import Program
 from nbgpu._loops.divide.survey import LoopSurvey
-from nbgpu._loops.divide.variables import VariableKind
+from nbgpu._loops.divide.variables import Describe, VariableKind
 from nbgpu._loops.replay.allowance import Allowance
 from nbgpu._loops.replay.bars import Bars, make_room_above
+from nbgpu._loops.replay.batches import DeferredBatches, Divide, HandBack, defer, read_here
 from nbgpu._loops.replay.driver import refuse_retry
+from nbgpu._loops.replay.epochs import Epoch, epoch_for, epochs_in
 from nbgpu._loops.replay.grid import Grid, has_plain_target
 from nbgpu._loops.replay.history import LoopKey
 from nbgpu._loops.replay.mapped_loop import MappedLoop, run_plainly
@@ -112,6 +114,15 @@ class CellRun:
         self._make_room(each.iter for each in _nest(loop))
         return None
 
+    def argument(self, function: object, value: object) -> object:
+        """What a function in a loop's heading is to iterate over."""
+        return epoch_for(value) if self._may_defer and (function is enumerate or function is zip) else value
+
+    @property
+    def _may_defer(self) -> bool:
+        """Whether the workers may read a loader's batches. A checkpoint's keys are digests of those."""
+        return self._options["checkpoint"] is None and not self._given.copied
+
     def _make_room(self, code: Iterable[ast.AST]) -> None:
         if not self._options["quiet"]:
             make_room_above(code)
@@ -138,7 +149,8 @@ class CellRun:
             advice = "Loop over a name, and assign that in the body's first line."
             self._fall_back(Conflict("its target is no plain name", lines=[loop.lineno], advice=advice), loop)
             return iterable  # type: ignore[no-any-return]
-        sources, items, self._sources = self._sources, Input(iterable), None
+        sources, self._sources = self._sources, None
+        items = Input(epoch_for(iterable) if self._may_defer else iterable)
         assert sources is not None
         del iterable  # A traceback holds this frame, and must not keep a generator from ending.
         sources.search(items.iterator, is_live=items.is_live)
@@ -165,13 +177,23 @@ class CellRun:
         """Run the loop, or else give its items."""
         cell, namespace = self._cell, self._namespace
         length = _length(items, loop)
-        bars.take(sources.bars)
+        head: list[Any] = []
         try:
-            head = list(itertools.islice(items, 1))
+            with epochs_in(items.iterator if self._may_defer else ()) as epochs:
+                defer(epochs)
+                bars.take(sources.bars)
+                try:
+                    head += itertools.islice(items, 1)
+                finally:
+                    bars.let_go()
+            if head and epochs:
+                if self._map_deferring(loop, head[0], items, epochs, sources, bars, length):
+                    return None
+                head = [read_here(epochs, head[0])]
         finally:
-            bars.let_go()
             sources.observe()
             bars.keeps_log = bool(sources.all)
+        del epochs
         if not head:
             self._resumption.note_empty(loop)
             return None
@@ -186,8 +208,7 @@ class CellRun:
                 self._tell_unmapped(loop.lineno)
             self._resumption.note_plain(loop)
             return itertools.chain(head, items.iterator)
-        shadow = Shadow(cell, loop, items.iterator, sources, namespace)
-        shadow.is_caught = can_catch(cell.tree, loop) and not self._given.why_strict()
+        shadow = self._shadow(loop, items.iterator, sources)
         while nested_loop(grid.levels[-1]) and grid.deepen(self._describer(grid)):
             division = length = None
         if grid.first is not None:
@@ -208,6 +229,54 @@ class CellRun:
             run_plainly(cell, grid, grid.plain_passes(), namespace)
         self._end_grid(grid)
         return None
+
+    def _map_deferring(
+        self,
+        loop: ast.For,
+        first: object,
+        items: Input,
+        epochs: list[Epoch],
+        sources: Sources,
+        bars: Bars,
+        length: int | None,
+    ) -> bool:
+        """Run a loop with the workers reading its batches. False if it is to be run otherwise."""
+        cell, namespace = self._cell, self._namespace
+        is_resumed, until = self._resumption.deferral_of(loop)
+        is_timed = self._options["timeout"] is not None and not is_resumed  # Reading is no part of that time.
+        if until == 0 or is_timed or not self._pool().engine().backend.is_local:
+            return False
+        batches = DeferredBatches(cell, loop, epochs, first, namespace)
+        batches.until, rewritten, all_items = until, batches.rewritten, itertools.chain([first], items)
+        with contextlib.closing(batches):
+            try:
+                grid = Grid(
+                    cell, loop, all_items, namespace, sources, bars, is_live=True, target=rewritten.target
+                )
+                shadow = self._shadow(loop, items.iterator, sources)
+                describe, own = self._describer(grid), syntax.names_bound(loop.target)
+                divide = batches.divider(
+                    self._divider(own, loop.body, batches.describing(describe), shadow),
+                    self._divider(set(grid.first or ()), rewritten.body, describe, shadow),
+                    shadow,
+                )
+                division = divide()
+                batches.check_gain(length, is_decided=is_resumed)
+                count = len(sources.found)
+                sources.observe()
+                if len(sources.found) > count:
+                    raise HandBack
+            except Conflict:
+                return False
+            bars.keeps_log = False
+            self._map(grid, shadow, division, length, divide, batches)
+        self._end_grid(grid)
+        return True
+
+    def _shadow(self, loop: ast.For, iterator: object, sources: Sources) -> Shadow:
+        shadow = Shadow(self._cell, loop, iterator, sources, self._namespace)
+        shadow.is_caught = can_catch(self._cell.tree, loop) and not self._given.why_strict()
+        return shadow
 
     def _play(self, loop: ast.For, tape: Tape, sources: Sources) -> Iterable[Any]:
         """Go on with an earlier run's passes, which its sources no longer have."""
@@ -270,9 +339,8 @@ class CellRun:
         body, targets = grid.levels[-1].body, set(grid.first or ())
         return Division(targets, body, self._describer(grid), self._given.copied, self._cell.lines)
 
-    def _divider(self, grid: Grid, shadow: Shadow) -> Callable[..., Division]:
+    def _divider(self, targets: Set[str], body: list[ast.stmt], describe: Describe, shadow: Shadow) -> Divide:
         """Gives a function that divides the loop in another way, or raises a `Conflict`."""
-        body, targets, describe = grid.levels[-1].body, set(grid.first or ()), self._describer(grid)
 
         def divide(*lessons: Set[str], is_basic: bool = False) -> Division:
             copied, lines = self._given.copied, self._cell.lines
@@ -282,12 +350,21 @@ class CellRun:
 
         return divide
 
-    def _map(self, grid: Grid, shadow: Shadow, division: Division, length: int | None) -> None:
-        """Run the divided loop on the pool."""
+    def _map(
+        self,
+        grid: Grid,
+        shadow: Shadow,
+        division: Division,
+        length: int | None,
+        divide: Divide | None = None,
+        batches: DeferredBatches | None = None,
+    ) -> None:
+        """Run the divided loop on the pool. One that has been rewritten for its `batches` brings `divide`."""
         cell, namespace, loop = self._cell, self._namespace, grid.levels[0]
         for name in sorted(self._given.copied - namespace.keys()):
             raise OptionError(f"`{name}` cannot be copied: the notebook has no such variable.")
-        key, divide = self._resumption.key(loop), self._divider(grid, shadow)
+        key, targets = self._resumption.key(loop), set(grid.first or ())
+        divide = divide or self._divider(targets, grid.levels[-1].body, self._describer(grid), shadow)
         folder, division = self._folder(division, divide)
         earlier = self._resumption.earlier(loop, folder)
         if earlier is not None and (earlier.collecting or earlier.shared):
@@ -306,7 +383,7 @@ class CellRun:
                 f"line {line} runs `{model}` in the notebook, one pass after another, since it needs "
                 f"`{needed}`. --explain shows more."
             )
-        mapped = MappedLoop(cell, grid, shadow, program, divide, why_strict)
+        mapped = MappedLoop(cell, grid, shadow, program, divide, why_strict, batches)
         if self._out is not None:
             results._progress, namespace[self._out] = self._resumption.run, results
         self._resumption.run.is_named, count = self._out is not None, None
@@ -318,6 +395,8 @@ class CellRun:
             with interrupts_ignored():
                 progress.end_loop(count)
                 tape.close(has_ended=count is not None)
+                if batches is not None:
+                    batches.amend(results)
             if count is None:
                 _tell_of_reading_ahead(progress)
             if self._out is not None and results._origin is not None:

@@ -67,6 +67,7 @@ class Shadow:
     ) -> None:
         self.reach = InputReach(iterator, namespace)
         self.is_caught = False  # the cell may go on with the sources after an error
+        self.batch_names: Set[str] = frozenset()  # targets, though a rewritten body binds them
         self._cell, self._loop, self._sources, self._namespace = cell, loop, sources, namespace
         self._named = {name: namespace[name] for name in syntax.names_read(loop.iter) & namespace.keys()}
         is_lasting = (
@@ -86,7 +87,9 @@ class Shadow:
                 raise Conflict(reason, [name], advice="List the folders first, in a loop of its own.")
         for name in sorted(reach.changes & survey.reads(*survey.body) - survey.targets):
             raise Conflict(f"the loop's input changes `{name}`, which its passes read", [name], lines=lines)
-        changing = reach.among((roles.kept - roles.outlets | survey.rebound) - survey.targets)
+        changing = reach.among(
+            (roles.kept - roles.outlets | survey.rebound) - survey.targets - self.batch_names
+        )
         names = {name for name in changing if name in {*roles.written, *survey.collecting} or reach.runs_code}
         names |= set(filter(reach.reads_part_of, survey.collecting))
         for write in survey.writes(*survey.body):
