@@ -240,11 +240,11 @@ class DeferredBatches:
             results._origin = results._origin._replace(work=with_readers)
 
     def close(self) -> None:
-        """Leave no hidden name behind, and let go of the loaders, whose processes then end."""
+        """Leave no hidden name behind, and no process of a loader."""
         for name in (READERS, *self._unpackers):
             self._namespace.pop(name, None)
         for epoch in self._epochs:
-            epoch.defers = False
+            epoch.close()
         self._epochs, self._first, self._readers = (), [], []
 
     def _unpacked(self, targets: Targets, read: Callable[[Placeholder], object]) -> Targets:

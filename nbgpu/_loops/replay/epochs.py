@@ -58,7 +58,8 @@ class Epoch(Iterator[Any]):
             return self._next_placeholder()
         if self._batches is None:
             assert self._sampled is not None
-            self._batches = self.loading.batches(itertools.chain(self._waiting, self._sampled), self.count)
+            waiting, self._waiting = self._waiting, collections.deque()
+            self._batches = self.loading.batches(itertools.chain(waiting, self._sampled), self.count)
         self.count += 1
         return next(self._batches)
 
@@ -89,6 +90,12 @@ class Epoch(Iterator[Any]):
         finally:
             set_states(before)
 
+    def close(self) -> None:
+        """End the loader's processes, if it has started any. Whoever goes on with it gets batches."""
+        self.defers, self._batches = False, None
+
+    __del__ = close  # Its `__dict__` may outlive it, since a loop notes the containers that its input reads.
+
     def _next_placeholder(self) -> Placeholder:
         is_watched = self.count > 0 and not (self.loading.has_known_sampler or self.loading.processes)
         before = states_of(GENERATORS) if is_watched else None
@@ -107,6 +114,19 @@ class Epoch(Iterator[Any]):
         """Take the indices of so many batches. They are copied, as a sampler may fill the same list again."""
         assert self._sampled is not None
         self._waiting.extend(map(copy.copy, itertools.islice(self._sampled, count)))
+
+
+class _Handover:
+    """A bar's items in place of a loader. It lets go of the epoch, whose processes must end with the loop."""
+
+    def __init__(self, loader: Any, epoch: Epoch) -> None:
+        self._loader, self._epochs = loader, [epoch]
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._epochs.pop())
 
 
 def epoch_for(value: Any) -> Any:
@@ -134,8 +154,10 @@ def epochs_in(iterator: object) -> Iterator[list[Epoch]]:
             elif (inner := passed_on(part)) is not None:
                 waiting += inner
             elif bar is not None and (kind := traits.BARS.get(type(bar))) is not None:
-                waiting.append(epoch_for(kind.items_of(bar)))
-                is_pure = undo.enter_context(kind.with_items(bar, waiting[-1]))
+                own = kind.items_of(bar)
+                waiting.append(epoch_for(own))
+                given = own if waiting[-1] is own else _Handover(own, waiting[-1])
+                is_pure = undo.enter_context(kind.with_items(bar, given))
             else:
                 is_pure = type(part) in _COLLECTIONS or runs_no_user_code(part)
         if not is_pure:
