@@ -264,6 +264,15 @@ def test_a_resumed_loop_runs_no_finished_pass_again(notebook, loader, first_line
     assert sorted(notebook.folder.glob("pass-[012]-*")) == finished
 
 
+def test_a_checkpoint_that_is_added_on_resuming_is_refused_and_the_advice_works(notebook):
+    start(notebook, f"{BEFORE}\nloader = DataLoader(Rows(), 3)\n{CHECK}")
+    notebook.fail(f"%%gpu_map\n{FAILING}")
+    (notebook.folder / "mended").touch()
+    assert "the earlier options" in notebook.fail(f"%%gpu_map --resume --checkpoint saved\n{FAILING}").message
+    notebook.run(f"%%gpu_map --resume\n{FAILING}")
+    assert notebook.value("[i for _, y in out for i in y]") == ALL
+
+
 def test_a_stopped_loop_has_its_latest_batch_and_goes_on(notebook, marks):
     start(notebook, f"{BEFORE}\nloader = DataLoader(Rows(), 3, num_workers=2)")
     notebook.run(
@@ -283,9 +292,20 @@ def test_a_stopped_loop_has_its_latest_batch_and_goes_on(notebook, marks):
 
 
 @pytest.mark.parametrize("ending", ["pass", "if step == 1: break"])
-def test_no_process_of_a_loader_outlives_the_loop(notebook, ending):
-    compare(notebook, rows("return X[get_worker_info().id]", "num_workers=2"), f"{STEPS}\n  {ending}")
+@pytest.mark.parametrize("row", ["return X[get_worker_info().id]", "return X[0] * torch.initial_seed()"])
+def test_no_process_of_a_loader_outlives_the_loop(notebook, row, ending):
+    compare(notebook, rows(row, "num_workers=2"), f"{STEPS}\n  {ending}")
     wait_until(lambda: not notebook.value("len(__import__('multiprocessing').active_children())"), 10)
+
+
+def test_an_iterator_that_outlives_the_loop_keeps_the_rest_of_its_batches(notebook):
+    loop = f"batches = enumerate(loader)\nfor n, (x, y) in batches:\n  {WORK}\n  if n == 1: break"
+    seen = []
+    for magic in ("", "%%gpu_map\n"):
+        start(notebook, f"{BEFORE}\n{rows(DRAWS, 'shuffle=True', 'num_workers=2')}")
+        notebook.run(magic + loop)
+        seen.append(notebook.value("out, shown(list(batches))"))
+    assert seen[1] == nearly(seen[0])
 
 
 def test_the_results_name_the_loops_own_targets(notebook):

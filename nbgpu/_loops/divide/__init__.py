@@ -20,5 +20,6 @@ It is pure: it reads the loop's text, and asks a `Describe` what kind of value e
 6. `program` compiles both halves. The workers get the body with `PASS.record(0, [y.mean()])` in the step's
    place, and a `LoopPlan`. The notebook gets the code of each step, for `_loops.replay` to run in order.
 
-`catching` adds to the plan what a handler around the loop may need.
+`catching` adds to the plan what a handler around the loop may need. `reading` rewrites a loop over a data
+loader before step 2, so that reading each batch is work.
 """

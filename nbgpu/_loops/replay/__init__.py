@@ -34,6 +34,9 @@ What a pass has done beside changing variables takes effect in its turn too:
     log_handlers.py     the handlers that it has left on loggers
     bars.py             the bars around the items
 
+In a loop over a data loader, `batches.py` has the workers read the data set. `epochs.py` puts placeholders
+into the input for that, and `data_sets.py` estimates whether it pays.
+
 For `--resume`, `history.py` finds the earlier run, `resuming.py` ties the cell's loops to it, and
 `progress.py` decides what is left of each, by `fingerprints.py` and `outlets.py`. It keeps records within
 `allowance.py`, and `saving.py` stores them for `--checkpoint`. `tape.py` has the items that the input no

@@ -180,7 +180,6 @@ class MappedLoop:
 
         applied, state.why_strict = len(state.progress.applied), ""
         state.reader.is_live, state.reader.conflict_at = batches.is_live, conflict_at
-        state.progress.deferred_until = batches.until
         state.progress.tape.loss = "the workers were reading its data set"
         if batches.until is not None:
             self._first_read_here = state.progress.records.get(batches.until)

@@ -263,6 +263,12 @@ class LoopProgress:
                 f"The loop cannot be resumed: `{min(lists)}` still has the earlier passes' part, and they "
                 f"must run again. Give it its first value again, {_START_OVER}."
             )
+        if left and earlier.applied and earlier.deferred_until != 0 and self.deferred_until == 0:
+            raise Error(
+                "The loop cannot be resumed: the workers have read the earlier passes' batches, and now the "
+                "notebook has to, as with --checkpoint. Resume with the earlier options, or give "
+                f"`{min(left)}` its first value again."
+            )
         self.leftovers = earlier.leftovers
         self.again, self._earlier = again, (earlier.tracker, earlier._keys)
         self._left, self.done_steps = left, {n for n, step in enumerate(self._steps) if step.names & left}

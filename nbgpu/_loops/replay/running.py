@@ -193,7 +193,7 @@ class CellRun:
         finally:
             sources.observe()
             bars.keeps_log = bool(sources.all)
-        del epochs
+        del epochs  # A traceback must not keep a loader's processes alive.
         if not head:
             self._resumption.note_empty(loop)
             return None
@@ -375,6 +375,7 @@ class CellRun:
         why_strict, tape = self._why_strict(division.survey), grid.passes()
         tape.length = length
         progress = self._progress(program, results, folder, grid, tape, earlier)
+        progress.deferred_until = 0 if batches is None else batches.until
         self._resumption.add(key, progress, earlier, self._again.get(key, frozenset()))
         tape.before_plain_run = progress.check_plain_run
         for line, model in division.models_at_home()[:1]:
