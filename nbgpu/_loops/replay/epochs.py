@@ -155,8 +155,9 @@ def epochs_in(iterator: object) -> Iterator[list[Epoch]]:
                 waiting += inner
             elif bar is not None and (kind := traits.BARS.get(type(bar))) is not None:
                 own = kind.items_of(bar)
-                waiting.append(epoch_for(own))
-                given = own if waiting[-1] is own else _Handover(own, waiting[-1])
+                items = epoch_for(own)
+                waiting.append(items)
+                given = own if items is own else _Handover(own, items)
                 is_pure = undo.enter_context(kind.with_items(bar, given))
             else:
                 is_pure = type(part) in _COLLECTIONS or runs_no_user_code(part)
