@@ -46,7 +46,13 @@ class Asked(NamedTuple):
     reply: Callable[[object], None]
 
 
-Event = Delivery | Failure | Asked
+class Void(NamedTuple):
+    """An item's attempt does not count. It runs again after `Engine.run_again`."""
+
+    position: int
+
+
+Event = Delivery | Failure | Asked | Void
 
 
 def room_ahead(workers: int, held: int, most_light: int = 0) -> int:

@@ -57,6 +57,10 @@ class Sink:
     def dropped(self, index: int) -> None:
         """Take note that a cancelled item will not run. It may have an outcome already."""
 
+    def undoes(self, index: int) -> bool:
+        """Say whether it will undo an attempt that does not count, and then call `Engine.run_again`."""
+        return False
+
     def take_question(self, question: Question, reply: Callable[[object], None]) -> bool:
         """Say whether it will reply to a worker's question. It may do so later, from any thread."""
         return False

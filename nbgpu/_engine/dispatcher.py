@@ -122,6 +122,9 @@ class Dispatcher:
             if process.call is call and index in self._scheduler.held(process.slot):
                 self._stopper.watch_cancelled(process, (call.number, index))
 
+    def run_again(self, call: Call, index: int) -> None:
+        self._scheduler.unpark(call.number, index)
+
     def settle(self) -> None:
         """Replace the workers that began with the notebook's imports, as a setup cell must precede those."""
         self.workers.are_bare = True

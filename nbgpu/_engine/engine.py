@@ -90,6 +90,10 @@ class Engine:
         """Stop one item of the call, or keep it from starting."""
         self._post(self._dispatcher.cancel, call, index)
 
+    def run_again(self, call: Call, index: int) -> None:
+        """Let an item start again, now that the call's sink has undone its attempt."""
+        self._post(self._dispatcher.run_again, call, index)
+
     def end_groups(self, slots: Iterable[int]) -> None:
         """Have all ranks leave the process groups that any of these workers is in."""
         self._post(self.workers.end_groups, frozenset(slots))

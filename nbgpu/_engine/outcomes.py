@@ -74,8 +74,16 @@ class OutcomeHandler:
             call.note_span(process.slot, running, 0, seconds, failed=False)
             if running in self._scheduler.held(process.slot):
                 call.sink.tracker.count_attempt(running)
+                self._run_again(process, call, running)
             if call.stopped_as or running in call.cancelled:
                 call.sink.interrupted(running, process.slot, seconds)
+
+    def _run_again(self, process: WorkerHandle, call: Call, index: int) -> None:
+        """Take back an item that has ended through no fault of its own."""
+        if not (call.stopped_as or index in call.cancelled) and call.sink.undoes(index):
+            self._scheduler.park(process.slot, index)
+        else:
+            self._scheduler.handed_back(process.slot, [index])
 
     def _record_failure(self, process: WorkerHandle, call: Call, failure: Failure) -> None:
         """Record a failed attempt, which the scheduler may retry.
@@ -87,7 +95,7 @@ class OutcomeHandler:
         call.sink.tracker.count_attempt(failure.position)
         if self._autoscaler and self._autoscaler.excuses(process, call, failure):
             call.note_span(process.slot, failure.position, 0, failure.seconds, failed=True)
-            return self._scheduler.handed_back(process.slot, [failure.position])
+            return self._run_again(process, call, failure.position)
         if note := hint(failure.error, self._backend, process.slot, self._workers.processes):
             add_note(failure.error, note)
             if not _shows_notes() and not call.attempts:

@@ -10,8 +10,8 @@ So a test can play any order of events. In every order, no item ends twice, none
     scheduler.instructions()                # [End(call=7)]
 
 Workers, calls and items are only numbers here. An item is *pending* until it goes into a batch, and is then
-*held* by that worker until it has an outcome or is handed back. A call is *growing* while more items may
-come.
+*held* by that worker until it has an outcome or is handed back. One whose attempt does not count is *parked*
+while its effects are undone. A call is *growing* while more items may come.
 """
 
 import heapq
@@ -119,6 +119,7 @@ class _Call:
         default_factory=dict
     )  # by item, workers that died before they began it
     cancelled: set[int] = field(default_factory=set)
+    parked: set[int] = field(default_factory=set)
     batching: Batching = field(default_factory=Batching)
 
 
@@ -166,6 +167,7 @@ class Scheduler:
             if index in self.held(worker):
                 self._instructions.append(Stop(worker, interrupt=False))
                 return self._interrupt_if_cancelled(worker)
+        call.parked.discard(index)
         if index in call.pending:
             call.pending.remove(index)
         self._instructions.append(Drop(number, index))
@@ -231,6 +233,20 @@ class Scheduler:
         self._interrupt_if_cancelled(worker)
         self._put_back(call, indices)
 
+    def park(self, worker: int, index: int) -> None:
+        """Take back an item that has begun, and is to run again once `unpark` says so."""
+        call, held = self._batches[worker]
+        if call.is_stopping or index in call.cancelled:
+            return self.handed_back(worker, [index])
+        del held[index]
+        call.parked.add(index)
+        self._interrupt_if_cancelled(worker)
+
+    def unpark(self, number: int, index: int) -> None:
+        if (call := self._calls.get(number)) and index in call.parked:
+            call.parked.remove(index)
+            self._put_back(call, [index])
+
     def finished(self, worker: int) -> None:
         """Note that a worker's batch has ended, and take back what it still held. It is not `ready` yet."""
         if batch := self._batches.pop(worker, None):
@@ -276,6 +292,7 @@ class Scheduler:
     def _stop(self, call: _Call, workers: Iterable[int], interrupt: bool) -> None:
         call.is_stopping, call.is_growing = True, False
         call.pending.clear()
+        call.parked.clear()
         self._instructions += [Stop(worker, interrupt) for worker in sorted(workers)]
 
     def _queue_or_end(self, call: _Call) -> None:
@@ -283,7 +300,7 @@ class Scheduler:
         if call.pending and not call.is_queued:
             call.is_queued = True
             heapq.heappush(self._queue, call.number)
-        elif not call.pending and not call.workers and not call.is_growing:
+        elif not (call.pending or call.workers or call.is_growing or call.parked):
             del self._calls[call.number]
             self._instructions += [Fail(call.number, index) for index in call.failures]
             self._instructions.append(End(call.number))

@@ -28,6 +28,7 @@ _GROWTH = 4  # times the workers, where the load tells nothing
 _FIRST_WAVE = 8  # workers on each GPU, while nothing has been measured
 _WORTH_WAKING, _WORTH_STARTING = 0.25, 0.6  # seconds of a first item, for resting workers and for new ones
 _LONG_ITEM = 6.0  # seconds; no start of workers explains that much
+_FAR_SLOWER = 8  # times as long as the items that were measured
 _STARTING = 1.0  # seconds until a new worker is of use
 _WAKING = 0.4  # likewise for one that rests, and only needs its copy of the variables
 _EACH_START = 0.09  # seconds by which each new worker holds up the others
@@ -83,6 +84,8 @@ class Tuner:
 
     def decide(self, now: Situation) -> None:
         most = int(max(min(now.most, self._ceiling), self._base))
+        if self._is_other_work(now):
+            self._rates, self._base_load, self._sampled = {}, None, 0
         is_telling = self.count == self._base or (now.load or 0) >= _FULL_LOAD  # A start lowers the load.
         if self._sampled == self._base and now.load is not None and is_telling:
             self._base_load = now.load
@@ -99,6 +102,12 @@ class Tuner:
     @property
     def _has_sample(self) -> bool:
         return self._items >= self._sampled and self._seconds >= _SHORTEST_SAMPLE * self._sampled
+
+    def _is_other_work(self, now: Situation) -> bool:
+        """Whether an item takes so long that the measurements are void, as after a try with few epochs."""
+        usual = max((count / rate for count, rate in self._rates.items()), default=math.inf)
+        least = _STARTING if self.count == self._base else _LONG_ITEM
+        return now.item_seconds > max(least, _FAR_SLOWER * usual)
 
     def _on_full_gpus(self, now: Situation, most: int) -> int:
         """The number where the first workers seem to fill the GPUs. Only a long call is worth a trial."""

@@ -109,7 +109,7 @@ class Search:
         event = self._feed.take(seconds)
         if isinstance(event, Asked):
             self._answer(event)
-        elif event is not None:
+        elif isinstance(event, Delivery | Failure):
             for trial in self._take_outcomes(event):
                 for callback in self._callbacks:
                     callback(self._study, copy.deepcopy(trial))
@@ -220,7 +220,7 @@ class Search:
         for event in self._feed.take_all():
             if isinstance(event, Asked):
                 event.reply(_refusal())
-            else:
+            elif isinstance(event, Delivery | Failure):
                 self._take_outcomes(event)
         for index in list(self._running):
             results._put(index, INTERRUPTED, results._workers[index], results._seconds[index])

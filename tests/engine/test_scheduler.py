@@ -16,6 +16,20 @@ def end_batch(scheduler, worker):
     return scheduler.instructions()
 
 
+def test_a_parked_item_keeps_its_call_open_and_runs_only_once_it_is_let_go():
+    scheduler = Scheduler()
+    scheduler.ready(0)
+    scheduler.open(1, [0], Policy())
+    assert scheduler.instructions() == [Run(0, 1, [0])]
+    scheduler.park(0, 0), scheduler.finished(0), scheduler.ready(0)
+    assert scheduler.instructions() == []
+    scheduler.unpark(1, 0)
+    assert scheduler.instructions() == [Run(0, 1, [0])]
+    scheduler.park(0, 0), scheduler.finished(0)
+    scheduler.stop(1, interrupt=True)
+    assert scheduler.instructions() == [End(1)]
+
+
 def test_each_item_goes_to_the_worker_that_is_free_first_and_calls_keep_their_order():
     scheduler = with_workers(2)
     scheduler.open(1, range(3), ONE_BY_ONE)

@@ -62,6 +62,13 @@ def test_five_long_folds_run_side_by_side():
     assert counts[-1] == 5 and gain > 4.5
 
 
+def test_long_folds_gain_after_the_same_cell_was_tried_with_short_ones():
+    machine = Machine(0.1, 0.1)
+    assert machine.call(5)[1] == [1]
+    machine.seconds = 30
+    assert machine.call(5)[0] > 4.5
+
+
 def test_a_short_call_starts_no_worker():
     assert Machine(0.1, 0.1).call(12)[1] == [1]
 

@@ -189,15 +189,19 @@ i""")
     assert notebook.value("list(r)") == list(range(8)) and "failed" not in cell.text
 
 
-def test_a_pass_that_runs_again_with_fewer_neighbours_has_its_effects_once(notebook, marks):
+@pytest.mark.parametrize("failing", [0, 1])
+@pytest.mark.parametrize("fault", [OUT_OF_MEMORY, "os._exit(1)"])
+def test_a_pass_that_runs_again_with_fewer_neighbours_has_its_effects_once(notebook, marks, fault, failing):
     notebook.run(f"""def work(i):
     print("pass", i)
     with open("log.txt", "a") as log:
         log.write(f"{{i}} ")
-    if i == 0 and not count("failed"):
-        until("joined"), mark("failed")
-        {OUT_OF_MEMORY}
-    mark("joined")
+    open(f"{{i}}.txt", "x").close()
+    mark("begun"), until("begun", 2)
+    if i == {failing} and not count("failed"):
+        mark("failed")
+        {fault}
+    until("failed")
     return i
 r = []""")
     cell = notebook.run("%%gpu_map --strict\nfor i in range(6):\n    r.append(work(i))")

@@ -119,6 +119,7 @@ def test_an_import_finds_a_kernels_shell(kernel):
         ("crashing", "import nbgpu\nif not nbgpu.worker() and os.getppid() != {kernel_parent}: os._exit(1)"),
         ("raising", "import nbgpu\nassert nbgpu.worker() or os.getppid() == {kernel_parent}"),
     ],
+    ids=lambda value: value if value.isidentifier() else "",
 )
 def test_a_library_that_does_not_bear_a_fork_is_imported_by_each_worker(kernel, name, text):
     kernel.site.install(f"after_{name}")
@@ -135,11 +136,11 @@ def test_the_users_own_module_is_not_imported_ahead_even_by_a_library(kernel):
     assert in_workers(kernel, "plugged.mine.PID == os.getpid()") == {True}
 
 
-def test_a_library_that_is_upgraded_and_reloaded_is_imported_anew(kernel):
+def test_a_library_that_is_upgraded_and_imported_again_is_so_for_the_workers_too(kernel):
     use(kernel, "upgraded", "def version(): return 1")
     assert in_workers(kernel, "upgraded.version()") == {1}
     kernel.site.install("upgraded", "def version(): return 222")
-    kernel.run("importlib.reload(upgraded)\n%gpu_pool restart")
+    kernel.run("del sys.modules['upgraded']\nimport upgraded\n%gpu_pool restart")
     assert in_workers(kernel, "upgraded.version(), upgraded.PID == os.getpid()") == {(222, False)}
 
 

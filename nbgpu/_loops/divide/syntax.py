@@ -19,10 +19,11 @@ LOOPS = (ast.For, ast.While)
 
 def walk(*nodes: ast.AST) -> Iterator[ast.AST]:
     """The nodes that run where they stand, and so not the inside of a definition."""
-    for node in nodes:
-        yield node
+    waiting = list(reversed(nodes))
+    while waiting:
+        yield (node := waiting.pop())
         if not isinstance(node, DEFINITIONS):
-            yield from walk(*ast.iter_child_nodes(node))
+            waiting += reversed(list(ast.iter_child_nodes(node)))
 
 
 def blocks(statement: ast.stmt) -> list[list[ast.stmt]]:

@@ -99,7 +99,7 @@ class Round:
         self._output = call.holder = output = loop.output
         output.before_showing = call.reporter.reserve_panel
         self._window = Window(
-            feed, packer, self._reader, progress, output, results, self._checks.after_reading
+            feed, packer, self._reader, progress, output, loop.files, results, self._checks.after_reading
         )
         self._handlers = HandlersOfRound(needs_workers=loop.needs_workers)
         self._files = RoundFiles(program, loop, self._window, call)

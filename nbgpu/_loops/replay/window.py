@@ -13,7 +13,7 @@ from typing import Any
 import numpy
 
 from nbgpu._calls.call import Request
-from nbgpu._calls.feed import AHEAD_PER_WORKER, Delivery, Feed
+from nbgpu._calls.feed import AHEAD_PER_WORKER, Delivery, Feed, Void
 from nbgpu._calls.prepare import Uses
 from nbgpu._calls.results import ResultList, failed
 from nbgpu._capture.late_items import LatePacker
@@ -21,6 +21,7 @@ from nbgpu._display.brief import brief
 from nbgpu._engine.call import Failure
 from nbgpu._environment.seeds import Seed
 from nbgpu._loops.conflicts import Conflict, Remedy, transfer_conflict
+from nbgpu._loops.replay.loop_files import LoopFiles
 from nbgpu._loops.replay.output import LoopOutput
 from nbgpu._loops.replay.progress import LoopProgress
 from nbgpu._loops.replay.reading import Pass, PassReader
@@ -51,6 +52,10 @@ class PassFeed(Feed):
     def dropped(self, index: int) -> None:
         self.given_up.add(index)
 
+    def undoes(self, index: int) -> bool:
+        self._events.put(Void(index))
+        return True
+
     def select(
         self, request: Request, placement: ResultPlacement, uses: Callable[[], Uses]
     ) -> tuple[Sequence[int], Seed | None]:
@@ -79,6 +84,7 @@ class Window:
         reader: PassReader,
         progress: LoopProgress,
         output: LoopOutput,
+        files: LoopFiles,
         results: ResultList,
         check_input: Callable[[Pass, bool], None],
     ) -> None:
@@ -87,7 +93,7 @@ class Window:
         self.reading_seconds = 0.0
         self._feed, self._call, self._packer = feed, feed.call, packer
         self._reader, self._progress, self._output = reader, progress, output
-        self._results, self._check_input = results, check_input
+        self._files, self._results, self._check_input = files, results, check_input
         self._passes: dict[int, Pass] = {}
         self._held_back: Pass | None = None  # until it is known whether it is the last
         self._waiting_bytes = 0
@@ -149,6 +155,16 @@ class Window:
                 self._note_records(event)
             elif isinstance(event, Failure):
                 self._note_failure(event)
+            elif isinstance(event, Void) and not self._call.has_ended:
+                self._undo(event.position)
+
+    def _undo(self, index: int) -> None:
+        """Take back the output and the files of a pass's attempt, and have it run again."""
+        if index == self.turn:
+            self._output.withdraw(index)
+        self._output.forget(index)
+        self._files.take_back(index, None)
+        self._call.engine.run_again(self._call, index)
 
     def stop_passes(self, indices: Sequence[int]) -> dict[int, Pass | None]:
         """Interrupt those of these passes that are running, and wait until none is."""
