@@ -17,6 +17,7 @@ from nbgpu._engine.call import Sink
 from nbgpu._engine.engine import Engine
 from nbgpu._engine.lasting import Lasting, SetupStep
 from nbgpu._environment.context import for_replay
+from nbgpu._environment.modules import history
 from nbgpu._environment.patches import patches
 from nbgpu._environment.seeds import Seed
 from nbgpu._protocol.messages import Plan
@@ -104,7 +105,7 @@ def _prepare(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHa
     for text in work.warnings(graph):
         warn(text)
     context = backend.context(graph.imports)
-    unnamed = Unnamed(graph)
+    unnamed, idle = Unnamed(graph), patches.notebooks.idle
     plan = Plan(
         call=next(_numbers),
         runner=work.runner,
@@ -118,7 +119,9 @@ def _prepare(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHa
         route_home=backend.route_home(None if options["to"] == "cpu" else gpu),
         unreplayed={name: calls for name, calls in lasting.unreplayed.items() if name not in imports},
         folder=sink.tracker.root,
-        effects=patches.notebooks.effects,
+        idle=idle,
+        # A step is replayed when its call has ended, and can then ask nothing.
+        effects=None if request.stores is None else patches.notebooks.effects(history.notebooks, idle),
         modules=graph.modules.names(),
         unnamed=frozenset(unnamed.definitions),
         lasting_read=frozenset(graph.lasting_read),

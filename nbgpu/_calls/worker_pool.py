@@ -2,7 +2,6 @@
 
 import threading
 import weakref
-from typing import Any
 
 from nbgpu._backends.local.launcher import standby
 from nbgpu._calls import background, broadcast
@@ -163,18 +162,6 @@ def default(options: PoolOptions | None = None) -> WorkerPool:
         if options is not None:
             _default.rearrange(options)
         return _default
-
-
-def prepare_for_first(events: Any) -> None:
-    """Have the imports of the first pool's workers made meanwhile. `events` are those of the shell."""
-    if identity.own is None and _after_cell not in events.callbacks["post_run_cell"]:
-        events.register("post_run_cell", _after_cell)
-        if running_default() is None:
-            standby.prepare()
-
-
-def _after_cell(result: object) -> None:
-    standby.refresh()
 
 
 def stop_default() -> None:

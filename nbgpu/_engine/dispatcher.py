@@ -25,9 +25,11 @@ from nbgpu._engine.timers import Timers
 from nbgpu._engine.verification import Verification
 from nbgpu._engine.worker_handle import Outcomes, WorkerHandle
 from nbgpu._engine.worker_set import WorkerSet
+from nbgpu._environment.modules import history
+from nbgpu._environment.patches import patches
 from nbgpu._protocol import messages as m
 from nbgpu._transfer.pickling.exceptions import pack_error
-from nbgpu._util.errors import Error
+from nbgpu._util.errors import Error, type_and_text
 
 _RANKS_GRACE = 1.0  # seconds for the other ranks to fail, or finish, by themselves
 _BOOT_TIMEOUT = 300
@@ -357,6 +359,13 @@ class Dispatcher:
             self._autoscaler.rest()
 
 
+def _effects(question: m.NeedEffects) -> object:
+    try:
+        return patches.notebooks.effects(history.notebooks, question.modules)
+    except Exception as error:
+        return type_and_text(error)
+
+
 def _pass_on(call: Call | None, question: m.Question, reply: Callable[[object], None]) -> None:
     """Hand a worker's question to a thread that can answer it, since that may run the user's code.
 
@@ -369,6 +378,8 @@ def _pass_on(call: Call | None, question: m.Question, reply: Callable[[object], 
         threading.Thread(
             target=lambda: reply(supply(name)), name=f"nbgpu-packing-{name}", daemon=True
         ).start()
+    elif isinstance(question, m.NeedEffects):
+        threading.Thread(target=lambda: reply(_effects(question)), name="nbgpu-search", daemon=True).start()
     elif isinstance(question, m.Prompt):
         if call is not None:
             call.prompts.append((question.text, reply))

@@ -18,7 +18,6 @@ import math
 from typing import NamedTuple
 
 _LEAST_GAIN = 1.05  # times the items per second, for more workers to stay
-_CLEAR_GAIN = 1.5  # which a measurement that the start of other workers has disturbed cannot explain
 _NEARLY_LINEAR = 0.7  # of the ideal gain; with less, still more workers are not tried
 _FULL_LOAD = 0.9
 _SHORTEST_SAMPLE = 0.15  # seconds of work for each worker
@@ -56,12 +55,14 @@ class Tuner:
         self._ceiling: float = math.inf
         self._rates: dict[int, float] = {}  # items per second, by the number of workers
         self._base_load: float | None = None
-        self._is_base_disturbed = False
+        self._is_base_disturbed = self._has_guessed = False
+        self._spent = self._spent_before = 0.0  # seconds, in all calls and in the earlier ones
         self._sampled, self._items, self._seconds = 0, 0, 0.0  # the sample: its workers, and their sums
 
     def begin(self, most: int) -> None:
         """Go on with another call, for which so many workers are there."""
         self.count, self._ceiling, self._sampled = max(min(self.count, most), self._base), math.inf, 0
+        self._has_guessed, self._spent_before = False, self._spent
 
     def limit(self, count: float) -> None:
         """Have no more workers than this for the rest of the call."""
@@ -72,9 +73,11 @@ class Tuner:
         """Learn of items that ran while so many workers were busy, none of them with its first."""
         if workers != self._sampled:
             self._sampled, self._items, self._seconds = workers, 0, 0.0
+        self._spent += seconds / workers
         self._items += items
         self._seconds += seconds
-        if self._has_sample and workers in (self.count, self._base):
+        is_first_hint = workers == self._base and not self._is_known(workers)
+        if self._has_sample and (workers == self.count or is_first_hint):
             self._rates[workers] = workers * self._items / self._seconds
             if workers == self._base:
                 self._is_base_disturbed = workers != self.count
@@ -98,10 +101,15 @@ class Tuner:
         elif (count := min(self._promising(now), self._useful(now), now.at_hand, most)) > self.count:
             turns = math.ceil(now.left / int(count))  # Of 12 items, 8 workers need two turns, and so do 6.
             self.count = max(self.count, math.ceil(now.left / turns))
+            self._has_guessed |= not self._rates and count >= self._base * _FIRST_WAVE
 
     @property
     def _has_sample(self) -> bool:
         return self._items >= self._sampled and self._seconds >= _SHORTEST_SAMPLE * self._sampled
+
+    def _is_known(self, count: int) -> bool:
+        """Whether its rate is measured. Beside workers that are starting, only a lower bound can be."""
+        return count in self._rates and not (count == self._base and self._is_base_disturbed)
 
     def _is_other_work(self, now: Situation) -> bool:
         """Whether an item takes so long that the measurements are void, as after a try with few epochs."""
@@ -126,10 +134,9 @@ class Tuner:
         trial = 2 * max(count / rates[count], _SHORTEST_SAMPLE)  # The running items must end first.
         if count == base or trial > _TRIAL_SHARE * self._seconds_left(now):
             return None
-        gain = rates[count] / rates[base] if base in rates else 1
-        if base not in rates or (self._is_base_disturbed and gain < _CLEAR_GAIN):
+        if not self._is_known(base):
             return base if (now.load or 0) >= _FULL_LOAD else None
-        enough = base * math.ceil(2 * gain)
+        enough = base * math.ceil(2 * rates[count] / rates[base])
         return enough if 2 * enough <= count and enough not in rates else None
 
     def _promising(self, now: Situation) -> float:
@@ -140,12 +147,14 @@ class Tuner:
                 return count
             if now.item_seconds < _WORTH_STARTING:
                 return now.alive
-            return base * _FIRST_WAVE if now.item_seconds < _LONG_ITEM else math.inf
+            if now.item_seconds < _LONG_ITEM:
+                return count if self._has_guessed else base * _FIRST_WAVE
+            return math.inf
         if count != max(rates) or self._sampled != count or not self._has_sample:
             return count
         if not now.is_steady:
             return now.alive if count == base else count
-        fewer = max((each for each in rates if each < count), default=None)
+        fewer = max((each for each in rates if each < count and self._is_known(each)), default=None)
         if fewer is not None and rates[count] / rates[fewer] < _NEARLY_LINEAR * count / fewer:
             return count
         if now.load is None or (now.load >= _FULL_LOAD and fewer is not None):
@@ -157,6 +166,10 @@ class Tuner:
     def _useful(self, now: Situation) -> int:
         """The number of workers with which the rest ends soonest, counting the time for their start."""
         seconds = self._seconds_left(now)
+        if (
+            self._spent_before > _WORTH_A_TRIAL
+        ):  # Work that has been called so often is apt to be called again.
+            seconds = max(seconds, self._spent_before)
         work = max(seconds - _STARTING, 0) * self._best_known
         return max(round(math.sqrt(work * self._base / _EACH_START)), now.alive if seconds > _WAKING else 0)
 

@@ -24,10 +24,10 @@ def load_ipython_extension(shell: "InteractiveShell") -> None:
     GPU. With NBGPU_START=spawn, nothing starts.
     """
     # Imported here, so that a script's `import nbgpu` does not pay for IPython.
-    from nbgpu._calls import worker_pool
     from nbgpu._magics.completion import register_completion
     from nbgpu._magics.magics import GpuMagics
+    from nbgpu._magics.preparation import prepare_for_first_call
 
     GpuMagics(shell).register()
     register_completion(shell)
-    worker_pool.prepare_for_first(shell.events)
+    prepare_for_first_call(shell)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nbgpu._environment.context import Context
+from nbgpu._environment.patches.patches import Effects
 from nbgpu._environment.seeds import Seed
 from nbgpu._protocol.runners import Runner
 from nbgpu._tracking.history import LogEntry
@@ -54,7 +55,8 @@ class Plan:
     route_home: Route  # how results travel to the notebook
     unreplayed: dict[str, dict[int, int]]  # by name and then by worker, the %%gpu_all call that bound it
     folder: str  # holds the items' own folders, each named after its index
-    effects: dict[str, list[str]] = field(default_factory=dict)  # by package, the modules to import after it
+    idle: tuple[str, ...] = ()  # modules that no code names, but whose import may have an effect
+    effects: Effects | None = None  # theirs. If None, a worker that lacks any of them sends `NeedEffects`.
     modules: frozenset[str] = frozenset()  # the user's own that its code has reached, and their variables
     unnamed: frozenset[str] = frozenset()  # definitions that were not sent, but that a `Need` can fetch
     lasting_read: frozenset[str] = frozenset()  # the lasting names that its code reads
@@ -304,6 +306,12 @@ class Need(NamedTuple):
     name: str
 
 
+class NeedEffects(NamedTuple):
+    """The worker lacks these of a plan's idle modules. The answer is their `Effects`, or why not."""
+
+    modules: tuple[str, ...]
+
+
 class Prompt(NamedTuple):
     """The debugger waits for a line."""
 
@@ -311,7 +319,7 @@ class Prompt(NamedTuple):
 
 
 Question = tuple[Any, ...]
-"""`Need`, `Prompt`, or a message of a feature's own, which the call's sink answers."""
+"""`Need`, `NeedEffects`, `Prompt`, or a message of a feature's own, which the call's sink answers."""
 
 
 class Ask(NamedTuple):

@@ -17,6 +17,7 @@ from nbgpu._backends.local.stdio import Streams
 from nbgpu._devices import identity, process_group
 from nbgpu._environment import seeds
 from nbgpu._environment.modules.reloading import Modules
+from nbgpu._environment.patches.patches import Effects
 from nbgpu._environment.surroundings import Surroundings
 from nbgpu._files.turns import Turns
 from nbgpu._protocol import messages as m
@@ -24,6 +25,7 @@ from nbgpu._protocol.runners import NO_ARGUMENTS
 from nbgpu._tracking import current
 from nbgpu._transfer.pickling.definitions import import_path
 from nbgpu._transfer.pickling.exceptions import pack_error
+from nbgpu._util.errors import Error
 from nbgpu._util.frames import trimmed
 from nbgpu._worker import debugger, exiting, outcomes, threads, warming
 from nbgpu._worker.cached_calls import CachedCalls
@@ -77,6 +79,7 @@ class Executor:
         self._worked = 0.0  # seconds, in that call
         self._items_run = 0  # likewise
         self._tidy_at = 0.0
+        self._idle_asked: tuple[str, ...] = ()
         self._is_broken = False  # The process cannot run another item, and must be replaced.
         self.is_tidy = True  # `tidy` has nothing to give back.
 
@@ -269,7 +272,7 @@ class Executor:
         self._surroundings.enter(call.plan.context, without=hidden)
         context = call.plan.context
         self._modules.enter(context.modules, context.reloads, context.versions, call.plan.modules)
-        self._modules.import_after(call.plan.effects)
+        self._modules.import_after(self._effects_of(call.plan))
         call.enter()
         self._namespace.look_up = UnnamedDefinitions(
             call.plan, self._namespace, call.gpus, self._questions
@@ -284,6 +287,19 @@ class Executor:
         self._interrupts.is_audited = plan.runner.audits
         self._entered, self._worked, self._items_run = call, 0.0, 0
         self._reports.skip_time(perf_counter() - start)
+
+    def _effects_of(self, plan: m.Plan) -> Effects:
+        """The effects of the notebook's idle imports that this worker has neither made nor asked about."""
+        if plan.effects is not None:
+            return plan.effects
+        missing = tuple(name for name in plan.idle if name not in sys.modules)
+        if not missing or plan.idle == self._idle_asked:
+            return {}
+        answer: Effects | str = self._questions.ask(plan.call, m.NeedEffects(missing))
+        if isinstance(answer, str):
+            raise Error(f"nbgpu could not find out what the notebook's imports have changed: {answer}")
+        self._idle_asked = plan.idle
+        return answer
 
     def _remark_on_turns(self, call: int, path: str) -> None:
         text = (

@@ -69,6 +69,17 @@ def test_long_folds_gain_after_the_same_cell_was_tried_with_short_ones():
     assert machine.call(5)[0] > 4.5
 
 
+def test_many_short_calls_of_the_same_work_gain_in_the_end():
+    machine = Machine(0.1, 0.1)
+    gains = [machine.call(12)[0] for _ in range(30)]
+    assert gains[0] < 1.1 and gains[-1] > 3
+
+
+def test_a_dozen_items_get_workers_for_two_even_turns():
+    machine = Machine(0.7, 0.5)
+    assert machine.call(12)[1] == [1, 6]
+
+
 def test_a_short_call_starts_no_worker():
     assert Machine(0.1, 0.1).call(12)[1] == [1]
 

@@ -127,6 +127,10 @@ class Standby:
         self._made_for: object = None
         self._lock = threading.RLock()
 
+    @property
+    def is_waiting(self) -> bool:
+        return self._launcher is not None
+
     def prepare(self) -> None:
         """Start the launcher, where workers are forked. This does not wait for it."""
         with self._lock, contextlib.suppress(OptionError):  # The first pool raises that.

@@ -33,7 +33,7 @@ def note_for(error: BaseException) -> str | None:
     lacking = _only_here(type_and_text(error), package and package[1], history.notebooks.cells)
     if lacking is None:
         return None
-    idle = ", ".join(f"`{name}`" for name in patches.notebooks.idle_imports)
+    idle = ", ".join(f"`{name}`" for name in patches.notebooks.idle_imports(history.notebooks))
     imports = f" It may come from an import that no code uses: {idle}." if idle else ""
     return (
         f"The notebook has `{lacking}`, but the workers do not. Repeat what added it in %%gpu_setup.{imports}"

@@ -19,6 +19,9 @@ from nbgpu._transfer.pickling.pickler import is_plain
 from nbgpu._util.libraries import load_imported
 from nbgpu._util.process import collector_paused
 
+Effects = dict[str, list[str]]
+"""By package, the modules to import right after it."""
+
 
 class Patches:
     """The places in libraries that the notebook has changed, and the imports that a worker must repeat.
@@ -27,12 +30,11 @@ class Patches:
     """
 
     def __init__(self) -> None:
-        self.effects: dict[str, list[str]] = {}  # by package, the modules to import right after it
-        self.idle_imports: list[str] = []  # the others that the notebook has imported, and never names
+        self.idle: tuple[str, ...] = ()  # the idle imports and the user's modules: each may have an effect
         self._found: dict[Place, None] = {}
         self._searched: object = (0, ())
         self._looked: object = None  # when it last looked at the imports
-        self._candidates: list[str] = []
+        self._effects: dict[tuple[str, ...], Effects] = {}  # by the modules that were asked about
         self._lock = threading.Lock()
 
     def update(self, history: CellHistory) -> None:
@@ -49,12 +51,25 @@ class Patches:
             now = history.cells, len(sys.modules), own
             if self._looked == now:
                 return
-            self._looked, idle = now, sorted(_idle_imports(history))
-            candidates = [*idle, *own]
-            if candidates != self._candidates:
-                self._candidates, self.effects = candidates, _effects(history, idle, own)
-                carried = {name for names in self.effects.values() for name in names}
-                self.idle_imports = [name for name in idle if name not in carried]
+            self._looked, idle = now, (*sorted(_idle_imports(history)), *own)
+            if idle != self.idle:
+                self.idle, self._effects = idle, {}
+
+    def effects(self, history: CellHistory, modules: tuple[str, ...]) -> Effects:
+        """The effects of some of the `idle` modules.
+
+        The search takes up to a second, and most workers begin with all of them. So one that does not asks.
+        """
+        with self._lock, collector_paused():
+            if modules not in self._effects:
+                own = tuple(filter(user_modules.is_own, modules))
+                self._effects[modules] = _effects(history, [name for name in modules if name not in own], own)
+            return self._effects[modules]
+
+    def idle_imports(self, history: CellHistory) -> list[str]:
+        """The libraries that the notebook has imported and never names, and whose effect is not known."""
+        carried = {name for names in self.effects(history, self.idle).values() for name in names}
+        return [name for name in self.idle if name not in carried and not user_modules.is_own(name)]
 
     def is_empty(self, history: CellHistory) -> bool:
         return not (self._found or history.assigned or history.registrars)
@@ -136,7 +151,7 @@ def _idle_imports(history: CellHistory) -> Iterator[str]:
             yield name
 
 
-def _effects(history: CellHistory, idle: list[str], own: tuple[str, ...]) -> dict[str, list[str]]:
+def _effects(history: CellHistory, idle: list[str], own: tuple[str, ...]) -> Effects:
     """For each library, the idle imports and the user's modules to import right after it.
 
     Such an import matters to its own package, and to each library that holds something of it.
@@ -153,7 +168,7 @@ def _effects(history: CellHistory, idle: list[str], own: tuple[str, ...]) -> dic
         if name is not None and package != library and library in libraries:
             effects.setdefault(library, {})[name] = None
 
-    held = (each for name in own for each in list(vars(sys.modules[name]).values()))
+    held = (each for module in user_modules.own().values() for each in list(vars(module).values()))
     paths = [*history.aliases.values(), *(each.__name__ for each in held if type(each) is ModuleType)]
     libraries = {path.partition(".")[0] for path in paths} - tables.UBIQUITOUS - sys.stdlib_module_names
     libraries = set(filter(search.is_library, libraries))

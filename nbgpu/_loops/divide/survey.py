@@ -88,6 +88,9 @@ class LoopSurvey:
             if isinstance(each, syntax.DEFINITIONS) or isinstance(getattr(each, "value", 0), ast.Lambda):
                 for name in syntax.names_bound(each):
                     self._definitions.setdefault(name, set()).update(syntax.names_read(each))
+        # The division asks about each statement many times, and none changes meanwhile.
+        self._reads: dict[tuple[ast.AST, ...], set[str]] = {}
+        self._writes: dict[tuple[ast.AST, ...], list[Write]] = {}
         self.words = self.words_of(*body)
         self._fed = {write.name for write in self.writes(*body) if write.kind is WriteKind.METHOD}
         self.outlets = {name for name in self.reads(*body) if self._is_outlet(name)}
@@ -137,6 +140,11 @@ class LoopSurvey:
 
     def reads(self, *nodes: ast.AST) -> set[str]:
         """The names that the nodes may read, themselves or through the notebook's functions."""
+        if nodes not in self._reads:
+            self._reads[nodes] = self._find_reads(*nodes)
+        return set(self._reads[nodes])
+
+    def _find_reads(self, *nodes: ast.AST) -> set[str]:
         names = syntax.names_read(*nodes)
         names |= {name for name in syntax.names_in_strings(*nodes) if name in self.bound or self.kind(name)}
         found = list(names)
@@ -178,7 +186,9 @@ class LoopSurvey:
 
     def writes(self, *nodes: ast.AST) -> Iterator[Write]:
         """The writes that change what a variable holds. `np.add(a, b)` is none."""
-        for write in syntax.writes(*nodes):
+        if nodes not in self._writes:
+            self._writes[nodes] = list(syntax.writes(*nodes))
+        for write in self._writes[nodes]:
             kind = self.kind(write.name)
             if write.kind is WriteKind.METHOD and kind in (
                 VariableKind.IMPORT,
