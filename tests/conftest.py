@@ -90,9 +90,16 @@ def pool_options():
     return os.environ.get("NBGPU_TEST_POOL", "-n 2")
 
 
+def kernel_for_many_tests(folder):
+    """Its workers make their own imports, so what one has does not depend on the tests that came before."""
+    kernel = Notebook(folder)
+    kernel.run("%gpu_pool stop")
+    return kernel
+
+
 @pytest.fixture(scope="session")
 def shared_kernel(tmp_path_factory):
-    kernel = Notebook(tmp_path_factory.mktemp("notebook"))
+    kernel = kernel_for_many_tests(tmp_path_factory.mktemp("notebook"))
     yield kernel
     kernel.close()
 
@@ -104,7 +111,7 @@ def library_kernel(tmp_path_factory):
     Large libraries slow down a kernel for good: its garbage collections, its tracebacks and nbgpu's search
     for patches look through them, and each worker that replaces another imports them again.
     """
-    kernel = Notebook(tmp_path_factory.mktemp("libraries"))
+    kernel = kernel_for_many_tests(tmp_path_factory.mktemp("libraries"))
     yield kernel
     kernel.close()
 

@@ -83,7 +83,7 @@ def test_the_magic_leaves_the_notebook_and_its_pool_as_they_were(new_notebook):
 @pytest.mark.parametrize("end", ["interrupt", pytest.param("kill", marks=pytest.mark.slow)])
 def test_nothing_of_it_outlives_the_cell(new_notebook, end):
     notebook = new_notebook(CUDA_VISIBLE_DEVICES="-1")
-    notebook.run(f"""
+    notebook.run(f"""%gpu_pool stop
 import sys
 from nbgpu._backends.local import boot
 code = {IMPORTS!r} + "\\nsteps.Machine._share_memory = lambda self: time.sleep(600)\\nchild.main(*%r)"

@@ -75,6 +75,7 @@ __import__("nbgpu").default_pool()._workers._lasting.__init__()
 POOLS_WITHOUT_TORCH = """
 from nbgpu._backends.local import launcher as _backend
 _backend.template_modules = lambda usual=_backend.template_modules: usual()[-1:]
+_backend.standby.discard()
 del _backend
 """
 

@@ -161,3 +161,27 @@ def test_workers_still_start_after_the_process_that_they_were_forked_from_is_kil
     wait_until(lambda: not importer.is_running())
     kernel.run("%gpu_pool restart")
     assert in_workers(kernel, "orphaned.PID == os.getpid()") == {True}
+
+
+@pytest.mark.slow
+def test_real_libraries_behave_as_if_the_worker_had_imported_them(new_notebook):
+    notebook = new_notebook()
+    notebook.run("""import matplotlib.pyplot as plt, nbgpu, pandas, sklearn.linear_model, sys, transformers
+from tqdm.auto import tqdm
+pandas.options.display.width = 33
+transformers.logging.set_verbosity_info()""")
+    notebook.run("%gpu_pool -n 1")
+    wait_until(
+        lambda: (
+            notebook.run("%gpu_pool restart") and in_workers(notebook, "'tqdm.auto' in sys.modules") == {True}
+        )
+    )
+    cell = notebook.run("""%%gpu_map --strict
+seen = []
+for k in range(2):
+    plt.plot(list(tqdm(range(3), desc="inner"))); plt.show()
+    transformers.logging.get_logger("transformers.any").info("said once")
+    seen.append((pandas.get_option("display.width"), "sklearn.linear_model" in sys.modules))""")
+    assert notebook.value("seen") == [(33, True)] * 2
+    assert sum("image/png" in each for each in cell.displays) == 2
+    assert cell.text.count("said once") == 2 and "inner: 100%" in cell.text

@@ -138,11 +138,12 @@ def test_a_checkpoint_keeps_the_output_of_passes_that_had_finished_ahead(light_n
 
 def test_a_checkpoint_that_cannot_take_a_passs_output_says_why(notebook, marks):
     begin(notebook)
-    cell = "%%gpu_map --checkpoint saved\nfor k in items:\n  if f(k) > 2: print(k)"
-    cell += "\n  total += k; print(total)"  # Output around a step is stored, whichever pass is the oldest.
-    notebook.run("items, total = range(2), 0")
+    # Output around a step is stored, whichever pass is the oldest.
+    cell = "%%gpu_map --checkpoint saved\nfor k in items:\n"
+    cell += "  out.append(f(k)); print(out)\n  if f(k) > 2: print(k)"
+    notebook.run("items, out = range(2), []")
     notebook.run(cell)
-    notebook.run("items, total = range(6), 0; open('saved/loop-1/output', 'w').close()")
+    notebook.run("items, out = range(6), []; open('saved/loop-1/output', 'w').close()")
     assert "did not take a result: a file is in its place" in notebook.fail(cell).message
 
 

@@ -10,7 +10,7 @@ def pids(notebook):
     return set(in_workers(notebook, "__import__('os').getpid()"))
 
 
-def test_loading_status_and_stop_start_nothing(new_notebook):
+def test_loading_and_status_start_no_worker_and_stop_leaves_no_process(new_notebook):
     notebook = new_notebook()
     notebook.run("%reload_ext nbgpu")
     assert "No workers are running" in notebook.run("%gpu_pool").stdout

@@ -158,8 +158,8 @@ class Standby:
     def discard(self) -> None:
         with self._lock:
             launcher, self._launcher = self._launcher, None
-        if launcher is not None:  # Its end takes a moment, which no cell is to wait for.
-            threading.Thread(target=launcher.close, name="nbgpu-standby", daemon=True).start()
+        if launcher is not None:
+            launcher.close()
 
     def _after_imports(self) -> None:
         """Libraries set variables as they are imported. Until torch has come, the cell's end will do."""
