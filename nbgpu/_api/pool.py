@@ -236,7 +236,7 @@ _defaults: "weakref.WeakValueDictionary[WorkerPool, Pool]" = weakref.WeakValueDi
 
 @without_own_frames
 def default_pool() -> Pool:
-    """Return the pool that the magics and functions use. It starts on first use, and stays warm."""
+    """Return the pool that the magics and functions use. It starts on first use, and grows by itself."""
     pool = Pool.__new__(Pool)
     pool._workers = worker_pool.default()
     return _defaults.setdefault(pool._workers, pool)

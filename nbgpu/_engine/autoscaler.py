@@ -1,8 +1,9 @@
 """Changes the number of a pool's workers while it has work, and ends the added ones when it has none.
 
-Ten times a second it has `room.py` read the hardware, gives the `Tuner` that and the workers' reports, and
-sets `WorkerSet.size` and `kept` from its answer. The dispatcher then starts or ends workers. One that the
-tuner no longer wants only *rests*, so that the next trial or call finds it warm, unless its memory is needed.
+Ten times a second it has `room.py` read the hardware, gives the `Tuner` that and what the `Spell` has seen of
+the workers, and sets `WorkerSet.size` and `kept` from its answer. The dispatcher then starts or ends workers.
+One that the tuner no longer wants only *rests*, so that the next trial or call finds it warm, unless its
+memory is needed.
 
 It does not tune while it matters which workers there are: while they hold what a new one would lack, and
 while a call is pinned to certain slots.
@@ -13,7 +14,6 @@ import functools
 import math
 import os
 import threading
-import weakref
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from time import monotonic
@@ -24,15 +24,14 @@ from nbgpu._engine import crowding, room
 from nbgpu._engine.call import Call, Failure
 from nbgpu._engine.lasting import Lasting
 from nbgpu._engine.scheduler import Scheduler
+from nbgpu._engine.spell import Knowledge, Spell
 from nbgpu._engine.timers import Timers
-from nbgpu._engine.tuner import Situation, Tuner
 from nbgpu._engine.worker_handle import Supervisor, WorkerHandle
 from nbgpu._engine.worker_set import WorkerSet
 from nbgpu._protocol import messages as m
 
 _MOST_PER_GPU = 16
 _FIRST_LOOK, _LOOK, _IDLE_LOOK = 0.03, 0.1, 0.25  # seconds until the next reading
-_LOAD_LAG = 0.4  # seconds; NVML gives the mean of a period that has ended
 _IDLE = 60.0  # seconds without work, after which the added workers end
 _AHEAD = 4  # times the workers, for which a growing call's items are read while the pool may grow
 _MOST_REMEMBERED = 32
@@ -45,28 +44,6 @@ class Growth(enum.Enum):
     NEVER = enum.auto()
     WITHOUT_STATE = enum.auto()  # the default pool: until it has lasting names, or has run %%gpu_all
     ALWAYS = enum.auto()  # `per_gpu="auto"`: also with setup steps, which each new worker replays
-
-
-class _Knowledge:
-    """What has been learnt of one kind of work."""
-
-    def __init__(self, base: int) -> None:
-        self.tuner, self.on_gpu, self.on_host = Tuner(base), room.Need(), room.Need()
-        self.uses_gpu = False
-
-
-class _Spell:
-    """A stretch of time in which the pool has calls."""
-
-    def __init__(self, known: _Knowledge) -> None:
-        self.known = known
-        self.first: room.Reading | None = None
-        self.warm: weakref.WeakSet[WorkerHandle] = weakref.WeakSet()  # those that have finished an item
-        self.steady_workers, self.steady_since = 0, math.inf  # so many are at work since then, and all warm
-        self.item_seconds = 0.0  # of the latest report
-        self.imports: tuple[str, ...] = ()
-        self.suspects: dict[tuple[int, int], type] = {}  # by call and item, a failure that is tried alone
-        self.cleared: set[type] = set()  # the kinds of failure that have come alone too
 
 
 class Autoscaler:
@@ -86,10 +63,10 @@ class Autoscaler:
         self._lasting, self._scheduler, self._timers = lasting, scheduler, timers
         self._base = base = len(backend.assignments)
         self._per_gpu = max(1, min(placement.usable_cores() // base, _MOST_PER_GPU))
-        self.most = workers.most = base * self._per_gpu
+        workers.most = base * self._per_gpu
         self._threads_among: Callable[[int], dict[str, str]] = functools.cache(backend.thread_variables)
-        self._known: OrderedDict[Hashable, _Knowledge] = OrderedDict()
-        self._spell: _Spell | None = None
+        self._known: OrderedDict[Hashable, Knowledge] = OrderedDict()
+        self._spell: Spell | None = None
         self._latest: room.Reading | None = None
         self._idle_since = 0.0
         self._is_reading = False
@@ -106,19 +83,18 @@ class Autoscaler:
                 self.settle()
             return self._cover_pinned_slots()
         is_first = self._spell is None
-        self._spell = self._spell or _Spell(self._knowledge_of(call.likeness))
+        self._spell = self._spell or Spell(self._knowledge_of(call.likeness), self._workers, self._scheduler)
         known, latest = self._spell.known, self._latest
-        known.on_gpu.at_least(_copied_to_gpu(call.plan, self._base))
-        known.uses_gpu |= bool(call.plan.gpu_use.holding or call.plan.gpu_use.named)
+        known.note_plan(call.plan)
         if is_first:
             self._timers.set(self, _FIRST_LOOK, self._look)
-            most = self._most_on_each(known, latest, latest, [0] * self._base) if latest else []
+            most = self._most_on_each(known, latest, latest, 0) if latest else []
             known.tuner.begin(min(self._workers.kept, sum(most)))
             if self._may_tune:
                 self._resize(known.tuner.count, most)
 
-    def _knowledge_of(self, likeness: Hashable) -> _Knowledge:
-        known = self._known.setdefault(likeness, _Knowledge(self._base))
+    def _knowledge_of(self, likeness: Hashable) -> Knowledge:
+        known = self._known.setdefault(likeness, Knowledge(self._base))
         self._known.move_to_end(likeness)
         if len(self._known) > _MOST_REMEMBERED:
             self._known.popitem(last=False)
@@ -127,21 +103,15 @@ class Autoscaler:
     def before_batch(self, process: WorkerHandle) -> None:
         """Give a worker its share of the cores."""
         process.shares_gpu = len(self._workers.residents) > self._base
-        threads = self._threads_among(max(self._ready_count(), self._base))
+        threads = self._threads_among(max(len(self._workers.taking_items()), self._base))
         if threads != (process.threads or self._threads_among(self._base)):
             process.threads = threads
             process.send(m.Threads(threads))
 
     def observe(self, process: WorkerHandle, items: int, report: m.Report) -> None:
         """Take a report of so many finished items."""
-        if (spell := self._spell) is None:
-            return
-        spell.known.on_gpu.at_least(report.peak)
-        spell.known.uses_gpu |= report.peak > 0
-        spell.item_seconds, spell.imports = report.seconds / items, report.imports
-        spell.warm.add(process)
-        if self._note_steadiness(spell) and monotonic() - report.seconds >= spell.steady_since:
-            spell.known.tuner.observe(spell.steady_workers, items, report.seconds)
+        if self._spell is not None:
+            self._spell.observe(process, items, report)
 
     def excuses(self, process: WorkerHandle, call: Call, failure: Failure) -> bool:
         """Say whether a failed item is to run again, with fewer neighbours. If so, see to that."""
@@ -149,8 +119,7 @@ class Autoscaler:
         if spell is None or call.policy.pins or call.stopped_as:
             return False
         if not process.shares_gpu:
-            if spell.suspects.pop(item, None) is type(error):
-                spell.cleared.add(type(error))
+            if spell.suspects.clears(item, error):
                 spell.known.tuner.limit(math.inf)
             return False
         if self._holds_state or any(each.has_started for each in self._pinned_calls()):
@@ -159,9 +128,8 @@ class Autoscaler:
             if not self._workers.is_making_room:  # otherwise this is old news
                 self._make_room(self._workers.size // 2)
             return True
-        if type(error) in spell.cleared or not crowding.may_be_of_neighbours(error):
+        if not spell.suspects.takes(item, error):
             return False
-        spell.suspects[item] = type(error)
         self._make_room(self._base)
         return True
 
@@ -218,7 +186,7 @@ class Autoscaler:
     def _look(self) -> None:
         """Have the hardware read, if that may lead to anything."""
         spell, workers = self._spell, self._workers
-        if self._is_reading or self.most == self._base or (spell is None and workers.kept == self._base):
+        if self._is_reading or workers.most == self._base or (spell is None and workers.kept == self._base):
             return
         own = {os.getpid(), *filter(None, (each.worker.pid for each in workers.processes))}
 
@@ -232,7 +200,7 @@ class Autoscaler:
         self._is_reading = True
         threading.Thread(target=read, name="nbgpu-gauge", daemon=True).start()
 
-    def _on_reading(self, spell: _Spell | None, reading: room.Reading | None) -> None:
+    def _on_reading(self, spell: Spell | None, reading: room.Reading | None) -> None:
         self._is_reading = False
         self._timers.set(self, _LOOK if self._spell else _IDLE_LOOK, self._look)
         if reading is None or spell is not self._spell:
@@ -241,23 +209,18 @@ class Autoscaler:
             self._latest = reading
             return self._trim_idle(reading)
         spell.first = spell.first or reading
-        if not (self._holds_state or self._pinned_calls() or self._relieve(reading)):
+        if not (self._holds_state or self._pinned_calls() or self._relieve(reading)) and self._may_tune:
             self._tune(spell, spell.first, reading)
 
     def _trim_idle(self, reading: room.Reading) -> None:
         """End the idle workers that have waited long enough, or whose memory the notebook may soon need."""
-        if (
-            self._holds_state
-            or self._pinned_calls()
-            or (self._growth is Growth.ALWAYS and self._lasting.steps)
-        ):
+        has_replayed = self._growth is Growth.ALWAYS and self._lasting.steps  # which may have taken long
+        if self._holds_state or self._pinned_calls() or has_replayed:
             return
-        if monotonic() > self._idle_since + _IDLE:
+        if monotonic() > self._idle_since + _IDLE or room.is_short(reading.host):
             return self._shrink(self._base)
         places = self._places(self._workers.kept)
         most = [1 + room.idle_workers(gpu.memory) for gpu in reading.gpus]
-        if room.is_short(reading.host):
-            return self._shrink(self._base)
         seen = Counter[int]()
         for slot, place in enumerate(places):
             seen[place] += 1
@@ -265,13 +228,12 @@ class Autoscaler:
                 return self._shrink(slot)
 
     def _relieve(self, reading: room.Reading) -> bool:
-        """End an added worker if memory is running out. Say whether any is on its way out."""
+        """End an added worker if memory is running out. Say whether items are waiting for room."""
         workers, last = self._workers, self._workers.kept - 1
         if room.is_short(reading.host):  # The system would kill a process next, and not wait for its item.
-            staying = (each for each in workers.residents.values() if not each.is_terminated)
-            if (
-                process := max(staying, key=lambda each: each.slot, default=None)
-            ) and process.slot >= self._base:
+            staying = [each for each in workers.residents.values() if not each.is_terminated]
+            process = max(staying, key=lambda each: each.slot, default=None)
+            if process is not None and process.slot >= self._base:
                 self._shrink(process.slot)
                 process.terminate()
         elif last >= self._base and not workers.has_leavers:
@@ -281,58 +243,20 @@ class Autoscaler:
                 self._shrink(short[-1])
         return workers.is_making_room
 
-    def _tune(self, spell: _Spell, first: room.Reading, reading: room.Reading) -> None:
-        workers, known = self._workers, spell.known
-        if not self._may_tune:
-            return
-        working = Counter(self._places(workers.size))
-        most = self._most_on_each(known, first, reading, [working[at] for at in range(self._base)])
-        is_steady = self._note_steadiness(spell) and monotonic() > spell.steady_since + _LOAD_LAG
-        loads = [gpu.load for gpu in reading.gpus if gpu.load is not None and not gpu.is_taken]
-        running = [monotonic() - each.busy_since for each in workers.processes if each.call]
-        at_hand = len(running) + self._scheduler.backlog()
-        calls = list(self._supervisor.calls.values())
-        situation = Situation(
-            left=max(at_hand, sum(call.items_left(at_hand // len(calls)) for call in calls)),
-            at_hand=at_hand,
-            item_seconds=max([spell.item_seconds, *running]),
-            is_steady=is_steady,
-            load=min(loads) if loads and is_steady else None,
-            alive=workers.kept,
-            most=sum(most),
-        )
-        known.tuner.decide(situation)
+    def _tune(self, spell: Spell, first: room.Reading, reading: room.Reading) -> None:
+        workers, known, calls = self._workers, spell.known, list(self._supervisor.calls.values())
+        most = self._most_on_each(known, first, reading, workers.size)
+        known.tuner.decide(spell.situation(calls, reading, sum(most)))
         if plan := next((call.plan for call in calls if call.plan), None):
-            workers.warm_up = m.WarmUp(plan.context, spell.imports, known.uses_gpu)
+            workers.warm_up = m.WarmUp(plan.context, spell.imports, known.uses_gpu and not plan.isolate)
         self._resize(known.tuner.count, most)
         workers.wanted = min(sum(most), _AHEAD * workers.size)
 
     def _most_on_each(
-        self, known: _Knowledge, first: room.Reading, now: room.Reading, working: list[int]
+        self, known: Knowledge, first: room.Reading, now: room.Reading, working: int
     ) -> list[int]:
-        """How many workers each assignment has room for, where so many are at work."""
-        kept, most = Counter(self._places(self._workers.kept)), []
-        for at, (before, gpu) in enumerate(zip(first.gpus, now.gpus, strict=True)):
-            fitting = known.on_gpu.workers(before.memory, gpu.memory, working[at], kept[at] - working[at])
-            most.append(1 if gpu.is_taken else max(1, min(fitting, self._per_gpu)))
-        on_host = known.on_host.workers(first.host, now.host, sum(working), kept.total() - sum(working))
-        counts = Counter(room.places(max(on_host, self._base), most))
-        return [counts[at] for at in range(self._base)]
-
-    def _note_steadiness(self, spell: _Spell) -> bool:
-        """Say whether the workers that take items are all warm, and have enough of them."""
-        workers = self._workers
-        ready = [each for slot, each in workers.residents.items() if slot < workers.size and each.is_ready]
-        is_steady = (
-            all(each in spell.warm for each in ready)
-            and not any(each.call for slot, each in workers.residents.items() if slot >= workers.size)
-            and workers.busy + self._scheduler.backlog() >= len(ready)
-        )
-        if not is_steady:
-            spell.steady_workers, spell.steady_since = 0, math.inf
-        elif spell.steady_workers != len(ready):
-            spell.steady_workers, spell.steady_since = len(ready), monotonic()
-        return is_steady
+        at_work, kept = Counter(self._places(working)), Counter(self._places(self._workers.kept))
+        return known.most_on_each(first, now, at_work, kept, self._per_gpu)
 
     # Changes of the size.
 
@@ -389,13 +313,3 @@ class Autoscaler:
     def _places(self, count: int) -> list[int]:
         """For each of the first slots, the position of its assignment."""
         return [self._backend.assignments.index(gpus_of(self._backend, slot)) for slot in range(count)]
-
-    def _ready_count(self) -> int:
-        workers = self._workers
-        return sum(each.is_ready for slot, each in workers.residents.items() if slot < workers.size)
-
-
-def _copied_to_gpu(plan: m.Plan, assignments: int) -> int:
-    """The bytes of a worker's copy. What `share` names needs none on the notebook's own GPU."""
-    blocks = (block for block in plan.graph.blocks if block.on_gpu)
-    return sum(each.size for each in blocks if not (each.is_read_only and each.export and assignments == 1))

@@ -69,6 +69,9 @@ class WorkerSet:
         self._is_making_room &= self.has_leavers
         return self._is_making_room
 
+    def taking_items(self) -> list[WorkerHandle]:
+        return [each for slot, each in self.residents.items() if slot < self.size and each.is_ready]
+
     def make_room(self) -> None:
         self._is_making_room = True
 

@@ -233,7 +233,8 @@ class GpuMagics:
             %gpu_pool --gpus 0,2 --per-gpu 4 --env CACHE_DIR=cache/{worker}
 
         You need not call it: the pool starts on first use, with one worker per GPU, or
-        with CPU workers where there is no GPU.
+        with CPU workers where there is no GPU. It adds workers to a GPU while that helps,
+        unless you give -n or --per-gpu, or use %%gpu_setup or %%gpu_all.
 
         Actions::
 
@@ -248,7 +249,7 @@ class GpuMagics:
 
             -n N                 The number of workers, spread over the GPUs.
             --gpus 0,2|all|none  The GPUs to use, as the notebook numbers them; none for the CPU.
-            --per-gpu K|auto     Workers on each GPU. Several help when one item does not fill it.
+            --per-gpu K|auto     Workers on each GPU. auto adds them even after %%gpu_setup.
             --gpus-per-worker K  GPUs in each worker, for a model that needs several.
             --env KEY=VALUE      Set a variable in the workers before they import anything.
                                  {worker} is the worker's index. May be repeated.

@@ -6,10 +6,12 @@ Each worker has three connections to the notebook, and shares none with another 
 - two pipes, for its stdout and stderr (`stdio.py`)
 - a little shared memory, for its current item and its journal (`shared_status.py`)
 
-`backend.py` chooses a worker's GPUs and environment, and has the `Spawner` of `posix` or `windows` start the
-process. `boot.py` is how any new interpreter gets to nbgpu's code, and `folder.py` makes the private folder
-for the workers' files. In the worker, `link.py` calls the entry function with its `Link`. In the notebook,
-`relay.py` turns what arrives into calls of the worker's `Listener`.
+`backend.py` chooses a worker's GPUs and environment. Its `launcher.py` has the `Spawner` of `posix` or
+`windows` start the process, and passes on the notebook's imports from `import_log.py`.
+
+`boot.py` is how any new interpreter gets to nbgpu's code, and `folder.py` makes the private folder for the
+workers' files. In the worker, `link.py` calls the entry function with its `Link`. In the notebook, `relay.py`
+turns what arrives into calls of the worker's `Listener`.
 
 For example, an item prints "hi" and returns 3:
 

@@ -7,6 +7,9 @@ The guard only waits for the notebook to go, and then kills everything. The temp
 reports their exits. They are two processes because the template can be stuck in an import for long.
 `processes.py` has the system calls that both use.
 
+On Linux the template also forks *importers*, which make the notebook's imports: `importers.py` is its side of
+that, and `importing.py` theirs. A worker that may have those imports is a fork of the latest importer.
+
 The life of one worker:
 
 1. `Spawner.start` makes its sockets, pipes and shared memory, and sends their descriptors to the template in
