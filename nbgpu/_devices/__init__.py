@@ -36,7 +36,6 @@ from nbgpu._devices.cuda.inventory import (
     pinning,
     usage,
     visible_gpus,
-    without_starting,
 )
 from nbgpu._devices.cuda.ipc_trust import begin_trial, can_share
 from nbgpu._devices.cuda.libraries import (

@@ -43,7 +43,7 @@ def test_a_library_that_starts_cuda_as_it_is_imported_is_left_to_the_workers(not
         "r = nbgpu.map(lambda i: (eager.ONE.item(), eager.PID, asking.PID, asking.HAS, os.getpid()), [0])"
     )
     one, eager, asking, has_gpu, worker = notebook.value("r[0]")
-    assert (one, has_gpu) == (1, True) and eager == worker != asking
+    assert (one, has_gpu) == (1, True) and eager == asking == worker
 
 
 def test_the_next_cell_has_the_memory_that_the_grown_pool_held(notebook, marks):
@@ -56,9 +56,9 @@ r = []""")
     notebook.run("""%%gpu_map --strict
 for i in range(3):
     r.append(work(i))
-torch.empty(int(free * 0.8), dtype=torch.uint8, device="cuda");""")
+size = len(torch.empty(int(free * 0.8), dtype=torch.uint8, device="cuda"))""")
     assert notebook.value("r") == [1, 2, 3]
-    notebook.run("del weights; torch.cuda.empty_cache()")
+    notebook.run("import gc; del weights; gc.collect(); torch.cuda.empty_cache()")
 
 
 def test_items_that_need_the_whole_gpu_only_later_all_finish(notebook, marks):

@@ -49,10 +49,8 @@ class LocalBackend:
         self._preload = launcher.template_modules() if torch_first or not variables else ()
         forks = launcher.can_fork(self._preload)
         self._environ = launcher.forking_environment() if forks else launcher.environment(self._threads)
-        # A library may note what GPUs there are as it is imported, and an importer sees one if there is any.
-        self._takes_imports = not variables and len(assignments[0]) == min(len(notebook_gpus), 1)
         self._follows_imports = grows
-        self._launcher = launcher.standby.take() if self._takes_imports and forks else None
+        self._launcher = launcher.standby.take() if forks and not variables else None
         self._processes: dict[int, psutil.Process] = {}
         for name, value in devices.pinning(self._visible(0)).items() if variables else ():
             if variables.get(name, value) != value:
@@ -66,7 +64,7 @@ class LocalBackend:
         if self._launcher is None or not (self._launcher.alive or self._launcher.is_closed):
             self.close()
             self._launcher = Launcher(self._environ, entry=launcher.ENTRY, preload=self._preload)
-        with_imports &= self._takes_imports
+        with_imports &= not self._variables
         worker = self._launcher.start(listener, env=self._own_variables(index), with_imports=with_imports)
         if with_imports and self._follows_imports and index >= len(self.assignments) - 1:
             self._launcher.follow_imports()  # Only now, so that the first workers need not wait for them.

@@ -113,11 +113,6 @@ def pinning(gpus: Sequence[Gpu]) -> dict[str, str]:
     return {MASK: mask, through_torch.HIP_MASK: mask or "-1"} if through_torch.is_rocm() else {MASK: mask}
 
 
-def without_starting(environ: Mapping[str, str]) -> dict[str, str]:
-    """The variables with which torch finds one GPU, as in a worker, and does not start CUDA to look."""
-    return {MASK: environ.get(MASK, "0").partition(",")[0], READ_ANEW: "1"}
-
-
 def _numbers(inventory: _Inventory | None, mask: str | None) -> dict[str, int]:
     """Each card's place in PCI order, by UUID. None has one under MIG, or if the user's mask has UUIDs."""
     if inventory is None or inventory.instances or (mask or "").strip().startswith("GPU-"):

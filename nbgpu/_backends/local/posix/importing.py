@@ -14,7 +14,6 @@ import mmap
 import os
 import pkgutil
 import socket
-import stat
 import sys
 import threading
 import time
@@ -132,10 +131,10 @@ def _try_import(name: str) -> bool:
 
 @contextlib.contextmanager
 def _as_in_notebook(circumstances: Circumstances) -> Iterator[None]:
-    """A block with the notebook's variables, path and folder, but one thread and one GPU, as in a worker."""
+    """A block with the notebook's variables, path and folder, but with the template's one thread."""
     environ, path = os.environ.copy(), list(sys.path)
     threads = {name: environ[name] for name in placement.THREAD_VARIABLES if name in environ}
-    _set_environ({**circumstances.environ, **threads, **devices.without_starting(circumstances.environ)})
+    _set_environ({**circumstances.environ, **threads})
     sys.path[:] = circumstances.path
     importlib.invalidate_caches()
     with contextlib.suppress(OSError):
@@ -155,7 +154,7 @@ def _set_environ(variables: dict[str, str]) -> None:
 def _is_fit(new_modules: set[str], files_before: set[str]) -> bool:
     """Whether forks of this process are as good as processes that have made its imports themselves.
 
-    A fork would lack its threads, could not use CUDA, and would share the position in each open file with all
+    A fork would lack its threads, could not use CUDA, and would share each open file or device with all
     others. And the user's own modules must be imported from the source that each call brings.
     """
     files = filter(None, (source_file(sys.modules.get(name)) for name in new_modules))
@@ -164,13 +163,8 @@ def _is_fit(new_modules: set[str], files_before: set[str]) -> bool:
 
 
 def _open_files() -> set[str]:
-    """The descriptors of files, pipes and sockets. Devices, such as those of NVML, keep no position."""
-    numbers = set()
-    for number in os.listdir("/proc/self/fd"):
-        with contextlib.suppress(OSError):  # The listing's own is closed by now.
-            if not stat.S_ISCHR(os.fstat(int(number)).st_mode):
-                numbers.add(number)
-    return numbers
+    """The numbers of this process's descriptors, less the one that lists them."""
+    return {number for number in os.listdir("/proc/self/fd") if os.path.lexists(f"/proc/self/fd/{number}")}
 
 
 def _has_threads() -> bool:
