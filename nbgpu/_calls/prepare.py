@@ -12,6 +12,7 @@ from nbgpu._capture.items import ListPacker
 from nbgpu._capture.late_items import LatePacker
 from nbgpu._capture.surroundings import add_module_state, add_patches
 from nbgpu._capture.unnamed import Unnamed
+from nbgpu._capture.unseen_files import may_use_unseen_files
 from nbgpu._devices.placement import gpu_for_results, gpu_of_variables
 from nbgpu._engine.call import Sink
 from nbgpu._engine.engine import Engine
@@ -132,6 +133,7 @@ def _prepare(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHa
         stop_at_failure=not options["keep_going"],
         announce=options["timeout"] is not None,
         debug=request.debug,
+        has_neighbours=engine.workers.most > 1,
         is_single=not work.runner.audits
         and (0 < len(positions) <= engine.workers.size or options["isolate"]),
         isolate=options["isolate"],
@@ -140,7 +142,7 @@ def _prepare(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHa
     body = work.body.code if work.body else work.function
     sink.tracker.code = CodeVersion(body, [*graph.definitions, *graph.modules.code()])
     call = CallHandle(engine, request, snapshot, placement, sink, sink.results)
-    call.supply = unnamed.pack
+    call.supply, call.uses_unseen_files = unnamed.pack, may_use_unseen_files(graph, body)
     size = sum(block.size for block in shared.blocks)
     call.likeness = hash(getattr(body, "__code__", body if work.body else type(body))), size.bit_length()
     if request.stores is not None:

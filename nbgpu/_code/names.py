@@ -38,6 +38,8 @@ class Facts:
     """Globals that it may assign."""
     words: frozenset[str]
     """Attribute names, and the parts of strings that look like (dotted) names."""
+    attributes: frozenset[str]
+    """Attribute names alone."""
     attribute_stores: frozenset[str]
     """Attributes that it may assign."""
     hinted: frozenset[str]
@@ -65,6 +67,7 @@ def code_facts(code: CodeType) -> Facts:
         reads=frozenset(filter(str.isidentifier, scan.reads)),
         stores=frozenset(filter(str.isidentifier, stores)),
         words=frozenset(scan.attributes | _dotted_parts(scan.strings)),
+        attributes=frozenset(scan.attributes),
         attribute_stores=frozenset(path.accesses[-1].key for path in set_attributes),
         hinted=frozenset(_hints(scan, dynamic)),
         dynamic=dynamic,

@@ -86,6 +86,8 @@ class Autoscaler:
         self._spell = self._spell or Spell(self._knowledge_of(call.likeness), self._workers, self._scheduler)
         known, latest = self._spell.known, self._latest
         known.note_plan(call.plan)
+        if call.uses_unseen_files and self._growth is Growth.WITHOUT_STATE:
+            self._workers.size = self._base
         if is_first:
             self._timers.set(self, _FIRST_LOOK, self._look)
             most = self._most_on_each(known, latest, latest, 0) if latest else []
@@ -303,7 +305,11 @@ class Autoscaler:
     @property
     def _may_tune(self) -> bool:
         lasting = self._lasting
-        is_fixed = self._growth is Growth.WITHOUT_STATE and (lasting.has_unreplayed_work or lasting.names())
+        is_fixed = self._growth is Growth.WITHOUT_STATE and (
+            lasting.has_unreplayed_work
+            or lasting.names()
+            or any(call.uses_unseen_files for call in self._supervisor.calls.values())
+        )
         return not (is_fixed or self._holds_state or self._pinned_calls())
 
     def _pinned_calls(self) -> list[Call]:

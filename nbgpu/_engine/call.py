@@ -114,6 +114,7 @@ class Call:
         self.error: BaseException | None = None  # one that is no item's
         self.failures: list[Failure] = []  # the final ones, as they came
         self.attempts: dict[int, Failure] = {}  # each item's latest failure, final or not
+        self.excused: dict[int, str] = {}  # by item, a failure that was put down to its neighbours
         self.bound: dict[int, Bound] = {}  # by worker
         self.replaced: set[int] = set()  # workers that ended during the call
         self.interrupted: set[int] = set()
@@ -123,6 +124,7 @@ class Call:
         self.holder: OutputHolder | None = None
         self.done = self.reused = 0
         self.total: int | None = None  # of its items, where that is known
+        self.uses_unseen_files = False  # so that its items cannot be made to take turns at them
         self.likeness: Hashable = None  # equal for calls that are apt to gain alike from more workers
         self.spans: list[Span] = []
         self.began = monotonic()

@@ -1,16 +1,22 @@
 """Tells which failures may be the fault of the workers that a pool has added, and not of the item.
 
-Neighbours can cost an item its memory, its time limit, a port or a lock, and libraries have no common way to
-say so. So a failure counts as such unless it is of a kind that only the code itself can cause.
+Neighbours can cost an item its memory, its time limit, a port or a lock. Libraries have no common way to say
+so, and so this goes by the words of the error. Any other failure is the item's own: to run that item again
+would only repeat its effects.
 """
+
+import re
 
 from nbgpu import _devices as devices
 from nbgpu._protocol.messages import ItemId
-from nbgpu._util.errors import Error, ItemTimeout, WorkerDied, type_and_text
+from nbgpu._util.errors import ItemTimeout, WorkerDied, type_and_text
 
-_OF_THE_CODE = (
-    *(ArithmeticError, AssertionError, AttributeError, FileNotFoundError, ImportError, LookupError),
-    *(NameError, NotImplementedError, RecursionError, SyntaxError, TypeError, ValueError, Error),
+_SIGNS = re.compile(
+    r"out of (shared )?memory|(not enough|insufficient|free) memory|alloc|resource.?(exhausted|temporarily)"
+    r"|(cublas|cudnn|cusolver|cufft|cusparse)(_status)?_(internal|not_init|execution)|unable to find .*engine"
+    r"|already in use|too many open files|no space left|start new thread|is locked|timed out|timeout"
+    r"|killed by signal|exited unexpectedly",
+    re.IGNORECASE,
 )
 
 
@@ -42,6 +48,4 @@ class Suspects:
 
 
 def _may_be_of_neighbours(error: BaseException) -> bool:
-    if isinstance(error, WorkerDied | ItemTimeout) or "memory" in type_and_text(error).lower():
-        return True
-    return not (isinstance(error, _OF_THE_CODE) or type(error).__module__ == "__main__")
+    return isinstance(error, WorkerDied | ItemTimeout) or _SIGNS.search(type_and_text(error)) is not None

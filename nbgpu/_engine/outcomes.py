@@ -10,7 +10,7 @@ from nbgpu._engine.hints import hint
 from nbgpu._engine.scheduler import Scheduler
 from nbgpu._engine.worker_handle import Outcomes, WorkerHandle
 from nbgpu._engine.worker_set import WorkerSet, last_output, start_failure
-from nbgpu._util.errors import ItemTimeout, WorkerDied, add_note
+from nbgpu._util.errors import ItemTimeout, WorkerDied, add_note, type_and_text
 
 
 class OutcomeHandler:
@@ -94,8 +94,12 @@ class OutcomeHandler:
             return _record_stopped(call, failure)
         call.sink.tracker.count_attempt(failure.position)
         if self._autoscaler and self._autoscaler.excuses(process, call, failure):
+            call.excused.setdefault(failure.position, type_and_text(failure.error))
             call.note_span(process.slot, failure.position, 0, failure.seconds, failed=True)
             return self._run_again(process, call, failure.position)
+        earlier = call.excused.pop(failure.position, "")
+        if earlier and not earlier.startswith(f"{type(failure.error).__name__}:"):
+            add_note(failure.error, f"This was its second run. Beside more workers it had raised {earlier}")
         if note := hint(failure.error, self._backend, process.slot, self._workers.processes):
             add_note(failure.error, note)
             if not _shows_notes() and not call.attempts:

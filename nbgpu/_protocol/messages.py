@@ -67,6 +67,7 @@ class Plan:
     stop_at_failure: bool = True  # a failed item ends its batch
     announce: bool = False  # send `Started` and `Returned`, which a timeout needs
     debug: bool = False
+    has_neighbours: bool = True  # the pool has other workers, or may get them while an item runs
     is_single: bool = False  # a worker is to run one item, so nothing is gained by watching its copy
     isolate: bool = False  # each item gets a new process
 

@@ -319,7 +319,7 @@ class Executor:
             self._link.send(m.Started())
         start, turns = perf_counter(), self._turns
         try:
-            if turns is not None and identity.own and identity.own.count > 1:
+            if turns is not None and plan.has_neighbours:
                 return turns.run(call.run, index, item)
             if not plan.debug:
                 return call.run(index, item)

@@ -209,6 +209,52 @@ r = []""")
     assert cell.stdout == "".join(f"pass {i}\n" for i in range(6))
 
 
+def test_an_item_that_began_alone_takes_turns_at_a_file_with_those_that_join(notebook, marks):
+    notebook.run("""%%gpu_map i in range(3) -o r
+if i:
+    mark("joined")
+with open("scratch.txt", "w") as file:
+    file.write(str(i))
+if i == 0:
+    until("joined"), time.sleep(0.3)
+open("scratch.txt").read()""")
+    assert notebook.value("list(r)") == ["0", "1", "2"]
+
+
+@pytest.mark.parametrize(
+    ("before", "line"),
+    [
+        ("import subprocess", "subprocess.run(f'echo {i} > out.txt', shell=True)"),
+        ("from subprocess import run", "run(f'echo {i} > out.txt', shell=True)"),
+        ("def convert(i): os.system(f'echo {i} > out.txt')", "convert(i)"),
+        ("", "!echo {i} > out.txt"),
+    ],
+)
+def test_work_that_runs_other_programs_gets_no_neighbours(notebook, marks, before, line):
+    notebook.run(f"{before}\nr = []")
+    notebook.run(f"""%%gpu_map --strict
+for i in range(400):
+    if i < 6:
+        {line}
+        r.append((time.sleep(0.2), int(open("out.txt").read())))""")
+    assert (notebook.value("[n for _, n in r]"), workers(notebook)) == (list(range(6)), 1)
+
+
+def test_a_chats_system_message_is_no_program(notebook, marks):
+    notebook.run("""%%gpu_map i in range(2) -o r
+mark("begun"), until("begun", 2)
+{"role": "system", "content": os.sep}""")
+    assert notebook.value("r[1]") == {"role": "system", "content": "/"}
+
+
+def test_an_error_of_a_second_run_tells_of_the_first(notebook, marks):
+    cell = notebook.fail(f"""%%gpu_map i in range(4)
+os.mkdir(f"run{{i}}"), mark("begun"), until("begun", 2)
+if i == 0:
+    {OUT_OF_MEMORY}""")
+    assert cell.error == "FileExistsError" and "it had raised RuntimeError: CUDA out of" in cell.traceback
+
+
 def test_an_item_that_lacks_memory_even_alone_fails(notebook, marks):
     grow(notebook, marks)
     notebook.run("card.processes[os.getpid()] = 2**20")
@@ -217,7 +263,7 @@ def test_an_item_that_lacks_memory_even_alone_fails(notebook, marks):
     assert (marks.count("tried"), workers(notebook)) == (2, 1)
 
 
-@pytest.mark.parametrize(("error", "tries"), [("ValueError", 1), ("RuntimeError", 2)])
+@pytest.mark.parametrize(("error", "tries"), [("RuntimeError", 1), ("TimeoutError", 2)])
 def test_an_items_own_failure_stays_one_and_the_pool_grows_on(notebook, marks, error, tries):
     notebook.run(f"""%%gpu_map i in range(9) -o r --keep-going
 if i < 2:

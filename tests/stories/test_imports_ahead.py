@@ -130,6 +130,18 @@ def test_a_library_that_does_not_bear_a_fork_is_imported_by_each_worker(kernel, 
     assert in_workers(kernel, f"*{own},") == {(True, True, False)}
 
 
+def test_a_librarys_generator_is_each_workers_own_unless_the_library_has_seeded_it(kernel):
+    text = """import numpy, random
+fresh = [random.Random(), numpy.random.default_rng(), numpy.random.RandomState()]
+seeded = [random.Random(1), numpy.random.default_rng(1), numpy.random.RandomState(1)]"""
+    use(kernel, "drawing", text)
+    draws = "[[each.random() for each in part] for part in (drawing.fresh, drawing.seeded)]"
+    kernel.run(f"r = nbgpu.map(lambda i: (drawing.PID == os.getpid(), {draws}), range(3), isolate=True)")
+    own, fresh, seeded = zip(*((a, *b) for a, b in kernel.value("list(r)")), strict=True)
+    assert not any(own) and len({number for each in fresh for number in each}) == 9
+    assert list(seeded) == [kernel.value("[each.random() for each in drawing.seeded]")] * 3
+
+
 def test_the_users_own_module_is_not_imported_ahead_even_by_a_library(kernel):
     (kernel.folder / "mine.py").write_text("import os\nPID = os.getpid()")
     use(kernel, "plugged", "import mine", before=f"sys.path.append({str(kernel.folder)!r})")

@@ -204,6 +204,21 @@ def test_a_data_set_in_a_module_draws_from_its_generator_as_in_the_plain_loop(no
     compare(notebook, "import noisy\nnoisy.rng.seed(0)\nloader = DataLoader(noisy.Noise(), 3)", LOOP)
 
 
+@pytest.mark.parametrize("first", ["None", "random.Random(1)"])
+def test_a_data_set_draws_from_a_librarys_generator_as_in_the_plain_loop(notebook, first):
+    name, site = f"augment_{len(first)}", notebook.folder / "site-packages"
+    site.mkdir()
+    (site / f"{name}.py").write_text(f"""import random
+rng = {first}
+def noise():
+    global rng
+    rng = rng or random.Random(1)
+    return rng.random()""")
+    before = f"sys.path.append({str(site)!r})\nimport {name}\n{name}.noise(), {name}.rng.seed(0)\n"
+    for _ in range(2):
+        compare(notebook, before + rows(f"return X[0] + {name}.noise()"), LOOP)
+
+
 def test_a_checkpoint_has_the_notebook_read(notebook):
     assert compare(notebook, SHUFFLED, LOOP, "--checkpoint saved") == {"notebook": ALL}
 

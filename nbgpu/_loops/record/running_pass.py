@@ -89,7 +89,7 @@ class RunningPass:
 
     def batch(self, item: object, readers: Any) -> object:
         """Read the batches that the placeholders in an item stand for."""
-        return batches.read_batches(item, readers, self.audit)
+        return batches.read_batches(item, readers, self.audit, self._plan)
 
     def record(self, number: int, operands: list[Any]) -> None:
         """Add the event for a step that the pass has reached."""

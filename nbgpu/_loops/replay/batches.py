@@ -23,6 +23,7 @@ from time import monotonic
 from typing import Any
 
 from nbgpu._calls.results import ResultList
+from nbgpu._capture import unseen_files
 from nbgpu._capture.graph import Graph
 from nbgpu._capture.work import Work
 from nbgpu._code.body import ITEM
@@ -134,6 +135,9 @@ class DeferredBatches:
         survey, roles, readers = written.survey, written.roles, rewritten.survey.variable(READERS)
         assert readers is not None
         is_telling = any(not readers.words.isdisjoint(each.loading.telling_words) for each in self._epochs)
+        is_telling |= not (unseen_files.CALLS | unseen_files.PACKAGES).isdisjoint(
+            {*readers.words, *readers.reads}
+        )
         is_lasting = any(survey.kind(name) is VariableKind.LASTING for name in readers.reads)
         if is_telling or is_lasting or not readers.reads.isdisjoint({*survey.bound, *roles.kept}):
             raise HandBack

@@ -21,6 +21,7 @@ from nbgpu._backends.local.channel import Channel
 from nbgpu._backends.local.link import Link, run_entry
 from nbgpu._backends.local.posix import processes
 from nbgpu._devices import placement
+from nbgpu._environment import library_generators
 from nbgpu._util.process import Descriptor
 
 _ZERO = bytes(4)
@@ -134,7 +135,8 @@ def can_still_set(env: Mapping[str, str]) -> bool:
 
 
 def _reseed() -> None:
-    """Seed NumPy and torch from the system. `random` does this by itself after a fork."""
+    """Seed the libraries' generators from the system. `random` does this by itself after a fork."""
+    library_generators.reseed()
     if "numpy.random" in sys.modules:
         sys.modules["numpy.random"].seed()
     if "torch" in sys.modules:

@@ -27,6 +27,7 @@ from nbgpu._backends.local.import_log import Circumstances, Imports
 from nbgpu._backends.local.posix import child, processes
 from nbgpu._backends.local.posix.child import Home, StartRequest
 from nbgpu._devices import placement
+from nbgpu._environment import library_generators
 from nbgpu._util.installed import is_installed_file, source_file
 from nbgpu._util.process import Descriptor, collector_paused
 
@@ -71,7 +72,8 @@ def _serve(attempt: Attempt) -> object:
     """Make the imports, report, and fork for each request. Only such a fork returns, with its request."""
     channel = Channel(socket.socket(fileno=attempt.channel.number))
     with collector_paused():
-        progress = _import_some(attempt.todo)
+        with library_generators.noting():
+            progress = _import_some(attempt.todo)
         gc.freeze()
     channel.send(progress)
     while progress.culprit is None:
