@@ -76,7 +76,7 @@ def _random_bits() -> int:
 
 
 class OpaqueGenerators:
-    """The global generators of GPU libraries such as CuPy, whose state cannot be read.
+    """The global generators of libraries such as CuPy and OpenCV, whose state cannot be read.
 
     Their streams derive from NumPy's number, since a draw in the notebook would start CUDA. A library's file
     adds to `seeders` a function that seeds from `stream`, and calls `note_use` at each draw.
