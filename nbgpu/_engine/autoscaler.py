@@ -247,7 +247,8 @@ class Autoscaler:
 
     def _tune(self, spell: Spell, first: room.Reading, reading: room.Reading) -> None:
         workers, known, calls = self._workers, spell.known, list(self._supervisor.calls.values())
-        most = self._most_on_each(known, first, reading, workers.size)
+        spell.holding = min(max(spell.holding, workers.size), workers.kept)
+        most = self._most_on_each(known, first, reading, spell.holding)
         known.tuner.decide(spell.situation(calls, reading, sum(most)))
         if plan := next((call.plan for call in calls if call.plan), None):
             workers.warm_up = m.WarmUp(plan.context, spell.imports, known.uses_gpu and not plan.isolate)
@@ -255,10 +256,10 @@ class Autoscaler:
         workers.wanted = min(sum(most), _AHEAD * workers.size)
 
     def _most_on_each(
-        self, known: Knowledge, first: room.Reading, now: room.Reading, working: int
+        self, known: Knowledge, first: room.Reading, now: room.Reading, holding: int
     ) -> list[int]:
-        at_work, kept = Counter(self._places(working)), Counter(self._places(self._workers.kept))
-        return known.most_on_each(first, now, at_work, kept, self._per_gpu)
+        held, kept = Counter(self._places(holding)), Counter(self._places(self._workers.kept))
+        return known.most_on_each(first, now, held, kept, self._per_gpu)
 
     # Changes of the size.
 

@@ -71,13 +71,13 @@ class Need:
     def at_least(self, size: float) -> None:
         self.size = max(self.size, size)
 
-    def workers(self, first: Memory, now: Memory, working: int, resting: int) -> int:
-        """How many workers fit where so many are at work since `first`, and so many others exist."""
+    def workers(self, first: Memory, now: Memory, holding: int, others: int) -> int:
+        """How many workers fit where so many have taken memory since `first`, and `others` exist."""
         taken = max(first.free - now.free, 0)
-        self.at_least(taken / max(working, 1))
+        self.at_least(taken / max(holding, 1))
         # Each may be anywhere below its peak just now.
-        spare = now.free - now.reserve - max(working * self.size - taken, 0) + resting * CONTEXT_BYTES
-        return working + max(0, math.floor(spare / (self.size * _HEADROOM + CONTEXT_BYTES)))
+        spare = now.free - now.reserve - max(holding * self.size - taken, 0) + others * CONTEXT_BYTES
+        return holding + max(0, math.floor(spare / (self.size * _HEADROOM + CONTEXT_BYTES)))
 
 
 def is_short(memory: Memory) -> bool:

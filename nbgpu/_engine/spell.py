@@ -34,14 +34,14 @@ class Knowledge:
         self.uses_gpu |= bool(plan.gpu_use.holding or plan.gpu_use.named)
 
     def most_on_each(
-        self, first: room.Reading, now: room.Reading, working: Counter[int], kept: Counter[int], limit: int
+        self, first: room.Reading, now: room.Reading, holding: Counter[int], kept: Counter[int], limit: int
     ) -> list[int]:
-        """How many workers each assignment has room for, where so many are at work and so many exist."""
+        """How many workers each assignment has room for, where so many hold memory and so many exist."""
         most = []
         for at, (before, gpu) in enumerate(zip(first.gpus, now.gpus, strict=True)):
-            fitting = self.on_gpu.workers(before.memory, gpu.memory, working[at], kept[at] - working[at])
+            fitting = self.on_gpu.workers(before.memory, gpu.memory, holding[at], kept[at] - holding[at])
             most.append(1 if gpu.is_taken else max(1, min(fitting, limit)))
-        on_host = self.on_host.workers(first.host, now.host, working.total(), kept.total() - working.total())
+        on_host = self.on_host.workers(first.host, now.host, holding.total(), kept.total() - holding.total())
         counts = Counter(room.places(max(on_host, self._base), most))
         return [counts[at] for at in range(self._base)]
 
@@ -55,6 +55,7 @@ class Spell:
     def __init__(self, known: Knowledge, workers: WorkerSet, scheduler: Scheduler) -> None:
         self.known, self.suspects = known, Suspects()
         self.first: room.Reading | None = None
+        self.holding = 0  # the first so many workers have had their part in it, and keep what they took
         self.imports: tuple[str, ...] = ()  # as in the latest report
         self._workers, self._scheduler = workers, scheduler
         self._warm: weakref.WeakSet[WorkerHandle] = weakref.WeakSet()

@@ -21,6 +21,7 @@ _LEAST_GAIN = 1.05  # times the items per second, for more workers to stay
 _NEARLY_LINEAR = 0.7  # of the ideal gain; with less, still more workers are not tried
 _FULL_LOAD = 0.9
 _SHORTEST_SAMPLE = 0.15  # seconds of work for each worker
+_FIRM_SAMPLE = 0.5  # likewise, to go to fewer; new workers still load kernels after their first item
 _OUTDATED = 30.0  # seconds of work, after which more workers are tried again
 _OVERLAP = 1.5  # times the workers whose loads add up to a full GPU, since they meet by chance
 _GROWTH = 4  # times the workers, where the load tells nothing
@@ -125,10 +126,12 @@ class Tuner:
     def _better(self, now: Situation, most: int) -> int | None:
         """Another number: a smaller that has done as well, a larger that has done better, or one to try."""
         base, count = self._base, self.count
-        rates = {each: rate for each, rate in self._rates.items() if each <= most}
-        if count not in rates:
+        if count not in (rates := self._rates):
             return None
-        best = min(each for each, rate in rates.items() if rate * _LEAST_GAIN >= max(rates.values()))
+        good = (each for each, rate in rates.items() if rate * _LEAST_GAIN >= max(rates.values()))
+        best = min(*good, most)
+        if best <= count and self._seconds < _FIRM_SAMPLE * count:
+            return None
         if best != count:
             return best
         trial = 2 * max(count / rates[count], _SHORTEST_SAMPLE)  # The running items must end first.

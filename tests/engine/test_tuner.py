@@ -141,6 +141,14 @@ def test_each_further_gpu_gains_again(gpus):
     assert counts[0] == gpus and counts[-1] == 4 * gpus and several > 0.85 * gpus * one
 
 
+def test_where_the_best_number_no_longer_fits_it_takes_as_many_as_do():
+    machine = Machine(0.1, 0.1)
+    assert machine.call(500)[1][-1] > 8
+    machine.tuner.count, machine.most = 1, 5
+    gain, counts = machine.call(200)
+    assert counts == [1, 5] and gain > 4
+
+
 def test_a_limit_holds_until_the_next_call():
     tuner, situation = Tuner(1), Situation(100, 100, 10.0, False, None, 1, 16)
     tuner.limit(3)

@@ -1,7 +1,9 @@
 """The default pool on a real GPU: it starts late, grows, and leaves the memory to others."""
 
+import contextlib
 import subprocess
 import sys
+import time
 
 import pynvml
 import pytest
@@ -14,6 +16,17 @@ pytestmark = [pytest.mark.gpu, pytest.mark.local]
 def processes_on_the_gpu():
     pynvml.nvmlInit()
     return len(pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(0)))
+
+
+def share_of(pid):
+    """The percent of the last second in which a process has computed."""
+    pynvml.nvmlInit()
+    handle, since = pynvml.nvmlDeviceGetHandleByIndex(0), int((time.time() - 1) * 1e6)
+    with contextlib.suppress(pynvml.NVMLError):  # There is no sample yet.
+        return sum(
+            each.smUtil for each in pynvml.nvmlDeviceGetProcessUtilization(handle, since) if each.pid == pid
+        )
+    return 0
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +88,7 @@ def test_it_does_not_grow_while_another_program_computes(notebook, marks):
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as other:
         try:
             other.stdout.readline()
+            wait_until(lambda: share_of(other.pid) > 15)
             notebook.run("%%gpu_map i in range(400) -o r\ntime.sleep(0.1 * (i < 20))\nnbgpu.worker().count")
         finally:
             other.kill()

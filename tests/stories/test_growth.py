@@ -330,3 +330,19 @@ def test_an_added_worker_that_cannot_start_does_not_cost_the_call(notebook, mark
     notebook.run(f"%%gpu_setup\nif nbgpu.worker().index:\n    mark('refused')\n    {OUT_OF_MEMORY}")
     body = "time.sleep(0.1)\nif count('refused') and nbgpu.worker().count == 1: mark('back')"
     run_until(notebook, marks, body, "back")
+
+
+def test_the_copies_of_resting_workers_do_not_keep_them_from_coming_back(notebook, marks):
+    """The pool tries one worker, as the GPU seems full. All four hold their memory meanwhile."""
+    notebook.run("""import threading
+def hold():
+    until("grown")
+    card.processes[os.getpid()], card.load = 10 * 2**30, 100
+threading.Thread(target=hold, daemon=True).start()""")
+    body = """until("grown") if i == 0 else time.sleep(0.05)
+if nbgpu.worker().count == 4:
+    mark("back" if count("alone") else "grown")
+elif i and count("grown"):
+    mark("alone")"""
+    notebook.run(f"%%gpu_map i in range(400) -o r\nif count('back'):\n    return\n{body}")
+    assert marks.count("alone") and marks.count("back")

@@ -33,7 +33,7 @@ READ_ANEW = "PYTORCH_NVML_BASED_CUDA_CHECK"  # torch reads it at each use; impor
 _ORDER = "CUDA_DEVICE_ORDER"
 _HOST_PID_NAMESPACE = 0xEFFFFFFC  # Linux gives the first namespace this fixed inode.
 _HOLDERS_SHOWN = 6
-_LATELY, _COMPUTING = 1.0, 5  # seconds, and the percent of them
+_LATELY, _COMPUTING = 0.5, 5  # seconds, and the percent of them
 
 
 @dataclass(frozen=True)
