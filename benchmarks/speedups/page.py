@@ -112,12 +112,14 @@ def _speed_ups(figures: Figures, cores: int) -> str:
         lines.append([CASES[row].title, _time(plain.get("seconds")), *cells[:2], workers, *cells[2:]])
 
     def mean(key: str) -> str:
-        """Only of a whole column, so that no failure can raise it."""
-        found = [speed_up(figures.get(row, cores, key)) for row in rows]
+        """Only of a whole column, so that no failure and no missing loop can raise it."""
+        every = {row for count in figures.core_counts for row in figures.rows(count)}
+        found = [speed_up(figures.get(row, cores, key)) for row in every]
         return f"**{statistics.geometric_mean(found):.2f}**" if all(found) else ""
 
     means, heads = [_joined(map(mean, keys)) for keys in _COLUMNS.values()], list(_COLUMNS)
-    lines.append(["**Geometric mean**", "", *means[:2], "", *means[2:]])
+    if any(means):
+        lines.append(["**Geometric mean**", "", *means[:2], "", *means[2:]])
     return report.table(["Loop", "Plain cell", *heads[:2], "Workers", *heads[2:]], lines)
 
 

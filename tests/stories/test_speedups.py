@@ -72,6 +72,18 @@ def test_later_figures_replace_earlier_ones_and_a_wrong_value_has_no_speed_up(tm
     assert table_row(tmp_path, "| **Geometric") == ["", "", "**4.00**", "", "", "", ""]
 
 
+def test_a_core_count_that_lacks_a_loop_has_no_mean(tmp_path):
+    records = [
+        timing("folds", "again", 4),
+        timing("patching", "again", 16),
+        timing("folds", "again", 1, cores=16),
+    ]
+    results = write_run(tmp_path / "a.json", *records)
+    assert run("benchmarks.speedups", "--report", results, "--out", tmp_path).returncode == 0
+    assert (tmp_path / "benchmarks.md").read_text("utf-8").count("Geometric") == 1
+    assert table_row(tmp_path, "| **Geometric")[2] == "**1.00**"
+
+
 def test_each_command_rewrites_only_its_own_part_of_the_page(tmp_path):
     page, before = tmp_path / "benchmarks.md", (ROOT / "docs" / "benchmarks.md").read_text("utf-8")
     page.write_text(before, "utf-8")
