@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from tests.kernel import ROOT, Notebook
+from tests.kernel import ROOT, Notebook, kernel_for_many_tests
 
 # These start first in a parallel run. The longest must not run alone at its end. The others replace the
 # shared pool's workers, which is cheap only until later tests have had those import their libraries.
@@ -88,13 +88,6 @@ def pytest_runtest_setup(item):
 def pool_options():
     """The shared pool's `%gpu_pool` line. The cluster tests set it to run the same tests on Ray."""
     return os.environ.get("NBGPU_TEST_POOL", "-n 2")
-
-
-def kernel_for_many_tests(folder):
-    """Its workers make their own imports, so what one has does not depend on the tests that came before."""
-    kernel = Notebook(folder)
-    kernel.run("%gpu_pool stop")
-    return kernel
 
 
 @pytest.fixture(scope="session")

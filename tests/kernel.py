@@ -184,3 +184,10 @@ class Notebook:
         self.client.context.destroy(linger=0)
         self.manager.shutdown_kernel(now=True)
         wait_until(lambda: not any(map(is_running, children)))
+
+
+def kernel_for_many_tests(folder, variables=None):
+    """Its workers make their own imports, so what one has does not depend on the tests that came before."""
+    kernel = Notebook(folder, variables)
+    kernel.run("%gpu_pool stop")
+    return kernel

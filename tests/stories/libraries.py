@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.kernel import Notebook
+from tests.kernel import kernel_for_many_tests
 
 OFFLINE = {
     "JAX_PLATFORMS": "cpu",
@@ -40,7 +40,7 @@ def own_kernel(folder, pool_options):
         ("KERAS_HOME", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"), str(folder)
     )
     variables = OFFLINE | homes
-    kernel = Notebook(folder, variables)
+    kernel = kernel_for_many_tests(folder, variables)
     try:
         if "--ray" in pool_options:  # The notebook's variables do not reach a cluster.
             pool_options += "".join(f" --env {name}={value}" for name, value in variables.items())
