@@ -40,9 +40,16 @@ def parse():
         metavar="WHO",
         help=", ".join(CONTESTANTS),
     )
-    add("--out", type=Path, default=Path("benchmark-results"), metavar="DIR", help="default: %(default)s")
     add("--small", action="store_true", help="tiny sizes, to see that it all runs")
     add("--effort", type=float, default=1, metavar="X", help="spend X times as long on repeats")
+    add_file_options(parser)
+    return parser.parse_args()
+
+
+def add_file_options(parser):
+    """Where the results go, and which earlier ones to report instead of a run."""
+    add = parser.add_argument
+    add("--out", type=Path, default=Path("benchmark-results"), metavar="DIR", help="default: %(default)s")
     add(
         "--report",
         nargs="+",
@@ -50,7 +57,6 @@ def parse():
         metavar="FILE",
         help="run nothing; merge these results, in this order",
     )
-    return parser.parse_args()
 
 
 def load(path):

@@ -26,7 +26,7 @@ import psutil
 
 import nbgpu
 from benchmarks import report
-from benchmarks.__main__ import load, save
+from benchmarks.__main__ import add_file_options, load, save
 from benchmarks.speedups import by_joblib, in_kernel, page
 from benchmarks.speedups.cases import CASES, CHECKPOINTED
 from nbgpu._devices import Gpu, visible_gpus
@@ -61,14 +61,7 @@ def parse() -> argparse.Namespace:
     add("--scale", type=float, default=1, metavar="X", help="make the loops X times as long")
     add("--once", action="store_true", help="do not repeat the heading form and nbgpu.map")
     add("--small", action="store_true", help="tiny models, to see that it all runs; needs no GPU")
-    add("--out", type=Path, default=Path("benchmark-results"), metavar="DIR", help="default: %(default)s")
-    add(
-        "--report",
-        nargs="+",
-        type=Path,
-        metavar="FILE",
-        help="run nothing; merge these results, in this order",
-    )
+    add_file_options(parser)
     return parser.parse_args()
 
 
