@@ -140,7 +140,7 @@ class Autoscaler:
 
         A worker that was only added for speed must not cost the user the call.
         """
-        if slot < self._base or self._holds_state or self._pinned_calls():
+        if slot < self._base or self._needs_its_workers:
             return False
         self._shrink(slot)
         return True
@@ -211,13 +211,13 @@ class Autoscaler:
             self._latest = reading
             return self._trim_idle(reading)
         spell.first = spell.first or reading
-        if not (self._holds_state or self._pinned_calls() or self._relieve(reading)) and self._may_tune:
+        if not (self._needs_its_workers or self._relieve(reading)) and self._may_tune:
             self._tune(spell, spell.first, reading)
 
     def _trim_idle(self, reading: room.Reading) -> None:
         """End the idle workers that have waited long enough, or whose memory the notebook may soon need."""
         has_replayed = self._growth is Growth.ALWAYS and self._lasting.steps  # which may have taken long
-        if self._holds_state or self._pinned_calls() or has_replayed:
+        if self._needs_its_workers or has_replayed:
             return
         if monotonic() > self._idle_since + _IDLE or room.is_short(reading.host):
             return self._shrink(self._base)
@@ -304,6 +304,11 @@ class Autoscaler:
         return bool(self._lasting.unreplayed or self._lasting.group)
 
     @property
+    def _needs_its_workers(self) -> bool:
+        """Whether it matters which workers there are, so that none may be added or ended."""
+        return self._holds_state or bool(self._pinned_calls())
+
+    @property
     def _may_tune(self) -> bool:
         lasting = self._lasting
         is_fixed = self._growth is Growth.WITHOUT_STATE and (
@@ -311,7 +316,7 @@ class Autoscaler:
             or lasting.names()
             or any(call.uses_unseen_files for call in self._supervisor.calls.values())
         )
-        return not (is_fixed or self._holds_state or self._pinned_calls())
+        return not (is_fixed or self._needs_its_workers)
 
     def _pinned_calls(self) -> list[Call]:
         self._with_pins = [call for call in self._with_pins if not call.has_ended]
