@@ -169,9 +169,7 @@ class Tuner:
     def _useful(self, now: Situation) -> int:
         """The number of workers with which the rest ends soonest, counting the time for their start."""
         seconds = self._seconds_left(now)
-        if (
-            self._spent_before > _WORTH_A_TRIAL
-        ):  # Work that has been called so often is apt to be called again.
+        if self._spent_before > _WORTH_A_TRIAL:  # Work called so often is apt to be called again.
             seconds = max(seconds, self._spent_before)
         work = max(seconds - _STARTING, 0) * self._best_known
         return max(round(math.sqrt(work * self._base / _EACH_START)), now.alive if seconds > _WAKING else 0)

@@ -229,9 +229,8 @@ class _Survey:
             return value
         parts = gc.get_referents(value)
         (self._visible if parts else self._empty).append(value)
-        if value and isinstance(
-            value, dict
-        ):  # Python 3.13.0 lists an instance's values only for the instance.
+        # Python 3.13.0 lists an instance's values only for the instance, so a full dict may have no parts.
+        if value and isinstance(value, dict):
             self._dicts.append(value)
         return parts
 

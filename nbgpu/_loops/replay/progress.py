@@ -65,9 +65,7 @@ class LoopProgress:
         self.traced: set[Path] = set()  # the objects that passes have assigned to
         self.takes_stored = True  # records from its checkpoint
         self.is_plain = False  # the loop runs in the notebook now
-        self.deferred_until: int | None = (
-            0  # the passes before this one, or all, have placeholders for batches
-        )
+        self.deferred_until: int | None = 0  # the passes before it, or all, have placeholders for batches
         self._left: set[str] = set()  # the variables that still have an earlier run's part
         self._changes: list[int] = []  # the passes after which the work's variables were not as before
         self._lists: dict[str, Path] = {}  # that the work itself appends to, by label
