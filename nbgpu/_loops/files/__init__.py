@@ -18,4 +18,5 @@ A pass writes in place, so that any library can read its files back. It is the `
 
 `stand_ins` has the functions that take the place of `open`, `os.stat` and the like meanwhile. A worker's half
 is `record.pass_files`. The notebook's is `replay.loop_files`, and the bookkeeping is a claimant there too.
+That says in the journal what it is about to read, and later passes leave it alone until the turn has passed.
 """

@@ -186,12 +186,20 @@ class Claimant(Observer):
         """Become the only pass that holds a key. Of two that try at once, the first in the journal does."""
         claims = self._claims
         while self._index not in claims.holders.get(key, ()):
-            if self._must_wait(key) or (key in claims.contended and not self.is_oldest):
+            if self._must_wait(key) or self._is_too_early_for(key):
                 self.wait_for_turn(key)
             claims.add(CLAIM, self._index, [key])
             holders = claims.holders[key]
-            if any(each >= self._journal.turn for each in holders[: holders.index(self._index)]):
+            is_second = any(each >= self._journal.turn for each in holders[: holders.index(self._index)])
+            if is_second or self._is_too_early_for(key):
                 claims.add(RELEASE, self._index, key)
+
+    def _is_too_early_for(self, key: str) -> bool:
+        """Whether the pass may change a key only in its turn.
+
+        Only the answer after its claim counts: a reader that the journal has before that has not seen it.
+        """
+        return (key in self._claims.contended or self._claims.is_being_read(key)) and not self.is_oldest
 
     def _change_file(self, kind: Access, path: str) -> None:
         info, keys = _status(path), [EXISTENCE + path, LISTING + os.path.dirname(path)]
@@ -276,12 +284,14 @@ class Claimant(Observer):
 
     def _note_change(self, kind: str, path: str, before: str | int | None, keys: list[str]) -> None:
         """Write to the journal what undoes a change. The pass claims `keys` with it."""
+        for key in filter(self._is_too_early_for, keys):
+            self.wait_for_turn(key)
         for key in keys:
-            if key in self._claims.contended and not self.is_oldest:
-                self.wait_for_turn(key)
             self.note_touch(key, is_write=True)
         self.has_changes = True
         self._claims.add(CHANGE, self._index, Change(self.stamp, kind, path, before), keys)
+        for key in filter(self._is_too_early_for, keys):
+            self.wait_for_turn(key)
 
 
 def _status(path: str) -> os.stat_result | None:

@@ -11,6 +11,7 @@ from nbgpu._files.journal import CHANGE, UNDONE, Entry, Journal
 
 CLAIM, RELEASE, WAIT, GO_ON, CONTENDED = "claim", "release", "wait", "go on", "contended"
 PLACED = "placed"  # the pass has made its folder among those that are to be in order
+READING = "reading"  # the notebook is about to read the key, in this pass's turn
 
 # A *key* is what a pass can depend on. It is a path for that file's content, or one of these and a path.
 EXISTENCE = "?"  # whether the path is there
@@ -39,6 +40,7 @@ class Claims:
         self.waiting: dict[int, Wait] = {}
         self.placed: dict[int, set[str]] = {}  # by pass, the keys of `PLACED`
         self.on_claim: Callable[[int, str], None] | None = None
+        self._read_in_turn: dict[int, set[str]] = {}  # the keys of `READING`, for the latest turn only
         self._keys_of: dict[int, set[str]] = {}
         self._most_keys = _MOST_KEYS
 
@@ -55,6 +57,10 @@ class Claims:
 
     def later_holders(self, key: str, index: int) -> list[int]:
         return [each for each in self.holders.get(key, ()) if each > index]
+
+    def is_being_read(self, key: str) -> bool:
+        """Whether the notebook has come to a key in the present turn."""
+        return key in self._read_in_turn.get(self.journal.turn, ())
 
     def _take(self, entry: Entry) -> None:
         word, index, *rest = entry
@@ -76,6 +82,9 @@ class Claims:
             self.waiting.pop(index, None)
         elif word == CONTENDED:
             self.contended.add(rest[0])
+        elif word == READING:
+            self._read_in_turn = {index: self._read_in_turn.get(index, set())}
+            self._read_in_turn[index].add(rest[0])
 
     def _claim(self, index: int, key: str) -> None:
         holders, keys = self.holders.setdefault(key, []), self._keys_of.setdefault(index, set())

@@ -9,7 +9,7 @@ import functools
 import glob
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from importlib import import_module
 from types import BuiltinFunctionType, FrameType
 from typing import Any
@@ -35,7 +35,7 @@ def stand_ins(*, in_notebook: bool = False) -> list[StandIn]:
 
     The notebook has no hook, and needs more.
     """
-    wrappers = {"io.open": _opening, "os.listdir": telling, "os.scandir": telling, "os.mkdir": _making}
+    wrappers = {"io.open": _opening, "os.listdir": telling, "os.scandir": _scanning, "os.mkdir": _making}
     wrappers = (dict.fromkeys(OF_CALLS, telling) if in_notebook else {}) | wrappers
     places: list[tuple[Any, str, Any, UsesOf | None]] = []
     for call, wrap in {**wrappers, "os.stat": _looking, "os.lstat": _looking, "os.access": _looking}.items():
@@ -75,6 +75,38 @@ def _opening(function: Any, uses_of: UsesOf | None) -> Callable[..., Any]:
         return usual(*args, **keywords)
 
     return call
+
+
+def _scanning(function: Any, uses_of: UsesOf | None) -> Callable[..., Any]:
+    """Wrap `os.scandir`, which would read the folder only later, when another pass may have changed it."""
+
+    def scan(*args: Any, **keywords: Any) -> Any:
+        entries, claimant = function(*args, **keywords), _claimant()
+        return entries if claimant is None or claimant.is_busy else _Scan(entries)
+
+    return telling(scan, uses_of)
+
+
+class _Scan:
+    """Is used as the iterator of `os.scandir` is, and has read all entries at once."""
+
+    def __init__(self, entries: Iterable[os.DirEntry[Any]]) -> None:
+        self._entries = iter(list(entries))
+
+    def __iter__(self) -> "_Scan":
+        return self
+
+    def __next__(self) -> os.DirEntry[Any]:
+        return next(self._entries)
+
+    def close(self) -> None:
+        self._entries = iter(())
+
+    def __enter__(self) -> "_Scan":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 def _looking(function: Any, _: None) -> Callable[..., Any]:

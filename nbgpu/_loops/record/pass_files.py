@@ -87,7 +87,7 @@ class PassFiles(Claimant):
         if self._journal.has_news or path in self._claims.holders or path in self._held or self._stale:
             return False
         self.note_touch(path, is_write=False)
-        return True
+        return path not in self._claims.holders  # Another thread may have read the journal meanwhile.
 
     def may_match(self, folder: str) -> bool:
         """A step before this, or bytes that are held back, may have yet to make a file there."""
@@ -127,16 +127,17 @@ class PassFiles(Claimant):
             was_over = is_over()
             claims.catch_up()  # A turn comes after the claims of the passes before it.
             if is_over() and not self._stale:
-                if was_over:
-                    break
+                if was_over and told is None:
+                    return
+                if was_over:  # This reads the journal too, which may have a new claim.
+                    claims.add(GO_ON, self._index)
+                    told = None
                 continue
             is_for_good = bool(self._stale) or (self.holds_lock and not self.is_oldest)
             if told != (why := Wait(self._stale or key, is_for_good, is_for_turn)):
                 claims.add(WAIT, self._index, *(told := why))
                 self._waited_for = self._waited_for if self.is_oldest else key
             time.sleep(pause := min(pause * 1.3, _LONGEST_PAUSE))
-        if told and accesses.current() is self:
-            claims.add(GO_ON, self._index)
 
     def note_missing(self, path: str, place: Place | None = None) -> None:
         super().note_missing(path, place)

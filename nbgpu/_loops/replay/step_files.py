@@ -11,7 +11,7 @@ from nbgpu._files.accesses import StandIn
 from nbgpu._files.uses import Access
 from nbgpu._loops.conflicts import Conflict, Remedy
 from nbgpu._loops.files.claimant import NEVER, Claimant, Touch
-from nbgpu._loops.files.claims import LISTING, SHARED, Claims, digest, name_of
+from nbgpu._loops.files.claims import LISTING, READING, SHARED, Claims, digest, name_of
 from nbgpu._loops.files.stand_ins import stand_ins
 from nbgpu._loops.records import FileReport
 
@@ -97,6 +97,12 @@ class StepFiles(Claimant):
 
     def _has_written(self, key: str) -> bool:
         return key in self.touched and self.touched[key].written_at != NEVER
+
+    def _read(self, key: str) -> None:
+        """A step cannot run again as spoilt work can, so later passes are told to keep off first."""
+        if not self._claims.is_being_read(key):
+            self._claims.add(READING, self._index, key)
+        super()._read(key)
 
     def wait_for_turn(self, key: str) -> None:
         self._clear(key)
