@@ -92,6 +92,53 @@ def test_a_scan_has_the_names_of_the_moment_of_its_call(folder, process, monkeyp
         assert [each.name for each in entries] == ["first"]
 
 
+@pytest.mark.parametrize("kind", [Access.LIST, Access.LOOK])
+def test_a_name_is_not_looked_for_while_its_file_is_being_replaced(folder, process, monkeypatch, kind):
+    path, remove, outcomes = folder / "old", os.remove, []
+    path.touch()
+
+    def remove_and_look(file):
+        remove(file)
+        with pytest.raises(Waits) as waits:
+            OtherPass(process(), 0).access(kind, str(folder if kind is Access.LIST else path))
+        outcomes.append(waits.type)
+
+    monkeypatch.setattr(os, "remove", remove_and_look)
+    OtherPass(process(), 1).write(path)
+    assert outcomes == [Waits]
+
+
+def test_a_glob_lacks_the_file_of_a_pass_that_is_undone_just_then(folder, process):
+    OtherPass(process(), 1).write(folder / "later")
+
+    def listing():
+        if names := os.listdir(folder):
+            (folder / "later").unlink()
+            process().add(UNDONE, 1)
+        return names
+
+    assert OtherPass(process(), 0).match(str(folder), "*", listing) == []
+
+
+def test_a_look_misses_the_folder_of_a_pass_that_is_undone_just_then(folder, process, monkeypatch):
+    path, stat = folder / "later", os.stat
+    OtherPass(process(), 1).access(Access.MAKE_FOLDER, str(path))
+    path.mkdir()
+
+    def stat_and_undo(file):
+        status = stat(file)
+        os.rmdir(file)
+        process().add(UNDONE, 1)
+        return status
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "stat", stat_and_undo)
+        [look] = {each for home, name, each in stand_ins() if home is os and name == "stat"}
+    monkeypatch.setattr(accesses, "_observer", OtherPass(process(), 0))
+    with pytest.raises(FileNotFoundError):
+        look(path)
+
+
 @pytest.mark.parametrize("kind", [Access.LIST, Access.LOOK, Access.READ])
 @pytest.mark.parametrize("moment", ["before", "claim", "change"])
 def test_a_later_pass_leaves_alone_what_the_bookkeeping_is_reading(folder, process, kind, moment):

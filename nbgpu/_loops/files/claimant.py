@@ -78,6 +78,11 @@ class Claimant(Observer):
     def is_oldest(self) -> bool:
         return self._journal.turn >= self._index
 
+    @property
+    def undone(self) -> int:
+        """How many passes have been. If it grows during a look, the claims no longer tell what that saw."""
+        return self._claims.undone
+
     def access(self, kind: Access, path: str) -> None:
         self._claims.catch_up()
         if kind is Access.READ or kind is Access.STAT:
@@ -102,13 +107,13 @@ class Claimant(Observer):
         whole, claims = os.path.join(glob.escape(path), pattern), self._claims
         self.patterns.append((whole, self._journal.position))
         while True:
-            names = listing()
+            undone, names = self.undone, listing()
             claims.catch_up()
-            awaited = [key for key in claims.holders if fits(key, whole) and self._must_wait(key)]
-            if not awaited:
+            if awaited := [key for key in claims.holders if fits(key, whole) and self._must_wait(key)]:
+                self.wait_for_turn(awaited[0])
+                self.patterns[-1] = whole, self._journal.position
+            elif undone == self.undone:
                 return names
-            self.wait_for_turn(awaited[0])
-            self.patterns[-1] = whole, self._journal.position
 
     def may_match(self, folder: str) -> bool:
         return True
@@ -210,7 +215,7 @@ class Claimant(Observer):
             if kind in _TAKING_AWAY:
                 self._note_change(undo.REPLACED, path, None, keys)
         elif kind is not Access.APPEND:
-            self._put_aside(kind, path, info, keys if kind in _TAKING_AWAY else [])
+            self._put_aside(kind, path, info, keys)
         if kind is not Access.APPEND or info is None:
             self._set_aside[path] = self.stage
         if kind is Access.APPEND and self._measured.get(path) != self.stage:
@@ -222,7 +227,8 @@ class Claimant(Observer):
     def _put_aside(self, kind: Access, path: str, info: os.stat_result, keys: list[str]) -> None:
         """Keep a file that is about to be changed.
 
-        Only the oldest pass, or its maker, changes it in place.
+        Only the oldest pass, or its maker, changes it in place. To replace it, or to undo that, takes its
+        name away for a moment, and so claims the `keys` of that.
         """
         is_its_own, is_large = path in self._set_aside, info.st_size > _MOST_COPIED
         may_replace = kind is not Access.UPDATE and not self.is_oldest and _is_replaceable(path, info)
@@ -239,6 +245,7 @@ class Claimant(Observer):
         if not (self.is_oldest or is_its_own):
             self.wait_for_turn(path)
         copy = self._journal.new_path()
+        keys = keys if kind in _TAKING_AWAY else []
         if (kind is not Access.UPDATE or not is_large) and undo.keep_copy(path, copy, may_link=False):
             return self._note_change(undo.EDITED, path, copy, keys)
         self.before_lasting_change(path)

@@ -39,6 +39,7 @@ class Claims:
         self.contended: set[str] = set()  # the keys that a later pass has changed too early
         self.waiting: dict[int, Wait] = {}
         self.placed: dict[int, set[str]] = {}  # by pass, the keys of `PLACED`
+        self.undone = 0  # how many passes have been
         self.on_claim: Callable[[int, str], None] | None = None
         self._read_in_turn: dict[int, set[str]] = {}  # the keys of `READING`, for the latest turn only
         self._keys_of: dict[int, set[str]] = {}
@@ -70,6 +71,7 @@ class Claims:
         elif word == RELEASE:
             self._release(index, rest[0])
         elif word == UNDONE:
+            self.undone += 1
             for key in list(self._keys_of.get(index, ())):
                 self._release(index, key)
             self.waiting.pop(index, None)
