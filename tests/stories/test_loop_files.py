@@ -136,6 +136,18 @@ MEETING = {
         "def need(k):\n  if not os.path.exists(f'd/{k}'): raise OSError\n  return k",
         "total += one(); put(k, total)\nout.append(need(k))",
     ),
+    "read by the bookkeeping before the work writes and appends": (
+        OLD,
+        "out.append(get(k + 0 * len(out)))\nput(k, 'n'); put(k, 'ew', 'a')",
+    ),
+    "read by the bookkeeping before the work removes and makes it": (
+        OLD,
+        "out.append(get(k + 0 * len(out)))\nos.remove(f'd/{k}'); put(k, 'new')",
+    ),
+    "the same after a line in a log": (
+        f"{OLD}\n{LOGGER}\nadd('log')",
+        "note(len(out))\nout.append(get(k + 0 * len(out)))\nput(k, 'new')",
+    ),
     "found by a pattern": (
         "",
         "behind(k); put(f'{k}.x', k); ahead(k)\nout.append(sorted(glob.glob('d/*.x')))",

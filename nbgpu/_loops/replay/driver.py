@@ -105,6 +105,7 @@ class Round:
         self._files = RoundFiles(program, loop, self._window, call)
         self._window.goes_alone = loop.first_pass_alone and not self._start
         self._steps_print = any(step.may_print for step in program.steps)
+        self._may_show_twice = any(each.may_print and each.is_exposed for each in self._plan.steps)
         self._reserves_panel = any(not _PRINTING.isdisjoint(step.code.co_names) for step in program.steps)
         self._has_checked_steps = False
         self._drawn_from: set[Path] = set()  # the random generators that passes have drawn from
@@ -228,7 +229,8 @@ class Round:
             before_event = functools.partial(self._catch_up, current.index, turn)
             if current.record is None:
                 return before_event(_TO_THE_END)
-            with repeats.watching(only_text=True) if self._steps_print else contextlib.nullcontext():
+            only_text = not self._may_show_twice
+            with repeats.watching(only_text=only_text) if self._steps_print else contextlib.nullcontext():
                 return self._replay(current, current.record, before_event)
 
     def _catch_up(self, index: int, turn: FileTurn | None, position: int) -> None:

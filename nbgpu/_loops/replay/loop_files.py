@@ -142,15 +142,19 @@ class LoopFiles:
     def take_back(self, index: int, kept: FileReport | None) -> None:
         """Undo a pass that has ended. If its record is `kept`, its files are shelved."""
         self.claims.catch_up()
-        self.undo(index, self.claims.changes.pop(index, []), kept)
+        self.undo(index, list(self.claims.changes.get(index, ())), kept)
+        self.claims.changes.pop(index, None)
         self.claims.positions.pop(index, None)
         self.claims.add(UNDONE, index)
 
     def undo(self, index: int, changes: list[Change], kept: FileReport | None) -> None:
         """Undo some of a pass's changes, as in `take_back`.
 
-        A folder stays if another pass has made it too.
+        A folder stays if another pass has made it too. They are forgotten, since to undo one twice would
+        harm the file that has come back.
         """
+        undone = set(map(id, changes))
+        self.claims.changes[index] = [c for c in self.claims.changes.get(index, ()) if id(c) not in undone]
         if kept is not None and changes and self.shelf_of(kept) is None:
             shelf = os.path.join(self.plan.shelves or self._folder.path, kept["name"])
             self._leftovers.shelves[kept["name"]] = shelf
