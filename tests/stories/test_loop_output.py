@@ -1,5 +1,7 @@
 """What a whole loop prints, displays and logs is the plain cell's, and so is what its handlers find."""
 
+import re
+
 import pytest
 
 from tests.stories.whole_loops import ends_as_plainly, start
@@ -109,6 +111,16 @@ def test_of_a_passs_bar_the_last_state_is_shown(notebook, marks):
     body = "for _ in trange(3, mininterval=0, desc=str(k)):\n    for _ in trange(2, leave=False): behind(k)"
     lines = notebook.run(f"%%gpu_map\nfor k in range(2):\n  f(k)\n  {body}").stderr.splitlines()
     assert [line[:7] for line in lines] == ["0: 100%", "1: 100%"]
+
+
+@pytest.mark.parametrize("end", [" ", "\n"])
+def test_a_pass_that_runs_again_goes_on_with_the_line_that_it_has_begun(notebook, marks, end):
+    loop = f"""for k in range(2):
+  print(len(out), end=" "); put(k, len(out)); print(len(out), end={end!r})
+  out.append(os.path.exists(f"new{{k}}"))"""
+    start(notebook, TOOLS + "def put(k, n):\n  with open(f'new{k}', 'w') as file: file.write(str(n))")
+    printed = notebook.run(f"%%gpu_map\n{loop}").stdout
+    assert re.sub("nbgpu: .*\n", "", printed) == f"0 0{end}1 1{end}"
 
 
 def test_a_live_pass_that_runs_again_shows_nothing_twice(notebook, marks):

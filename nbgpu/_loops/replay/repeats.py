@@ -27,10 +27,9 @@ class Repeats:
         self._text: dict[str, list[str]] = {}  # by stream, what this run of the pass has written
         self._room = _MOST_REMEMBERED
         self._shown: Counter[tuple[object, str]] = Counter()  # its displays and log records
-        self._hidden: Counter[tuple[object, str]] = (
-            Counter()
-        )  # what earlier runs have shown, and this not yet
+        self._hidden = Counter[tuple[object, str]]()  # what earlier runs have shown, and this not yet
         self._partial: dict[str, str] = {}  # by stream, the start of a line that may be hidden
+        self._begun: dict[str, str] = {}  # by stream, the last line of the run before
 
     @property
     def hides(self) -> bool:
@@ -48,7 +47,9 @@ class Repeats:
         """Note that the pass is discarded."""
         hidden = self._hidden + self._shown
         for stream, texts in self._text.items():
-            hidden.update((stream, line) for line in "".join(texts).splitlines(keepends=True))
+            lines = "".join(texts).splitlines(keepends=True)
+            hidden.update((stream, line) for line in lines)
+            self._begun[stream] = lines[-1]
         self.next_pass()
         self._hidden = hidden
 
@@ -75,8 +76,8 @@ class Repeats:
             for line in (self._partial.pop(stream, "") + text).splitlines(keepends=True):
                 if not line.endswith(("\n", "\r")) and "\r" not in text:
                     self._partial[stream] = line
-                elif not self._take((stream, line)):
-                    usual(line)
+                elif new := self._new_part(stream, line):
+                    usual(new)
             return len(text)
 
         if self._hidden:
@@ -84,8 +85,17 @@ class Repeats:
         return write
 
     def _end_line(self, stream: str, write: Callable[[str], int]) -> None:
-        if (line := self._partial.pop(stream, "")) and not self._take((stream, line)):
-            write(line)
+        if (line := self._partial.pop(stream, "")) and (new := self._new_part(stream, line)):
+            write(new)
+
+    def _new_part(self, stream: str, line: str) -> str:
+        """What has not been shown of a line. An earlier run may have ended in the middle of it."""
+        if self._take((stream, line)):
+            return ""
+        begun = self._begun.get(stream, "")
+        if begun and line.startswith(begun) and self._take((stream, begun)):
+            return line.removeprefix(begun)
+        return line
 
     def _publish(self, usual: Callable[..., None], *args: Any, **keywords: Any) -> None:
         if not keywords.get("update"):
