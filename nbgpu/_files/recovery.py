@@ -112,7 +112,7 @@ def _undo_later_passes(journal: Journal, *, is_late: bool) -> bool:
         if index in shelves:
             undo.shelve(changes[index], shelves[index])
         failed += undo.undo_files(changes[index])
-        undo.undo_folders(changes[index])
+        undo.remove_folders(undo.made_folders(changes[index]))
         journal.add(UNDONE, index)
     return not failed
 

@@ -62,10 +62,15 @@ def undo_files(changes: Sequence[Change]) -> list[Change]:
     return failed
 
 
-def undo_folders(changes: Iterable[Change]) -> None:
-    """Remove the folders that were made, unless something is in them."""
-    first = {each.path: each.kind for each in reversed(list(changes)) if each.kind.endswith("folder")}
-    for path in sorted((path for path, kind in first.items() if kind == MADE_FOLDER), reverse=True):
+def made_folders(changes: Sequence[Change]) -> list[str]:
+    """The folders that were not there before these changes, the innermost first."""
+    first = {each.path: each.kind for each in reversed(changes) if each.kind.endswith("folder")}
+    return sorted((path for path, kind in first.items() if kind == MADE_FOLDER), reverse=True)
+
+
+def remove_folders(paths: Iterable[str]) -> None:
+    """Remove those that have nothing in them."""
+    for path in paths:
         with contextlib.suppress(OSError):
             os.rmdir(path)
 

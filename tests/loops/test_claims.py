@@ -108,6 +108,17 @@ def test_a_name_is_not_looked_for_while_its_file_is_being_replaced(folder, proce
     assert outcomes == [Waits]
 
 
+def test_a_folder_that_a_later_pass_makes_again_is_not_there_yet(folder, process):
+    path, first = folder / "sub", OtherPass(process(), 0)
+    for kind, change in [(Access.MAKE_FOLDER, path.mkdir), (Access.REMOVE_FOLDER, path.rmdir)]:
+        first.access(kind, str(path))
+        change()
+    process().journal.turn = 1
+    OtherPass(process(), 2).access(Access.MAKE_FOLDER, str(path))
+    path.mkdir()
+    assert OtherPass(process(), 1).is_hidden(str(path))
+
+
 def test_a_glob_lacks_the_file_of_a_pass_that_is_undone_just_then(folder, process):
     OtherPass(process(), 1).write(folder / "later")
 

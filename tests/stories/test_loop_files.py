@@ -175,7 +175,7 @@ TRACES = {
     "a folder renamed": "os.rename(f'd/folder{k}', f'd/moved{k}')",
     "removed": "os.remove(f'd/{k}'); shutil.rmtree(f'd/folder{k}')",
 }
-FOLDERS = OLD + "; os.mkdir(f'd/folder{_k}'); put(f'folder{_k}/x', _k); os.chmod(f'd/{_k}', 0o640)"
+FOLDERS = OLD + "; os.makedirs(f'd/folder{_k}/sub'); put(f'folder{_k}/sub/x', _k); os.chmod(f'd/{_k}', 0o640)"
 
 
 def loop_of(body, count=4):
@@ -225,6 +225,22 @@ def test_nor_does_the_work_that_follows_a_break_in_its_own_pass(notebook, marks,
     ends_alike(
         notebook, FOLDERS, loop_of(f"put(k, 'early')\ntotal += one()\nif total == 2: break\n{TRACES[name]}")
     )
+
+
+def test_a_folder_that_an_earlier_pass_has_removed_does_not_come_back(notebook, marks):
+    body = """shutil.rmtree('d/sub', ignore_errors=True)
+total += one()
+if total == 3: break
+os.makedirs('d/sub/deep'); put(f'sub/deep/{k}', k)"""
+    ends_alike(notebook, "", loop_of(body))
+
+
+def test_a_folder_goes_that_only_the_work_after_a_break_and_a_later_pass_have_made(notebook, marks):
+    body = f"""total += one()
+if total == 2: break
+if k: os.makedirs('d/sub', exist_ok=True); mark(f'done {{k}}')
+{LATER}"""
+    ends_alike(notebook, "", loop_of(body))
 
 
 def test_work_that_would_fail_after_a_break_is_no_failure(notebook, marks):

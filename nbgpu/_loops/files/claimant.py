@@ -122,7 +122,7 @@ class Claimant(Observer):
         """Note that a path is not there. `place` is that of the look, if the code has looked itself."""
         self._missing.setdefault(path, set()).update(filter(None, [place]))
         self.note_touch(MAKING + path, is_write=False)
-        if any(self._journal.turn <= each < self._index for each in self._makers_of(path)):
+        if any(self._journal.turn <= each < self._index for each in self._claims.makers_of(path)):
             self.touched[MAKING + path].position = 0  # That pass is just about to.
 
     def is_hidden(self, path: str) -> bool:
@@ -131,22 +131,19 @@ class Claimant(Observer):
         Ask only after a look at the disk, since a claim comes before its folder.
         """
         self._claims.catch_up()
-        makers = self._makers_of(path)
+        makers = self._claims.makers_of(path)
         return bool(makers) and min(makers) > self._index
 
     def is_forestalled(self, path: str) -> bool:
         """Whether the pass knew of no such folder, and another has made it meanwhile."""
         self._claims.catch_up()
-        return path in self._missing and any(each != self._index for each in self._makers_of(path))
+        return path in self._missing and any(each != self._index for each in self._claims.makers_of(path))
 
     def note_made(self, path: str) -> None:
         """Note that the pass has made a folder."""
         self._missing.pop(path, None)
         if (key := LISTING + os.path.dirname(path)) in self._in_order:
             self._claims.add(PLACED, self._index, key)
-
-    def _makers_of(self, path: str) -> list[int]:
-        return self._claims.holders.get(MAKING + path, [])
 
     def _read(self, key: str) -> None:
         if key in self._claims.holders and self._must_wait(key):
@@ -256,7 +253,9 @@ class Claimant(Observer):
         is_there = os.path.lexists(path)
         if self.is_hidden(path) or not is_there:
             self._missing.setdefault(path, set())
-        if path not in self._missing or not os.path.isdir(os.path.dirname(path)):
+        parent = os.path.dirname(path)  # One that is being renamed comes together with those in it.
+        has_parent = os.path.isdir(parent) or self._index in self._claims.makers_of(parent)
+        if path not in self._missing or not has_parent:
             return
         if all(map(guards.is_guard, self._missing[path])):
             self.touched.pop(MAKING + path, None)
@@ -265,7 +264,7 @@ class Claimant(Observer):
 
     def _is_provisional(self, path: str) -> bool:
         """Whether it is a folder that only other passes have made, all of which may yet be undone."""
-        makers = self._makers_of(path)
+        makers = self._claims.makers_of(path)
         return bool(makers) and min(makers) >= self._journal.turn and self._index not in makers
 
     def _share_in(self, folder: str) -> None:
@@ -280,7 +279,7 @@ class Claimant(Observer):
     def _remove_folder(self, path: str) -> None:
         self._read(LISTING + path)
         if os.path.isdir(path):
-            if self._index not in self._makers_of(path):
+            if self._index not in self._claims.makers_of(path):
                 self.before_removal(path)
             for key in (MAKING + path, EXISTENCE + path):
                 if any(each != self._index for each in self._claims.holders.get(key, ())):
@@ -288,6 +287,7 @@ class Claimant(Observer):
             self._claim(EXISTENCE + path)
             keys = [EXISTENCE + path, LISTING + path, LISTING + os.path.dirname(path)]
             self._note_change(undo.REMOVED_FOLDER, path, None, keys)
+            self._claims.add(RELEASE, self._index, MAKING + path)
 
     def _note_change(self, kind: str, path: str, before: str | int | None, keys: list[str]) -> None:
         """Write to the journal what undoes a change. The pass claims `keys` with it."""

@@ -59,6 +59,12 @@ class Claims:
     def later_holders(self, key: str, index: int) -> list[int]:
         return [each for each in self.holders.get(key, ()) if each > index]
 
+    def makers_of(self, folder: str, *, without: int | None = None) -> list[int]:
+        """The passes that have made a folder since it was last removed, as if one of them had not run."""
+        makers = [each for each in self.holders.get(MAKING + folder, ()) if each != without]
+        removers = [each for each in self.holders.get(EXISTENCE + folder, ()) if each != without]
+        return [each for each in makers if each >= max(removers, default=each)]
+
     def is_being_read(self, key: str) -> bool:
         """Whether the notebook has come to a key in the present turn."""
         return key in self._read_in_turn.get(self.journal.turn, ())

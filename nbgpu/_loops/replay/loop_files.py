@@ -19,7 +19,7 @@ from nbgpu._files.journal import CHANGE, UNDONE, Entry
 from nbgpu._files.recovery import JournalFolder
 from nbgpu._files.undo import Change
 from nbgpu._loops.files.claimant import NEVER
-from nbgpu._loops.files.claims import CONTENDED, MAKING, Claims, digest, fits
+from nbgpu._loops.files.claims import CONTENDED, MAKING, RELEASE, Claims, digest, fits
 from nbgpu._loops.plan import FilePlan
 from nbgpu._loops.records import FileReport
 from nbgpu._loops.replay.leftovers import Leftovers
@@ -163,9 +163,11 @@ class LoopFiles:
             self._is_intact = False
             copy = f" Its earlier content is in {change.before}." if isinstance(change.before, str) else ""
             say(f"a pass that does not count has changed `{change.path}`, and that cannot be undone.{copy}")
-        self.claims.catch_up()
-        holders = self.claims.holders
-        undo.undo_folders(each for each in changes if set(holders.get(MAKING + each.path, ())) <= {index})
+        removed = {each.path for each in changes if each.kind == undo.REMOVED_FOLDER}
+        for path in undo.made_folders(changes):
+            self.claims.add(RELEASE, index, MAKING + path)
+            if not self.claims.makers_of(path, without=index if path in removed else None):
+                undo.remove_folders([path])
 
     def take_back_from(self, first: int, kept: Callable[[int], FileReport | None]) -> int:
         """Undo all passes from that one on. Gives the number of those whose files are shelved."""
