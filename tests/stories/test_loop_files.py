@@ -148,6 +148,16 @@ MEETING = {
         f"{OLD}\n{LOGGER}\nadd('log')",
         "note(len(out))\nout.append(get(k + 0 * len(out)))\nput(k, 'new')",
     ),
+    "a folder that the bookkeeping looks for before the work makes it": (
+        "",
+        "out.append(os.path.isdir(f'd/{k + 0 * len(out)}'))\nf(k)\nos.mkdir(f'd/{k}')",
+    ),
+    "a folder that passes in the notebook remove": (
+        "",
+        "out.append(os.listdir('d')); os.makedirs('d/sub', exist_ok=True)\n"
+        "if len(out) > 1: shutil.rmtree('d/sub')\nf(k)\nif k == 1: os.makedirs('d/sub', exist_ok=True)\n"
+        "total += len(os.listdir('d'))",
+    ),
     "found by a pattern": (
         "",
         "behind(k); put(f'{k}.x', k); ahead(k)\nout.append(sorted(glob.glob('d/*.x')))",
@@ -236,10 +246,12 @@ os.makedirs('d/sub/deep'); put(f'sub/deep/{k}', k)"""
 
 
 def test_a_folder_goes_that_only_the_work_after_a_break_and_a_later_pass_have_made(notebook, marks):
-    body = f"""total += one()
+    body = """total += one()
 if total == 2: break
-if k: os.makedirs('d/sub', exist_ok=True); mark(f'done {{k}}')
-{LATER}"""
+f(k)
+if k: os.makedirs('d/sub', exist_ok=True)
+mark(f'done {k}')
+if k == 1 and nbgpu.worker(): until('done 2')"""
     ends_alike(notebook, "", loop_of(body))
 
 

@@ -79,9 +79,9 @@ class Claimant(Observer):
         return self._journal.turn >= self._index
 
     @property
-    def undone(self) -> int:
-        """How many passes have been. If it grows during a look, the claims no longer tell what that saw."""
-        return self._claims.undone
+    def releases(self) -> int:
+        """As in `Claims`."""
+        return self._claims.releases
 
     def access(self, kind: Access, path: str) -> None:
         self._claims.catch_up()
@@ -107,12 +107,12 @@ class Claimant(Observer):
         whole, claims = os.path.join(glob.escape(path), pattern), self._claims
         self.patterns.append((whole, self._journal.position))
         while True:
-            undone, names = self.undone, listing()
+            releases, names = self.releases, listing()
             claims.catch_up()
             if awaited := [key for key in claims.holders if fits(key, whole) and self._must_wait(key)]:
                 self.wait_for_turn(awaited[0])
                 self.patterns[-1] = whole, self._journal.position
-            elif undone == self.undone:
+            elif releases == self.releases:
                 return names
 
     def may_match(self, folder: str) -> bool:
@@ -250,17 +250,19 @@ class Claimant(Observer):
 
     def _make_folder(self, path: str) -> None:
         self._read(EXISTENCE + path)
-        is_there = os.path.lexists(path)
-        if self.is_hidden(path) or not is_there:
+        releases, is_there = self.releases, os.path.lexists(path)
+        is_hidden = self.is_hidden(path)
+        if releases != self.releases:
+            return self._make_folder(path)
+        if is_hidden or not is_there:
             self._missing.setdefault(path, set())
         parent = os.path.dirname(path)  # One that is being renamed comes together with those in it.
         has_parent = os.path.isdir(parent) or self._index in self._claims.makers_of(parent)
-        if path not in self._missing or not has_parent:
-            return
-        if all(map(guards.is_guard, self._missing[path])):
+        if has_parent and path in self._missing and all(map(guards.is_guard, self._missing[path])):
             self.touched.pop(MAKING + path, None)
-        if not is_there or self._is_provisional(path):
+        if has_parent and (not is_there or self._is_provisional(path)):
             self._share_in(path)
+        return None
 
     def _is_provisional(self, path: str) -> bool:
         """Whether it is a folder that only other passes have made, all of which may yet be undone."""

@@ -12,6 +12,7 @@ from nbgpu._files.journal import CHANGE, UNDONE, Entry, Journal
 CLAIM, RELEASE, WAIT, GO_ON, CONTENDED = "claim", "release", "wait", "go on", "contended"
 PLACED = "placed"  # the pass has made its folder among those that are to be in order
 READING = "reading"  # the notebook is about to read the key, in this pass's turn
+ROUND = "round"  # a round begins with the pass. Those before it may have run plainly, and so unseen.
 
 # A *key* is what a pass can depend on. It is a path for that file's content, or one of these and a path.
 EXISTENCE = "?"  # whether the path is there
@@ -39,7 +40,7 @@ class Claims:
         self.contended: set[str] = set()  # the keys that a later pass has changed too early
         self.waiting: dict[int, Wait] = {}
         self.placed: dict[int, set[str]] = {}  # by pass, the keys of `PLACED`
-        self.undone = 0  # how many passes have been
+        self.releases = 0  # If this grows during a look at the disk, the claims no longer tell what that saw.
         self.on_claim: Callable[[int, str], None] | None = None
         self._read_in_turn: dict[int, set[str]] = {}  # the keys of `READING`, for the latest turn only
         self._keys_of: dict[int, set[str]] = {}
@@ -77,7 +78,6 @@ class Claims:
         elif word == RELEASE:
             self._release(index, rest[0])
         elif word == UNDONE:
-            self.undone += 1
             for key in list(self._keys_of.get(index, ())):
                 self._release(index, key)
             self.waiting.pop(index, None)
@@ -90,6 +90,8 @@ class Claims:
             self.waiting.pop(index, None)
         elif word == CONTENDED:
             self.contended.add(rest[0])
+        elif word == ROUND:
+            self.holders = {key: each for key, each in self.holders.items() if not key.startswith(MAKING)}
         elif word == READING:
             self._read_in_turn = {index: self._read_in_turn.get(index, set())}
             self._read_in_turn[index].add(rest[0])
@@ -106,6 +108,7 @@ class Claims:
             self.on_claim(index, key)
 
     def _release(self, index: int, key: str) -> None:
+        self.releases += 1
         self._keys_of.get(index, set()).discard(key)
         if index in self.holders.get(key, ()):
             self.holders[key].remove(index)

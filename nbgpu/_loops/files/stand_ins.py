@@ -119,10 +119,10 @@ def _looking(function: Any, _: None) -> Callable[..., Any]:
         kind = Access.LOOK if only_answers or _asks_only(sys._getframe(1)) else Access.STAT
         real, is_there = claimant.locked(claimant.tell_of, kind, path), False
         try:
-            undone, answer = claimant.undone, function(path, *args, **keywords)
+            releases, answer = claimant.releases, function(path, *args, **keywords)
             if real is None or not claimant.locked(claimant.is_hidden, real) or library_files.is_theirs(real):
                 is_there = answer is not False
-                return answer if undone == claimant.undone else call(path, *args, **keywords)
+                return answer if releases == claimant.releases else call(path, *args, **keywords)
             if only_answers:
                 return False
             raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)

@@ -19,7 +19,7 @@ from nbgpu._files.journal import CHANGE, UNDONE, Entry
 from nbgpu._files.recovery import JournalFolder
 from nbgpu._files.undo import Change
 from nbgpu._loops.files.claimant import NEVER
-from nbgpu._loops.files.claims import CONTENDED, MAKING, RELEASE, Claims, digest, fits
+from nbgpu._loops.files.claims import CONTENDED, EXISTENCE, MAKING, RELEASE, Claims, digest, fits
 from nbgpu._loops.plan import FilePlan
 from nbgpu._loops.records import FileReport
 from nbgpu._loops.replay.leftovers import Leftovers
@@ -44,7 +44,7 @@ class _ClaimsWithChanges(Claims):
         super().__init__(folder)
         self.changes: dict[int, list[Change]] = {}
         self.positions: dict[int, dict[str, int]] = {}  # by pass and key, that of the latest claim
-        self.on_claim = self._note_position
+        self.on_claim = self.note_position
 
     def _take(self, entry: Entry) -> None:
         super()._take(entry)
@@ -52,9 +52,9 @@ class _ClaimsWithChanges(Claims):
             change = Change(*entry[2])
             self.changes.setdefault(entry[1], []).append(change)
             if not change.kind.endswith("folder"):
-                self._note_position(entry[1], change.path)
+                self.note_position(entry[1], change.path)
 
-    def _note_position(self, index: int, key: str) -> None:
+    def note_position(self, index: int, key: str) -> None:
         self.positions.setdefault(index, {})[key] = self.journal.position
 
 
@@ -139,19 +139,24 @@ class LoopFiles:
         for path, size in self.sizes_before(self.claims.journal.turn).items():
             self.rows.note_size(path, size)
 
-    def take_back(self, index: int, kept: FileReport | None) -> None:
-        """Undo a pass that has ended. If its record is `kept`, its files are shelved."""
+    def evict(self, index: int, kept: FileReport | None) -> None:
+        """Take a pass back while later ones go on. To those, a folder that goes with it is its change."""
+        for path in self.take_back(index, kept):
+            self.claims.note_position(index, EXISTENCE + path)
+
+    def take_back(self, index: int, kept: FileReport | None) -> list[str]:
+        """Undo a pass that has ended, as `undo` does. If its record is `kept`, its files are shelved."""
         self.claims.catch_up()
-        self.undo(index, list(self.claims.changes.get(index, ())), kept)
+        folders = self.undo(index, list(self.claims.changes.get(index, ())), kept)
         self.claims.changes.pop(index, None)
         self.claims.positions.pop(index, None)
         self.claims.add(UNDONE, index)
+        return folders
 
-    def undo(self, index: int, changes: list[Change], kept: FileReport | None) -> None:
-        """Undo some of a pass's changes, as in `take_back`.
+    def undo(self, index: int, changes: list[Change], kept: FileReport | None) -> list[str]:
+        """Undo some of a pass's changes. Gives the folders that go; one that another has made too stays.
 
-        A folder stays if another pass has made it too. They are forgotten, since to undo one twice would
-        harm the file that has come back.
+        The changes are forgotten, since to undo one twice would harm the file that has come back.
         """
         undone = set(map(id, changes))
         self.claims.changes[index] = [c for c in self.claims.changes.get(index, ()) if id(c) not in undone]
@@ -164,10 +169,15 @@ class LoopFiles:
             copy = f" Its earlier content is in {change.before}." if isinstance(change.before, str) else ""
             say(f"a pass that does not count has changed `{change.path}`, and that cannot be undone.{copy}")
         removed = {each.path for each in changes if each.kind == undo.REMOVED_FOLDER}
-        for path in undo.made_folders(changes):
+        made, folders = undo.made_folders(changes), []
+        self.claims.catch_up()
+        for path in made:
+            if set(self.claims.makers_of(path, without=index if path in removed else None)) <= {index}:
+                folders.append(path)
+        undo.remove_folders(folders)
+        for path in made:
             self.claims.add(RELEASE, index, MAKING + path)
-            if not self.claims.makers_of(path, without=index if path in removed else None):
-                undo.remove_folders([path])
+        return folders
 
     def take_back_from(self, first: int, kept: Callable[[int], FileReport | None]) -> int:
         """Undo all passes from that one on. Gives the number of those whose files are shelved."""

@@ -15,7 +15,7 @@ from nbgpu._files.accesses import StandIn
 from nbgpu._loops.conflicts import Conflict, Remedy
 from nbgpu._loops.divide.program import Program
 from nbgpu._loops.files.claimant import NEVER
-from nbgpu._loops.files.claims import digest, name_of
+from nbgpu._loops.files.claims import ROUND, digest, name_of
 from nbgpu._loops.records import FileReport
 from nbgpu._loops.replay import open_files
 from nbgpu._loops.replay.file_turn import FileTurn, log_name, sizes_of
@@ -41,6 +41,7 @@ class RoundFiles:
         self._loop, self._window, self._call = loop, window, call
         self._files, self._claims = loop.files, loop.files.claims
         self._start = self._claims.journal.turn = window.turn
+        self._claims.add(ROUND, self._start)
         self._bound = program.division.survey.bound
         self._has_steps = any(step.may_use_files for step in program.steps)
         names = program.division.roles.outlets
@@ -204,7 +205,7 @@ class RoundFiles:
         for index, current in self._window.stop_passes(indices).items():
             if current is not None and current.record is None:
                 current.conflict = self._meeting(key)
-            self._files.take_back(
+            self._files.evict(
                 index, current.record.get("file_report") if current and current.record else None
             )
 

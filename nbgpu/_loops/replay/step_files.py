@@ -11,7 +11,7 @@ from nbgpu._files.accesses import StandIn
 from nbgpu._files.uses import Access
 from nbgpu._loops.conflicts import Conflict, Remedy
 from nbgpu._loops.files.claimant import NEVER, Claimant, Touch
-from nbgpu._loops.files.claims import LISTING, READING, SHARED, Claims, digest, name_of
+from nbgpu._loops.files.claims import EXISTENCE, LISTING, MAKING, READING, SHARED, Claims, digest, name_of
 from nbgpu._loops.files.stand_ins import stand_ins
 from nbgpu._loops.records import FileReport
 
@@ -103,6 +103,8 @@ class StepFiles(Claimant):
         if not self._claims.is_being_read(key):
             self._claims.add(READING, self._index, key)
         super()._read(key)
+        if key.startswith(EXISTENCE):
+            self.note_touch(MAKING + key.removeprefix(EXISTENCE), is_write=False)
 
     def wait_for_turn(self, key: str) -> None:
         self._clear(key)
