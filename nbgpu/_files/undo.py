@@ -143,5 +143,5 @@ def put_in_place(shelf: str, path: str, name: str | None) -> None:
         os.makedirs(path, exist_ok=True)
     elif os.path.isdir(path) and not os.path.islink(path):
         shutil.rmtree(path)
-    else:
+    elif os.path.lexists(path):  # For this look, a folder that only later passes have made is not there.
         remove(path)

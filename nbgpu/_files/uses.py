@@ -67,7 +67,8 @@ def _removing_tree(path: Any, *args: Any, **keywords: Any) -> Iterable[Use]:
 def _renaming(src: Any, dst: Any, *args: Any, **keywords: Any) -> Iterable[Use]:
     yield Access.LOOK, src
     if os.path.islink(src) or not os.path.isdir(src):
-        yield from [(Access.MOVE, src), (Access.REPLACE, dst)] if os.path.lexists(src) else ()
+        yield Access.MOVE, src
+        yield from [(Access.REPLACE, dst)] if os.path.lexists(src) else ()
         return
     yield from [(Access.LIST, src), (Access.LOOK, dst)]
     root, tree = os.fsdecode(src), list(_tree(src))

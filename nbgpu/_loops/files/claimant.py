@@ -51,6 +51,7 @@ class Claimant(Observer):
         self._set_aside: dict[str, int] = {}  # the stage in which that was last done for a path
         self._measured: dict[str, int] = {}  # likewise for the size of a file that it appends to
         self._missing: dict[str, set[guards.Place]] = {}  # what it has found not to be there, and where
+        self._found: set[str] = set()  # the folders that were there as it was about to make them
         self._in_order: set[str] = set()  # the listings that earlier passes have added their folders to
 
     def wait_for_turn(self, key: str) -> None:
@@ -139,8 +140,11 @@ class Claimant(Observer):
         self._claims.catch_up()
         return path in self._missing and any(each != self._index for each in self._claims.makers_of(path))
 
-    def note_made(self, path: str) -> None:
-        """Note that the pass has made a folder."""
+    def note_made(self, path: str, is_new: bool) -> None:
+        """Note that the pass has made a folder, or has been forestalled."""
+        if is_new and path in self._found:  # Another has removed it just in between.
+            self._share_in(path)
+        self._found.discard(path)
         self._missing.pop(path, None)
         if (key := LISTING + os.path.dirname(path)) in self._in_order:
             self._claims.add(PLACED, self._index, key)
@@ -173,14 +177,16 @@ class Claimant(Observer):
             return self._remove_folder(path)
         if kind in (*_TAKING_AWAY, Access.UPDATE):
             self._read(EXISTENCE + path if kind is Access.REMOVE else path)
-            if kind is not Access.UPDATE and not os.path.lexists(path):
-                return None
+            if kind is Access.MOVE and not (self.is_oldest or os.path.lexists(path)):
+                self.wait_for_turn(path)  # or it might move what an earlier pass makes just now
         if kind is Access.APPEND and not (self.is_oldest or os.path.lexists(path)):
             self._read(path)  # It is about to make the file, which is right only if no earlier pass does.
         info = _status(path)
         if info is not None and not (stat.S_ISREG(info.st_mode) or stat.S_ISLNK(info.st_mode)):
             return None
         self._claim(path)
+        if kind in _TAKING_AWAY and not os.path.lexists(path):
+            return None  # The claim sees to it that the call finds none either.
         self.note_touch(path, is_write=True)
         return self._change_file(kind, path)
 
@@ -262,6 +268,8 @@ class Claimant(Observer):
             self.touched.pop(MAKING + path, None)
         if has_parent and (not is_there or self._is_provisional(path)):
             self._share_in(path)
+        elif is_there:
+            self._found.add(path)
         return None
 
     def _is_provisional(self, path: str) -> bool:

@@ -168,12 +168,13 @@ def _making(function: Any, uses_of: UsesOf | None) -> Callable[..., Any]:
         claimant = _claimant()
         if claimant is None or claimant.is_busy:
             return function(path, *args, **keywords)  # type: ignore[no-any-return]
-        real = claimant.locked(claimant.real_path, path)
+        real, is_new = claimant.locked(claimant.real_path, path), True
         try:
             usual(path, *args, **keywords)
         except FileExistsError:
             if not (real and claimant.locked(claimant.is_forestalled, real) and os.path.isdir(path)):
                 raise
-        return claimant.locked(claimant.note_made, real or "")  # type: ignore[no-any-return]
+            is_new = False
+        return claimant.locked(claimant.note_made, real or "", is_new)  # type: ignore[no-any-return]
 
     return call
