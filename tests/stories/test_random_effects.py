@@ -34,6 +34,20 @@ def run(loop, how):
     files = {p.as_posix(): p.is_file() and p.read_text() for p in pathlib.Path("d").rglob("*")}
     return printed.getvalue(), logged.getvalue(), files, out, total, caught
 """
+# Holds a process up around the system calls of the code for files, as a busy machine does now and then.
+JITTER = """
+def _add_jitter():
+    import random, re, sys, time
+    from nbgpu._files.accesses import Observer
+    draw, of_files = random.SystemRandom().random, re.compile(r"nbgpu.*(files|file_turn)").search
+    def pause(frame, event, function):
+        is_system_call = event.startswith("c_") and getattr(function, "__module__", "") in ("posix", "io")
+        if is_system_call and of_files(frame.f_code.co_filename) and draw() < 0.02:
+            time.sleep(0.012 * draw() ** 2)
+    begin = Observer.begin
+    Observer.begin = lambda *arguments: sys.setprofile(pause) or begin(*arguments)
+_add_jitter(); del _add_jitter
+"""
 LOOP = """try:
   for k in range(6):
     a = f(k); b = [f(a)]
@@ -101,6 +115,9 @@ def loops(draw):
 @few_and_many(40, 300)
 def test_output_and_folder_are_the_plain_runs(notebook, examples):
     notebook.run(RUNS)
+    if os.environ.get("NBGPU_TEST_JITTER"):
+        for cell in ["%gpu_pool -n 4", JITTER, f"%%gpu_setup{JITTER}"]:
+            notebook.run(cell)
 
     @seed(int(os.environ.get("NBGPU_TEST_SEED", 14)))
     @settings(max_examples=examples, deadline=None, database=None, suppress_health_check=list(HealthCheck))
