@@ -55,6 +55,12 @@ def test_an_items_change_reaches_no_other(notebook, change):
     assert notebook.value("list(r) == [(core.to_str(), {})] * 9")
 
 
+def test_a_module_that_only_its_extension_holds_arrives_as_itself(notebook):
+    notebook.run("from tokenizers import trainers")
+    notebook.run("%%gpu_map n in [5, 9] -o r\ntrainers.BpeTrainer(vocab_size=n).vocab_size, trainers")
+    assert notebook.value("list(r) == [(5, trainers), (9, trainers)]")
+
+
 @pytest.mark.parametrize("change", CHANGES)
 def test_what_a_pass_changes_reaches_the_next(notebook, change):
     before = f"""{CORE}

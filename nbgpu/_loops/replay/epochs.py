@@ -66,7 +66,7 @@ class Epoch(Iterator[Any]):
     def try_first(self, placeholder: Placeholder) -> None:
         """Read the first batch into its placeholder, and note how long that takes and whether it draws."""
         before, start = states_of(GENERATORS), perf_counter()
-        placeholder.read = (next(self.loading.batches(iter([placeholder.indices]), 0)),)
+        placeholder.read = (self._read(placeholder),)
         self.seconds = perf_counter() - start
         self.first_draw = None if states_of(GENERATORS) == before else 0
 
@@ -86,7 +86,7 @@ class Epoch(Iterator[Any]):
         """Read a batch that a worker has read, and leave the generators as they are."""
         before = states_of(GENERATORS)
         try:
-            return next(self.loading.batches(iter([placeholder.indices]), placeholder.number))
+            return self._read(placeholder)
         finally:
             set_states(before)
 
@@ -95,6 +95,9 @@ class Epoch(Iterator[Any]):
         self.defers, self._batches = False, None
 
     __del__ = close  # Its `__dict__` may outlive it, since a loop notes the containers that its input reads.
+
+    def _read(self, placeholder: Placeholder) -> Any:
+        return next(self.loading.batches(iter([placeholder.indices]), placeholder.number))
 
     def _next_placeholder(self) -> Placeholder:
         is_watched = self.count > 0 and not (self.loading.has_known_sampler or self.loading.processes)

@@ -72,7 +72,6 @@ class LoopProgress:
         self._since = 0  # as in `LoopPlan`, of the present round
         self.half_done: int | None = None  # a pass whose replay has stopped in the middle
         self.broke_at: int | None = None
-        self.done_steps: set[int] = set()  # those whose effects from an earlier run are still there
         self.redoes = True  # whether the passes that an earlier run has applied are replayed again
         self._namespace, self._outlets = namespace, outlets
         self._at_start: dict[str, object] = {}
@@ -92,7 +91,6 @@ class LoopProgress:
     def divide_anew(self, program: Program) -> None:
         """Take the loop's code, which may have more bookkeeping than before."""
         self.shape, self._steps = program.plan.shape, program.steps
-        self.done_steps = {n for n, step in enumerate(self._steps) if step.names & self._left}
         roles = program.division.roles
         self._outlets.divide_anew(program.division)
         self._counters = frozenset(roles.counters)
@@ -101,6 +99,11 @@ class LoopProgress:
         self._names = sorted(roles.sources | roles.counters | self._outlets.lasting)
         self._results = sorted(program.plan.results | roles.kept & roles.survey.rebound)
         self._at_start |= {name: self._mark(name) for name in self._names if name not in self._at_start}
+
+    @property
+    def done_steps(self) -> set[int]:
+        """The steps whose effects from an earlier run are still there."""
+        return {number for number, step in enumerate(self._steps) if step.names & self._left}
 
     def begin_round(self, start: int) -> int:
         """Gives the first pass that has had no effect yet. Those that a resumed run skips have had theirs."""
@@ -269,7 +272,7 @@ class LoopProgress:
             )
         self.leftovers = earlier.leftovers
         self.again, self._earlier = again, (earlier.tracker, earlier._keys)
-        self._left, self.done_steps = left, {n for n, step in enumerate(self._steps) if step.names & left}
+        self._left = left
         are_values_lost = not (self._has_still(earlier._last_values) and self._has_still(earlier._objects))
         # Otherwise the names would end with the values of a pass that is not the last.
         are_values_lost |= has_fewer or (earlier._lacks_passes() and earlier._has_records())
@@ -485,5 +488,6 @@ def cannot_go_on_plainly() -> Error:
 def _other_item(index: int) -> Error:
     return Error(
         f"The loop cannot be resumed: item {index} is not the one that the earlier run had, "
-        f"and the variables still have that run's part. Set them anew, {_START_OVER}."
+        f"and the variables still have that run's part. Set them anew, {_START_OVER}. "
+        "An input that is shuffled gives the same items only if it is seeded as it was then."
     )

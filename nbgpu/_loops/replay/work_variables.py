@@ -28,7 +28,7 @@ from nbgpu._loops.views import Memory
 from nbgpu._objects import traits
 from nbgpu._objects.kinds import Kind, Reader, State, is_inert, kind_of
 from nbgpu._objects.ledger import differences
-from nbgpu._objects.leniency import Leniency, read_class
+from nbgpu._objects.leniency import Leniency, is_vouched_cache, read_class
 from nbgpu._objects.parts import CONTAINERS, Shallow, is_frame, is_network_class, parts, read_shallow
 from nbgpu._util import ATOMS, own_attributes
 from nbgpu._util.walk import Walk
@@ -57,9 +57,7 @@ class _VouchedLeniency(Leniency):
 
 
 def _read_without_caches(value: object) -> State:
-    own = dict(own_attributes(value))
-    for is_cache in traits.CACHES.all(type(value)):
-        own = {name: part for name, part in own.items() if not is_cache(value, name)}
+    own = {name: part for name, part in own_attributes(value).items() if not is_vouched_cache(value, name)}
     facts = {name: repr(part) if type(part) in ATOMS else None for name, part in own.items()}
     return facts, [part for part in own.values() if type(part) not in ATOMS]
 

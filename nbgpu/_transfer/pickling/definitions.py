@@ -12,6 +12,7 @@ import functools
 import importlib
 import importlib.util
 import marshal
+import pkgutil
 import sys
 import uuid
 import weakref
@@ -124,9 +125,17 @@ def reduce_module(serializer: Serializer, module: ModuleType) -> Any:
     name = module.__name__
     if (sys.modules.get(name) is module or _is_lazy(module)) and not _is_registered_by_value(name):
         return importlib.import_module, (name,)
-    if isinstance(getattr(module.__spec__, "loader", None), ExtensionFileLoader):  # as `load_inline` makes
+    if _is_extension(module):  # as `load_inline` makes
         return _extension, (name, module.__file__)
+    part = name.rpartition(".")[2]
+    for owner, each in list(sys.modules.items()):  # An extension need not register the modules in it.
+        if type(each) is ModuleType and vars(each).get(part) is module and _is_extension(each):
+            return pkgutil.resolve_name, (f"{owner}:{part}",)
     return NotImplemented
+
+
+def _is_extension(module: ModuleType) -> bool:
+    return isinstance(getattr(vars(module).get("__spec__"), "loader", None), ExtensionFileLoader)
 
 
 def _is_lazy(module: ModuleType) -> bool:

@@ -173,10 +173,11 @@ def _has_threads() -> bool:
     """Whether there is a thread beside this one, other than those that end for a fork, as OpenBLAS's do."""
     if threading.active_count() > 1:
         return True
-    if _other_threads():
-        if not (pid := os.fork()):
-            os._exit(0)
-        processes.reap(pid, 0)
+    if not _other_threads():
+        return False
+    if not (pid := os.fork()):
+        os._exit(0)
+    processes.reap(pid, 0)
     return bool(_other_threads())
 
 
