@@ -13,5 +13,8 @@ log: Callable[[logging.LogRecord, list[str]], bool]
 mark: Callable[[int], None]
 """Put a mark into the running item's output."""
 
+publish: Callable[[str, dict[str, Any]], None]
+"""Put a message of this kind and content into the running item's output, as a display does."""
+
 ask: Callable[[Any], Any]
 """Put a question for the running item, and wait for the notebook's answer."""

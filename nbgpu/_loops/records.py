@@ -12,6 +12,7 @@ from nbgpu._transfer.pickling.exceptions import PackedError
 FORMAT = 1
 END = -1  # in place of a step's number, for the event that ends a pass
 CUT_SHORT = "<cut short>"  # among an event's settings: an operand has raised, so only the lookup is done
+FIRST_WARNING = "first warning"  # among a pass's displays: the text that follows is to be shown only once
 
 Event = tuple[int, dict[str, object] | None, Any]
 """A step's number, the settings that hold for it, and its content.

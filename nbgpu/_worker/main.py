@@ -68,8 +68,9 @@ def serve(link: Link) -> None:
     to_notebook.warn = functools.partial(_warn, link)
     to_notebook.log = functools.partial(send_record, link)
     to_notebook.mark = functools.partial(_mark, link)
+    to_notebook.publish = functools.partial(_publish, link)
     to_notebook.ask = questions.ask_for_item
-    output = RichOutput(shell, lambda *rich: _publish(link, *rich))
+    output = RichOutput(shell, to_notebook.publish)
     executor = Executor(link, hello, output, interrupts, questions, receipts)
     link.send(m.Booted())
     while _handle(_next_message(inbox, executor), link, executor):

@@ -113,6 +113,29 @@ def test_of_a_passs_bar_the_last_state_is_shown(notebook, marks):
     assert [line[:7] for line in lines] == ["0: 100%", "1: 100%"]
 
 
+# They point at a function, at the loop, and into a library.
+WARNINGS = [
+    'warnings.warn("old" + " way")',
+    'warnings.warn("old" + " way", stacklevel=2)',
+    'with contextlib.ExitStack() as stack: stack.callback(warnings.warn, "old" + " way")',
+]
+
+
+@pytest.mark.local
+@pytest.mark.parametrize(("action", "times"), [("default", 1), ("always", 4)])
+@pytest.mark.parametrize("warning", WARNINGS)
+def test_a_warning_comes_as_often_as_in_the_plain_loop(notebook, marks, action, times, warning):
+    before = f"""warnings.filterwarnings({action!r}, "old")
+def g(k):
+    behind(k)
+    {warning}
+    print("after", file=sys.stderr)
+"""
+    start(notebook, TOOLS + before)
+    shown = notebook.run("%%gpu_map\nfor k in range(4):\n  g(k)").stderr
+    assert (shown.count("old way"), shown.count("after\n")) == (times, 4)
+
+
 @pytest.mark.parametrize("end", [" ", "\n"])
 def test_a_pass_that_runs_again_goes_on_with_the_line_that_it_has_begun(notebook, marks, end):
     loop = f"""for k in range(2):

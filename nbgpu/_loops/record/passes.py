@@ -13,6 +13,7 @@ from nbgpu._environment.modules import in_place
 from nbgpu._loops.files.claims import Claims
 from nbgpu._loops.files.stand_ins import stand_ins
 from nbgpu._loops.plan import LoopPlan
+from nbgpu._loops.record import first_warnings
 from nbgpu._loops.record.audit import Audit, Originals, Refused
 from nbgpu._loops.record.log_handlers import LogHandlers
 from nbgpu._loops.record.networks import NetworkHooks
@@ -62,7 +63,8 @@ class PassRecorder:
         self._claims: Claims | None = None
         self._handlers = LogHandlers(plan.log_files)
         self._hooks = NetworkHooks()
-        self._stand_ins, self._look_for_draws_at = [*stand_ins(), self._handlers.stand_in], 0.0
+        self._stand_ins = [*stand_ins(), self._handlers.stand_in, first_warnings.stand_in()]
+        self._look_for_draws_at = 0.0
         with contextlib.suppress(OSError):  # The journal is on another machine, or its loop is over.
             if plan.files is not None:
                 self._claims = Claims(plan.files.journal)

@@ -21,6 +21,7 @@ from typing import Any
 from nbgpu._display import iopub, log_records
 from nbgpu._display.inbox import fit_line
 from nbgpu._display.terminal import write_to
+from nbgpu._loops.records import FIRST_WARNING
 from nbgpu._loops.replay.held_output import LOG, STREAMS, HeldOutput, Piece
 from nbgpu._loops.replay.repeats import Repeats
 from nbgpu._protocol import messages as m
@@ -45,6 +46,8 @@ class LoopOutput:
         self._held, self._is_quiet = held, is_quiet
         self._live: int | None = None
         self._previous = Piece(0, 0.0, "", None)
+        self._warnings: set[str] = set()  # the texts that passes have announced as first warnings
+        self._left_out = ""  # such a text, which is about to come again
 
     def take_text(self, index: int, stream: str, text: str) -> None:
         if not self._is_quiet:
@@ -115,6 +118,11 @@ class LoopOutput:
 
     def _show_piece(self, piece: Piece) -> None:
         _, time, kind, content = piece
+        if kind == FIRST_WARNING:
+            self._left_out = content["text"] if content["text"] in self._warnings else ""
+            return self._warnings.add(content["text"])
+        if kind == "stderr" and self._left_out:
+            content, self._left_out = content.removeprefix(self._left_out), ""
         previous, self._previous = self._previous, piece._replace(content=None)
         if kind == LOG:
             record = content.record()
