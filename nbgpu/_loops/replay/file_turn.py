@@ -60,10 +60,8 @@ class FileTurn:
     def stop(self) -> None:
         """Observe no more, and undo what the work has done beyond the point that was reached."""
         self._steps.end()
-        beyond = [each for each in self._of_work if each.stamp > self._steps.stamp]
-        if beyond:
-            self._files.undo(self._index, beyond, self._report)
-        self._is_whole = not (beyond or self._tasks)
+        has_undone = self._files.undo_beyond(self._index, self._steps.stamp, self._report)
+        self._is_whole = not (has_undone or self._tasks)
 
     def finish(self, name: str | None, logs: Container[str]) -> None:
         """Note that the pass counts. `name` is what `AppendedRows` knows it by, if it may be a repetition."""

@@ -145,21 +145,26 @@ class LoopFiles:
             self.claims.note_position(index, EXISTENCE + path)
 
     def take_back(self, index: int, kept: FileReport | None) -> list[str]:
-        """Undo a pass that has ended, as `undo` does. If its record is `kept`, its files are shelved."""
+        """Undo a pass that has ended, as `_undo` does. If its record is `kept`, its files are shelved."""
         self.claims.catch_up()
-        folders = self.undo(index, list(self.claims.changes.get(index, ())), kept)
-        self.claims.changes.pop(index, None)
+        folders = self._undo(index, self.claims.changes.pop(index, []), kept)
         self.claims.positions.pop(index, None)
         self.claims.add(UNDONE, index)
         return folders
 
-    def undo(self, index: int, changes: list[Change], kept: FileReport | None) -> list[str]:
-        """Undo some of a pass's changes. Gives the folders that go; one that another has made too stays.
+    def undo_beyond(self, index: int, stamp: int, kept: FileReport | None) -> bool:
+        """Undo what a pass has changed after this stamp, and say whether there was any such change.
 
-        The changes are forgotten, since to undo one twice would harm the file that has come back.
+        Those are forgotten, since to undo one twice would harm the file that has come back.
         """
-        undone = set(map(id, changes))
-        self.claims.changes[index] = [c for c in self.claims.changes.get(index, ()) if id(c) not in undone]
+        changes = self.claims.changes.get(index, ())
+        if beyond := [each for each in changes if each.stamp > stamp]:
+            self.claims.changes[index] = [each for each in changes if each.stamp <= stamp]
+            self._undo(index, beyond, kept)
+        return bool(beyond)
+
+    def _undo(self, index: int, changes: list[Change], kept: FileReport | None) -> list[str]:
+        """Undo some of a pass's changes. Gives the folders that go; one that another has made too stays."""
         if kept is not None and changes and self.shelf_of(kept) is None:
             shelf = os.path.join(self.plan.shelves or self._folder.path, kept["name"])
             self._leftovers.shelves[kept["name"]] = shelf
