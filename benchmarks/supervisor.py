@@ -17,6 +17,7 @@ from benchmarks.contestants import THREAD_VARIABLES
 from benchmarks.steps import STEPS
 
 ROOT = Path(__file__).resolve().parent.parent
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}  # Some imports would ask the hub.
 _SHARED_MEMORY = "/dev/shm"
 _TO_EXIT = 8  # seconds
 _COLD_STARTS = 14  # seconds for them all
@@ -124,8 +125,7 @@ class Supervisor:
             "PYTHONPATH": os.pathsep.join([str(ROOT), *paths]),
             "CUDA_VISIBLE_DEVICES": env.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0],
             "BENCHMARK_DEVICE": self._settings["device"],
-            "HF_HUB_OFFLINE": "1",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
+            **OFFLINE,
             "TMPDIR": str(folder),
             "IPYTHONDIR": str(folder / "ipython"),
             "JOBLIB_TEMP_FOLDER": scratch,

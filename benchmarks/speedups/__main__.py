@@ -29,6 +29,7 @@ from benchmarks import report
 from benchmarks.__main__ import add_file_options, load, save
 from benchmarks.speedups import by_joblib, in_kernel, page
 from benchmarks.speedups.cases import CASES, CHECKPOINTED
+from benchmarks.supervisor import OFFLINE
 from nbgpu._devices import Gpu, visible_gpus
 
 PARTS = ["loop", "heading", "map", "checkpoint", "joblib"]
@@ -123,6 +124,7 @@ def measure(options: argparse.Namespace, runs: list[dict[str, Any]], path: Path)
     gpu, *others = visible_gpus() or [None]
     if not (gpu or options.small):
         sys.exit("There is no GPU. --small runs without one.")
+    os.environ.update(OFFLINE)
     if others:
         os.environ["CUDA_VISIBLE_DEVICES"] = gpu.uuid
     began = time.monotonic()
