@@ -44,6 +44,8 @@ class Request:
     options: Options
     items: Sequence[Any] | None  # None where they are added while it runs
     seed: Seed | None
+    length: int | None = None  # of the items that are added, where that is known
+    reads_data: bool = False  # as in `Outlook`
     noun: str = "item"  # what the display calls one: "item", "call" or "worker"
     workers: Sequence[int] | None = None  # the one worker for each item
     yields: bool = False  # its values are handed over one by one, while the caller goes on

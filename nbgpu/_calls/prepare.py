@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence, Set
 from typing import NamedTuple
 
+from nbgpu import _devices as devices
 from nbgpu._calls.call import CallHandle, Request, Snapshot
 from nbgpu._calls.results import ResultList
 from nbgpu._calls.setup_copies import changed_since
@@ -17,6 +18,7 @@ from nbgpu._devices.placement import gpu_for_results, gpu_of_variables
 from nbgpu._engine.call import Sink
 from nbgpu._engine.engine import Engine
 from nbgpu._engine.lasting import Lasting, SetupStep
+from nbgpu._engine.outlook import Outlook
 from nbgpu._environment.context import for_replay
 from nbgpu._environment.modules import history
 from nbgpu._environment.patches import patches
@@ -93,6 +95,11 @@ def _prepare(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHa
         return _uses(graph, lasting)
 
     positions, seed = sink.select(request, placement, uses)
+    body = work.body.code if work.body else work.function
+    if engine.takes_outlook and _is_likely_gpu_work(engine, request, graph, body):
+        count = request.length if request.items is None else len(positions)
+        if count != 0:
+            engine.expect(Outlook(count, request.reads_data, backend.context(graph.imports)))
     # Only while the caller waits does its GPU memory stay as it is, so that workers may read it in place.
     if not (options["background"] or request.yields or request.outlives_wait):
         graph.route = backend.route_out()
@@ -139,7 +146,6 @@ def _prepare(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHa
         isolate=options["isolate"],
     )
     snapshot = Snapshot(plan, payloads, positions, lent, list(graph.definitions))
-    body = work.body.code if work.body else work.function
     sink.tracker.code = CodeVersion(body, [*graph.definitions, *graph.modules.code()])
     call = CallHandle(engine, request, snapshot, placement, sink, sink.results)
     call.supply, call.uses_unseen_files = unnamed.pack, may_use_unseen_files(graph, body)
@@ -157,6 +163,13 @@ def _prepare(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHa
     for text in sink.notices:
         call.reporter.notice(text)
     return call, graph, shared
+
+
+def _is_likely_gpu_work(engine: Engine, request: Request, graph: Graph, body: object) -> bool:
+    """Whether the notebook itself uses a GPU, and the call is one that any number of workers could share."""
+    is_shared = request.workers is None and not (request.debug or request.options["isolate"])
+    uses_gpu = any(devices.has_context(gpu.index) for gpu in engine.backend.notebook_gpus)
+    return is_shared and uses_gpu and not may_use_unseen_files(graph, body)
 
 
 def _uses(graph: Graph, lasting: Lasting) -> Uses:

@@ -46,6 +46,7 @@ from nbgpu._devices.cuda.libraries import (
     explain,
     free_memory,
     generators,
+    has_context,
     has_started,
     is_available,
     is_out_of_memory,

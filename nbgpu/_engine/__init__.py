@@ -28,6 +28,7 @@ Beside that path:
 - `verification.py` has the workers check the variables of `share` before a call ends.
 - `autoscaler.py` changes the number of workers in a pool that grows. `tuner.py` decides by what `spell.py`
   has measured, `room.py` bounds it by memory, and `crowding.py` tells which failures neighbours may cause.
+  `outlook.py` says how many start while a pool's first call is being prepared.
 
 A new rule about which item runs where is a field of the scheduler's `Policy`. A new message from workers gets
 a case in `Dispatcher.on_message`. A new way to consume results is a `Sink`, and needs no change here.

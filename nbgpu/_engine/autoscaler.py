@@ -23,6 +23,7 @@ from nbgpu._devices import placement
 from nbgpu._engine import crowding, room
 from nbgpu._engine.call import Call, Failure
 from nbgpu._engine.lasting import Lasting
+from nbgpu._engine.outlook import Outlook
 from nbgpu._engine.scheduler import Scheduler
 from nbgpu._engine.spell import Knowledge, Spell
 from nbgpu._engine.timers import Timers
@@ -44,6 +45,11 @@ class Growth(enum.Enum):
     NEVER = enum.auto()
     WITHOUT_STATE = enum.auto()  # the default pool: until it has lasting names, or has run %%gpu_all
     ALWAYS = enum.auto()  # `per_gpu="auto"`: also with setup steps, which each new worker replays
+
+
+def _most_idle(reading: room.Reading) -> list[int]:
+    """For each assignment, how many workers may stay while there is no work."""
+    return [1 + room.idle_workers(gpu.memory) for gpu in reading.gpus]
 
 
 class Autoscaler:
@@ -70,13 +76,23 @@ class Autoscaler:
         self._latest: room.Reading | None = None
         self._idle_since = 0.0
         self._is_reading = False
+        self._wave = 0  # the workers with which the coming call is to begin
+        self._wave_warm_up: m.WarmUp | None = None  # until they have been started ahead of it
         self._with_pins: list[Call] = []
 
     # What the dispatcher tells it.
 
+    def expect(self, outlook: Outlook) -> None:
+        """Have the workers for a first call start while it is being prepared."""
+        if self._spell is None and self._may_tune:
+            self._wave = outlook.workers(self._base, self._workers.most)
+            self._wave_warm_up = m.WarmUp(outlook.context, imports=(), uses_gpu=True)
+            self._look()
+
     def admit(self, call: Call) -> None:
         """Take note of a new call. Work that it knows begins with the workers that it ended with."""
         assert call.plan is not None
+        wave, self._wave, self._wave_warm_up = self._wave, 0, None
         if call.policy.pins:
             self._with_pins.append(call)
             if call.plan.stores is not None:
@@ -91,9 +107,10 @@ class Autoscaler:
         if is_first:
             self._timers.set(self, _FIRST_LOOK, self._look)
             most = self._most_on_each(known, latest, latest, 0) if latest else []
-            known.tuner.begin(min(self._workers.kept, sum(most)))
+            known.tuner.begin(min(self._workers.kept, sum(most)), wave)
             if self._may_tune:
                 self._resize(known.tuner.count, most)
+                self._workers.wanted = wave
 
     def _knowledge_of(self, likeness: Hashable) -> Knowledge:
         known = self._known.setdefault(likeness, Knowledge(self._base))
@@ -188,7 +205,8 @@ class Autoscaler:
     def _look(self) -> None:
         """Have the hardware read, if that may lead to anything."""
         spell, workers = self._spell, self._workers
-        if self._is_reading or workers.most == self._base or (spell is None and workers.kept == self._base):
+        is_idle = spell is None and workers.kept == self._base and self._wave_warm_up is None
+        if self._is_reading or workers.most == self._base or is_idle:
             return
         own = {os.getpid(), *filter(None, (each.worker.pid for each in workers.processes))}
 
@@ -209,10 +227,24 @@ class Autoscaler:
             return
         if spell is None:
             self._latest = reading
+            self._start_wave(reading)
             return self._trim_idle(reading)
         spell.first = spell.first or reading
         if not (self._needs_its_workers or self._relieve(reading)) and self._may_tune:
             self._tune(spell, spell.first, reading)
+
+    def _start_wave(self, reading: room.Reading) -> None:
+        """Start CUDA in the workers of the expected call, in as many as may rest if it never comes."""
+        workers, warm_up, self._wave_warm_up = self._workers, self._wave_warm_up, None
+        if warm_up is None or not self._may_tune:
+            return
+        for process in workers.processes:
+            process.send(warm_up._replace(is_added=False))
+        fitting = self._most_on_each(Knowledge(self._base), reading, reading, 0)
+        workers.warm_up = warm_up
+        self._resize(self._wave, list(map(min, fitting, _most_idle(reading))))
+        self._supervisor.start_workers()
+        self.rest()
 
     def _trim_idle(self, reading: room.Reading) -> None:
         """End the idle workers that have waited long enough, or whose memory the notebook may soon need."""
@@ -222,8 +254,7 @@ class Autoscaler:
         if monotonic() > self._idle_since + _IDLE or room.is_short(reading.host):
             return self._shrink(self._base)
         places = self._places(self._workers.kept)
-        most = [1 + room.idle_workers(gpu.memory) for gpu in reading.gpus]
-        seen = Counter[int]()
+        most, seen = _most_idle(reading), Counter[int]()
         for slot, place in enumerate(places):
             seen[place] += 1
             if seen[place] > most[place]:

@@ -19,6 +19,7 @@ from nbgpu._engine.autoscaler import Autoscaler, Growth
 from nbgpu._engine.call import Call
 from nbgpu._engine.lasting import Lasting
 from nbgpu._engine.outcomes import OutcomeHandler
+from nbgpu._engine.outlook import Outlook
 from nbgpu._engine.scheduler import Drop, End, Fail, Instruction, Run, Scheduler, Stop
 from nbgpu._engine.stopping import Stopper
 from nbgpu._engine.timers import Timers
@@ -63,6 +64,10 @@ class Dispatcher:
         self._next_serial = itertools.count()
 
     # What the pool asks for.
+
+    def expect(self, outlook: Outlook) -> None:
+        if self._autoscaler:
+            self._autoscaler.expect(outlook)
 
     def submit(self, call: Call, indices: Iterable[int], growing: bool) -> None:
         """Open a call with these items. If it is `growing`, `extend` will bring more."""

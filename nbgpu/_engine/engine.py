@@ -13,6 +13,7 @@ from nbgpu._engine.autoscaler import Growth
 from nbgpu._engine.call import Call
 from nbgpu._engine.dispatcher import Dispatcher
 from nbgpu._engine.lasting import Lasting
+from nbgpu._engine.outlook import Outlook
 from nbgpu._engine.stopping import EXIT_TIMEOUT
 from nbgpu._util.errors import Error
 
@@ -66,6 +67,15 @@ class Engine:
                 "A search's callback cannot use the search's pool, whose workers are waiting for it. "
                 "Do that work in the notebook or after the search, or give it a Pool of its own."
             )
+
+    @property
+    def takes_outlook(self) -> bool:
+        """Whether `expect` would lead to anything."""
+        return self._growth is not Growth.NEVER and self.workers.are_cold
+
+    def expect(self, outlook: Outlook) -> None:
+        """Tell of a call that is soon to be submitted."""
+        self._post(self._dispatcher.expect, outlook)
 
     def submit(self, call: Call, indices: Iterable[int], *, growing: bool = False) -> None:
         """Start a call with these items. A `growing` one does not end until `extend` says that it has all."""

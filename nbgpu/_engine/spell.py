@@ -16,6 +16,7 @@ from nbgpu._engine.worker_set import WorkerSet
 from nbgpu._protocol import messages as m
 
 _LOAD_LAG = 0.4  # seconds; NVML gives the mean of a period that has ended
+_LONGEST_WARMING = 3.0  # seconds; beyond that, a first item was just a longer one
 
 
 class Knowledge:
@@ -25,6 +26,23 @@ class Knowledge:
         self.tuner, self.uses_gpu = Tuner(base), False
         self.on_gpu, self.on_host = room.Need(), room.Need()
         self._base = base
+        self._first_seconds = self._later_seconds = (
+            0.0  # of the latest item that was a worker's first, or not
+        )
+        self._warm: weakref.WeakSet[WorkerHandle] = weakref.WeakSet()
+
+    @property
+    def warming(self) -> float:
+        """As in `Situation`."""
+        slower = self._first_seconds - self._later_seconds if self._later_seconds else 0
+        return min(max(slower, 0), _LONGEST_WARMING)
+
+    def note_item(self, process: WorkerHandle, seconds: float) -> None:
+        if process in self._warm:
+            self._later_seconds = seconds
+        else:
+            self._first_seconds = seconds
+            self._warm.add(process)
 
     def note_plan(self, plan: m.Plan) -> None:
         """Learn the size of a worker's copy. What `share` names needs none on the notebook's own GPU."""
@@ -49,7 +67,7 @@ class Knowledge:
 class Spell:
     """Passes on to `known` only what was measured in a *steady* state.
 
-    That is while the same workers take items, each has finished one, and none lacks work.
+    That is while the same workers take items, each has finished one, none lacks work, and the others rest.
     """
 
     def __init__(self, known: Knowledge, workers: WorkerSet, scheduler: Scheduler) -> None:
@@ -67,6 +85,7 @@ class Spell:
         self.known.on_gpu.at_least(report.peak)
         self.known.uses_gpu |= report.peak > 0
         self._item_seconds, self.imports = report.seconds / items, report.imports
+        self.known.note_item(process, self._item_seconds)
         self._warm.add(process)
         if self._steady_seconds() >= report.seconds:
             self.known.tuner.observe(self._steady_workers, items, report.seconds)
@@ -84,14 +103,16 @@ class Spell:
             load=min(loads) if loads and is_steady else None,
             alive=self._workers.kept,
             most=most,
+            warming=self.known.warming,
         )
 
     def _steady_seconds(self) -> float:
         """For how long the state has been steady. Negative if it is not."""
         workers, ready = self._workers, self._workers.taking_items()
+        others = (each for slot, each in workers.residents.items() if slot >= workers.size)
         is_steady = (
             all(each in self._warm for each in ready)
-            and not any(each.call for slot, each in workers.residents.items() if slot >= workers.size)
+            and not any(each.call or not each.is_ready for each in others)
             and workers.busy + self._scheduler.backlog() >= len(ready)
         )
         if not is_steady:

@@ -9,13 +9,16 @@ tries. Of those that come close to the best, it takes the smallest:
 
 A new worker takes a second to be of use, and meanwhile holds up the others, since the driver serves one
 process at a time. So it adds only as many as the work left is worth, and all at once. It waits for no
-measurement where the first item is slow to end, or five long folds would never gain.
+measurement where the first item is slow to end, or five long folds would never gain, nor in a pool's first
+call (`outlook.py`).
 
 The load only suggests what to try: sixteen small trainings read as 100%, and do not slow each other.
 """
 
 import math
 from typing import NamedTuple
+
+FIRST_WAVE = 8  # workers on each GPU, while nothing has been measured
 
 _LEAST_GAIN = 1.05  # times the items per second, for more workers to stay
 _NEARLY_LINEAR = 0.7  # of the ideal gain; with less, still more workers are not tried
@@ -25,11 +28,10 @@ _FIRM_SAMPLE = 0.5  # likewise, to go to fewer; new workers still load kernels a
 _OUTDATED = 30.0  # seconds of work, after which more workers are tried again
 _OVERLAP = 1.5  # times the workers whose loads add up to a full GPU, since they meet by chance
 _GROWTH = 4  # times the workers, where the load tells nothing
-_FIRST_WAVE = 8  # workers on each GPU, while nothing has been measured
 _WORTH_WAKING, _WORTH_STARTING = 0.25, 0.6  # seconds of a first item, for resting workers and for new ones
 _LONG_ITEM = 6.0  # seconds; no start of workers explains that much
 _FAR_SLOWER = 8  # times as long as the items that were measured
-_STARTING = 1.0  # seconds until a new worker is of use
+_STARTING = 1.0  # seconds until a new worker takes an item
 _WAKING = 0.4  # likewise for one that rests, and only needs its copy of the variables
 _EACH_START = 0.09  # seconds by which each new worker holds up the others
 _WORTH_A_TRIAL = 8.0  # seconds of work left, for more workers on a GPU that seems full
@@ -46,24 +48,33 @@ class Situation(NamedTuple):
     load: float | None  # the least of any GPU, if it is steady and NVML tells
     alive: int  # workers that exist
     most: int  # that the cores and the memory allow
+    warming: float = 0.0  # seconds by which a new worker's first item is slower, as it loads kernels
+
+
+def in_even_turns(items: int, workers: int) -> int:
+    """The fewest workers that need no more turns: of 12 items, 8 workers need two, and so do 6."""
+    return math.ceil(items / math.ceil(items / workers))
 
 
 class Tuner:
     """Sets `count`. It serves all calls of the same work, so a later one goes on where the last left off."""
 
     def __init__(self, base: int) -> None:
-        self.count = self._base = base
+        self.count = self._base = self._begun_with = base
+        self._wave = 0  # the workers to have while nothing is measured
         self._ceiling: float = math.inf
         self._rates: dict[int, float] = {}  # items per second, by the number of workers
         self._base_load: float | None = None
         self._is_base_disturbed = self._has_guessed = False
         self._spent = self._spent_before = 0.0  # seconds, in all calls and in the earlier ones
         self._sampled, self._items, self._seconds = 0, 0, 0.0  # the sample: its workers, and their sums
+        self._sampled_at = 0  # the `count` meanwhile
 
-    def begin(self, most: int) -> None:
-        """Go on with another call, for which so many workers are there."""
+    def begin(self, most: int, wave: int = 0) -> None:
+        """Go on with another call, for which so many workers are there. `wave` is a guess to try."""
         self.count, self._ceiling, self._sampled = max(min(self.count, most), self._base), math.inf, 0
-        self._has_guessed, self._spent_before = False, self._spent
+        self._wave, self._has_guessed = wave, wave > self._base
+        self._begun_with, self._spent_before = self.count, self._spent
 
     def limit(self, count: float) -> None:
         """Have no more workers than this for the rest of the call."""
@@ -72,8 +83,8 @@ class Tuner:
 
     def observe(self, workers: int, items: int, seconds: float) -> None:
         """Learn of items that ran while so many workers were busy, none of them with its first."""
-        if workers != self._sampled:
-            self._sampled, self._items, self._seconds = workers, 0, 0.0
+        if (workers, self.count) != (self._sampled, self._sampled_at):
+            self._sampled, self._sampled_at, self._items, self._seconds = workers, self.count, 0, 0.0
         self._spent += seconds / workers
         self._items += items
         self._seconds += seconds
@@ -95,14 +106,15 @@ class Tuner:
             self._base_load = now.load
         if self.count > most:
             self.count = most
+        elif not self._rates and (wave := min(self._wave, now.at_hand, most)) > self.count:
+            self.count = wave
         elif self._sampled == self.count and self._has_sample and (other := self._better(now, most)):
             self.count = other
         elif (self._base_load or 0) >= _FULL_LOAD and self._rates.keys() == {self._base}:
             self.count = self._on_full_gpus(now, most)
         elif (count := min(self._promising(now), self._useful(now), now.at_hand, most)) > self.count:
-            turns = math.ceil(now.left / int(count))  # Of 12 items, 8 workers need two turns, and so do 6.
-            self.count = max(self.count, math.ceil(now.left / turns))
-            self._has_guessed |= not self._rates and count >= self._base * _FIRST_WAVE
+            self.count = max(self.count, in_even_turns(now.left, int(count)))
+            self._has_guessed |= not self._rates and count >= self._base * FIRST_WAVE
 
     @property
     def _has_sample(self) -> bool:
@@ -120,7 +132,7 @@ class Tuner:
 
     def _on_full_gpus(self, now: Situation, most: int) -> int:
         """The number where the first workers seem to fill the GPUs. Only a long call is worth a trial."""
-        is_long = self._seconds_left(now) >= _WORTH_A_TRIAL and now.left >= _FIRST_WAVE * self._base
+        is_long = self._seconds_left(now) >= _WORTH_A_TRIAL and now.left >= FIRST_WAVE * self._base
         return min(2 * self._base, most) if is_long else self._base
 
     def _better(self, now: Situation, most: int) -> int | None:
@@ -151,7 +163,7 @@ class Tuner:
             if now.item_seconds < _WORTH_STARTING:
                 return now.alive
             if now.item_seconds < _LONG_ITEM:
-                return count if self._has_guessed else base * _FIRST_WAVE
+                return count if self._has_guessed else base * FIRST_WAVE
             return math.inf
         if count != max(rates) or self._sampled != count or not self._has_sample:
             return count
@@ -171,15 +183,18 @@ class Tuner:
         seconds = self._seconds_left(now)
         if self._spent_before > _WORTH_A_TRIAL:  # Work called so often is apt to be called again.
             seconds = max(seconds, self._spent_before)
-        work = max(seconds - _STARTING, 0) * self._best_known
+        work = max(seconds - _STARTING - now.warming, 0) * self._best_known
         return max(round(math.sqrt(work * self._base / _EACH_START)), now.alive if seconds > _WAKING else 0)
 
     @property
     def _best_known(self) -> int:
         """The number of workers from whose measurement the time left is reckoned."""
-        return max((each for each in self._rates if each <= self.count), default=self._base)
+        return max((each for each in self._rates if each <= self.count), default=self._begun_with)
 
     def _seconds_left(self, now: Situation) -> float:
-        if self._best_known in self._rates:
-            return now.left / self._rates[self._best_known]
-        return now.left * now.item_seconds / self._base
+        workers = self._best_known
+        return (
+            now.left / self._rates[workers]
+            if workers in self._rates
+            else now.left * now.item_seconds / workers
+        )

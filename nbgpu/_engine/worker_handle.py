@@ -34,12 +34,14 @@ class Outcomes(NamedTuple):
 
 
 class Supervisor(Protocol):
-    """What a handle needs of the `Dispatcher`. The `on_...` methods are only ever passed to `post`."""
+    """What others need of the `Dispatcher`. The `on_...` methods are only ever passed to `post`."""
 
     calls: dict[int, Call]
 
     def post(self, handler: Callable[..., None], *args: object) -> None:
         """Have the engine's thread call this."""
+
+    def start_workers(self) -> None: ...
 
     def on_report(self, process: "WorkerHandle", report: m.Report, outcomes: Outcomes) -> None: ...
 

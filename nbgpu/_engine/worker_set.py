@@ -54,6 +54,11 @@ class WorkerSet:
         return all(slot in residents and residents[slot].is_ready for slot in range(self.size))
 
     @property
+    def are_cold(self) -> bool:
+        """Whether none has run an item yet. Any thread may ask."""
+        return not any(process.has_run_items for process in self.processes)
+
+    @property
     def busy(self) -> int:
         """How many have a batch. Any thread may ask."""
         return sum(process.call is not None for process in self.processes)

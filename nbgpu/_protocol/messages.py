@@ -112,6 +112,7 @@ class WarmUp(NamedTuple):
     context: Context
     imports: tuple[str, ...]
     uses_gpu: bool
+    is_added: bool = True  # the pool could do without this worker
 
 
 class Threads(NamedTuple):

@@ -81,11 +81,12 @@ class Search:
         seed = seeds.choose_seed(options["seed"])
         results._seed = seed and seeds.after(seed, len(study.get_trials(deepcopy=False)))
         results._labels, results._style = self._labels, work.runner.style
-        request = Request(work, options, None, results._seed, goes_on=True, is_batched=False)
+        total = None if limits.trials == math.inf else int(limits.trials)
+        request = Request(work, options, None, results._seed, total, goes_on=True, is_batched=False)
         with studies.sent_as_stand_in(study):
             self._feed.open(pool.engine(), request)  # An index needs no packing.
         self._call = self._feed.call
-        self._call.total = None if limits.trials == math.inf else int(limits.trials)
+        self._call.total = total
         remember(results)
 
     def run(self) -> None:

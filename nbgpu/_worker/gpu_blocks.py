@@ -39,7 +39,7 @@ class GpuBlocks:
     ) -> None:
         self.blocks = blocks
         self._memories, self._buffers, self._is_checked = memories, buffers, is_checked
-        with threads():
+        with threads(), buffers.together():
             earlier = {number: self._open(number, block) for number, block in blocks.items()}
         self._prepare_checksums()
         self._sums = self._read()
@@ -67,16 +67,17 @@ class GpuBlocks:
     def renew(self, numbers: Collection[int], written: Collection[int]) -> None:
         """Give these blocks their first content again. One that something still views is replaced."""
         replaced = []
-        for (number, block), address in zip(self.blocks.items(), self._addresses, strict=True):
-            if number not in numbers:
-                continue
-            memory = self._memories[number]
-            if memory.is_held or memory.address != address or memory.storage().nbytes() != block.size:
-                del self._memories[number], memory
-                self._memories[number] = self._buffers.open(block)
-                replaced.append(number)
-            elif number in written:
-                self._buffers.refill(memory, block)
+        with self._buffers.together():
+            for (number, block), address in zip(self.blocks.items(), self._addresses, strict=True):
+                if number not in numbers:
+                    continue
+                memory = self._memories[number]
+                if memory.is_held or memory.address != address or memory.storage().nbytes() != block.size:
+                    del self._memories[number], memory
+                    self._memories[number] = self._buffers.open(block)
+                    replaced.append(number)
+                elif number in written:
+                    self._buffers.refill(memory, block)
         if replaced:
             self._prepare_checksums()
             self._sums.update({number: total for number, total in self._read().items() if number in replaced})

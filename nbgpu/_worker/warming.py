@@ -1,4 +1,4 @@
-"""Does the slow parts of a first item ahead of it, in a worker that joins a running call."""
+"""Does the slow parts of a first item ahead of it, in a worker that is to join a call."""
 
 import contextlib
 import importlib
@@ -21,9 +21,9 @@ def hidden_imports() -> tuple[str, ...]:
 
 def warm_up(request: WarmUp, gpus: Sequence[int]) -> None:
     """Import the modules while the driver starts the GPUs. What fails here is left for an item to meet."""
-    # If the host's memory runs out, Linux is to kill this worker and not the notebook.
-    with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
-        score.write("1000")
+    if request.is_added:  # If the host's memory runs out, Linux is to kill this worker and not the notebook.
+        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "w") as score:
+            score.write("1000")
     starting = threading.Thread(target=_start, args=(gpus if request.uses_gpu else (),), daemon=True)
     starting.start()
     for name in request.imports:

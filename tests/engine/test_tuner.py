@@ -18,10 +18,10 @@ class Machine:
         self.start, self.shown = start, shown
         self.tuner, self.ready_at, self.now = Tuner(gpus), [0.0] * gpus, 0.0
 
-    def call(self, items):
+    def call(self, items, wave=0):
         """Gives the speed-up over one worker, and the numbers of workers on the way."""
         tuner, began, pending, running, warm = self.tuner, self.now, items, {}, set()
-        tuner.begin(len(self.ready_at))
+        tuner.begin(len(self.ready_at), wave)
         counts, steady, latest, plain = [tuner.count], (0, 0.0), 0.0, 0.0
         while pending or running:
             self.ready_at += [self.now + self.start] * (tuner.count - len(self.ready_at))
@@ -78,6 +78,21 @@ def test_many_short_calls_of_the_same_work_gain_in_the_end():
 def test_a_dozen_items_get_workers_for_two_even_turns():
     machine = Machine(0.7, 0.5)
     assert machine.call(12)[1] == [1, 6]
+
+
+def test_a_call_that_comes_with_a_wave_has_it_at_once_and_gives_it_back_if_it_is_of_no_use():
+    assert Machine(0.7, 0.1).call(28, wave=7)[1] == [1, 7]
+    counts = Machine(0.04, 0.97).call(250, wave=8)[1]
+    assert counts[1] == 8 and counts[-1] == 1
+
+
+@pytest.mark.parametrize(("left", "warming", "grows"), [(8, 0, False), (24, 0, True), (24, 2, False)])
+def test_a_warm_pool_gets_no_worker_that_would_be_the_last_to_finish(left, warming, grows):
+    tuner = Tuner(1)
+    tuner.count = 5
+    tuner.begin(5)
+    tuner.decide(Situation(left, left, 0.7, False, None, 5, 16, warming))
+    assert (tuner.count > 5) == grows
 
 
 def test_a_short_call_starts_no_worker():

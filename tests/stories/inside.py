@@ -22,6 +22,10 @@ def free_host_memory(size):
     return _set("nbgpu._devices.host_memory", "available", f"lambda: {size}")
 
 
+def notebook_uses_a_gpu(verdict):
+    return _set("nbgpu._devices", "has_context", f"lambda index: {verdict}")
+
+
 def cgroups_in(folder):
     """Has nbgpu read its container's limits in `folder`, whose file `own` stands for /proc/self/cgroup."""
     return f"""

@@ -21,7 +21,7 @@ def kernel(tmp_path_factory):
 def notebook(kernel, tmp_path):
     kernel.folder = tmp_path
     kernel.run(f"import os\nos.chdir({str(tmp_path)!r})\n{inside.end_added_workers_after(60)}")
-    kernel.run(inside.free_host_memory(2**36))
+    kernel.run(f"{inside.free_host_memory(2**36)}\n{inside.notebook_uses_a_gpu(False)}")
     machine(kernel, gpus=1, cores=4)
     return kernel
 
@@ -65,6 +65,51 @@ scores = []""")
     )
     assert notebook.value("scores") == [0, 1, 4, 9, 16] and len(set(marks.pids("begun"))) == 5
     assert "nbgpu:" not in cell.text
+
+
+# Pickling it takes until the pool has `count` workers, or for `seconds`.
+SLOW_TO_SEND = """
+import time, nbgpu
+class Slow:
+    def __reduce__(self):
+        deadline = time.monotonic() + seconds
+        while len(nbgpu.default_pool().status()) < count and time.monotonic() < deadline:
+            time.sleep(0.01)
+        seen.append(len(nbgpu.default_pool().status()))
+        return int, ()
+seen = []
+"""
+
+
+@pytest.mark.parametrize(("items", "count"), [(3, 3), (6, 3), (40, 4)])
+def test_a_first_call_has_its_workers_start_while_it_is_prepared(notebook, items, count):
+    notebook.run(f"{inside.notebook_uses_a_gpu(True)}\n{SLOW_TO_SEND}\ncount, seconds = {count}, 20")
+    notebook.run(f"r = nbgpu.map(lambda item: item + 1, [Slow() for _ in range({items})])")
+    assert notebook.value("list(r)") == [1] * items and notebook.value("set(seen)") == {count}
+
+
+@pytest.mark.parametrize(
+    "before",
+    [
+        inside.notebook_uses_a_gpu(False),
+        "nbgpu.map(abs, [0])",
+        "card.processes[1], card.computing[1] = 2**30, 40; card.processes[os.getpid()] = 0",
+        "card.processes[1] = card.total - 2**32",
+    ],
+    ids=["no GPU work", "a later call", "someone computes", "little is free"],
+)
+def test_when_no_worker_starts_ahead_of_a_call(notebook, before):
+    notebook.run(f"{inside.notebook_uses_a_gpu(True)}\n{SLOW_TO_SEND}\ncount, seconds = 2, 0.2\n{before}")
+    notebook.run("nbgpu.map(lambda item: item + 1, [Slow(), Slow(), Slow()])")
+    assert notebook.value("set(seen)") == {1}
+
+
+def test_workers_that_started_for_a_call_that_never_came_end_by_themselves(notebook):
+    notebook.run(f"{inside.notebook_uses_a_gpu(True)}\n{SLOW_TO_SEND}\ncount, seconds = 2, 20")
+    notebook.run(f"import threading\n{inside.end_added_workers_after(1)}")
+    assert notebook.attempt("nbgpu.map(lambda item: item, [Slow(), threading.Lock()])").error
+    assert notebook.value("seen[0]") == 2
+    wait_until(lambda: workers(notebook) == 1)
 
 
 @pytest.mark.parametrize(("gpus", "cores"), [(2, 6), (8, 16)])

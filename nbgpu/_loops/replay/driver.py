@@ -23,6 +23,7 @@ from nbgpu._loops.conflicts import Conflict, Remedy, transfer_conflict
 from nbgpu._loops.divide.catching import for_handlers
 from nbgpu._loops.divide.division import NAME_THE_VARIABLES
 from nbgpu._loops.divide.program import Program
+from nbgpu._loops.placeholders import READERS
 from nbgpu._loops.records import FileReport, Record
 from nbgpu._loops.replay.checks import RoundChecks
 from nbgpu._loops.replay.file_turn import FileTurn
@@ -73,8 +74,10 @@ class Round:
         # Bookkeeping needs the values where the loop had them.
         placed = with_defaults(options, to=options["to"] or devices.GPU_TYPE)
         self._feed = feed = PassFeed(results)
+        left, reads_data = loop.length and loop.length - self._start, READERS in loop.namespace
+        request = Request(work, placed, None, progress.seed, left, reads_data, goes_on=True)
         try:
-            packer = feed.open(loop.pool.engine(), Request(work, placed, None, progress.seed, goes_on=True))
+            packer = feed.open(loop.pool.engine(), request)
         except (TransferError, MemoryError) as error:
             raise transfer_conflict(error, Remedy.PLAIN_LOOP) from None
         if packer.graph.dynamic and not loop.why_strict:

@@ -4,10 +4,11 @@ A worker opens the same block again whenever an item has written to it. So a `Bu
 the second time quick: the imported IPC handles, and an untouched copy on the GPU of what came by the host.
 """
 
+import contextlib
 import functools
 import itertools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from nbgpu import _devices as devices
@@ -135,6 +136,19 @@ class BufferCache:
         self._gpu = gpu
         self._opened: set[Block] = set()
         self._room: dict[int, int] = {}  # for second copies, on each GPU
+        self._copying: set[int] | None = None  # inside `together`, the GPUs that have copies queued
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """Wait for the copies on a GPU only once. On a shared GPU, each wait lasts until the next turn."""
+        self._copying = copying = set[int]()
+        try:
+            yield
+        finally:
+            self._copying = None
+            for gpu in copying:
+                with devices.memory.on(gpu):
+                    devices.memory.finish_copies()
 
     def device_of(self, block: Block) -> int | None:
         """The GPU on which it opens a block, or None for the host."""
@@ -194,7 +208,10 @@ class BufferCache:
                 devices.memory.to_host(gpu, target, source, block.size)
             else:
                 devices.memory.copy(target, source, block.size)
-                devices.memory.finish_copies()
+                if self._copying is None:
+                    devices.memory.finish_copies()
+                else:
+                    self._copying.add(gpu)
 
     def _download(self, block: Block) -> Block:
         """Copy a block to the host from the GPU on which it was exported, which is another of our own."""
