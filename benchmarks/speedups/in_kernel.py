@@ -23,7 +23,8 @@ Record = dict[str, Any]
 
 LONGER = 10  # times the usual length
 _LIMIT = 60  # seconds for a cell of the usual length
-_SAVE = "from benchmarks.speedups.values import flat as _flat; np.save('.values.npy', _flat({}))"
+# As `values.flat`. To import that would give the notebook a module of its own, which the cells do not have.
+_SAVE = "np.save('.values.npy', np.concatenate([np.asarray(each, np.float32).ravel() for each in {}]))"
 
 
 def measure(rows: list[str], cores: int, options: Namespace, gpu: str | None) -> Iterator[Record]:
