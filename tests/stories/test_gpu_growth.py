@@ -59,6 +59,20 @@ def test_a_library_that_starts_cuda_as_it_is_imported_is_left_to_the_workers(not
     assert (one, has_gpu) == (1, True) and eager == asking == worker
 
 
+def test_the_workers_of_a_first_call_have_started_cuda_before_their_items(notebook, marks):
+    notebook.run("""%gpu_pool stop
+import nbgpu, time
+torch.ones(1, device="cuda")
+class SlowToSend:
+    def __reduce__(self):
+        time.sleep(0.3)
+        return int, ()""")
+    notebook.run("""%%gpu_map item in [SlowToSend() for _ in range(3)] -o r
+mark("begun"), until("begun", 3)
+torch._C._cuda_hasPrimaryContext(0)""")
+    assert notebook.value("list(r)") == [True] * 3
+
+
 def test_the_next_cell_has_the_memory_that_the_grown_pool_held(notebook, marks):
     notebook.run("""free = torch.cuda.mem_get_info()[0]
 weights = torch.ones(free // 8, dtype=torch.uint8, device="cuda")
