@@ -114,7 +114,9 @@ def test_auto_stays_at_one_worker_for_items_that_fill_the_gpu(notebook):
 def fill(i):
     held = torch.empty(size, dtype=torch.uint8, device="cuda"); time.sleep(0.3)
     return nbgpu.worker().count
-with nbgpu.Pool(per_gpu="auto") as pool: counts = pool.map(fill, range(14))""")
+with nbgpu.Pool(per_gpu="auto") as pool:
+    pool.map(abs, [0])  # A pool's first call begins with several workers, before anything is known.
+    counts = pool.map(fill, range(14))""")
     assert notebook.value("set(counts)") == {1}
 
 
