@@ -1,5 +1,6 @@
 """A `ResultList` as the rows of a table."""
 
+import functools
 from collections import Counter
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -12,6 +13,7 @@ from nbgpu._tracking.targets import spread, unpacked
 Running = Mapping[int, tuple[int, float]]
 """The worker of each running item, and its seconds so far."""
 
+_ROWS_OF_A_TABLE = 64
 _NAMED_REASONS = {each.reason for each in (CANCELLED, INTERRUPTED, PRUNED)}
 
 
@@ -34,6 +36,7 @@ def result_rows(results: ResultList, running: Running = MappingProxyType({})) ->
     """The view from which the display draws its table and curves. The call may go on filling the list."""
     tracker, total = results._tracker, len(results)
 
+    @functools.lru_cache(_ROWS_OF_A_TABLE)  # Each may copy a large item, and is drawn as HTML and as text.
     def row(position: int) -> Row:
         state, history = status(results, position), tracker.histories.get(position)
         if state == "done" and position in results._errors and position not in running:
