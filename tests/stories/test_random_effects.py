@@ -27,12 +27,12 @@ def run(loop, how):
     "Give all that the cell has printed, logged and left."
     shutil.rmtree("d", ignore_errors=True); os.mkdir("d")
     for name in ["shared", *(f"old{k}" for k in range(7))]: put(name, name)
-    globals().update(out=[], total=0, a=0, b=[0], k=None, caught=None)
+    globals().update(out=[], total=0, step=0, a=0, b=[0], k=None, caught=None)
     printed, log.handlers = io.StringIO(), [logging.StreamHandler(logged := io.StringIO())]
     with contextlib.redirect_stdout(printed), contextlib.redirect_stderr(io.StringIO()):
         exec(loop, globals()) if how is None else get_ipython().run_cell_magic("gpu_map", how, loop)
     files = {p.as_posix(): p.is_file() and p.read_text() for p in pathlib.Path("d").rglob("*")}
-    return printed.getvalue(), logged.getvalue(), files, out, total, caught
+    return printed.getvalue(), logged.getvalue(), files, out, total, step, caught
 """
 # Holds a process up around the system calls of the code for files, as a busy machine does now and then.
 JITTER = """
@@ -64,6 +64,8 @@ STATEMENTS = [
     "a = f({n})",
     "b = [f({n})]",
     "total += f({n})",
+    "step += 1",
+    "step += 1; a = f(step)",
     "out.append(f({n}))",
     "put({file}, {n})",
     "put({file}, {n}, 'a')",
@@ -87,7 +89,7 @@ STATEMENTS = [
     "if {test}: raise ValueError",
 ]
 PARTS = {
-    "n": ["k", "k", "a", "b[0]", "total", "len(out)"],
+    "n": ["k", "k", "a", "b[0]", "total", "step", "len(out)"],
     "file": [
         "f'new{k}'",
         "f'new{k}'",

@@ -29,12 +29,12 @@ def _outside(block: list[ast.stmt], loop: ast.For) -> Iterator[ast.AST]:
 
 
 def for_handlers(plan: LoopPlan, read: Set[str] | None) -> LoopPlan:
-    """The plan of a loop that must keep these names up to date, since any pass or step may be its last."""
-    if read is None:
-        return plan
-    names = read & plan.results
+    """The plan of a loop that keeps its counters and these names up to date, as any step may be its last."""
+    names = plan.results & {*plan.counters, *(read or ())}
     steps = [
         step._replace(names=tuple(sorted({*step.names, *names}))) if step.is_exposed else step
         for step in plan.steps
     ]
-    return plan._replace(steps=tuple(steps), always_bound=plan.always_bound - names, is_caught=True)
+    return plan._replace(
+        steps=tuple(steps), always_bound=plan.always_bound - names, is_caught=read is not None
+    )

@@ -251,14 +251,15 @@ class Round:
         try:
             self.has_broken = replayer.replay(record, current.targets, done, before_event)
         except BaseException:
-            progress.half_done = index if replayer.has_begun else None
+            self._note_unfinished(current)
             raise
         finally:
             tracked.running = outer
         self._loop.remarks.has_drawn |= record.get("has_drawn", False)
         if current.failure and not self.has_broken:
-            progress.half_done = index if replayer.has_begun else None
-            return
+            if not (self._plan.is_caught or replayer.has_begun):  # Its next run will count again.
+                self._loop.namespace.update(zip(self._plan.counters, current.counters, strict=True))
+            return self._note_unfinished(current)
         after = self._reader.key_of(current.targets) if replayer.has_patched else current.key
         progress.note_applied(index, current.key, after, has_broken=self.has_broken)
         progress.changed.update(dict.fromkeys(record["changed"], index))
@@ -270,6 +271,11 @@ class Round:
             generator_objects.put_state(replayer.patcher.object_at(path), state)
             self._drawn_from.discard(path)
         self._loop.streams = replayer.streams
+
+    def _note_unfinished(self, current: Pass) -> None:
+        """Tell `--resume` whether a pass that has ended in an error has had a part of its effect."""
+        has_begun = self._replayer.has_begun or self._reader.has_counted_since(current)
+        self._loop.progress.half_done = current.index if has_begun else None
 
     def _stop(self) -> None:
         """End the call. After a failure, running passes finish: `--resume` can use them."""

@@ -218,9 +218,13 @@ class PassReader:
         if current.is_overwritten and (needed := self._needed_by_bookkeeping(current)):
             reason = f"the input puts each item into the same `{needed}`, which the bookkeeping needs later"
             raise Conflict(reason, [needed], advice=_YIELD_A_COPY)
+        if not follows_gap and self.has_counted_since(current):
+            raise self._chain(self._program.plan.counters[0])
+
+    def has_counted_since(self, current: Pass) -> bool:
+        """Whether the notebook's counters differ from those with which a pass begins."""
         names = self._program.plan.counters
-        if names and not follows_gap and counter_key(map(self._namespace.get, names)) != current.counter_key:
-            raise self._chain(names[0])
+        return bool(names) and counter_key(map(self._namespace.get, names)) != current.counter_key
 
     def confirm_input(self, current: Pass | None) -> None:
         """Raise unless the input, read only now, gives this pass; or for None, no more."""
