@@ -173,6 +173,14 @@ class Autoscaler:
         """End the workers that are not to take part in a call whose names last."""
         self._shrink(self._base if self._growth is Growth.WITHOUT_STATE else self._workers.size)
 
+    def kill_from(self, slot: int) -> None:
+        """End the added workers from this slot on at once, as their memory cannot wait for their items."""
+        if not self._needs_its_workers:
+            self._shrink(slot)
+            for process in self._workers.residents.values():
+                if process.slot >= max(slot, self._base) and not process.is_terminated:
+                    process.terminate()
+
     def start_over(self) -> None:
         """For a restart: the default pool begins with its first workers again."""
         if self._growth is Growth.WITHOUT_STATE:
@@ -264,11 +272,9 @@ class Autoscaler:
         """End an added worker if memory is running out. Say whether items are waiting for room."""
         workers, last = self._workers, self._workers.kept - 1
         if room.is_short(reading.host):  # The system would kill a process next, and not wait for its item.
-            staying = [each for each in workers.residents.values() if not each.is_terminated]
-            process = max(staying, key=lambda each: each.slot, default=None)
-            if process is not None and process.slot >= self._base:
-                self._shrink(process.slot)
-                process.terminate()
+            staying = [slot for slot, each in workers.residents.items() if not each.is_terminated]
+            if max(staying, default=0) >= self._base:
+                self.kill_from(max(staying))
         elif last >= self._base and not workers.has_leavers:
             places = self._places(workers.kept)
             slots = range(self._base, workers.kept)

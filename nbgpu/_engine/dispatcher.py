@@ -139,6 +139,10 @@ class Dispatcher:
             self._autoscaler.settle()
         self._arrange()
 
+    def end_added_workers(self) -> None:
+        if self._autoscaler:
+            self._autoscaler.kill_from(0)
+
     def restart(self, error: BaseException) -> None:
         """End every call with `error`, and replace every worker."""
         for call in list(self.calls.values()):

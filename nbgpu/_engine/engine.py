@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from queue import Empty, SimpleQueue
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 from nbgpu._backends.interface import Backend
@@ -17,9 +17,11 @@ from nbgpu._engine.outlook import Outlook
 from nbgpu._engine.stopping import EXIT_TIMEOUT
 from nbgpu._util.errors import Error
 
+_DYING = 20.0  # seconds; the driver frees one process's memory at a time
+
 
 class Engine:
-    """A pool's thread, and the methods that post to it. None of them waits, but for `join`."""
+    """A pool's thread, and the methods that post to it. Only two of them wait, and say so."""
 
     def __init__(self, backend: Backend, lasting: Lasting, *, growth: Growth = Growth.NEVER) -> None:
         self.backend = backend
@@ -70,8 +72,8 @@ class Engine:
 
     @property
     def takes_outlook(self) -> bool:
-        """Whether `expect` would lead to anything."""
-        return self._growth is not Growth.NEVER and self.workers.are_cold
+        """Whether `expect` would lead to anything. No worker is to replay setup steps on a mere guess."""
+        return self._growth is not Growth.NEVER and self.workers.are_cold and not self.lasting.steps
 
     def expect(self, outlook: Outlook) -> None:
         """Tell of a call that is soon to be submitted."""
@@ -117,6 +119,20 @@ class Engine:
         """Prepare the workers for calls that leave something in them: those are to stay as they then are."""
         self._post(self._dispatcher.settle)
 
+    def end_added_workers(self) -> bool:
+        """Kill the workers that the pool has added, and wait for their memory. Say whether any has gone.
+
+        Their items run again.
+        """
+        base, before = len(self.backend.assignments), len(self.workers.residents)
+        if self._growth is Growth.NEVER or before <= base:
+            return False
+        self._post(self._dispatcher.end_added_workers)
+        deadline = monotonic() + _DYING
+        while len(self.workers.residents) > base and monotonic() < deadline:
+            sleep(0.01)
+        return len(self.workers.residents) < before
+
     def restart(self) -> None:
         self._post(self._dispatcher.restart, Error("The pool was restarted before this call had finished."))
 
@@ -129,6 +145,7 @@ class Engine:
         self._post(self._refuse_calls, Error("The pool was stopped before this call had finished."))
 
     def join(self, seconds: float | None = None) -> bool:
+        """Wait for the thread's end, and say whether it has come."""
         if threading.current_thread() is not self._thread:
             self._thread.join(seconds)
         return not self._thread.is_alive()

@@ -97,6 +97,21 @@ i""")
     assert notebook.value("list(r)") == [0, 1, 2] and marks.count("begun") > 3
 
 
+def test_bookkeeping_gets_the_memory_that_added_workers_hold(notebook, marks):
+    notebook.run("""size = int(torch.cuda.mem_get_info()[0] * 0.2)
+def work(i):
+    held = torch.empty(size, dtype=torch.uint8, device="cuda")
+    mark("begun"), until("begun", 3), time.sleep(0.5 * i)
+    return i
+large = torch.zeros(1, dtype=torch.uint8, device="cuda")""")
+    notebook.run("""%%gpu_map --strict
+for i in range(3):
+    y = work(i)
+    large = torch.tile(large[:1] + y, [3 * size * (i == 0) + 1])""")
+    assert notebook.value("large.tolist()") == [3] and marks.count("begun") > 3
+    notebook.run("torch.cuda.empty_cache()")
+
+
 def test_it_does_not_grow_while_another_program_computes(notebook, marks):
     code = "import torch\nx = torch.ones(64, 64).cuda(); print(flush=True)\nwhile True: (x @ x).sum().item()"
     with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as other:

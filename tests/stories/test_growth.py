@@ -81,11 +81,14 @@ seen = []
 """
 
 
-@pytest.mark.parametrize(("items", "count"), [(3, 3), (6, 3), (40, 4)])
-def test_a_first_call_has_its_workers_start_while_it_is_prepared(notebook, items, count):
+@pytest.mark.parametrize(("gpus", "items", "count"), [(1, 6, 3), (2, 40, 4)])
+def test_a_first_call_has_its_workers_start_while_it_is_prepared(notebook, gpus, items, count):
+    machine(notebook, gpus=gpus, cores=4)
     notebook.run(f"{inside.notebook_uses_a_gpu(True)}\n{SLOW_TO_SEND}\ncount, seconds = {count}, 20")
     notebook.run(f"r = nbgpu.map(lambda item: item + 1, [Slow() for _ in range({items})])")
     assert notebook.value("list(r)") == [1] * items and notebook.value("set(seen)") == {count}
+    places = notebook.value("[each.gpu for each in nbgpu.default_pool().status()]")
+    assert places == [slot % gpus for slot in range(count)]
 
 
 @pytest.mark.parametrize(
@@ -93,10 +96,11 @@ def test_a_first_call_has_its_workers_start_while_it_is_prepared(notebook, items
     [
         inside.notebook_uses_a_gpu(False),
         "nbgpu.map(abs, [0])",
+        "%gpu_pool --per-gpu auto\nget_ipython().run_cell_magic('gpu_setup', '', 'model = 1')",
         "card.processes[1], card.computing[1] = 2**30, 40; card.processes[os.getpid()] = 0",
         "card.processes[1] = card.total - 2**32",
     ],
-    ids=["no GPU work", "a later call", "someone computes", "little is free"],
+    ids=["no GPU work", "a later call", "setup steps", "someone computes", "little is free"],
 )
 def test_when_no_worker_starts_ahead_of_a_call(notebook, before):
     notebook.run(f"{inside.notebook_uses_a_gpu(True)}\n{SLOW_TO_SEND}\ncount, seconds = 2, 0.2\n{before}")
@@ -252,6 +256,34 @@ r = []""")
     cell = notebook.run("%%gpu_map --strict\nfor i in range(6):\n    r.append(work(i))")
     assert notebook.value("r, open('log.txt').read()") == (list(range(6)), "0 1 2 3 4 5 ")
     assert cell.stdout == "".join(f"pass {i}\n" for i in range(6))
+
+
+# As a tensor, it needs more memory to be added to than the notebook has beside added workers.
+LARGE = f"""
+class Large(list):
+    def __add__(self, other):
+        if len(self) == 2 and len(nbgpu.default_pool().status()) > 1:
+            mark("lacked")
+            {OUT_OF_MEMORY}
+        return Large([*self, *other])
+def work(i):
+    mark("begun"), until("begun", 4), i < 3 or until("lacked")
+    return [i]
+features, seen = Large(), []
+"""
+
+
+def test_bookkeeping_that_lacks_memory_gets_that_of_the_added_workers(notebook, marks):
+    notebook.run(LARGE)
+    notebook.run("%%gpu_map\nfor i in range(4):\n  y = work(i)\n  seen.append(i)\n  features = features + y")
+    assert notebook.value("list(features), seen") == ([0, 1, 2, 3],) * 2 and marks.count("lacked") == 1
+
+
+def test_bookkeeping_that_may_have_had_an_effect_is_not_repeated(notebook, marks):
+    notebook.run(f"{LARGE}\nnumbers = list(range(9))")
+    line = "features = features + [numbers.pop(), *y][1:]"
+    cell = notebook.fail(f"%%gpu_map\nfor i in range(4):\n  y = work(i)\n  {line}")
+    assert "out of memory" in cell.message and notebook.value("len(numbers)") == 6
 
 
 def test_an_item_that_began_alone_takes_turns_at_a_file_with_those_that_join(notebook, marks):

@@ -45,6 +45,7 @@ class Step:
     may_print: bool = False
     may_use_files: bool = False
     has_effects: bool = True  # on variables or on anything else but the screen
+    is_repeatable: bool = False  # where it has lacked memory, it has had no effect
     place: CodeType | None = None  # of an assignment on both sides: gives the object that it writes to
     lookup: CodeType | None = None  # as of `scores[name]`, which may add a key before an operand raises
 
@@ -153,6 +154,7 @@ class Program:
             is_tried=any(map(handles_errors, around)),
             source=min(sources or changed or needed, default=""),
             only_binds=statement in roles.echoes,
+            is_repeatable=self._has_its_effect_last(operands.template),
         )
         managers = [item.context_expr for each in around if isinstance(each, ast.With) for item in each.items]
         lookup, count = operands.lookup()
@@ -165,6 +167,20 @@ class Program:
             call = f"try: {call}\nexcept: PASS.cut_short({number}, lambda: first); raise"
         first = ast.List(parts.elts[:count], ast.Load())
         return syntax.at(statement, call, parts=ast.copy_location(parts, statement), first=first)
+
+    def _has_its_effect_last(self, template: ast.stmt) -> bool:
+        """Whether it only stores a value that operators and libraries' functions compute."""
+        match template:
+            case ast.Assign([_], value) | ast.AugAssign(_, _, value):
+                parts = [value]
+            case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), method), parts)) if method in _KEEPERS:
+                if self._survey.kind(name) is not VariableKind.CONTAINER:
+                    return False
+            case _:
+                return False
+        callees = (syntax.root(each.func) for each in syntax.walk(*parts) if isinstance(each, ast.Call))
+        is_import = (self._survey.kind(name) is VariableKind.IMPORT for name in callees)
+        return all(is_import) and not syntax.names_bound(*parts)
 
     def _mirror(self, statement: Any, later: list[ast.stmt]) -> list[ast.stmt]:
         (target,) = statement.targets

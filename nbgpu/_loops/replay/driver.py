@@ -91,7 +91,8 @@ class Round:
         self._variables = WorkVariables(program, loop.namespace, feed.uses.variables)
         if self._reader.is_live:  # Otherwise it can wait until the workers have something to do.
             self._variables.begin()
-        self._replayer = Replayer(program, loop.namespace, self._variables, call.placement.chosen_device)
+        gpu, make_room = call.placement.chosen_device, call.engine.end_added_workers
+        self._replayer = Replayer(program, loop.namespace, self._variables, gpu, make_room)
         if progress.folder is not None:
             self._open_folder(progress.folder, work)
         if not self._start:

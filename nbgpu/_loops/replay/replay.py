@@ -13,6 +13,7 @@ from collections.abc import Callable, Container, Mapping
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from nbgpu import _devices as devices
 from nbgpu._checkpoint.keys import keys_of
 from nbgpu._loops import surroundings
 from nbgpu._loops.conflicts import Conflict, LateConflict, Remedy
@@ -57,10 +58,18 @@ class ReplayedPass(NamedTuple):
 
 
 class Replayer:
-    """Applies the records of one round: binds their names, patches the objects, and runs their steps."""
+    """Applies the records of one round: binds their names, patches the objects, and runs their steps.
+
+    `make_room` ends the workers that the pool can do without, and says whether there were any.
+    """
 
     def __init__(
-        self, program: Program, namespace: dict[str, Any], variables: WorkVariables, gpu: int | None
+        self,
+        program: Program,
+        namespace: dict[str, Any],
+        variables: WorkVariables,
+        gpu: int | None,
+        make_room: Callable[[], bool],
     ) -> None:
         self.has_begun = False  # a step of the latest pass has been done
         self.has_patched = False  # the latest pass has changed one of the notebook's objects in place
@@ -71,6 +80,7 @@ class Replayer:
         self.patcher = Patcher(namespace, variables, gpu)
         self._program, self._division = program, program.division
         self._namespace, self._variables, self._gpu = namespace, variables, gpu
+        self._make_room = make_room
         plan, survey = program.plan, self._division.survey
         # A step finds the worker's value of a copied or lasting name, but the notebook keeps its own.
         sent = {name for step in plan.steps for name in step.names} | plan.read_by_functions
@@ -270,7 +280,7 @@ class Replayer:
             if seeding:
                 seeding.begin(namespace)
             if step.place is None:
-                exec(step.code, namespace)
+                self._execute(step)
             else:
                 with self._variables.patching(eval(step.place, namespace), step.name):
                     exec(step.code, namespace)
@@ -292,6 +302,15 @@ class Replayer:
         self._has_output = self._has_output or self._keeps_output(step)
         jump: str | None = namespace[JUMP]
         return jump
+
+    def _execute(self, step: Step) -> None:
+        """Run a step's code, and once more if added workers have had the memory that it needs."""
+        try:
+            return exec(step.code, self._namespace)
+        except Exception as error:
+            if not (step.is_repeatable and devices.is_out_of_memory(error) and self._make_room()):
+                raise
+        return exec(step.code, self._namespace)
 
     def _keeps_output(self, step: Step) -> bool:
         """Whether a step has written what would be there twice if the pass ran again."""
