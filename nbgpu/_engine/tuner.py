@@ -35,7 +35,7 @@ _STARTING = 1.0  # seconds until a new worker takes an item
 _WAKING = 0.4  # likewise for one that rests, and only needs its copy of the variables
 _EACH_START = 0.09  # seconds by which each new worker holds up the others
 _WORTH_A_TRIAL = 8.0  # seconds of work left, for more workers on a GPU that seems full
-_TRIAL_SHARE = 0.2  # of the work left, that a trial of fewer workers may take
+_TRIAL_SHARE = 0.2  # of the work left and that of earlier calls, which a trial of fewer workers may take
 
 
 class Situation(NamedTuple):
@@ -147,7 +147,8 @@ class Tuner:
         if best != count:
             return best
         trial = 2 * max(count / rates[count], _SHORTEST_SAMPLE)  # The running items must end first.
-        if count == base or trial > _TRIAL_SHARE * self._seconds_left(now):
+        left = self._seconds_left(now)
+        if count == base or trial > min(_TRIAL_SHARE * (left + self._spent_before), left / 2):
             return None
         if not self._is_known(base):
             return base if (now.load or 0) >= _FULL_LOAD else None

@@ -86,6 +86,11 @@ def test_a_call_that_comes_with_a_wave_has_it_at_once_and_gives_it_back_if_it_is
     assert counts[1] == 8 and counts[-1] == 1
 
 
+def test_calls_that_are_each_too_short_for_a_trial_of_one_worker_get_one_together():
+    machine = Machine(0.04, 0.97, start=0)
+    assert [machine.call(100, wave=8)[1], machine.call(100)[1], machine.call(100)[1]] == [[1, 8], [8, 1], [1]]
+
+
 @pytest.mark.parametrize(("left", "warming", "grows"), [(8, 0, False), (24, 0, True), (24, 2, False)])
 def test_a_warm_pool_gets_no_worker_that_would_be_the_last_to_finish(left, warming, grows):
     tuner = Tuner(1)
