@@ -11,7 +11,8 @@ Record = dict[str, Any]
 
 METHOD = """\
 A speed-up is the plain cell's time divided by the other's, so more is better. Each was measured once, and
-its values were checked against the plain cell's. The models have random weights;
+its values were checked against the plain cell's. On a virtual machine the plain cell's own time can vary by a
+third or more, as the two tables show, and each of its row's figures with it. The models have random weights;
 [cases.py](../benchmarks/speedups/cases.py) has the cells.
 
 Each loop has a new Jupyter kernel, which begins with `%load_ext nbgpu` and sets no option. It imports its
@@ -19,7 +20,8 @@ libraries, builds the model and runs a short loop to warm up. Once all its proce
 whatever nbgpu prepares in the background is done, it runs the plain cell. Then comes the same cell under
 a bare `%%gpu_map`: the first call, which starts the workers, and at once again. The heading form and
 `nbgpu.map` follow in that warm pool. Where a cell has two figures, they are those of a call and of the
-next. Fewer cores are set by the CPU affinity of all the processes.
+next. "Workers" are those that the pool has after the first call and the next, resting ones too. Fewer cores are
+set by the CPU affinity of all the processes.
 
 joblib is tuned by hand. Its warm workers have each built the model and the data, read their own part of a
 data set, and get one chunk of the items. The number of workers, in brackets, did best in a short trial of
