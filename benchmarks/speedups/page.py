@@ -20,8 +20,8 @@ libraries, builds the model and runs a short loop to warm up. Once all its proce
 whatever nbgpu prepares in the background is done, it runs the plain cell. Then comes the same cell under
 a bare `%%gpu_map`: the first call, which starts the workers, and at once again. The heading form and
 `nbgpu.map` follow in that warm pool. Where a cell has two figures, they are those of a call and of the
-next. "Workers" are those that the pool has after the first call and the next, resting ones too. Fewer cores are
-set by the CPU affinity of all the processes.
+next. "Workers" are those that the pool has after the first call and the next, resting ones too. Fewer
+cores are set by the CPU affinity of all the processes.
 
 joblib is tuned by hand. Its warm workers have each built the model and the data, read their own part of a
 data set, and get one chunk of the items. The number of workers, in brackets, did best in a short trial of
