@@ -98,7 +98,7 @@ def _prepare(engine: Engine, request: Request, sink: ResultSink) -> tuple[CallHa
     body = work.body.code if work.body else work.function
     if engine.takes_outlook and _is_likely_gpu_work(engine, request, graph, body):
         count = request.length if request.items is None else len(positions)
-        if count != 0:
+        if count is None or count > 0:
             engine.expect(Outlook(count, request.reads_data, backend.context(graph.imports)))
     # Only while the caller waits does its GPU memory stay as it is, so that workers may read it in place.
     if not (options["background"] or request.yields or request.outlives_wait):

@@ -171,16 +171,17 @@ class Program:
     def _has_its_effect_last(self, template: ast.stmt) -> bool:
         """Whether it only stores a value that operators and libraries' functions compute."""
         match template:
-            case ast.Assign([_], value) | ast.AugAssign(_, _, value):
-                parts = [value]
+            case ast.Assign([target], value) | ast.AugAssign(target, _, value):
+                parts = [target, value]
             case ast.Expr(ast.Call(ast.Attribute(ast.Name(name), method), parts)) if method in _KEEPERS:
                 if self._survey.kind(name) is not VariableKind.CONTAINER:
                     return False
             case _:
                 return False
-        callees = (syntax.root(each.func) for each in syntax.walk(*parts) if isinstance(each, ast.Call))
-        is_import = (self._survey.kind(name) is VariableKind.IMPORT for name in callees)
-        return all(is_import) and not syntax.names_bound(*parts)
+        nodes = list(syntax.walk(*parts))
+        callees = {syntax.root(each.func) for each in nodes if isinstance(each, ast.Call)}
+        calls_only_libraries = all(self._survey.kind(name) is VariableKind.IMPORT for name in callees)
+        return calls_only_libraries and not any(isinstance(each, ast.NamedExpr) for each in nodes)
 
     def _mirror(self, statement: Any, later: list[ast.stmt]) -> list[ast.stmt]:
         (target,) = statement.targets
