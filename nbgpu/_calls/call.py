@@ -101,7 +101,7 @@ class CallHandle(Call):
         super().__init__(snapshot.plan, payloads, _policy(request), placement, sink, reporter)
         self.engine = engine
         self.options = request.options
-        self.total = None if items is None else len(items)
+        self.total = request.length if items is None else len(items)
         self.reused = len(items or ()) - len(snapshot.positions)
         self.driver: Callable[[], None] | None = None  # submits the call, feeds it and waits for it
         self.meanwhile: Callable[[], None] | None = None  # for the caller to do while the workers begin

@@ -164,7 +164,7 @@ def _fill_while_reading(
     request = Request(work, options, None, results._seed, length, is_live=True)
     live = LiveMap(pool.engine(), request, items, results)
     call = live.call
-    call.total, call.driver = length, live.run
+    call.driver = live.run
     _note_origin(pool, work, results, options)
     return call
 

@@ -26,10 +26,9 @@ class Knowledge:
         self.tuner, self.uses_gpu = Tuner(base), False
         self.on_gpu, self.on_host = room.Need(), room.Need()
         self._base = base
-        self._first_seconds = self._later_seconds = (
-            0.0  # of the latest item that was a worker's first, or not
-        )
-        self._warm: weakref.WeakSet[WorkerHandle] = weakref.WeakSet()
+        self._first_seconds = 0.0  # of the latest item that was a worker's first of this work
+        self._later_seconds = 0.0  # of the latest that was not
+        self._experienced: weakref.WeakSet[WorkerHandle] = weakref.WeakSet()  # in any spell
 
     @property
     def warming(self) -> float:
@@ -38,11 +37,11 @@ class Knowledge:
         return min(max(slower, 0), _LONGEST_WARMING)
 
     def note_item(self, process: WorkerHandle, seconds: float) -> None:
-        if process in self._warm:
+        if process in self._experienced:
             self._later_seconds = seconds
         else:
             self._first_seconds = seconds
-            self._warm.add(process)
+            self._experienced.add(process)
 
     def note_plan(self, plan: m.Plan) -> None:
         """Learn the size of a worker's copy. What `share` names needs none on the notebook's own GPU."""

@@ -194,8 +194,6 @@ class Tuner:
 
     def _seconds_left(self, now: Situation) -> float:
         workers = self._best_known
-        return (
-            now.left / self._rates[workers]
-            if workers in self._rates
-            else now.left * now.item_seconds / workers
-        )
+        if workers in self._rates:
+            return now.left / self._rates[workers]
+        return now.left * now.item_seconds / workers

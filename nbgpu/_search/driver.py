@@ -86,7 +86,6 @@ class Search:
         with studies.sent_as_stand_in(study):
             self._feed.open(pool.engine(), request)  # An index needs no packing.
         self._call = self._feed.call
-        self._call.total = total
         remember(results)
 
     def run(self) -> None:
