@@ -122,14 +122,16 @@ class Engine:
     def end_added_workers(self) -> bool:
         """Kill the workers that the pool has added, and wait for their memory. Say whether any has gone.
 
-        Their items run again.
+        Their items run again. None is killed while the pool needs its workers.
         """
-        base, before = len(self.backend.assignments), len(self.workers.residents)
-        if self._growth is Growth.NEVER or before <= base:
+        before, is_handled = len(self.workers.residents), threading.Event()
+        if self._growth is Growth.NEVER or before <= len(self.backend.assignments):
             return False
         self._post(self._dispatcher.end_added_workers)
+        self._post(is_handled.set)
         deadline = monotonic() + _DYING
-        while len(self.workers.residents) > base and monotonic() < deadline:
+        is_handled.wait(_DYING)
+        while any(each.is_terminated for each in self.workers.processes) and monotonic() < deadline:
             sleep(0.01)
         return len(self.workers.residents) < before
 

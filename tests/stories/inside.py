@@ -88,6 +88,10 @@ def end_added_workers_after(seconds):
     return _set("nbgpu._engine.autoscaler", "_IDLE", seconds)
 
 
+def await_killed_workers_for(seconds):
+    return _set("nbgpu._engine.engine", "_DYING", seconds)
+
+
 def kill_stopping_items_after(seconds):
     return _set("nbgpu._engine.stopping", "PATIENCE", seconds)
 

@@ -279,6 +279,15 @@ def test_bookkeeping_that_lacks_memory_gets_that_of_the_added_workers(notebook, 
     assert notebook.value("list(features), seen") == ([0, 1, 2, 3],) * 2 and marks.count("lacked") == 1
 
 
+def test_bookkeeping_waits_for_no_worker_that_the_pool_needs(notebook, marks):
+    notebook.run("%gpu_pool --per-gpu auto")
+    grow(notebook, marks)
+    notebook.run("%%gpu_all\nshard = 1")
+    notebook.run(f"{LARGE}\n{inside.await_killed_workers_for(3600)}")
+    cell = notebook.fail("%%gpu_map\nfor i in range(4):\n  y = work(i)\n  features = features + y")
+    assert "out of memory" in cell.message and workers(notebook) == 4
+
+
 def test_bookkeeping_that_may_have_had_an_effect_is_not_repeated(notebook, marks):
     notebook.run(f"{LARGE}\nnumbers = list(range(9))")
     line = "features = features + [numbers.pop(), *y][1:]"
