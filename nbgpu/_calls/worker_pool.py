@@ -80,6 +80,12 @@ class WorkerPool:
         if not self.engine().workers.is_ready:
             broadcast.wait_ready(self.engine())
 
+    def end_idle_workers(self) -> bool:
+        """End the workers that the pool has added, unless it has work. Say whether any has gone."""
+        engine = self._engines[-1]
+        has_added = engine.is_usable and self.size > len(engine.backend.assignments)
+        return has_added and not engine.workers.busy and engine.end_added_workers()
+
     def engine(self) -> Engine:
         """The engine for a new call."""
         with self._lock:

@@ -26,8 +26,10 @@ def load_ipython_extension(shell: "InteractiveShell") -> None:
     # Imported here, so that a script's `import nbgpu` does not pay for IPython.
     from nbgpu._magics.completion import register_completion
     from nbgpu._magics.magics import GpuMagics
+    from nbgpu._magics.out_of_memory import watch_for_lack_of_memory
     from nbgpu._magics.preparation import prepare_for_first_call
 
     GpuMagics(shell).register()
     register_completion(shell)
     prepare_for_first_call(shell)
+    watch_for_lack_of_memory(shell)

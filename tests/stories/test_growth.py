@@ -186,6 +186,22 @@ def test_idle_workers_end_as_the_notebook_fills_the_gpu(notebook, marks):
     wait_until(lambda: workers(notebook) == 1)
 
 
+def test_idle_workers_end_when_a_cell_has_lacked_gpu_memory(notebook, marks):
+    grow(notebook, marks)
+    assert notebook.fail("1 / 0").text == "" and workers(notebook) == 4
+    assert "Run the cell again" in notebook.fail(OUT_OF_MEMORY).text and workers(notebook) == 1
+    assert notebook.fail(OUT_OF_MEMORY).text == ""
+    grow(notebook, marks)
+
+
+def test_a_cell_that_lacks_gpu_memory_ends_no_running_item(notebook, marks):
+    notebook.run("%%gpu_map i in range(4) -o job --background\nmark('begun'), until('go')\ni")
+    marks.wait("begun", 4)
+    assert "Run the cell again" not in notebook.fail(OUT_OF_MEMORY).text
+    marks.set("go")
+    assert notebook.value("list(job.result())") == [0, 1, 2, 3] and marks.count("begun") == 4
+
+
 def test_added_workers_are_killed_before_the_hosts_memory_runs_out_and_their_items_run_again(notebook, marks):
     notebook.run("%%gpu_map i in range(4) -o job --background\nmark('begun'), until('go')\ni")
     marks.wait("begun", 4)

@@ -1,0 +1,25 @@
+"""Frees the GPU memory of idle added workers when a cell has lacked it.
+
+They end by themselves as the notebook fills the GPU. But one large allocation fails before that can be seen,
+and leaves the GPU as empty as it was, so the cell would fail again.
+"""
+
+from IPython.core.interactiveshell import ExecutionResult, InteractiveShell
+
+from nbgpu import _devices as devices
+from nbgpu._calls import worker_pool
+from nbgpu._calls.pool_options import say
+
+
+def watch_for_lack_of_memory(shell: InteractiveShell) -> None:
+    if _after_cell not in shell.events.callbacks["post_run_cell"]:
+        shell.events.register("post_run_cell", _after_cell)
+
+
+def _after_cell(result: ExecutionResult | None) -> None:
+    error, pool = result.error_in_exec if result else None, worker_pool.running_default()
+    if error is not None and pool is not None and devices.is_out_of_memory(error) and pool.end_idle_workers():
+        say(
+            "idle workers held some of the GPU's memory, and have now ended. Run the cell again. "
+            "To keep the pool from adding workers, run %gpu_pool --per-gpu 1."
+        )
