@@ -38,9 +38,7 @@ def for_each(
 ) -> Request:
     """The request to run `work` once in each of `workers`. `fields` are further ones of `Request`."""
     items: list[Any] = [(each, {}) for each in arguments] or [NO_ARGUMENTS] * len(workers)
-    return Request(
-        work, options, items, choose_seed(options["seed"]), noun="worker", workers=workers, **fields
-    )
+    return Request(work, options, items, choose_seed(options["seed"]), "worker", workers, **fields)
 
 
 class _SetupSink(ListSink):

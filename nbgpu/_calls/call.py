@@ -44,10 +44,10 @@ class Request:
     options: Options
     items: Sequence[Any] | None  # None where they are added while it runs
     seed: Seed | None
-    length: int | None = None  # of the items that are added, where that is known
-    reads_data: bool = False  # as in `Outlook`
     noun: str = "item"  # what the display calls one: "item", "call" or "worker"
     workers: Sequence[int] | None = None  # the one worker for each item
+    length: int | None = None  # of the items that are added, where that is known
+    reads_data: bool = False  # as in `Outlook`
     yields: bool = False  # its values are handed over one by one, while the caller goes on
     is_live: bool = False  # the user's code makes the items that are added
     goes_on: bool = False  # a failure stops no other item: the caller decides what follows from it

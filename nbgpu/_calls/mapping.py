@@ -161,7 +161,7 @@ def _fill_while_reading(
 ) -> CallHandle:
     """Prepare a map over a live input. It only peeks at the seed: the input may draw from the same stream."""
     results._seed = peek() if options["seed"] is None else choose_seed(options["seed"])
-    request = Request(work, options, None, results._seed, length, is_live=True)
+    request = Request(work, options, None, results._seed, length=length, is_live=True)
     live = LiveMap(pool.engine(), request, items, results)
     call = live.call
     call.driver = live.run

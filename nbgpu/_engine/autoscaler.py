@@ -273,8 +273,8 @@ class Autoscaler:
         workers, last = self._workers, self._workers.kept - 1
         if room.is_short(reading.host):  # The system would kill a process next, and not wait for its item.
             staying = [slot for slot, each in workers.residents.items() if not each.is_terminated]
-            if max(staying, default=0) >= self._base:
-                self.kill_from(max(staying))
+            if (newest := max(staying, default=0)) >= self._base:
+                self.kill_from(newest)
         elif last >= self._base and not workers.has_leavers:
             places = self._places(workers.kept)
             slots = range(self._base, workers.kept)

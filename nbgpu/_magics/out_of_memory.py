@@ -17,8 +17,11 @@ def watch_for_lack_of_memory(shell: InteractiveShell) -> None:
 
 
 def _after_cell(result: ExecutionResult | None) -> None:
-    error, pool = result.error_in_exec if result else None, worker_pool.running_default()
-    if error is not None and pool is not None and devices.is_out_of_memory(error) and pool.end_idle_workers():
+    error = result.error_in_exec if result else None
+    if error is None or not devices.is_out_of_memory(error):
+        return
+    pool = worker_pool.running_default()
+    if pool is not None and pool.end_idle_workers():
         say(
             "idle workers held some of the GPU's memory, and have now ended. Run the cell again. "
             "To keep the pool from adding workers, run %gpu_pool --per-gpu 1."

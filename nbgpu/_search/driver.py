@@ -82,7 +82,7 @@ class Search:
         results._seed = seed and seeds.after(seed, len(study.get_trials(deepcopy=False)))
         results._labels, results._style = self._labels, work.runner.style
         total = None if limits.trials == math.inf else int(limits.trials)
-        request = Request(work, options, None, results._seed, total, goes_on=True, is_batched=False)
+        request = Request(work, options, None, results._seed, length=total, goes_on=True, is_batched=False)
         with studies.sent_as_stand_in(study):
             self._feed.open(pool.engine(), request)  # An index needs no packing.
         self._call = self._feed.call

@@ -75,7 +75,7 @@ class Round:
         placed = with_defaults(options, to=options["to"] or devices.GPU_TYPE)
         self._feed = feed = PassFeed(results)
         left, reads_data = loop.length and loop.length - self._start, READERS in loop.namespace
-        request = Request(work, placed, None, progress.seed, left, reads_data, goes_on=True)
+        request = Request(work, placed, None, progress.seed, length=left, reads_data=reads_data, goes_on=True)
         try:
             packer = feed.open(loop.pool.engine(), request)
         except (TransferError, MemoryError) as error:
