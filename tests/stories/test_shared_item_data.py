@@ -3,14 +3,22 @@
 import pytest
 
 TOOLS = """
-import dataclasses, itertools, time, tracemalloc
+import ctypes, dataclasses, itertools, time, tracemalloc
 import numpy as np
 
+RAW_DOMAIN = 0
+
 def peak_mib(work):
+    untraced = (ctypes.c_void_p * 5)()  # a PyMemAllocatorEx
+    ctypes.pythonapi.PyMem_GetAllocator(RAW_DOMAIN, untraced)
     tracemalloc.start()
     try:
         return work(), tracemalloc.get_traced_memory()[1] >> 20
     finally:
+        # Python crashes if tracing stops while a native thread, as one of Ray's, is in the hook for raw
+        # memory (gh-128679). So that hook goes first, and such a thread gets time to leave it.
+        ctypes.pythonapi.PyMem_SetAllocator(RAW_DOMAIN, untraced)
+        time.sleep(0.05)
         tracemalloc.stop()
 
 @dataclasses.dataclass
