@@ -1,6 +1,8 @@
 """Interrupts an item, once, and never nbgpu's own work between items."""
 
 import _thread
+import os
+import re
 import signal
 import sys
 import threading
@@ -13,6 +15,7 @@ from nbgpu._worker.open_call import OpenCall
 
 _AGAIN_AFTER = 0.05
 _SLOW_TO_STOP = 0.5  # seconds
+_C_CALLBACK = re.compile("(ctypes|cffi) callback")  # as `sys.unraisablehook` is told of one
 
 
 class Interrupts:
@@ -72,12 +75,19 @@ class Interrupts:
             raise KeyboardInterrupt
 
     def _note_unraisable(self, unraisable: "sys.UnraisableHookArgs") -> None:
-        """Interrupt again if a finalizer was hit. Python drops what one raises, so the item goes on."""
+        """Deal with an interrupt that Python has dropped, so that the item would go on.
+
+        After a finalizer, interrupt again. After a callback, C code would take the work for done and can
+        corrupt the heap, as XGBoost's does, so the worker ends first. No item is blamed for the end of an
+        interrupted worker.
+        """
         is_main = threading.current_thread() is threading.main_thread()
-        if unraisable.exc_type is KeyboardInterrupt and self.raised and is_main:
-            self.raised, self.allowed = False, True
-        else:
+        if not (unraisable.exc_type is KeyboardInterrupt and self.raised and is_main):
             self._report_unraisable(unraisable)
+        elif _C_CALLBACK.search(unraisable.err_msg or ""):
+            os._exit(1)
+        else:
+            self.raised, self.allowed = False, True
 
     def _must_wait(self, frame: FrameType | None) -> bool:
         """Whether the item is in an import, or its audit is at work. Half done, either spoils the next."""

@@ -54,6 +54,39 @@ def test_an_interrupt_that_a_finalizer_swallows_is_repeated_and_not_shown(notebo
     assert worker_pids(notebook) == before
 
 
+SORT_IN_C = """
+import ctypes
+def sort_in_c():
+    comparisons = []
+    def compare(left, right):
+        comparisons.append((left, right))
+        mark("went on" if len(comparisons) > 1 else "comparing")
+        time.sleep(600)
+    callback = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p)(compare)
+    ctypes.CDLL(None).qsort((ctypes.c_int * 4)(), ctypes.c_size_t(4), ctypes.c_size_t(4), callback)
+"""
+
+
+def test_c_code_does_not_go_on_after_its_callback_was_interrupted(notebook, marks):
+    notebook.run(SORT_IN_C)
+    cell = notebook.start("%%gpu_map i in range(4) -o r\nif i == 3:\n    sort_in_c()\ni")
+    (sorting,) = marks.wait("comparing")
+    stop(notebook, cell)
+    assert (marks.count("went on"), notebook.value("r.errors")) == (0, {})
+    assert "Exception ignored" not in cell.text and sorting not in worker_pids(notebook)
+    notebook.run("%%gpu_map i in range(4) -o r --resume\ni")
+    assert notebook.value("list(r)") == [0, 1, 2, 3]
+
+
+def test_a_loop_that_breaks_while_a_later_pass_is_in_a_callback_ends_as_the_plain_one(notebook, marks):
+    notebook.run(SORT_IN_C)
+    notebook.run("def work(i): return sort_in_c() if i else until('comparing') or 7\nout = []")
+    cell = notebook.run("%%gpu_map --strict\nfor i in range(2):\n    out.append(work(i))\n    if out: break")
+    assert (notebook.value("out, i"), marks.count("went on")) == (([7], 0), 0)
+    assert "worker" not in cell.stderr
+    assert_the_next_call_works(notebook)
+
+
 @pytest.mark.parametrize(
     "deaf",
     [
