@@ -79,6 +79,8 @@ def test_c_code_does_not_go_on_after_its_callback_was_interrupted(notebook, mark
 
 
 def test_a_loop_that_breaks_while_a_later_pass_is_in_a_callback_ends_as_the_plain_one(notebook, marks):
+    notebook.run("%gpu_pool restart")  # The loss of an earlier test's `%%gpu_all` would rightly be told.
+    assert len(worker_pids(notebook)) == 2
     notebook.run(SORT_IN_C)
     notebook.run("def work(i): return sort_in_c() if i else until('comparing') or 7\nout = []")
     cell = notebook.run("%%gpu_map --strict\nfor i in range(2):\n    out.append(work(i))\n    if out: break")
